@@ -30,6 +30,10 @@ def main():
     print("_ERF_NEAR =", fit(x**2, erf(x) / x - 1, x / erf(x), 7))
     x = np.linspace(1, 4, 4000)
     print("_ERF_FAR =", fit(x - 1, np.log2(erfc(x)), erfc(x), 7))
+    x = np.linspace(1e-3, 4, 4000)
+    print("_ERFC =", fit(x, np.log2(erfc(x)) / x, x * erfc(x), 7))
+    x = np.linspace(-0.5, 0.5, 4000)
+    print("_EXP2 =", fit(x, np.expm1(x * math.log(2)) / x, np.abs(x) / 2**x, 5))
 
 
 if __name__ == "__main__":

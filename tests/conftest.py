@@ -22,6 +22,7 @@ def pytest_configure(config):
 def own_code_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("code")))
+        patch.delenv("TILEWRIGHT_TUNING_FILE", raising=False)
         yield
 
 

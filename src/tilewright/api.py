@@ -1,21 +1,22 @@
 """`compile` and `load`. The compiler is imported only when the code cache cannot serve."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cpu import cache
-from tilewright.cpu.machine import host
+from tilewright.cpu.machine import machine_for
+from tilewright.cpu_program import Build, CpuExecutable
 from tilewright.dtypes import I64, Spec
-from tilewright.errors import FileError, InvalidIRError, OptionError
-from tilewright.options import DEFAULT_ITERATIONS, Options
-from tilewright.program import Program
+from tilewright.errors import FileError, InvalidIRError, OptionError, UnmatchedScheduleError
+from tilewright.options import DEFAULT_ITERATIONS, FOR_THE_CPU, Options
+from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.arrays import is_tensor
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import as_path
 from tilewright.runtime.limits import usable_cores
+from tilewright.tune.results import cpu_key, winners
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -46,6 +47,9 @@ def compile(
     solver_seconds: float | None = None,
     trace: bool | None = None,
     fuse_kernels: bool | None = None,
+    cpu: str | None = None,
+    schedule: str | os.PathLike[str] | None = None,
+    tune: float | str | bool | None = None,
 ) -> Program:
     """Compiles a model for the shapes and types of its example arguments.
 
@@ -57,6 +61,12 @@ def compile(
         threads: The threads that one call uses; by default, the cores that the process may use.
         entry: The function to take from MLIR; by default ``main``, else ``forward``, else the only public one.
         max_iterations: How often a ``while`` loop of an MLIR function may run before the call fails.
+
+    For the CPU:
+        cpu: ``"native"`` (the default), ``"x86-64"``, ``"avx2"``, ``"avx512"``, ``"neon"``, ``"sve"`` or ``"sve512"``.
+        schedule: Edited schedules from ``program.ir("schedule")``, as a path or as text.
+        tune: How long to search for faster schedules: seconds, or text such as ``"5m"``. True is a minute. What
+            earlier searches found is used unless this is False.
 
     For a card, where the four precisions take one value, or a dict from globs on module paths to values:
         device: ``"ttnn"`` or ``"sim"``; by default, a card if there is one.
@@ -89,6 +99,9 @@ def compile(
         solver_seconds,
         trace,
         fuse_kernels,
+        cpu,
+        schedule,
+        tune,
     )
     if isinstance(model, str | os.PathLike):
         from tilewright.frontends.mlir.program import import_mlir
@@ -99,7 +112,10 @@ def compile(
     args = (args,) if is_tensor(args) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise OptionError("give the example as a tuple of positional arguments, then a dict of keyword arguments")
-    return from_imported(_import_torch(model, tuple(args), dict(kwargs or {})), options, from_torch=True)
+    example = tuple(args), dict(kwargs or {})
+    return from_imported(
+        _import_torch(model, *example), options, from_torch=True, example=example if any(example) else None
+    )
 
 
 def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Imported":
@@ -118,11 +134,13 @@ def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return convert(adopt(model) if isinstance(model, torch.export.ExportedProgram) else export(model, args, kwargs))
 
 
-def from_imported(imported: "Imported", options: Options, *, from_torch: bool) -> Program:
+def from_imported(
+    imported: "Imported", options: Options, *, from_torch: bool, example: Example | None = None
+) -> Program:
     from tilewright.ir.text import to_text
 
     source = saved.Saved(to_text(imported.module, generic=True), imported.signature, {}, imported.weights)
-    return _program(source, options, lambda: imported.module, from_torch=from_torch)
+    return _program(source, options, lambda: imported.module, from_torch=from_torch, example=example)
 
 
 def _require_agreement(source: saved.Saved, arguments: list[Spec], results: list[Spec]) -> None:
@@ -147,21 +165,34 @@ def _for_card(source: saved.Saved, options: Options, module: "ModuleOp", *, from
     return Program(source, options, CardExecutable(Lowered(source, module, options)), from_torch=from_torch)
 
 
-def _program(source: saved.Saved, options: Options, module: Callable[[], "ModuleOp"], *, from_torch: bool) -> Program:
+def _build(source: saved.Saved, options: Options, threads: int) -> Build:
+    machine, given = machine_for(options.cpu), None
+    if options.schedule is not None:
+        from tilewright.frontends.mlir.schedules import schedule_text
+
+        given = schedule_text(options.schedule)
+    tuned = {} if options.tune is False else winners(cpu_key(machine, threads))
+    return Build(source.ttir, machine, given, tuned)
+
+
+def _program(
+    source: saved.Saved,
+    options: Options,
+    module: Callable[[], "ModuleOp"],
+    *,
+    from_torch: bool,
+    example: Example | None = None,
+) -> Program:
     if options.chip is not None:
         return _for_card(source, options, module(), from_torch=from_torch)
-    key = cache.key(source.ttir, host())
-    image = cache.fetch(key)
-    if image is None:
-        from tilewright.pipeline import compile_module
-
-        image = compile_module(module(), host())
-        cache.store(key, image)
+    build = _build(source, options, threads := options.threads or usable_cores())
+    build.require_kernels(image := build.image(module))
     _require_agreement(source, image.arguments, image.results)
-    executable = Executable(image, options.threads or usable_cores())
-    program = Program(source, options, executable, from_torch=from_torch)
+    program = Program(source, options, executable := CpuExecutable(build, image, threads), from_torch=from_torch)
     if not source.signature.fixed:
         executable.prepare(program._weights)
+    if options.tune:
+        program._tune(options.tune, example)
     return program
 
 
@@ -175,17 +206,31 @@ def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]],
 
     if not set(source.options) <= {field.name for field in fields(Options)}:
         raise FileError(f"{path} is damaged: it has options that this release does not know")
+    stored = {name: value for name, value in source.options.items() if name not in FOR_THE_CPU}
+    chosen = options(stored)
     try:
-        return _program(source, options(source.options), module, from_torch=False)
+        if "schedule" in source.options and chosen.schedule is None and chosen.chip is None:
+            try:  # with a line's end, it cannot be taken for a path
+                return _program(
+                    source, replace(chosen, schedule=f"{source.options['schedule']}\n"), module, from_torch=False
+                )
+            except UnmatchedScheduleError:
+                warnings.warn(f"the schedules in {path} are for other kernels, so the defaults are used", stacklevel=3)
+        return _program(source, chosen, module, from_torch=False)
     except InvalidIRError as error:
+        if chosen.schedule is not None:
+            raise
         raise FileError(f"{path} is damaged: {error}") from error
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str | None = None) -> Program:
     """Reads a program that `Program.save` wrote, and compiles it unless the code cache has it."""
-    given: dict[str, Any] = {
-        name: value for name, value in {"threads": threads, "device": device}.items() if value is not None
-    }
+    return load_with(path, {"threads": threads, "device": device})
+
+
+def load_with(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> Program:
+    """With some options changed: those that are not None."""
+    given = {name: value for name, value in changes.items() if value is not None}
     return _from_file(path, lambda stored: Options(**stored | given))
 
 

@@ -13,6 +13,10 @@ class OptionError(Error, ValueError):
     """An argument of the compiler is not valid."""
 
 
+class UnmatchedScheduleError(OptionError):
+    """A schedule is for a kernel that the program does not have."""
+
+
 class ExportError(Error):
     """PyTorch could not trace the model into one graph."""
 

@@ -1,5 +1,6 @@
 """What a user may ask of the compiler."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -29,6 +30,10 @@ DEFAULT_SOLVER_SECONDS = 10.0
 POLICIES = ("auto", "dram", "greedy", "breadth-first", "optimal")
 #: The options that decide where tensors live and how the program is launched.
 PLANNING = ("policy", "l1_cap", "layouts", "solver_seconds", "trace")
+CPUS = ("native", "x86-64", "avx2", "avx512", "neon", "sve", "sve512")
+FOR_THE_CPU = ("cpu", "schedule", "tune")
+DEFAULT_BUDGET = 60.0
+_TIME_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _COUNT = r"[1-9]\d{0,5}"
 _LAYOUT = rf"dram|l1|(height|width)_sharded(:{_COUNT})?|block_sharded(:{_COUNT}x{_COUNT})?"
 
@@ -43,7 +48,7 @@ PRECISIONS: dict[str, tuple[Any, ...]] = {
     "fp32_accumulation": (True, False),
 }
 _CHOICES: dict[str, tuple[Any, ...]] = {"device": ("sim", "ttnn"), "const_eval": ("host", "device", "off")}
-_CHOICES |= {"policy": POLICIES, "trace": (False, True), "fuse_kernels": (False, True)}
+_CHOICES |= {"policy": POLICIES, "trace": (False, True), "fuse_kernels": (False, True), "cpu": CPUS}
 
 
 def _choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
@@ -73,6 +78,12 @@ def _amount(name: str, given: Any, meaning: str) -> float:
     return float(given)
 
 
+def seconds_of(name: str, given: Any) -> float:
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", given.lower()) if isinstance(given, str) else None
+    seconds = float(found[1]) * _TIME_UNITS.get(found[2], 0) if found else 0
+    return _amount(name, seconds or given, "a time above 0, such as 90s or 5m")
+
+
 def _l1_cap(given: Any) -> float:
     cap = _amount("l1_cap", given, meaning := "a share of L1 above 0 and up to 1, or at least 1,024 bytes")
     if 1 < cap < 1024:
@@ -99,12 +110,17 @@ class Options:
     solver_seconds: float | None = None
     trace: bool | None = None
     fuse_kernels: bool | None = None
+    cpu: str | None = None
+    schedule: Any = None
+    tune: Any = None
 
     def __post_init__(self) -> None:
         chip, plain = chip_for(self.target), dict[str, Any]()
         if chip is not None:
             plain["target"] = chip.name if BOARDS.get(chip.name) == chip else chip.to_json()
-        elif given := [name for name in self.to_json() if name not in ("target", "threads")]:
+            if given := [name for name in self.to_json() if name in FOR_THE_CPU]:
+                raise OptionError(f"{given[0]} is for the CPU, and the target is a card")
+        elif given := [name for name in self.to_json() if name not in ("target", "threads", *FOR_THE_CPU)]:
             raise OptionError(f"{given[0]} is for a card, and the target is the CPU")
         if (threads := self.threads) is not None:
             if isinstance(threads, bool) or not isinstance(threads, Integral) or not 0 < threads <= MOST_THREADS:
@@ -127,6 +143,12 @@ class Options:
                 plain[name] = _l1_cap(value)
             elif name == "solver_seconds":
                 plain[name] = _amount(name, value, "a time above 0")
+            elif name == "tune":
+                plain[name] = value and DEFAULT_BUDGET if isinstance(value, bool) else seconds_of(name, value)
+            elif name == "schedule":
+                if not isinstance(value, str | os.PathLike):
+                    raise OptionError(f"schedule takes a file's path or its text, not {type(value).__name__}")
+                plain[name] = os.fsdecode(value)
         vars(self).update(plain)
 
     @property

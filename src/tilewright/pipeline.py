@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -16,7 +17,7 @@ from tilewright.cpu.link import link
 from tilewright.cpu.machine import Machine, host
 from tilewright.cpu.schedules import ChooseSchedules
 from tilewright.cpu.to_llvm import to_llvm
-from tilewright.cpu.vector_math import EXPANSIONS
+from tilewright.cpu.vector_math import expand
 from tilewright.errors import InvalidIRError, OptionError
 from tilewright.graph.const_eval import ConstEval
 from tilewright.graph.decompose import DECOMPOSITIONS, Decompose
@@ -27,6 +28,7 @@ from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import entries, returned
 from tilewright.ir.locations import at
+from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import as_tt_mlir_spells_it
 from tilewright.ir.text import to_text
 from tilewright.ir.types import spec_of
@@ -56,20 +58,22 @@ class Stage(NamedTuple):
     dialects: str
 
 
+_DEFAULTS: Chosen = MappingProxyType({})
 _TTIR = "ttir host scf tensor arith"
 _TTNN = f"ttnn {_TTIR}"
 _LOOPS = "arith math cf scf memref"
 _LINALG = f"linalg tensor affine bufferization {_LOOPS}"
 
 
-def cpu_pipeline(machine: Machine) -> list[Stage]:
+def cpu_pipeline(machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False) -> list[Stage]:
+    once = ConstEval(lambda op: isinstance(op, func.CallOp))
     return [
         Stage("ttir", [], _TTIR),
-        Stage("optimized", [Simplify(), FoldConstants(partial(_evaluate, machine)), Recognise()], _TTIR),
-        Stage("linalg", [Decompose(), ToLinalg()], _LINALG),
-        Stage("fused", [Fuse(machine.panel_width), ConstEval(lambda op: isinstance(op, func.CallOp))], _LINALG),
-        Stage("schedule", [ChooseSchedules(machine)], f"schedule {_LINALG}"),
-        Stage("vector", [ApplySchedule(EXPANSIONS), Bufferize()], f"vector {_LOOPS}"),
+        Stage("optimized", [Simplify(), FoldConstants(_evaluate), Recognise()], _TTIR),
+        Stage("linalg", [Decompose(), ToLinalg(winograd)], _LINALG),
+        Stage("fused", [Fuse(machine.panel_width, chosen), once], _LINALG),
+        Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule {_LINALG}"),
+        Stage("vector", [ApplySchedule(expand), Bufferize()], f"vector {_LOOPS}"),
     ]
 
 
@@ -132,16 +136,28 @@ def _compile(module: ModuleOp, machine: Machine, stages: list[Stage]) -> Image:
     return link(module, machine, arguments, results)
 
 
-def _evaluate(machine: Machine, module: ModuleOp) -> Sequence[Array]:
+def _evaluate(module: ModuleOp) -> Sequence[Array]:
     """Constants are folded by the code that would have computed them, so the two cannot differ."""
-    stages = [stage for stage in cpu_pipeline(machine) if stage.name != "optimized"]
-    return Executable(_compile(module, machine, stages), threads=1)({}, {})
+    stages = [stage for stage in cpu_pipeline(host()) if stage.name != "optimized"]
+    return Executable(_compile(module, host(), stages), threads=1)({}, {})
 
 
-def compile_module(module: ModuleOp, machine: Machine) -> Image:
+def compile_module(module: ModuleOp, machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False) -> Image:
     """Machine code for a TTIR module, which is used up."""
     with exclusively():
-        return _compile(module, machine, cpu_pipeline(machine))
+        return _compile(module, machine, cpu_pipeline(machine, chosen, winograd=winograd))
+
+
+def scheduled(module: ModuleOp, machine: Machine, chosen: Chosen) -> ModuleOp:
+    """Turns a TTIR module into kernels and their schedules."""
+    with exclusively():
+        _lower(module, cpu_pipeline(machine, chosen, winograd=True)[:-1])
+    return module
+
+
+def compile_scheduled(module: ModuleOp, machine: Machine) -> Image:
+    with exclusively():
+        return _compile(module, machine, cpu_pipeline(machine)[-1:])
 
 
 def lower_for_card(module: ModuleOp, options: Options, last: str = "ttnn") -> ModuleOp:
@@ -178,12 +194,12 @@ def printed(module: ModuleOp, *, generic: bool = False) -> str:
     return to_text(as_tt_mlir_spells_it(module), generic=generic)
 
 
-def stage_text(module: ModuleOp, stage: str, machine: Machine) -> str:
+def stage_text(module: ModuleOp, stage: str, machine: Machine, chosen: Chosen = _DEFAULTS) -> str:
     """A TTIR module, which is used up, as it is at a later stage."""
     if stage not in STAGES:
         raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(STAGES)}")
     with exclusively():
-        _lower(module, [each for each in cpu_pipeline(machine) if STAGES.index(each.name) <= STAGES.index(stage)])
+        _lower(module, cpu_pipeline(machine, chosen, winograd=True)[: STAGES.index(stage) + 1])
         if stage not in ("llvm", "asm"):
             return printed(module)
         text = to_llvm(module, machine).text

@@ -4,36 +4,40 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.cpu.machine import host
+from tilewright.cpu_program import CpuExecutable
 from tilewright.errors import CallError, OptionError
-from tilewright.options import Options
+from tilewright.options import FOR_THE_CPU, Options
 from tilewright.runtime import memory, saved, structure
 from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, is_torch
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import as_path
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input, check
+from tilewright.runtime.team import Log
 from tilewright.runtime.weights import Weight, passed_weight, read
 
 if TYPE_CHECKING:
     from tilewright.card_program import CardExecutable, Lowered
     from tilewright.report import Report
     from tilewright.tenstorrent.accuracy import OpError
+    from tilewright.tuning import Outcome, Progress
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Program:
     """Made by `tilewright.compile` and `tilewright.load`. It may be called from several threads at once."""
 
     def __init__(
-        self, source: saved.Saved, options: Options, executable: "Executable | CardExecutable", *, from_torch: bool
+        self, source: saved.Saved, options: Options, executable: "CpuExecutable | CardExecutable", *, from_torch: bool
     ) -> None:
         self._source, self._options, self._from_torch = source, options, from_torch
         signature = self._signature = source.signature
@@ -59,12 +63,37 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program. Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays."""
+        return self._run(self._executable, args, kwargs)
+
+    def _logged(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: Log) -> Any:
+        return self._run(partial(self._cpu, log=log), args, kwargs)
+
+    def _seeded(self) -> list[Array]:
+        if not self.inputs:
+            return []
+        from tilewright.graph.seeded import seeded
+
+        return seeded(self._source.ttir, self._signature)
+
+    def _tune(self, seconds: float, example: Example | None, *progress: "Progress") -> "Outcome":
+        """No result is written back, so the program's state and the example stay as they are."""
+        try:
+            from tilewright.tuning import Tuner
+        except ModuleNotFoundError as error:
+            raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
+        tensors, own = self._signature.bind(*example) if example else self._seeded(), self._weights
+        _, arguments, weights = self._arguments(dict(enumerate(tensors)))
+        outcome = Tuner(self._cpu, arguments, weights, seconds, *progress).run()
+        self._executable, self._weights = outcome.executable, own
+        return outcome
+
+    def _run(self, execute: Callable[..., Sequence[Array]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = self._signature
         tensors = dict(enumerate(signature.bind(args, kwargs)))
         gives_torch = any(map(is_torch, tensors.values())) if tensors else self._from_torch
         with self._turn:
             views, arguments, weights = self._arguments(tensors)
-            results = self._executable(arguments, weights)
+            results = execute(arguments, weights)
             if signature.checks:
                 sides = results[structure.count(signature.results) :]
                 for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
@@ -126,11 +155,12 @@ class Program:
         from tilewright.emit.torch_module import torch_module
         from tilewright.ir.functions import constants, entries
         from tilewright.ir.text import parse_ttir
-        from tilewright.pipeline import stage_text
 
+        if stage != "torch" and self._options.chip is None:
+            return self._cpu.build.text(stage)
         module, signature = parse_ttir(self._source.ttir), self._signature
         if stage != "torch":
-            return stage_text(module, stage, host()) if self._options.chip is None else self._card.text(module, stage)
+            return self._card.text(module, stage)
         held = {
             position: read(self._weights[position])
             for position in constants(entries(module)[0])
@@ -140,18 +170,35 @@ class Program:
 
     @property
     def _image(self) -> Image:
-        return self._executable.image if isinstance(self._executable, Executable) else self._card.simulation
+        return self._executable.image if isinstance(self._executable, CpuExecutable) else self._card.simulation
+
+    @property
+    def _cpu(self) -> CpuExecutable:
+        assert isinstance(self._executable, CpuExecutable)
+        return self._executable
 
     @property
     def _card(self) -> "Lowered":
-        if isinstance(self._executable, Executable):
-            hint = 'for the CPU, ir("torch") gives Python and `tilewright bench` gives times'
+        if isinstance(self._executable, CpuExecutable):
+            hint = 'for the CPU, ir("torch") gives Python, emit(folder, "object") C, and `tilewright bench` times'
             raise OptionError(f'this is for a card: compile with a target such as "n150"\n  hint: {hint}')
         return self._executable.lowered
 
-    def emit(self, folder: str | os.PathLike[str]) -> None:
-        """Writes ``model.py`` and ``weights.safetensors``: a program for a card that needs only ttnn and torch."""
-        self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self.inputs))))
+    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+        """Writes a program that needs no Tilewright.
+
+        For a card, ``"python"`` gives ``model.py`` and ``weights.safetensors``, which need only ttnn and torch. For
+        the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``; a path such as ``net.o`` renames them.
+        """
+        if kind == "python":
+            self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self.inputs))))
+        elif kind == "object" and self._options.chip is None:
+            from tilewright.standalone import emit_object
+
+            with self._turn:
+                emit_object(self._cpu.build, self._source, as_path(folder), self._cpu.threads)
+        else:
+            raise OptionError(f'emit writes "python" for a card and "object" for the CPU, not {kind!r} for this target')
 
     def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
         """For a card: where each op runs, what L1 holds, and the estimated time. It reads no weights.
@@ -164,7 +211,9 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its weights as they are now, to a file that `tilewright.load` reads."""
-        options = self._options.to_json()
+        options = {name: value for name, value in self._options.to_json().items() if name not in FOR_THE_CPU}
+        if self._options.schedule is not None:
+            options["schedule"] = self._cpu.build.users_text
         if callable(options.get("policy")):
             del options["policy"]
             warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=2)

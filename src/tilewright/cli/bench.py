@@ -3,20 +3,25 @@
 import copy
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tilewright.cli import flags, tensors
-from tilewright.cli.race import Runner, difference
+from tilewright.cli.profile import profile_report, show_profile
+from tilewright.cli.race import Runner
 from tilewright.cli.run import TOLERANCE
 from tilewright.cli.sources import Source, open_source
 from tilewright.cli.terminal import show_json, show_table, step
 from tilewright.cpu.machine import host
-from tilewright.cpu.peak import peak_flops
+from tilewright.cpu.roofline import peak_flops, roofline
+from tilewright.program import Program
 from tilewright.runtime import structure
+from tilewright.runtime.arrays import difference
 from tilewright.runtime.limits import usable_cores
+from tilewright.tune.profile import Logged, kernel_times, record, write_trace
 
 PEERS = ("eager", "inductor", "onnxruntime", "openvino")
 
@@ -60,12 +65,31 @@ def _show(report: dict[str, Any]) -> None:
     )
     for name, reason in report["skipped"].items():
         print(f"skipped {name}: {reason}")
+    if "profile" in report:
+        print()
+        show_profile(report["profile"])
+
+
+def _profile(program: Program, run: Logged, threads: int, rounds: int, trace: Path | None) -> dict[str, Any]:
+    image = program._image
+    logs = [record(run, image, threads) for _ in range(rounds + 1)][1:]
+    if trace is not None:
+        write_trace(trace, image, logs[-1])
+    complete = all(log.count == len(log.records) for log in logs)
+    return profile_report(kernel_times(image, logs, threads), roofline(host(), threads), complete=complete)
 
 
 @flags.with_keywords()
 def bench(
     name: flags.SourceName,
-    peers: Annotated[str, typer.Option(help="The runtimes to race, with commas between, or 'none'.")] = ",".join(PEERS),
+    peers: Annotated[
+        str | None,
+        typer.Option(help="The runtimes to race, with commas between, or 'none'. By default all, unless profiling."),
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, against the roofline.")] = False,
+    perfetto: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Profile, and write one call as a trace for Perfetto.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime gets.")] = 10,
     cold: Annotated[bool, typer.Option("--cold", help="Compile with empty caches, ours and Inductor's.")] = False,
     shape: flags.ShapeText = None,
@@ -74,6 +98,8 @@ def bench(
     keywords: dict[str, Any],
 ) -> None:
     """Race a model against other runtimes, interleaved, and check that their results agree."""
+    profile = profile or perfetto is not None
+    peers = ("none" if profile else ",".join(PEERS)) if peers is None else peers
     asked = {each.strip() for each in peers.split(",")} - {"none", ""}
     if not asked <= set(PEERS):
         raise typer.BadParameter(f"the peers are: {', '.join(PEERS)}", param_hint="--peers")
@@ -124,6 +150,9 @@ def bench(
         }
         for runner in runners
     }
+    if profile:
+        with step("profiling", animated=False):
+            report["profile"] = _profile(program, partial(program._logged, args, kwargs), threads, rounds, perfetto)
     (show_json if as_json else _show)(report | {"skipped": skipped})
     if not agrees:
         raise typer.Exit(1)

@@ -15,7 +15,7 @@ from tilewright.options import CARD_STAGES, STAGES
 from tilewright.program import Program
 from tilewright.runtime.files import replacing
 
-_STAGES = tuple(dict.fromkeys(STAGES + CARD_STAGES))
+_STAGES = tuple(dict.fromkeys((*STAGES, "object", *CARD_STAGES)))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -38,7 +38,7 @@ def compile(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="Where to save the program, the text of --emit, or with --emit python a folder."
+            "--output", "-o", help="Where to save the program, the text of --emit, or for python and object a folder."
         ),
     ] = None,
     emit: Annotated[str | None, typer.Option(metavar="STAGE", help=f"Print a stage: {', '.join(_STAGES)}.")] = None,
@@ -50,16 +50,18 @@ def compile(
     """Compile a model, and save it or show one of its stages."""
     if emit is not None and emit not in _STAGES:
         raise typer.BadParameter(f"the stages are: {', '.join(_STAGES)}", param_hint="--emit")
+    if emit == "object" and output is None:
+        raise typer.BadParameter("an object needs a folder, or a name such as net.o", param_hint="--output")
     sizes = flags.parse_shape(shape)
     with step(f"loading {name}"):
         source = open_source(name, sizes)
     with step("compiling") as stopwatch:
         program = source.compile(**keywords)
-        seconds, text = stopwatch.seconds, program.ir(emit) if emit else None
+        seconds, text = stopwatch.seconds, program.ir(emit) if emit and emit != "object" else None
     if output:
         with step(f"writing {output}"):
-            if emit == "python" and output.suffix != ".py":
-                program.emit(output)
+            if emit == "object" or (emit == "python" and output.suffix != ".py"):
+                program.emit(output, emit)
             else:
                 program.save(output) if text is None else write_text(output, text)
     inputs = [{"name": each.name, "shape": each.shape, "dtype": each.dtype.name} for each in program.inputs]

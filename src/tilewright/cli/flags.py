@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,9 @@ import typer
 from tilewright.chips import BOARDS, chip_for
 from tilewright.dtypes import Shape
 from tilewright.errors import OptionError
-from tilewright.options import DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
+from tilewright.options import CPUS, DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
+
+_FLAGS = {"true": True, "false": False}
 
 
 def parse_shape(text: str | None) -> Shape | None:
@@ -88,13 +91,22 @@ _KEYWORDS: dict[str, tuple[Any, Any]] = {
         Annotated[bool | None, typer.Option("--fuse-kernels", help="Generate kernels for chains of elementwise ops.")],
         None,
     ),
+    "cpu": (Annotated[str | None, typer.Option(help=f"The CPU to compile for: {', '.join(CPUS)}.")], None),
+    "schedule": (
+        Annotated[Path | None, typer.Option(metavar="FILE", help="Schedules, as --emit schedule prints them.")],
+        None,
+    ),
+    "tune": (
+        Annotated[str | None, typer.Option(metavar="TIME", help="Tune for so long; 'false' ignores stored results.")],
+        None,
+    ),
 }
 
 
 def _per_path(values: list[str]) -> Any:
     """A value with no glob is for the whole model, and those with globs override it."""
     pairs = sorted((value.rpartition("=") for value in values), key=lambda parts: bool(parts[1]))
-    chosen = {glob or "*": {"true": True, "false": False}.get(value.lower(), value) for glob, _, value in pairs}
+    chosen = {glob or "*": _FLAGS.get(value.lower(), value) for glob, _, value in pairs}
     return chosen["*"] if list(chosen) == ["*"] else chosen
 
 
@@ -106,6 +118,7 @@ def with_keywords(**defaults: Any) -> Callable[[Callable[..., None]], Callable[.
         def parsed(**given: Any) -> None:
             keywords = {name: given.pop(name) for name in _KEYWORDS}
             keywords |= {name: _per_path(keywords[name]) for name in PRECISIONS if keywords[name]}
+            keywords["tune"] = _FLAGS.get(str(keywords["tune"]).lower(), keywords["tune"])
             if keywords["layouts"]:
                 pairs = (each.rpartition("=") for each in keywords["layouts"])
                 keywords["layouts"] = {name or "*": layout for name, _, layout in pairs}

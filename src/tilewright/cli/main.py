@@ -15,10 +15,11 @@ from tilewright.cli.opt import opt
 from tilewright.cli.report import report
 from tilewright.cli.run import run
 from tilewright.cli.terminal import error_text
+from tilewright.cli.tune import tune
 from tilewright.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, compile, check, report, bench, kernel):
+for _command in (run, compile, check, report, bench, tune, kernel):
     app.command()(_command)
 app.command(
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, options_metavar="[FILE] [OPTIONS]"

@@ -6,10 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from tilewright.runtime.arrays import as_numpy
-
 _SETTLE_SECONDS = 0.1  # a runtime's threads spin for a while after its turn
 _TURN_SECONDS = 0.2
 
@@ -34,18 +30,3 @@ class Runner:
         while (start := time.perf_counter()) < end:
             self.run()
             self.seconds.append(time.perf_counter() - start)
-
-
-def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
-    """The largest difference in any result, over that result's largest value. NaNs and infinities must match."""
-    if [tuple(each.shape) for each in actual] != [tuple(each.shape) for each in expected]:
-        return float("inf")
-    worst = 0.0
-    for pair in zip(actual, expected, strict=True):
-        ours, theirs = (as_numpy(each).astype(np.float64) for each in pair)
-        finite = np.isfinite(theirs)
-        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True) or not np.isfinite(ours[finite]).all():
-            return float("inf")
-        largest = np.abs(theirs[finite]).max(initial=0)
-        worst = max(worst, float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / (largest or 1)))
-    return worst

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright import api
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError
-from tilewright.options import PLANNING, PRECISIONS, Options
+from tilewright.options import FOR_THE_CPU, PLANNING, PRECISIONS, Options
 from tilewright.program import Program
 
 _KINDS = "a .mlir, .pt2 or .tw file, file.py:function, or hf:NAME"
@@ -43,7 +43,7 @@ class Source:
         if isinstance(self.model, Path) and self.model.suffix.lower() == ".tw":
             if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
                 return api.load_for(self.model, options_in(keywords))
-            return api.load(self.model, threads=keywords.get("threads"), device=keywords.get("device"))
+            return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
         return api.compile(self.model, self.args, self.kwargs, **keywords)
 
 

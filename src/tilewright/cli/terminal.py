@@ -4,12 +4,12 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -40,15 +40,35 @@ def step(doing: str, *, animated: bool = True) -> Iterator[Stopwatch]:
             yield Stopwatch()
 
 
+@contextmanager
+def progress_bar() -> Iterator[Callable[[float, str], None]]:
+    """Takes the share that is done, and words. It is drawn only when told, since an animation would take a core."""
+    console, tenths = Console(file=sys.stderr), set[int]()
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=1)
+
+        def show(share: float, doing: str) -> None:
+            bar.update(task, completed=share, description=doing, refresh=True)
+            if not console.is_terminal and int(share * 10) not in tenths:
+                tenths.add(int(share * 10))
+                print(f"{share:4.0%} {doing}", file=sys.stderr, flush=True)
+
+        yield show
+
+
 def error_text(error: Error) -> str:
     """A diagnostic begins with its place, and has the word "error" after that."""
     return str(error) if error.line else f"error: {error}"
 
 
-def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:
+    """The first ``left`` columns are words, and the rest are figures."""
     table = Table(box=None, pad_edge=False)
     for position, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if position else "left", overflow="fold")
+        table.add_column(heading, justify="left" if position < left else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)

@@ -4,19 +4,28 @@ Only the code generator runs. The kernels arrive vectorized, unrolled and hoiste
 time and no speed.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.machine import Machine, host
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.native import start_llvm
+
+# The loader reserves a writable page only for writable data, and needs one for the addresses of outside functions.
+_WRITABLE = "@tw_writable = internal global i64 1"
 
 
 def _target(machine: Machine) -> Any:
     start_llvm()
+    if machine.architecture != host().architecture:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(cpu=machine.name, features=machine.features, opt=2, jit=True)
+    # In the JIT's own code model each constant needs its address built first, which doubles the cost of a polynomial.
+    model = {"reloc": "pic", "codemodel": "small"}
+    return target.create_target_machine(cpu=machine.name, features=machine.features, opt=2, **model)
 
 
 def _parsed(text: str) -> Any:
@@ -30,9 +39,23 @@ def assembly(text: str, machine: Machine) -> str:
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    code = bytes(_target(machine).emit_object(_parsed(text)))
+    code = bytes(_target(machine).emit_object(_parsed(f"{text}\n{_WRITABLE}")))
     # LLVM ends the process when it cannot link a symbol, and a CPU with no f16 conversions needs these from a library.
     for name in ("__extendhfsf2", "__truncsfhf2"):
         if name.encode() in code and not llvm.address_of_symbol(name):
             raise UnsupportedError(f"this CPU ({machine.name}) has no instructions to convert float16")
     return code
+
+
+def linkable_object(text: str, machine: Machine, names: Mapping[str, str]) -> bytes:
+    """For a linker. The functions in ``names`` are renamed; the others are hidden, or dropped if nothing calls them."""
+    target, module = _target(machine), _parsed(text)
+    for function in module.functions:
+        if function.name in names:
+            function.name = names[function.name]
+        elif not function.is_declaration:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return object_code(str(module), machine)

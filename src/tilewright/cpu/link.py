@@ -8,16 +8,19 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.cpu.codegen import object_code
 from tilewright.cpu.machine import Machine
+from tilewright.cpu.support import support_code
 from tilewright.cpu.to_llvm import symbol, to_llvm
 from tilewright.dtypes import Spec
 from tilewright.graph.const_eval import PREPARED_BY, RESULT, SOURCES
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import MAIN, functions, tags_of, updates
+from tilewright.ir.locations import main_path
 from tilewright.ir.types import spec_of
-from tilewright.loops.fuse import FLOPS
-from tilewright.runtime.image import Entry, Image, Preparation
+from tilewright.loops.kernel import BYTES, EXTENTS, FINGERPRINT, FLOPS
+from tilewright.runtime.image import Entry, Image, Kernel, Preparation
 
 _DEFINITION = re.compile(r"^define [^@]*@(tw\.\w+)(.*?)^}|^@(tw\.\w+)(.*?)$", re.MULTILINE | re.DOTALL)
+_CALL_NUMBER = re.compile(r"(@tw_run.*), i64 \d+")
 _USE = re.compile(r"@(tw\.\w+)")
 
 
@@ -25,7 +28,7 @@ def _fingerprints(text: str) -> dict[str, str]:
     """A digest of each function that is the same in any program, whatever its kernels are named there."""
     digests: dict[str, str] = {}
     for name, body, constant, data in _DEFINITION.findall(text):
-        spelled = _USE.sub(lambda use: digests[use[1]], body or data)
+        spelled = _USE.sub(lambda use: digests[use[1]], _CALL_NUMBER.sub(r"\1", body) or data)
         digests[name or constant] = hashlib.sha256(spelled.encode()).hexdigest()
     return digests
 
@@ -46,7 +49,12 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
         flops = sum(decode(named[callee].attributes[FLOPS]) for callee in callees if FLOPS in named[callee].attributes)
         return Entry(symbol(name), digests[symbol(name)], sizes[count:], arena, tasks, flops)
 
-    main = named[MAIN]
+    def described(name: str) -> Kernel:
+        facts = {key: decode(value) for key, value in named[name].attributes.items()}
+        moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in named[name].args)
+        return Kernel(name, facts.get(FINGERPRINT, ""), facts.get(EXTENTS, ""), facts.get(FLOPS, 0), moved)
+
+    main, positions = named[MAIN], {name: position for position, name in enumerate(llvm.tasks)}
     count = len(main.args) - len(results) - 1
     preparations: dict[tuple[str, tuple[int, ...]], Preparation] = {}
     for position, tag in enumerate(tags_of(main)):
@@ -57,6 +65,7 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
             preparations[name, sources].targets.append([position, decode(tag[RESULT])])
     return Image(
         code=object_code(llvm.text, machine),
+        support=support_code(),
         main=entry(MAIN, count),
         used=[bool(argument.first_use) for argument in main.args[:count]],
         arguments=arguments,
@@ -65,4 +74,6 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
         preparations=list(preparations.values()),
         scratch_bytes=llvm.scratch_bytes,
         checks=llvm.checks,
+        kernels=list(map(described, llvm.tasks)),
+        calls=[(positions[call.callee.string_value()], main_path(call.location)) for call in llvm.calls],
     )

@@ -4,10 +4,15 @@ define internal void @tw_pause() {
   ret void
 }
 
-define internal void @tw_set_mode(i64 %mode) {
+define void @tw_set_mode(i64 %mode) {
   ret void
 }
 
-define internal i64 @tw_flush_denormals() {
+define i64 @tw_flush_denormals() {
   ret i64 0
+}
+
+define internal i64 @tw_ticks() {
+  %ticks = call i64 @llvm.readcyclecounter()
+  ret i64 %ticks
 }

@@ -1,18 +1,20 @@
 ; The team of threads that runs one call. tilewright/runtime/team.py lays out the same structure.
 ;
-; Each thread calls tw_join, unless one calls tw_lead. The first to arrive leads:
-; it runs the entry function, and offers each kernel's tasks
-; through tw_run. Tasks are numbered on from one kernel to the next, so a claim that succeeds is a claim on the kernel
-; now on offer. No step waits for a particular thread, so a thread that comes late, or never, does no harm.
+; Each thread calls tw_join, unless one calls tw_lead. The first to arrive leads: it runs the entry function, and offers
+; each kernel's tasks through tw_run. A thread's share is the same part of every kernel, so what it wrote is in its own
+; cache when it is next read. A thread that has done its share takes from the far end of the others'. No step waits for
+; a particular thread, so one that comes late, or never, does no harm.
 
 %team = type {
-  [8 x i64],                          ; 0: the next task to claim, on a cache line of its own
-  [8 x i64],                          ; 1: how many tasks are done
-  i64, i64, ptr, ptr, [4 x i64],      ; 2: the end of the tasks on offer, or -1 at the end of the call; 3: their start;
-                                      ; 4: the kernel; 5: its arguments
-  i64, ptr, i64, ptr, ptr, i64, i64   ; 7: threads; 8: scratch memory; 9: its size for one thread; 10: the entry;
-                                      ; 11: its buffers; 12: the check that failed, or 0; 13: threads that have joined
+  [8 x i64],                          ; 0: how many of the kernel's tasks are done, on a cache line of its own
+  i64, ptr, ptr, i64, [4 x i64],      ; 1: the offers so far, or -1 at the end of the call; 2: the kernel;
+                                      ; 3: its arguments; 4: the number of its call in the program's text
+  i64, ptr, i64, ptr, ptr, i64, i64,  ; 6: threads; 7: scratch memory; 8: its size for one thread; 9: the entry;
+                                      ; 10: its buffers; 11: the check that failed, or 0; 12: threads that have joined
+  ptr, i64, i64, [6 x i64],           ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far
+  [0 x [8 x i64]]                     ; 17: each thread's share: its first task, and in the high half the one past its last
 }
+%record = type {i64, i64, i64, i64}   ; the call; the thread, or -1 for the whole kernel; the ticks at the start and end
 
 declare i32 @tw_yield()
 declare i32 @tw_nap(i32)
@@ -38,139 +40,222 @@ end:
   ret i64 %more
 }
 
-; Runs tasks until none is on offer, and says whether it ran any. Each claim is a share of those left, so a thread gets
-; long runs of neighbouring tasks at first, and the threads end together.
-define internal i1 @tw_work(ptr %team, ptr %scratch) noinline {
+; The time, if the team keeps a log.
+define internal i64 @tw_now(ptr %team) noinline {
+  %log.p = getelementptr %team, ptr %team, i32 0, i32 13
+  %log = load ptr, ptr %log.p
+  %off = icmp eq ptr %log, null
+  br i1 %off, label %never, label %read
+never:
+  ret i64 0
+read:
+  %ticks = call i64 @tw_ticks()
+  ret i64 %ticks
+}
+
+define internal void @tw_record(ptr %team, i64 %thread, i64 %start) noinline {
+  %log.p = getelementptr %team, ptr %team, i32 0, i32 13
+  %log = load ptr, ptr %log.p
+  %off = icmp eq ptr %log, null
+  br i1 %off, label %end, label %count
+count:
+  %call.p = getelementptr %team, ptr %team, i32 0, i32 4
+  %room.p = getelementptr %team, ptr %team, i32 0, i32 14
+  %used.p = getelementptr %team, ptr %team, i32 0, i32 15
+  %now = call i64 @tw_ticks()
+  %room = load i64, ptr %room.p
+  %place = atomicrmw add ptr %used.p, i64 1 monotonic
+  %fits = icmp ult i64 %place, %room
+  br i1 %fits, label %write, label %end
+write:
+  %call = load i64, ptr %call.p
+  %a = insertvalue %record poison, i64 %call, 0
+  %b = insertvalue %record %a, i64 %thread, 1
+  %c = insertvalue %record %b, i64 %start, 2
+  %d = insertvalue %record %c, i64 %now, 3
+  %record.p = getelementptr %record, ptr %log, i64 %place
+  store %record %d, ptr %record.p
+  br label %end
+end:
+  ret void
+}
+
+define internal void @tw_tasks(ptr %team, i64 %thread, i64 %begin, i64 %stop) noinline {
+  %kernel.p = getelementptr %team, ptr %team, i32 0, i32 2
+  %arguments.p = getelementptr %team, ptr %team, i32 0, i32 3
+  %all.p = getelementptr %team, ptr %team, i32 0, i32 7
+  %size.p = getelementptr %team, ptr %team, i32 0, i32 8
+  %kernel = load ptr, ptr %kernel.p
+  %arguments = load ptr, ptr %arguments.p
+  %all = load ptr, ptr %all.p
+  %size = load i64, ptr %size.p
+  %offset = mul i64 %size, %thread
+  %scratch = getelementptr i8, ptr %all, i64 %offset
+  %start = call i64 @tw_now(ptr %team)
+  call void %kernel(ptr %arguments, i64 %begin, i64 %stop, ptr %scratch, ptr %team)
+  call void @tw_record(ptr %team, i64 %thread, i64 %start)
+  ret void
+}
+
+; Empties each share in turn, a quarter of what is left at a time, so that the threads end together. The kernel is read
+; only once a claim has succeeded, and cannot change until those tasks are counted as done.
+define internal void @tw_work(ptr %team, i64 %thread) noinline {
 start:
-  %done.p = getelementptr %team, ptr %team, i32 0, i32 1
-  %limit.p = getelementptr %team, ptr %team, i32 0, i32 2
-  %first.p = getelementptr %team, ptr %team, i32 0, i32 3
-  %kernel.p = getelementptr %team, ptr %team, i32 0, i32 4
-  %arguments.p = getelementptr %team, ptr %team, i32 0, i32 5
-  %threads.p = getelementptr %team, ptr %team, i32 0, i32 7
+  %threads.p = getelementptr %team, ptr %team, i32 0, i32 6
   %threads = load i64, ptr %threads.p
-  %shares = shl i64 %threads, 1
   br label %look
 look:
-  %worked = phi i1 [false, %start], [%worked, %claim], [true, %run]
-  %limit = load atomic i64, ptr %limit.p acquire, align 8
-  %next = load atomic i64, ptr %team monotonic, align 8
-  %left = sub i64 %limit, %next
+  %step = phi i64 [0, %start], [%step, %claim], [%step, %run], [%further, %move]
+  %ran = phi i64 [0, %start], [%ran, %claim], [%more, %run], [%ran, %move]
+  %around = add i64 %thread, %step
+  %owner = urem i64 %around, %threads
+  %share.p = getelementptr %team, ptr %team, i32 0, i32 17, i64 %owner
+  %share = load atomic i64, ptr %share.p monotonic, align 8
+  %first = and i64 %share, u0xFFFFFFFF
+  %past = lshr i64 %share, 32
+  %left = sub i64 %past, %first
   %any = icmp sgt i64 %left, 0
-  br i1 %any, label %claim, label %end
+  br i1 %any, label %claim, label %move
 claim:
-  %share = udiv i64 %left, %shares
-  %count = call i64 @llvm.umax.i64(i64 %share, i64 1)
-  %after = add i64 %next, %count
-  %outcome = cmpxchg ptr %team, i64 %next, i64 %after acq_rel monotonic
+  %quarter = lshr i64 %left, 2
+  %count = call i64 @llvm.umax.i64(i64 %quarter, i64 1)
+  %own = icmp eq i64 %step, 0
+  %from.front = add i64 %share, %count
+  %high = shl i64 %count, 32
+  %from.back = sub i64 %share, %high
+  %rest = select i1 %own, i64 %from.front, i64 %from.back
+  %outcome = cmpxchg ptr %share.p, i64 %share, i64 %rest acq_rel monotonic
   %won = extractvalue {i64, i1} %outcome, 1
   br i1 %won, label %run, label %look
 run:
-  %first = load i64, ptr %first.p
-  %kernel = load ptr, ptr %kernel.p
-  %arguments = load ptr, ptr %arguments.p
-  %begin = sub i64 %next, %first
-  %stop = sub i64 %after, %first
-  call void %kernel(ptr %arguments, i64 %begin, i64 %stop, ptr %scratch, ptr %team)
-  atomicrmw add ptr %done.p, i64 %count release
+  %back = sub i64 %past, %count
+  %begin = select i1 %own, i64 %first, i64 %back
+  %stop = add i64 %begin, %count
+  call void @tw_tasks(ptr %team, i64 %thread, i64 %begin, i64 %stop)
+  %more = add i64 %ran, %count
   br label %look
+move:
+  %further = add i64 %step, 1
+  %all = icmp eq i64 %further, %threads
+  br i1 %all, label %finish, label %look
+finish:
+  %idle = icmp eq i64 %ran, 0
+  br i1 %idle, label %end, label %report
+report:
+  atomicrmw add ptr %team, i64 %ran release
+  br label %end
 end:
-  ret i1 %worked
+  ret void
 }
 
 ; The leader offers a kernel's tasks, takes its share, and waits for the rest.
-define internal void @tw_run(ptr %team, ptr %kernel, ptr %arguments, i64 %tasks) noinline {
+define void @tw_run(ptr %team, ptr %kernel, ptr %arguments, i64 %tasks, i64 %call) noinline {
 start:
-  %done.p = getelementptr %team, ptr %team, i32 0, i32 1
-  %limit.p = getelementptr %team, ptr %team, i32 0, i32 2
-  %first.p = getelementptr %team, ptr %team, i32 0, i32 3
-  %kernel.p = getelementptr %team, ptr %team, i32 0, i32 4
-  %arguments.p = getelementptr %team, ptr %team, i32 0, i32 5
-  %threads.p = getelementptr %team, ptr %team, i32 0, i32 7
-  %scratch.p = getelementptr %team, ptr %team, i32 0, i32 8
-  %scratch = load ptr, ptr %scratch.p
+  %offers.p = getelementptr %team, ptr %team, i32 0, i32 1
+  %kernel.p = getelementptr %team, ptr %team, i32 0, i32 2
+  %arguments.p = getelementptr %team, ptr %team, i32 0, i32 3
+  %call.p = getelementptr %team, ptr %team, i32 0, i32 4
+  %threads.p = getelementptr %team, ptr %team, i32 0, i32 6
+  %began = call i64 @tw_now(ptr %team)
+  store ptr %kernel, ptr %kernel.p
+  store ptr %arguments, ptr %arguments.p
+  store i64 %call, ptr %call.p
   %threads = load i64, ptr %threads.p
   %busy = call i64 @llvm.umin.i64(i64 %threads, i64 %tasks)
   %only = icmp eq i64 %busy, 1
-  br i1 %only, label %alone, label %offer
+  br i1 %only, label %alone, label %divide
 alone:
-  call void %kernel(ptr %arguments, i64 0, i64 %tasks, ptr %scratch, ptr %team)
-  ret void
+  call void @tw_tasks(ptr %team, i64 0, i64 0, i64 %tasks)
+  br label %end
+divide:
+  store atomic i64 0, ptr %team monotonic, align 8
+  br label %deal
+deal:
+  %owner = phi i64 [0, %divide], [%next, %deal]
+  %first = phi i64 [0, %divide], [%past, %deal]
+  %next = add i64 %owner, 1
+  %scaled = mul i64 %next, %tasks
+  %past = udiv i64 %scaled, %busy
+  %high = shl i64 %past, 32
+  %share = or i64 %high, %first
+  %share.p = getelementptr %team, ptr %team, i32 0, i32 17, i64 %owner
+  store atomic i64 %share, ptr %share.p release, align 8
+  %dealt = icmp eq i64 %next, %busy
+  br i1 %dealt, label %offer, label %deal
 offer:
-  %first = load atomic i64, ptr %limit.p monotonic, align 8
-  %limit = add i64 %first, %tasks
-  store i64 %first, ptr %first.p
-  store ptr %kernel, ptr %kernel.p
-  store ptr %arguments, ptr %arguments.p
-  store atomic i64 %limit, ptr %limit.p release, align 8
-  call i1 @tw_work(ptr %team, ptr %scratch)
+  %offers = load atomic i64, ptr %offers.p monotonic, align 8
+  %one.more = add i64 %offers, 1
+  store atomic i64 %one.more, ptr %offers.p release, align 8
+  call void @tw_work(ptr %team, i64 0)
   br label %look
 look:
   %waits = phi i64 [0, %offer], [%more, %wait]
-  %done = load atomic i64, ptr %done.p acquire, align 8
-  %finished = icmp eq i64 %done, %limit
+  %done = load atomic i64, ptr %team acquire, align 8
+  %finished = icmp eq i64 %done, %tasks
   br i1 %finished, label %end, label %wait
 wait:
   %more = call i64 @tw_wait(i64 %waits)
   br label %look
 end:
+  call void @tw_record(ptr %team, i64 -1, i64 %began)
   ret void
 }
 
 ; Keeps the first failure, since later ones may be its consequences.
-define internal void @tw_fail(ptr %team, i64 %check) noinline cold {
-  %status.p = getelementptr %team, ptr %team, i32 0, i32 12
+define void @tw_fail(ptr %team, i64 %check) noinline cold {
+  %status.p = getelementptr %team, ptr %team, i32 0, i32 11
   cmpxchg ptr %status.p, i64 0, i64 %check monotonic monotonic
   ret void
 }
 
-define internal i1 @tw_failed(ptr %team) noinline {
-  %status.p = getelementptr %team, ptr %team, i32 0, i32 12
+define i1 @tw_failed(ptr %team) noinline {
+  %status.p = getelementptr %team, ptr %team, i32 0, i32 11
   %status = load atomic i64, ptr %status.p monotonic, align 8
   %failed = icmp ne i64 %status, 0
   ret i1 %failed
 }
 
 define void @tw_lead(ptr %team) {
-  %limit.p = getelementptr %team, ptr %team, i32 0, i32 2
-  %entry.p = getelementptr %team, ptr %team, i32 0, i32 10
-  %buffers.p = getelementptr %team, ptr %team, i32 0, i32 11
+  %offers.p = getelementptr %team, ptr %team, i32 0, i32 1
+  %entry.p = getelementptr %team, ptr %team, i32 0, i32 9
+  %buffers.p = getelementptr %team, ptr %team, i32 0, i32 10
   %entry = load ptr, ptr %entry.p
   %buffers = load ptr, ptr %buffers.p
   call void %entry(ptr %buffers, ptr %team)
-  store atomic i64 -1, ptr %limit.p release, align 8
+  store atomic i64 -1, ptr %offers.p release, align 8
   ret void
 }
 
 define void @tw_join(ptr %team) {
 start:
-  %limit.p = getelementptr %team, ptr %team, i32 0, i32 2
-  %joined.p = getelementptr %team, ptr %team, i32 0, i32 13
-  %number = atomicrmw add ptr %joined.p, i64 1 monotonic
-  %leads = icmp eq i64 %number, 0
-  br i1 %leads, label %lead, label %follow
+  %offers.p = getelementptr %team, ptr %team, i32 0, i32 1
+  %joined.p = getelementptr %team, ptr %team, i32 0, i32 12
+  %thread = atomicrmw add ptr %joined.p, i64 1 monotonic
+  %leads = icmp eq i64 %thread, 0
+  br i1 %leads, label %lead, label %look
 lead:
   call void @tw_lead(ptr %team)
   ret void
-follow:
-  %all.p = getelementptr %team, ptr %team, i32 0, i32 8
-  %size.p = getelementptr %team, ptr %team, i32 0, i32 9
-  %all = load ptr, ptr %all.p
-  %size = load i64, ptr %size.p
-  %offset = mul i64 %size, %number
-  %scratch = getelementptr i8, ptr %all, i64 %offset
-  br label %look
 look:
-  %waits = phi i64 [0, %follow], [0, %work], [%more, %wait]
-  %limit = load atomic i64, ptr %limit.p acquire, align 8
-  %over = icmp slt i64 %limit, 0
-  br i1 %over, label %end, label %work
+  %waits = phi i64 [0, %start], [0, %work], [%more, %wait]
+  %seen = phi i64 [0, %start], [%offers, %work], [%seen, %wait]
+  %offers = load atomic i64, ptr %offers.p acquire, align 8
+  %over = icmp slt i64 %offers, 0
+  br i1 %over, label %end, label %open
+open:
+  %same = icmp eq i64 %offers, %seen
+  br i1 %same, label %wait, label %work
 work:
-  %worked = call i1 @tw_work(ptr %team, ptr %scratch)
-  br i1 %worked, label %look, label %wait
+  call void @tw_work(ptr %team, i64 %thread)
+  br label %look
 wait:
   %more = call i64 @tw_wait(i64 %waits)
   br label %look
 end:
   ret void
+}
+
+define i64 @tw_clock() {
+  %ticks = call i64 @tw_ticks()
+  ret i64 %ticks
 }

@@ -7,7 +7,6 @@ A kernel becomes ``void(ptr arguments, i64 first task, i64 end task, ptr scratch
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib import resources
 from typing import Any
 
 from xdsl.dialects import func, memref, scf
@@ -16,6 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.cpu.llvm_values import SPELLINGS, WORD, Instructions, Type, Value, literal, type_of
 from tilewright.cpu.machine import Machine
+from tilewright.cpu.support import DECLARATIONS
 from tilewright.dtypes import BOOL, I8
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import functions, is_entry, is_routine
@@ -34,6 +34,8 @@ class LLVMModule:
     #: The tasks of each kernel, and the functions in which a check can fail.
     tasks: dict[str, int] = field(default_factory=dict)
     fallible: set[str] = field(default_factory=set)
+    #: Each call of a kernel. A log names it by its position here.
+    calls: list[func.CallOp] = field(default_factory=list)
 
 
 def symbol(name: str) -> str:
@@ -214,7 +216,9 @@ class _Function(Instructions):
             self.do(f"store {buffer}, {self._slot('%passed', position)}")
         name = op.callee.string_value()
         if name in self._module.tasks:
-            self.do(f"call void @tw_run(ptr %team, ptr @{symbol(name)}, ptr %passed, i64 {self._module.tasks[name]})")
+            tasks, number = self._module.tasks[name], len(self._module.calls)
+            self.do(f"call void @tw_run(ptr %team, ptr @{symbol(name)}, ptr %passed, i64 {tasks}, i64 {number})")
+            self._module.calls.append(op)
         else:
             self.do(f"call void @{symbol(name)}(ptr %passed, ptr %team)")
         if name in self._module.fallible:  # nothing more may run, or an update in place would use a wrong index
@@ -249,19 +253,12 @@ def _global(op: Any) -> str:
     return f'@{symbol(op.sym_name.data)} = private constant [{len(data)} x i8] c"{text}", align {ALIGNMENT}'
 
 
-def _runtime(machine: Machine) -> list[str]:
-    files = resources.files("tilewright.cpu")
-    specific = files / f"{machine.architecture}.ll"
-    return [(files / "team.ll").read_text(), (specific if specific.is_file() else files / "portable.ll").read_text()]
-
-
 def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
     result, declarations = LLVMModule(), dict[str, str]()
     parts = [
         f'target triple = "{machine.triple}"',
         *(_global(op) for op in module.ops if isinstance(op, memref.GlobalOp)),
     ]
-    bits = machine.vector_bytes * 8
     for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
         name = function.sym_name.data
         if is_routine(function) or any(op.name == "cf.assert" for op in function.walk()):
@@ -275,7 +272,7 @@ def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
             head = (
                 f"define internal void @{symbol(name)}(ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team)"
             )
-            head += f' nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+            head += f" nounwind {machine.function_attributes}"
         parts.append("\n".join([f"{head} {{", *_Function(result, declarations).body(function), "}"]))
-    result.text = "\n\n".join([*parts, *declarations.values(), *_runtime(machine)])
+    result.text = "\n\n".join([*parts, *declarations.values(), DECLARATIONS])
     return result

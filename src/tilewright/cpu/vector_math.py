@@ -4,17 +4,18 @@ benchmarks/fit_polynomials.py makes the coefficients, which are listed from the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.dtypes import F32, I32
-from tilewright.loops.apply_schedule import Expansions
-from tilewright.loops.expr import Expr, Operand, call, select
+from tilewright.loops.expr import Expr, Operand, call, rewrite, select
 
 _EXP = (0.49999994, 0.16666515, 0.041668456, 0.008369414, 0.0013813165)
 _LOG = (-0.49999988, 0.33333325, -0.25001583, 0.20001976, -0.16609073, 0.14181775, -0.13243021, 0.12904753, -0.0762208)
 _TANH = (-0.3333328, 0.13331442, -0.053739697, 0.020639023, -0.005704911)
 _ERF_NEAR = (0.12837917, -0.37612626, 0.112835854, -0.026853811, 0.005188325, -0.00080101687, 7.8537734e-05)
 _ERF_FAR = (-2.6684167, -3.8072243, -1.2163626, -0.059872855, 0.014269564, -0.002634612, 0.00026773033)
+_ERFC = (-1.6279137, -0.91832864, -0.14896366, 0.029452514, -0.0023022392, -0.0004615714, 0.000100220655)
+_EXP2 = (0.693147, 0.24022242, 0.05550734, 0.009671519, 0.0013264724)
 
 # ln 2 in two parts, of which the first times an exponent is exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
@@ -56,6 +57,15 @@ def exp(x: Expr) -> Expr:
     return select(vanishes, 0, power * _scaled(one, half) * _scaled(one, exponent - half))
 
 
+def _normal_exp(x: Expr) -> Expr:
+    """Zero below about 2**-126, and otherwise the same as `exp`, in two thirds of the instructions."""
+    x = x.maximum(-87.5).minimum(89)
+    shifted = _fma(x, math.log2(math.e), _ROUNDER + 126)  # its low bits are the exponent field of 2**(n - 1)
+    n = shifted - (_ROUNDER + 126)
+    twice = _polynomial(_fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)), [2 * each for each in (1, 1, *_EXP)])
+    return twice * (shifted.bitcast(I32) << _MANTISSA_BITS).bitcast(F32)
+
+
 def log(x: Expr) -> Expr:
     denormal = x < _SMALLEST_NORMAL
     bits = select(denormal, x * 2.0**_MANTISSA_BITS, x).bitcast(I32)
@@ -82,4 +92,30 @@ def erf(x: Expr) -> Expr:
     return call("math.copysign", select(size >= 1, 1 - tail, near), x)
 
 
-EXPANSIONS: Expansions = {"math.exp": exp, "math.log": log, "math.tanh": tanh, "math.erf": erf}
+def _one_plus_erf(x: Expr) -> Expr:
+    """The sum hides an error that would be large beside a small erf, so one polynomial serves for every x."""
+    size = abs(x).minimum(4)
+    slope = _polynomial(size, _ERFC)
+    shifted = _fma(size, slope, _ROUNDER)
+    tail = _scaled(_polynomial(_fma(size, slope, _ROUNDER - shifted), (1, *_EXP2)), shifted.bitcast(I32))
+    return 1 + call("math.copysign", 1 - tail, x)
+
+
+_EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {"math.exp": exp, "math.log": log, "math.tanh": tanh, "math.erf": erf}
+
+
+def expand(body: Expr, flushes: bool) -> Expr:
+    """The body with its f32 functions spelled out. ``flushes`` is whether the kernel takes denormals as zero."""
+    table = _EXPANSIONS | ({"math.exp": _normal_exp} if flushes else {})
+
+    def sums(expr: Expr) -> Expr:
+        """Those of both forms of GELU."""
+        if expr.op == "arith.addf" and expr.dtype is F32 and (one := expr.like(1)) in expr.args:
+            other = expr.args[expr.args[0] is one]
+            if other.op == "math.erf":
+                return _one_plus_erf(*other.args)
+            if other.op == "math.tanh" and flushes:
+                return 2 / (1 + _normal_exp(other.args[0] * -2))
+        return expr
+
+    return rewrite(rewrite(body, sums), lambda e: table[e.op](*e.args) if e.dtype is F32 and e.op in table else e)

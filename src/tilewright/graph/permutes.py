@@ -41,6 +41,21 @@ def two_permutes(out: Tensor, x: Tensor, *, permutation: Shape) -> Tensor | None
     return x if permutation == tuple(range(x.rank)) else None
 
 
+@sinks(ttir.Reshape)
+def unit_dimensions(out: Tensor, x: Tensor, *, shape: Shape) -> Tensor | None:
+    """A reshape that only adds or drops dimensions of 1, as around a convolution in one dimension."""
+    if not (found := _sinking(x)) or [n for n in x.shape if n != 1] != [n for n in out.shape if n != 1]:
+        return None
+    sources = [dim for dim, size in zip(found[1], x.shape, strict=True) if size != 1]
+    if sources == sorted(sources):
+        return None
+    # The dimensions of 1 go first, in their own order, which is where an image's batch and height are.
+    units = iter(range(count := out.rank - len(sources)))
+    others = (count + sorted(sources).index(dim) for dim in sources)
+    order = tuple(next(units if size == 1 else others) for size in out.shape)
+    return found[0].reshape(*_undone(out.shape, order)).permute(*order)
+
+
 @sinks(*ttir.ELEMENTWISE)
 def elementwise(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
     """The large operands must be permuted alike. Those that are broadcast or filled take the inverse."""

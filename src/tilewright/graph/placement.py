@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-import networkx
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.ir.types import spec_of
@@ -20,6 +19,8 @@ def drawn_to_host(
     ``inputs`` has each op that runs at every call, and the values that it reads which are not constant. Whatever is
     not among those ops counts as the device's, a function's arguments and results too, or nothing would be left there.
     """
+    import networkx  # it is slow to import, and only a card needs it
+
     users: dict[SSAValue, list[Operation]] = {}
     for op, values in inputs.items():
         for value in values:

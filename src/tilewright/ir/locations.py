@@ -58,3 +58,9 @@ def at(location: Attribute) -> str:
 def module_path(location: Attribute) -> str:
     """Empty for the model's top level."""
     return location.desc.data if isinstance(location, NameLoc) else ""
+
+
+def main_path(location: Attribute) -> str:
+    """For an op that may do the work of several: the first module path among them, or else the first place."""
+    parts = list(location.locations) if isinstance(location, FusedLoc) else [location]  # type: ignore[call-overload]
+    return next(filter(None, (*map(module_path, parts), *map(describe, parts))), "")

@@ -1,22 +1,28 @@
-"""The schedule dialect: transform ops that say how a kernel's linalg ops become loops.
+"""The schedule dialect: transform ops that say how a kernel's linalg ops become loops, and the knobs that they take.
 
 A kernel's *stages* are its linalg ops, numbered in order. They share their leading dimensions. A transform with no
 ``stage`` applies to those shared dimensions, and every stage then runs inside the loops that it makes.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xdsl import irdl
-from xdsl.dialects.builtin import SymbolRefAttr
-from xdsl.ir import Dialect
+from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
+from xdsl.ir import Block, Dialect, Operation, Region
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from tilewright.ir.definition import INT64, INT64_ARRAY, Setting, TableOp, define
+from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT, Setting, TableOp, decode, define
+
+#: A number or a list of them, or the text of a formula that gives one.
+FORMULA = Setting(lambda value: {str: TEXT, int: INT64}.get(type(value), INT64_ARRAY).encode(value))
 
 
 @irdl.irdl_op_definition
 class Sequence(irdl.IRDLOperation):
-    """The transforms of one kernel, in order."""
+    """The knobs, constraints and transforms of one kernel, in order. Its ``fingerprint`` says which kernel."""
 
     name = "schedule.sequence"
     kernel = irdl.prop_def(SymbolRefAttr)
@@ -24,29 +30,89 @@ class Sequence(irdl.IRDLOperation):
     traits = irdl.traits_def(NoTerminator())
     assembly_format = "$kernel attr-dict-with-keyword $body"
 
+    @classmethod
+    def of(cls, kernel: str, ops: Iterable[Operation], **labels: str) -> "Sequence":
+        attributes = {key: StringAttr(text) for key, text in labels.items()}
+        return cls.create(
+            properties={"kernel": SymbolRefAttr(kernel)}, attributes=attributes, regions=[Region(Block(list(ops)))]
+        )
 
-def _transform(name: str, **settings: Setting) -> type[TableOp]:
-    return define(f"schedule.{name}", "", None, 0, **settings)
+    @property
+    def fingerprint(self) -> str:
+        return str(decode(self.attributes["fingerprint"])) if "fingerprint" in self.attributes else ""
 
 
+#: Schedules that take the place of the defaults, by their kernels' fingerprints.
+Chosen = Mapping[str, Sequence]
+
+
+def _print(op: TableOp, printer: Printer) -> None:
+    def setting(key: str) -> None:
+        value = decode(op.properties[key])
+        printer.print_string(f" {key} = ")
+        if isinstance(value, str):
+            printer.print_string_literal(value)
+        else:
+            printer.print_string(str(list(value) if isinstance(value, tuple) else value))
+
+    printer.print_list([key for key in op.SETTINGS if key in op.properties], setting, ",")
+
+
+def _parse(op: type[TableOp], parser: Parser) -> TableOp:
+    def number() -> int:
+        return (
+            value
+            if abs(value := parser.parse_integer(allow_boolean=False)) < 1 << 62
+            else parser.raise_error(f"{op.name} has a number that is too large")
+        )
+
+    def setting() -> tuple[str, Any]:
+        if (key := parser.parse_identifier()) not in op.SETTINGS:
+            parser.raise_error(f"{op.name} has no setting {key}; it takes: {', '.join(op.SETTINGS)}")
+        parser.parse_punctuation("=")
+        text, listed = parser.parse_optional_str_literal(), parser.parse_optional_comma_separated_list
+        value = listed(Parser.Delimiter.SQUARE, number) if text is None else text
+        return key, FORMULA.encode(number() if value is None else value)
+
+    return op.create(
+        properties=dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, setting) if op.SETTINGS else ())
+    )
+
+
+def _op(name: str, /, **settings: Setting) -> type[TableOp]:
+    op = define(f"schedule.{name}", "", None, 0, **settings)
+    op.print, op.parse = _print, classmethod(_parse)  # type: ignore[method-assign,assignment]
+    return op
+
+
+# A number that the ops after it may use in their formulas. Tuning tries its other `choices`.
+Knob = _op("knob", name=TEXT, value=INT64, choices=INT64_ARRAY(()))
+# A schedule whose knobs make the formula false is refused, and tuning never compiles one.
+Constraint = _op("constraint", holds=TEXT, because=TEXT(""))
+# A contraction's right operand is laid out in panels of so many columns.
+Pack = _op("pack", stage=INT64, width=FORMULA)
 # A loop over tiles of `size`, inside the loops made so far. Each tile of a reduction is summed apart, which keeps long
 # sums accurate.
-Tile = _transform("tile", stage=INT64(None), dim=INT64, size=INT64)
+Tile = _op("tile", stage=INT64(None), dim=INT64, size=FORMULA)
 # The outermost `loops` shared loops become tasks for the threads.
-Parallelize = _transform("parallelize", loops=INT64)
-# The order of a stage's innermost loops, one for each of its dimensions.
-Interchange = _transform("interchange", stage=INT64, order=INT64_ARRAY)
+Parallelize = _op("parallelize", loops=FORMULA)
+# The order of a stage's innermost loops, one for each of its dimensions; or of the shared loops made so far.
+Interchange = _op("interchange", stage=INT64(None), order=FORMULA)
 # A stage's innermost loop over `dim` takes `width` points at a time, as lanes of a vector.
-Vectorize = _transform("vectorize", stage=INT64, dim=INT64, width=INT64)
+Vectorize = _op("vectorize", stage=INT64, dim=INT64, width=FORMULA)
 # A stage's innermost loop over `dim` takes `factor` points at a time. For a parallel dimension the copies are
 # jammed into the loops within, where they share loads and keep one accumulator each.
-Unroll = _transform("unroll", stage=INT64, dim=INT64, factor=INT64)
-# While a contraction works through one panel of its right operand, it fetches the next.
-Prefetch = _transform("prefetch", stage=INT64)
+Unroll = _op("unroll", stage=INT64, dim=INT64, factor=FORMULA)
+# While a contraction works, it fetches what comes next: the next stretch of its `right` operand, and the `later`
+# stages' operands and result.
+Prefetch = _op("prefetch", stage=INT64, right=FORMULA(1), later=FORMULA(0))
 # The kernel treats denormal numbers as zero.
-FlushDenormals = _transform("flush_denormals")
+FlushDenormals = _op("flush_denormals")
 
-Schedule = Dialect("schedule", [Sequence, Tile, Parallelize, Interchange, Vectorize, Unroll, Prefetch, FlushDenormals])
+Schedule = Dialect(
+    "schedule",
+    [Sequence, Knob, Constraint, Pack, Tile, Parallelize, Interchange, Vectorize, Unroll, Prefetch, FlushDenormals],
+)
 
 
 def transform(op: type[TableOp], **settings: Any) -> TableOp:

@@ -1,7 +1,7 @@
 """The schedule interpreter: it turns each kernel's linalg ops into loops over buffers, as its schedule says."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -10,30 +10,62 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 from xdsl.passes import ModulePass
 
-from tilewright.dtypes import F32
+from tilewright.dtypes import I8, Shape
 from tilewright.ir import schedule
+from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import functions, make_function, replace_function
-from tilewright.ir.types import memref_type
+from tilewright.ir.types import memref_type, value_type
 from tilewright.loops.affine import ZERO, Affine, flatten, variables
-from tilewright.loops.expr import LOAD, Array, Expr, Storage, rewrite
-from tilewright.loops.fuse import Kernel, read_kernel
+from tilewright.loops.arena import Arena
+from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite
 from tilewright.loops.group import within_row
-from tilewright.loops.nest import new_array
+from tilewright.loops.kernel import Kernel, read_kernel
+from tilewright.loops.nest import Nest, new_array
+from tilewright.loops.placement import bytes_of
 from tilewright.loops.plan import Plan, read_plan
 from tilewright.loops.spans import Span, each_tile
 from tilewright.loops.stage import Spans, Stage
 from tilewright.loops.vector_code import VectorCode, stored_type
 
 FLUSH_DENORMALS = "tilewright.flush_denormals"
-#: For an op such as ``math.exp``, a formula of f32 arithmetic that vectorizes.
-Expansions = Mapping[str, Callable[..., Expr]]
+#: Spells ops such as ``math.exp`` as arithmetic that vectorizes. It is told whether the kernel flushes denormals.
+Expand = Callable[[Expr, bool], Expr]
 
 
-def _stages(code: VectorCode, kernel: Kernel, plan: Plan, tile: Spans, expansions: Expansions) -> None:
+def _later(kernel: Kernel, nest: Nest) -> list[Access]:
+    if nest.shape != kernel.rows:
+        return []
+    outside = {array.storage for array in kernel.arguments}
+    after = [stage for stage in kernel.stages[kernel.stages.index(nest) + 1 :] if not stage.combiner]
+    read = [load for stage in after for load in loads(stage.body) if load.data.array.storage in outside]
+    written = kernel.result.at(*variables(kernel.rows)) if kernel.result.shape == nest.shape else None
+    return [Access(load.data.array, (load.data.offset,)) for load in (*read, written) if load and not load.args]
+
+
+def _scratch(code: VectorCode, kernel: Kernel, tile: Shape) -> dict[Storage, Array]:
+    """A tile of each intermediate. One that is no longer read gives up its place, which keeps them all in the cache."""
+    held = {
+        stage.result.storage: new_array((*tile, *stage.shape[kernel.shared :]), stage.result.dtype)
+        for stage in kernel.stages[:-1]
+    }
+    last_reader = {storage: stage for stage in kernel.stages for storage in stage.reads}
+    arena, offsets = Arena(), dict[Storage, int]()
+    for stage in kernel.stages[:-1]:
+        offsets[stage.result.storage] = arena.take(bytes_of(held[stage.result.storage].storage))
+        for storage in (each for each in stage.reads if each in held and last_reader[each] is stage):
+            arena.give_back(offsets[storage], bytes_of(held[storage].storage))
+    memory = code.add(memref.AllocaOp.get(value_type(I8), shape=[arena.size]), 0) if held else []
+    for storage, array in held.items():
+        type, operands = memref_type(array.size, stored_type(array.dtype)), [*memory, code.constant(offsets[storage])]
+        code.buffers[array.storage] = code.add(memref.ViewOp.create(operands=operands, result_types=[type]), 0)[0]
+    return held
+
+
+def _stages(code: VectorCode, kernel: Kernel, plan: Plan, tile: Spans, expand: Expand) -> None:
     """Builds every stage for one tile. Each but the last writes to scratch memory of the tile's size."""
     rows, sizes = kernel.stages[-1].shape[: kernel.shared], tuple(span.size for span in tile)
     row = flatten([index - span.start for index, span in zip(variables(rows), tile, strict=True)], sizes)
-    scratch: dict[Storage, Array] = {}
+    scratch = _scratch(code, kernel, sizes)
 
     def place(array: Array, offset: Affine) -> tuple[Array, Affine]:
         if array.storage not in scratch:
@@ -44,20 +76,18 @@ def _stages(code: VectorCode, kernel: Kernel, plan: Plan, tile: Spans, expansion
         if expr.op == LOAD:
             array, offset = place(expr.data.array, expr.data.offset)
             return array.at_offset(offset, *expr.args)
-        return expansions[expr.op](*expr.args) if expr.dtype is F32 and expr.op in expansions else expr
+        return expr
 
     code.scopes[-1].floor = len(code.scopes) - 1  # no load may move ahead of the stage that stores its value
     for nest, stage_plan in zip(kernel.stages, plan.stages, strict=True):
-        if nest is not kernel.stages[-1]:
-            array = scratch[nest.result.storage] = new_array((*sizes, *nest.shape[kernel.shared :]), nest.result.dtype)
-            type = memref_type(array.size, stored_type(array.dtype))
-            code.buffers[array.storage] = code.add(memref.AllocaOp.get(type.element_type, shape=[array.size]), 0)[0]
         spans = (*tile, *(Span(ZERO, extent) for extent in nest.extents[kernel.shared :]))
         target = place(nest.result, flatten(variables(nest.shape), nest.shape))
-        Stage(code, nest, stage_plan, rewrite(nest.body, lower), *target).build(spans, stage_plan.tiles)
+        later = _later(kernel, nest) if "later" in stage_plan.prefetch else ()
+        body = expand(rewrite(nest.body, lower), plan.flush_denormals)
+        Stage(code, nest, stage_plan, body, *target, later).build(spans, stage_plan.tiles)
 
 
-def _loops(name: str, kernel: Kernel, plan: Plan, expansions: Expansions) -> func.FuncOp:
+def _loops(name: str, kernel: Kernel, plan: Plan, expand: Expand) -> func.FuncOp:
     arrays = [*kernel.arguments, kernel.stages[-1].result]
     block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
     code = VectorCode(block)
@@ -68,7 +98,7 @@ def _loops(name: str, kernel: Kernel, plan: Plan, expansions: Expansions) -> fun
             (dim, size), *inner = loops
             each_tile(code, tile[dim], size, lambda span: serial((*tile[:dim], span, *tile[dim + 1 :]), inner))
         else:
-            _stages(code, kernel, plan, tile, expansions)
+            _stages(code, kernel, plan, tile, expand)
 
     spans = [Span(ZERO, extent) for extent in arrays[-1].shape[: kernel.shared]]
     tasks = plan.tiles[: plan.parallel]
@@ -85,13 +115,17 @@ def _loops(name: str, kernel: Kernel, plan: Plan, expansions: Expansions) -> fun
 @dataclass(frozen=True)
 class ApplySchedule(ModulePass):
     name = "apply-schedule"
-    expansions: Expansions
+    expand: Expand
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         named = {function.sym_name.data: function for function in functions(op)}
         for sequence in [each for each in op.ops if isinstance(each, schedule.Sequence)]:
             name = sequence.kernel.string_value()
-            kernel = read_kernel(named[name])
-            assert kernel is not None
-            replace_function(named[name], _loops(name, kernel, read_plan(sequence, kernel), self.expansions))
+            with blaming(sequence.name, sequence.location):
+                if name not in named or (kernel := read_kernel(named[name])) is None:
+                    raise ValueError(f"is for @{name}, which is not a kernel")
+                plan = read_plan(sequence, kernel)
+                if any(stage.panel != planned.panel for stage, planned in zip(kernel.stages, plan.stages, strict=True)):
+                    raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
+            replace_function(named.pop(name), _loops(name, kernel, plan, self.expand))
             op.body.block.detach_op(sequence)

@@ -1,8 +1,7 @@
 """The pass that packs, fuses and outlines: each entry function becomes a list of calls of distinct kernels."""
 
-import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
@@ -10,36 +9,18 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilewright.dtypes import DType
-from tilewright.ir.definition import INT64, decode
 from tilewright.ir.functions import functions, is_entry, is_routine, replace_function, tags_of, weights
 from tilewright.ir.locations import fused
+from tilewright.ir.schedule import Chosen
 from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, rewrite
 from tilewright.loops.group import Group, group
 from tilewright.loops.inline import inline
+from tilewright.loops.kernel import Kernel, fingerprint, write_kernel
 from tilewright.loops.nest import Call, Flow, Nest, Step, Window, contraction
 from tilewright.loops.pack import PanelWidth, pack
+from tilewright.loops.plan import read_plan
 from tilewright.loops.read import read
 from tilewright.loops.write import write
-
-_SHARED = "tilewright.shared_dims"
-FLOPS = "tilewright.flops"
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """Stages that share their first ``shared`` dimensions. The last one gives the result."""
-
-    arguments: list[Array]
-    stages: list[Nest]
-    shared: int
-
-
-def read_kernel(function: func.FuncOp) -> Kernel | None:
-    """The function's stages, or None if it is a procedure or an entry."""
-    if _SHARED not in function.attributes:
-        return None
-    flow = read(function)
-    return Kernel(flow.arguments, list(flow.nests), decode(function.attributes[_SHARED]))
 
 
 def _windows(stages: list[Nest]) -> list[Window]:
@@ -64,10 +45,11 @@ def _kind(stages: list[Nest]) -> str:
 
 class _Outliner:
     def __init__(self) -> None:
-        self.kernels: dict[Hashable, func.FuncOp] = {}
+        self.functions: dict[Hashable, func.FuncOp] = {}
         self._stand_ins: dict[tuple[int, int, DType], Storage] = {}
 
-    def call(self, group: Group) -> Call:
+    def kernel(self, group: Group) -> tuple[Kernel, list[Window]]:
+        """The group on storages that stand for its arguments, and what a call passes for those."""
         windows = _windows(group.stages)
         whole = [Window(stage.result.storage, 0, stage.result.size) for stage in group.stages]
         renamed = {
@@ -87,22 +69,41 @@ class _Outliner:
             )
             for stage in group.stages
         ]
-        key = group.rows, *((stage.result, stage.body, stage.reduction, stage.combiner) for stage in stages)
-        if key not in self.kernels:
-            arguments = [Array(renamed[storage][0], (size,)) for storage, _, size in windows]
-            flow = Flow(arguments, list(stages), [stages[-1].result.reshape(stages[-1].result.size)])
-            self.kernels[key] = write(flow, f"{_kind(stages)}_{len(self.kernels)}")
-            self.kernels[key].attributes[_SHARED] = INT64.encode(len(group.rows))
-            products = (stage for stage in stages if (stage.combiner, stage.body.op) == ("arith.addf", "arith.mulf"))
-            self.kernels[key].attributes[FLOPS] = INT64.encode(sum(2 * math.prod(stage.extents) for stage in products))
-        location = fused(stage.location for stage in stages)
-        return Call(self.kernels[key].sym_name.data, tuple(windows), (group.stages[-1].result.storage,), location)
+        arguments = [Array(renamed[storage][0], (size,)) for storage, _, size in windows]
+        return Kernel(arguments, stages, len(group.rows)), windows
+
+    def call(self, group: Group) -> Call:
+        kernel, windows = self.kernel(group)
+        key = (
+            group.rows,
+            *((each.result, each.body, each.reduction, each.combiner, each.panel) for each in kernel.stages),
+        )
+        if key not in self.functions:
+            self.functions[key] = write_kernel(kernel, f"{_kind(kernel.stages)}_{len(self.functions)}")
+        location = fused(stage.location for stage in sorted(group.stages, key=lambda stage: not contraction(stage)))
+        return Call(self.functions[key].sym_name.data, tuple(windows), (group.stages[-1].result.storage,), location)
 
 
 @dataclass(frozen=True)
 class Fuse(ModulePass):
     name = "fuse"
     panel_width: PanelWidth
+    chosen: Chosen = field(default_factory=dict)
+
+    def _groups(self, flow: Flow, fixed: set[Storage], outliner: _Outliner) -> list[Group | Call]:
+        """A schedule names its kernel, which exists only after packing. So other widths take a second round."""
+
+        def grouped(widths: dict[Storage, int]) -> list[Group | Call]:
+            return group(inline(pack(flow, fixed, self.panel_width, widths), fixed), fixed)
+
+        found, widths = grouped({}), {}
+        for each in found if self.chosen else []:
+            if isinstance(each, Group) and any(stage.panel for stage in each.stages):
+                kernel, _ = outliner.kernel(each)
+                if sequence := self.chosen.get(fingerprint(kernel)):
+                    pairs = zip(each.stages, read_plan(sequence, kernel).stages, strict=True)
+                    widths |= {nest.result.storage: plan.panel for nest, plan in pairs if plan.panel != nest.panel}
+        return grouped(widths) if widths else found
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outliner = _Outliner()
@@ -112,10 +113,8 @@ class Fuse(ModulePass):
             flow = read(function)
             constant = set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            flow = inline(pack(flow, fixed, self.panel_width), fixed)
-            steps: list[Step] = [
-                outliner.call(each) if isinstance(each, Group) else each for each in group(flow, fixed)
-            ]
+            groups = self._groups(flow, fixed, outliner)
+            steps: list[Step] = [outliner.call(each) if isinstance(each, Group) else each for each in groups]
             name, tags = function.sym_name.data, tags_of(function)
             replace_function(function, write(replace(flow, steps=steps), name, public=is_entry(function), tags=tags))
-        op.body.block.add_ops(outliner.kernels.values())
+        op.body.block.add_ops(outliner.functions.values())

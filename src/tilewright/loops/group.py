@@ -7,19 +7,20 @@ passes of a norm, and all of attention, whose scores then exist a few rows at a 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from operator import mul
 
 from tilewright.dtypes import Shape
 from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.expr import GUARD, LOAD, Expr, Storage
-from tilewright.loops.nest import Call, Flow, Nest, contraction, weight_only
+from tilewright.loops.nest import Call, Flow, Nest, contraction, new_array, weight_only
 from tilewright.loops.normalize import normalize
 
 _MOST_STAGES = 16
 _FEWEST_ROWS = 8  # fewer would starve the threads
 _NARROW = 512  # a right operand with a side this short, as in attention, is cheap to stream for each tile of rows
+_WIDE = 2048
 
 
 @dataclass
@@ -117,6 +118,16 @@ def _with_one_row_dimension(group: Group) -> Group:
     return Group([stage.reshaped(shape) for stage in group.stages], shape)
 
 
+def _summed_aside(group: Group) -> Group:
+    """A wide product's partial sums go to scratch memory, since the result's rows lie too far apart for the cache."""
+    *earlier, last = group.stages
+    if not (contraction(last) and last.shape == group.rows and last.shape[-1] > _WIDE and len(last.shape) > 1):
+        return group
+    sums = replace(last, result=new_array(last.shape, last.result.dtype))
+    copy = Nest(last.result, sums.result.at_offset(flatten(variables(last.shape), last.shape)), location=last.location)
+    return Group([*earlier, sums, copy], group.rows)
+
+
 def group(flow: Flow, weights: set[Storage]) -> list[Group | Call]:
     """From the last nest back, each joins the kernel of its readers if they are all in one."""
     static = weight_only(flow, weights)
@@ -140,4 +151,6 @@ def group(flow: Flow, weights: set[Storage]) -> list[Group | Call]:
             found.append(step)
         for storage in step.reads:
             readers.setdefault(storage, set()).add(home)
-    return [_with_one_row_dimension(each) if isinstance(each, Group) else each for each in reversed(found)]
+    return [
+        _summed_aside(_with_one_row_dimension(each)) if isinstance(each, Group) else each for each in reversed(found)
+    ]

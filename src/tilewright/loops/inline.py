@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.ir.locations import fused
 from tilewright.loops.affine import reindex
-from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, rewrite, substitute
+from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, rewrite, substitute, walk
 from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only
 
 # These limits bound a kernel's size, and with it the time to compile a long chain of ops.
@@ -36,6 +36,28 @@ def _is_free(nest: Nest) -> bool:
     """Whether it is a view, or a short formula that reads nothing."""
     body = nest.body
     return (body.op == LOAD and not body.args) or (not loads(body) and _size(body) <= _LARGEST_FORMULA)
+
+
+def _is_padding(body: Expr) -> bool:
+    """Whether it is a view within a border of one constant."""
+    inner = body
+    while inner.op == GUARD and inner.args[1].op == CONSTANT and inner.data.is_linear:
+        inner = inner.args[0]
+    return inner is not body and inner.op == LOAD and not inner.args
+
+
+def _borders(flow: Flow) -> set[Storage]:
+    """Padded images that only sliding windows read, a vector of channels at a time. A test is cheaper than the copy."""
+    padded = {nest.result.storage: nest for nest in flow.nests if _is_padding(nest.body) and len(nest.shape) > 2}
+    found = {
+        storage
+        for storage, nest in padded.items()
+        if not any(expr.op == GUARD and len(nest.shape) - 1 in expr.data.variables for expr in walk(nest.body))
+    }
+    for step in flow.steps:
+        if not (isinstance(step, Nest) and step.combiner and step.body.op == "arith.mulf" and not contraction(step)):
+            found -= set(step.reads)
+    return found - {result.storage for result in flow.results}
 
 
 def _inline(flow: Flow, wanted: Callable[[Nest], bool], keep_locations: bool) -> Flow:
@@ -82,5 +104,7 @@ def _recomputed(flow: Flow, static: set[Storage]) -> set[Storage]:
 
 def inline(flow: Flow, weights: set[Storage]) -> Flow:
     flow = _inline(flow, _is_free, keep_locations=False)
+    if borders := _borders(flow):
+        flow = _inline(flow, lambda nest: nest.result.storage in borders, keep_locations=False)
     kept = _recomputed(flow, weight_only(flow, weights))
     return _inline(flow, lambda nest: nest.result.storage not in kept and _size(nest.body) <= _LARGEST_BODY, True)

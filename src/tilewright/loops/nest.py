@@ -36,6 +36,8 @@ class Nest:
     location: LocationAttr = UNKNOWN_LOC
     #: The point of this nest is the layout of its result, so it must not be fused away.
     pinned: bool = False
+    #: For a contraction whose right operand is packed: the columns in each panel.
+    panel: int = 0
 
     @property
     def shape(self) -> Shape:

@@ -1,22 +1,33 @@
 """Reads a schedule's transform ops into what they ask of each loop, and refuses one that is not legal."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
-from tilewright.errors import InvalidIRError
 from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
-from tilewright.loops.fuse import Kernel
-from tilewright.loops.nest import contraction
+from tilewright.ir.diagnostics import blaming
+from tilewright.loops.kernel import Kernel
+from tilewright.loops.knobs import Point, transforms
+from tilewright.loops.nest import Nest, contraction
+
+# These limits bound the size of a kernel's code, whatever its schedule's own constraints allow.
+WIDEST = 512
+_MOST_COPIES = 256
+_MOST_LANES = 4096
+_MOST_LOOPS = 24
+_MOST_TASKS = 1 << 31
 
 
 @dataclass
 class StagePlan:
     order: tuple[int, ...]
+    panel: int
     #: The dimension and size of each loop over tiles, outermost first.
     tiles: list[tuple[int, int]] = field(default_factory=list)
     widths: dict[int, int] = field(default_factory=dict)
     unrolls: dict[int, int] = field(default_factory=dict)
-    prefetch: bool = False
+    prefetch: frozenset[str] = frozenset()
 
     def step(self, dim: int) -> int:
         return self.widths.get(dim, 1) * self.unrolls.get(dim, 1)
@@ -30,49 +41,81 @@ class Plan:
     flush_denormals: bool = False
 
 
-def _apply(plan: Plan, kernel: Kernel, op: TableOp) -> None:
-    def require(condition: bool, reason: str) -> None:
-        if not condition:
-            raise InvalidIRError(f"{op.name} {reason}")
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise ValueError(reason)
 
-    settings = op.settings
-    number, dim = settings.get("stage"), settings.get("dim", 0)
-    require(number is None or 0 <= number < len(kernel.stages), f"has no stage {number}")
-    nest, stage = kernel.stages[number or 0], plan.stages[number or 0]
-    rank, depth = len(nest.shape), kernel.shared if number is None else len(nest.extents)
-    require("dim" not in settings or 0 <= dim < depth, f"has no dimension {dim}")
-    require(all(settings.get(key, 1) > 0 for key in ("size", "width", "factor")), "needs a positive size")
+
+def _add_tile(tiles: list[tuple[int, int]], around: list[tuple[int, int]], dim: int, size: int) -> None:
+    outer = [each for tiled, each in around if tiled == dim]
+    _require(not outer or outer[-1] % size == 0, f"needs a size that divides the tile around it, not {size}")
+    _require(len(around) < _MOST_LOOPS, f"would make more than {_MOST_LOOPS} loops")
+    tiles.append((dim, size))
+
+
+def _apply_shared(plan: Plan, kernel: Kernel, op: TableOp, settings: dict[str, Any]) -> None:
     if isinstance(op, schedule.Tile):
-        outer = [size for tiled, size in plan.tiles + ([] if number is None else stage.tiles) if tiled == dim]
-        require(not outer or outer[-1] % settings["size"] == 0, "needs a size that divides the tile around it")
-        require(number is not None or not any(each.tiles for each in plan.stages), "must come before the stages' tiles")
-        (plan.tiles if number is None else stage.tiles).append((dim, settings["size"]))
+        _require(not any(each.tiles for each in plan.stages), "must come before the stages' tiles")
+        _add_tile(plan.tiles, plan.tiles, settings["dim"], settings["size"])
+    elif isinstance(op, schedule.Interchange):
+        count = len(plan.tiles)
+        _require(sorted(settings["order"]) == list(range(count)), f"must list each of the {count} shared loops once")
+        _require(len(dict(plan.tiles)) == count, "needs loops over distinct dimensions")
+        _require(not plan.parallel, "must come before parallelize")
+        plan.tiles = [plan.tiles[position] for position in settings["order"]]
     elif isinstance(op, schedule.Parallelize):
         plan.parallel = settings["loops"]
-        require(
-            len(dict(plan.tiles[: plan.parallel])) == plan.parallel, "needs that many loops, over distinct dimensions"
-        )
-    elif isinstance(op, schedule.Interchange):
-        stage.order = settings["order"]
-        require(
-            sorted(stage.order[:rank]) + sorted(stage.order[rank:]) == list(range(depth)), "must keep reductions inside"
-        )
-    elif isinstance(op, schedule.Vectorize):
-        require(not stage.widths and dim >= rank - 1, "takes one dimension: the result's last, or a reduced one")
-        stage.widths[dim] = settings["width"]
-    elif isinstance(op, schedule.Unroll):
-        stage.unrolls[dim] = settings["factor"]
-    elif isinstance(op, schedule.Prefetch):
-        require(contraction(nest) is not None, "needs a contraction")
-        stage.prefetch = True
+        loops = dict(plan.tiles[: plan.parallel])
+        _require(len(loops) == plan.parallel, "needs that many loops, over distinct dimensions")
+        tasks = math.prod(-(-kernel.rows[dim] // size) for dim, size in loops.items())
+        _require(tasks < _MOST_TASKS, f"would make {tasks:,} tasks, and the most is {_MOST_TASKS - 1:,}")
     else:
-        require(isinstance(op, schedule.FlushDenormals), "is not a transform")
+        _require(any(contraction(stage) for stage in kernel.products), "needs a contraction of floats")
         plan.flush_denormals = True
 
 
-def read_plan(sequence: schedule.Sequence, kernel: Kernel) -> Plan:
-    plan = Plan([StagePlan(tuple(range(len(stage.extents)))) for stage in kernel.stages])
-    for op in sequence.body.block.ops:
-        assert isinstance(op, TableOp)
-        _apply(plan, kernel, op)
+def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, settings: dict[str, Any]) -> None:
+    rank, depth, dim = len(nest.shape), len(nest.extents), settings.get("dim", 0)
+    if isinstance(op, schedule.Tile):
+        _add_tile(stage.tiles, plan.tiles + stage.tiles, dim, settings["size"])
+    elif isinstance(op, schedule.Pack):
+        _require(nest.panel, "needs a contraction whose right operand is packed")
+        stage.panel = settings["width"]
+    elif isinstance(op, schedule.Interchange):
+        stage.order = settings["order"]
+        legal = sorted(stage.order[:rank]) + sorted(stage.order[rank:]) == list(range(depth))
+        _require(legal, f"must list each of the {depth} dimensions once, and keep reductions inside")
+    elif isinstance(op, schedule.Vectorize):
+        _require(not stage.widths and dim >= rank - 1, "takes one dimension: the result's last, or a reduced one")
+        stage.widths[dim] = settings["width"]
+    elif isinstance(op, schedule.Unroll):
+        stage.unrolls[dim] = settings["factor"]
+    else:
+        _require(contraction(nest), "needs a contraction")
+        stage.prefetch = frozenset(what for what in ("right", "later") if settings[what])
+    copies = math.prod(stage.unrolls.values())
+    _require(copies <= _MOST_COPIES, f"would make {copies:,} copies of the body, and the most is {_MOST_COPIES}")
+    _require(
+        copies * math.prod(stage.widths.values()) <= _MOST_LANES, f"would hold over {_MOST_LANES:,} values at once"
+    )
+
+
+def _apply(plan: Plan, kernel: Kernel, op: TableOp, settings: dict[str, Any]) -> None:
+    number = settings.get("stage")
+    _require(number is None or 0 <= number < len(kernel.stages), f"has no stage {number}")
+    depth = kernel.shared if number is None else len(kernel.stages[number].extents)
+    _require("dim" not in settings or 0 <= settings["dim"] < depth, f"has no dimension {settings.get('dim')}")
+    _require(all(settings.get(key, 1) > 0 for key in ("size", "width", "factor")), "needs a positive size")
+    _require(settings.get("width", 1) <= WIDEST, f"takes a width of at most {WIDEST}")
+    if number is None:
+        _apply_shared(plan, kernel, op, settings)
+    else:
+        _apply_to_stage(plan, plan.stages[number], kernel.stages[number], op, settings)
+
+
+def read_plan(sequence: schedule.Sequence, kernel: Kernel, changed: Point | None = None) -> Plan:
+    plan = Plan([StagePlan(tuple(range(len(stage.extents))), stage.panel) for stage in kernel.stages])
+    for op, settings in transforms(sequence, changed):
+        with blaming(op.name, op.location):
+            _apply(plan, kernel, op, settings)
     return plan

@@ -18,7 +18,7 @@ from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
 from tilewright.loops.affine import Affine, variables
 from tilewright.loops.expr import Array, Expr, check, constant, guard, make, position
 from tilewright.loops.nest import Call, Flow, Nest, Window, new_array
-from tilewright.loops.write import PINNED
+from tilewright.loops.write import PANEL, PINNED
 
 
 def _index(expr: Any, dims: Sequence[Affine]) -> Affine:
@@ -104,7 +104,8 @@ def _nest(op: linalg.GenericOp, arrays: dict[SSAValue, Array]) -> Nest:
         value = combiner.operands[1]
     body.read(block, combiner or block.last_op)
     reduction = extents[len(result.shape) :]
-    return Nest(result, body.values[value], reduction, combiner and combiner.name, op.location, PINNED in op.attributes)
+    marks = PINNED in op.attributes, decode(op.attributes[PANEL]) if PANEL in op.attributes else 0
+    return Nest(result, body.values[value], reduction, combiner and combiner.name, op.location, *marks)
 
 
 def read(function: func.FuncOp) -> Flow:

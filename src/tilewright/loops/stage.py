@@ -1,23 +1,24 @@
 """The loops of one stage within a tile: its own tiles, then a block of points held in registers."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from tilewright.dtypes import BOOL, INDEX
-from tilewright.loops.affine import ZERO, Affine, flatten, variable
+from tilewright.loops.affine import ZERO, Affine, variable
 from tilewright.loops.code import Values
-from tilewright.loops.expr import Array, Expr, substitute
-from tilewright.loops.nest import Contraction, Nest, contraction, identity
+from tilewright.loops.expr import GUARD, Access, Array, Expr, rewrite, substitute, walk
+from tilewright.loops.nest import Nest, contraction, identity
 from tilewright.loops.plan import StagePlan
+from tilewright.loops.prefetch import Prefetcher
 from tilewright.loops.spans import Span, each_step, each_tile
 from tilewright.loops.vector_code import LANE, VectorCode
 
-_CACHE_LINE = 64
+_MOST_TESTS = 2  # each may double the code
 Spans = tuple[Span, ...]
 
 
@@ -39,6 +40,10 @@ def _lanes(point: Point) -> int:
     return max((piece.lanes for piece in point.values()), default=0)
 
 
+def _taking(margin: Affine, arm: int, expr: Expr) -> Expr:
+    return expr.args[arm] if expr.op == GUARD and expr.data == margin else expr
+
+
 @dataclass(frozen=True)
 class Stage:
     code: VectorCode
@@ -49,6 +54,8 @@ class Stage:
     #: Where the result goes, and the offset there in terms of the nest's variables.
     target: Array
     offset: Affine
+    #: What the later stages read and write at the same point, outside scratch memory.
+    later: Sequence[Access] = ()
 
     def build(self, spans: Spans, tiles: Sequence[tuple[int, int]]) -> None:
         if tiles:
@@ -89,6 +96,23 @@ class Stage:
             return self.code.apply("math.fma", term.dtype, *map(self.code.emit, term.args), total)
         return self._combine(total, self.code.emit(term))
 
+    def _add_terms(
+        self, body: Expr, terms: list[tuple[int, dict[int, Affine]]], totals: Values, depth: int = 0
+    ) -> Values:
+        """Each term is a total's position and the indices. A test that is the same for them all is made once."""
+        for test in (expr for expr in walk(body) if expr.op == GUARD and len(terms) > 1 and depth < _MOST_TESTS):
+            margin, *others = {test.data.substitute(indices) for _, indices in terms}
+            if not others and LANE not in margin.variables and margin.bounds[0] < 0 <= margin.bounds[1]:
+                inside, outside = (
+                    partial(self._add_terms, rewrite(body, partial(_taking, test.data, arm)), terms, totals, depth + 1)
+                    for arm in (0, 1)
+                )
+                return self.code.branch(self.code.not_negative(self.code.index(margin)), inside, outside)
+        totals = list(totals)
+        for place, indices in terms:
+            totals[place] = self._accumulate(totals[place], substitute(body, indices))
+        return totals
+
     def _slots(self, spans: Spans) -> list[tuple[int, int]]:
         """For a vectorized reduction, the copy and the lanes of each partial result that one point needs."""
         for dim in self.plan.widths:
@@ -98,11 +122,19 @@ class Stage:
                 return sorted({(n, p.lanes) for size in sizes for n, p in enumerate(self._pieces(dim, ZERO, size))})
         return []
 
+    def _prefetcher(self, spans: Spans, points: list[Point]) -> Prefetcher | None:
+        found = contraction(self.nest)
+        if not (found and self.plan.prefetch and self.plan.order[-1] == len(spans) - 1):
+            return None
+        corner = {dim: piece.at.substitute({LANE: ZERO}) for dim, piece in points[0].items()}
+        rows = len({point[found.rows[-1]] for point in points}) if found.rows else 1
+        return Prefetcher(found, self.plan, spans, corner, rows, self.later)
+
     def _reduce(self, spans: Spans, points: list[Point]) -> Values:
         code, dtype, rank, combiner = self.code, self.target.dtype, len(self.nest.shape), self.nest.combiner
         assert combiner
         start, slots = code.constant(identity(combiner, dtype), dtype), self._slots(spans)
-        each = len(slots) or 1
+        each, ahead = len(slots) or 1, None if slots else self._prefetcher(spans, points)
 
         def run(dims: Sequence[int], taps: list[tuple[Point, int]], totals: Values) -> Values:
             def step(first: Affine, size: int, carried: Values) -> Values:
@@ -114,15 +146,20 @@ class Stage:
                 ]
                 return run(dims[1:], more, carried)
 
+            def piece(first: Affine, size: int, carried: Values) -> Values:
+                assert ahead
+                for array, offset in ahead.fetches(_indices(taps[0][0]) | {dims[0]: first}):
+                    code.prefetch(array, offset)
+                return each_step(code, Span(first, size), self.plan.step(dims[0]), step, carried)
+
+            if ahead and len(dims) == 1:
+                return each_step(code, spans[dims[0]], ahead.piece(), piece, totals)
             if dims:
                 return each_step(code, spans[dims[0]], self.plan.step(dims[0]), step, totals)
-            if self.plan.prefetch and (found := contraction(self.nest)):
-                self._prefetch(found, spans, points[0] | taps[0][0], len(taps))
-            totals = list(totals)
-            for (tap, slot), (number, point) in product(taps, enumerate(points)):
-                place = number * each + slot
-                totals[place] = self._accumulate(totals[place], substitute(self.body, _indices(point | tap)))
-            return totals
+            pairs = product(taps, enumerate(points))
+            return self._add_terms(
+                self.body, [(n * each + slot, _indices(point | tap)) for (tap, slot), (n, point) in pairs], totals
+            )
 
         starts = [code.spread(start, lanes) for point in points for _, lanes in slots or [(0, _lanes(point))]]
         totals = run(self.plan.order[rank:], [({}, 0)], starts)
@@ -149,18 +186,3 @@ class Stage:
         for other in others:
             total = self._combine(total, other)
         return total
-
-    def _prefetch(self, found: Contraction, spans: Spans, point: Point, taps: int) -> None:
-        """Fetches the next stretch of the right operand evenly, over all the rows' passes through this one."""
-        rank, right = len(self.nest.shape), found.right.data
-        reduced = tuple(span.size for span in spans[rank:])
-        depth, width = math.prod(reduced), spans[rank - 1].size
-        passes, done = 1, ZERO
-        if found.rows:
-            rows, step = spans[found.rows[-1]], self.plan.step(found.rows[-1])
-            passes, done = rows.count(step), (point[found.rows[-1]].at - rows.start) // step
-        within = flatten([point[dim].at - spans[dim].start for dim in range(rank, len(spans))], reduced)
-        pace = -(-width // passes)
-        here = right.offset.substitute({dim: span.start for dim, span in enumerate(spans)})
-        for ahead in range(0, pace * taps, _CACHE_LINE // right.array.dtype.bytes):
-            self.code.prefetch(right.array, here + depth * width + (done * depth + within) * pace + ahead)

@@ -1,6 +1,7 @@
 """The pass from TTIR to linalg."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
@@ -13,7 +14,15 @@ from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, outside_values, scalar_source
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
-from tilewright.ir.functions import as_subroutine, entries, in_place_tags, plain_tags, replace_function, returned
+from tilewright.ir.functions import (
+    as_subroutine,
+    entries,
+    in_place_tags,
+    plain_tags,
+    replace_function,
+    returned,
+    updates,
+)
 from tilewright.ir.types import spec_of
 from tilewright.loops.expr import Array
 from tilewright.loops.lower.control import loop_function, switch_function
@@ -27,7 +36,8 @@ def _flat(array: Array) -> Array:
 
 
 class _Lowering:
-    def __init__(self) -> None:
+    def __init__(self, winograd: bool) -> None:
+        self._winograd = winograd
         #: The procedures and subroutines, each after those that it calls.
         self.functions: dict[str, func.FuncOp] = {}
 
@@ -37,7 +47,8 @@ class _Lowering:
         for op in ops:
             if not is_plumbing(op):
                 with blaming(op.name, op.location):
-                    arrays.update(zip(op.results, self._op(Builder(op, flow, self.functions), arrays), strict=True))
+                    builder = Builder(op, flow, self.functions, self._winograd)
+                    arrays.update(zip(op.results, self._op(builder, arrays), strict=True))
         flow.results = [arrays[value] for value in results]
         return flow.with_steps(flow.steps)
 
@@ -96,11 +107,13 @@ class _Lowering:
         return results
 
 
+@dataclass(frozen=True)
 class ToLinalg(ModulePass):
     name = "ttir-to-linalg"
+    winograd: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lowering = _Lowering()
+        lowering = _Lowering(self.winograd and not any(map(updates, entries(op))))  # an update cannot be made twice
         for function in entries(op):
             flow = lowering.flow(function.args, list(function.body.block.ops)[:-1], returned(function))
             replace_function(function, write(flow, function.sym_name.data, public=True, tags=plain_tags(function)))

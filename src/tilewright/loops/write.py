@@ -20,7 +20,7 @@ from tilewright.loops.code import Code
 from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, Storage
 from tilewright.loops.nest import Call, Flow, Nest, Window, identity
 
-PINNED = "tilewright.pinned"
+PINNED, PANEL = "tilewright.pinned", "tilewright.panel"
 
 
 def _type(shape: Shape, dtype: DType) -> Attribute:
@@ -180,6 +180,7 @@ class _Writer:
         block.add_op(
             linalg.YieldOp(body.apply(nest.combiner, dtype, block.args[-1], value) if nest.combiner else value)
         )
+        marks: dict[str, Attribute] = {PINNED: UnitAttr()} if nest.pinned else {}
         op = linalg.GenericOp.create(
             operands=[*inputs, output],
             result_types=[output.type],
@@ -188,7 +189,7 @@ class _Writer:
                 "iterator_types": _iterators(rank, len(nest.reduction)),
                 "operandSegmentSizes": INT32_ARRAY.encode([len(inputs), 1]),
             },
-            attributes={PINNED: UnitAttr()} if nest.pinned else {},
+            attributes=marks | ({PANEL: INT64.encode(nest.panel)} if nest.panel else {}),
             regions=[Region(block)],
             location=nest.location,
         )

@@ -1,6 +1,7 @@
 """One view of NumPy arrays and torch tensors. Torch is used only if the caller has loaded it."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,3 +51,18 @@ def dense(array: Array) -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
+    """The largest difference in any result, over that result's largest value. NaNs and infinities must match."""
+    if [tuple(each.shape) for each in actual] != [tuple(each.shape) for each in expected]:
+        return float("inf")
+    worst = 0.0
+    for pair in zip(actual, expected, strict=True):
+        ours, theirs = (as_numpy(each).astype(np.float64) for each in pair)
+        finite = np.isfinite(theirs)
+        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True) or not np.isfinite(ours[finite]).all():
+            return float("inf")
+        largest = np.abs(theirs[finite]).max(initial=0)
+        worst = max(worst, float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / (largest or 1)))
+    return worst

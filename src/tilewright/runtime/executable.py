@@ -2,14 +2,16 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from operator import is_
 
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.image import Entry, Image, Preparation
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.native import Library
-from tilewright.runtime.team import Runner
+from tilewright.runtime.team import Log, Runner
+from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
 
 Weights = dict[int, Weight]
@@ -17,6 +19,16 @@ Weights = dict[int, Weight]
 
 class _Prepared(list[Array]):
     """The results of one preparation."""
+
+
+@dataclass
+class _Bound:
+    weights: list[Weight]
+    stamps: list[Hashable]
+    #: The main function's arguments for those weights, and the arrays that they are in.
+    addresses: list[int]
+    arrays: dict[int, Array]
+    watch: Watch | None = None
 
 
 # Programs over one model share what they prepare, for as long as any of them holds it.
@@ -28,21 +40,23 @@ def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _same(these: Sequence[Weight], those: Sequence[Weight]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
 class Executable:
     def __init__(self, image: Image, threads: int) -> None:
         self.image, self._threads = image, threads
-        library = Library(image.code)
-        self._runner = Runner(library)
+        self._runner = Runner(image.support, image.code)
         symbols = {image.main.symbol, *(each.entry.symbol for each in image.preparations)}
-        self._entries = {symbol: library.address(symbol) for symbol in symbols}
+        self._entries = {symbol: self._runner.library.address(symbol) for symbol in symbols}
         self._arenas: list[Array] = []
         self._updates = {pair[0]: pair[1] for pair in image.updates}
         self._results = [
             memory.Recycler(0 if n in self._updates else count) for n, count in enumerate(image.main.result_bytes)
         ]
         self._held: dict[Hashable, _Prepared] = {}
-        # The weights' stamps, the main function's arguments for them, and the arrays that those addresses are in.
-        self._bound: tuple[list[Hashable], list[int], list[Array]] | None = None
+        self._bound: _Bound | None = None
 
     def unbound(self) -> "Executable":
         """The same code, for other weights."""
@@ -51,10 +65,10 @@ class Executable:
     def _arena_bytes(self, entry: Entry) -> int:
         return entry.arena_bytes + min(self._threads, entry.tasks) * self.image.scratch_bytes
 
-    def _call(self, entry: Entry, buffers: list[int], arena: Array) -> None:
+    def _call(self, entry: Entry, buffers: list[int], arena: Array, log: Log | None = None) -> None:
         threads, start = min(self._threads, entry.tasks), _address(arena)
         function, scratch = self._entries[entry.symbol], start + entry.arena_bytes
-        if status := self._runner.run(function, [*buffers, start], threads, scratch, self.image.scratch_bytes):
+        if status := self._runner.run(function, [*buffers, start], threads, scratch, self.image.scratch_bytes, log):
             raise ExecutionError(self.image.checks[status - 1])
 
     def _prepare(self, weights: Weights, pending: dict[Hashable, Preparation]) -> dict[Hashable, _Prepared]:
@@ -68,7 +82,7 @@ class Executable:
             self._call(entry, [_address(array) for array in arrays], arena)
         return made
 
-    def _bind(self, weights: Weights, stamps: list[Hashable]) -> tuple[list[Hashable], list[int], list[Array]]:
+    def _bind(self, weights: Weights, stamps: list[Hashable]) -> _Bound:
         stamp_of, preparations = dict(zip(weights, stamps, strict=True)), self.image.preparations
         keys = [(each.entry.fingerprint, *(stamp_of[source] for source in each.sources)) for each in preparations]
         found: dict[Hashable, _Prepared] = {key: held for key in keys if (held := _shared.get(key)) is not None}
@@ -82,25 +96,30 @@ class Executable:
         for key, preparation in zip(keys, preparations, strict=True):
             arrays |= {position: found[key][result] for position, result in preparation.targets}
         addresses = [_address(arrays[n]) if n in arrays else 0 for n in range(len(self.image.used))]
-        return stamps, addresses, list(arrays.values())
+        return _Bound(list(weights.values()), stamps, addresses, arrays)
 
-    def prepare(self, weights: Weights) -> tuple[list[Hashable], list[int], list[Array]]:
+    def prepare(self, weights: Weights) -> _Bound:
         """Runs const-eval again for the weights that have changed."""
-        stamps = [weight.stamp() for weight in weights.values()]
-        bound = self._bound
-        if bound is None or bound[0] != stamps:
-            del bound
+        listed, bound = list(weights.values()), self._bound
+        if bound and (watch := bound.watch) and _same(listed, watch.weights) and watch.unchanged():
+            return bound
+        # Weights that are passed anew at each call are not worth a watch.
+        watch = Watch(listed) if bound and _same(listed, bound.weights) else None
+        stamps = [weight.stamp() for weight in listed]
+        if bound is None or bound.stamps != stamps:
+            del bound, watch
             with _preparing:
-                if self._bound is None or self._bound[0] != stamps:
+                if self._bound is None or self._bound.stamps != stamps:
                     self._bound = self._bind(weights, stamps)
-                bound = self._bound
+                return self._bound
+        bound.weights, bound.watch = listed, watch
         return bound
 
-    def __call__(self, arguments: dict[int, Array], weights: Weights) -> Sequence[Array]:
+    def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
         """Runs the main function. Both take its arguments by position. An update in place gives its own argument."""
         main = self.image.main
-        _, addresses, _alive = self.prepare(weights)
-        buffers = list(addresses)
+        bound = self.prepare(weights)
+        buffers = list(bound.addresses)
         for position, array in arguments.items():
             buffers[position] = _address(array)
         needed = sum(each.needs for each in self._results) + (0 if self._arenas else self._arena_bytes(main))
@@ -114,7 +133,7 @@ class Executable:
                 arguments[self._updates[n]] if n in self._updates else each.take()
                 for n, each in enumerate(self._results)
             ]
-            self._call(main, [*buffers, *map(_address, results)], arena)
+            self._call(main, [*buffers, *map(_address, results)], arena, log)
         finally:
             self._arenas.append(arena)
         return [

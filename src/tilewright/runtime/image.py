@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from tilewright.dtypes import BY_NAME, Spec
 
+#: The check that fails where only a convolution's direct sums would give the right infinities and NaNs.
+NOT_FINITE = "a convolution by Winograd's method met an infinity or a NaN"
+
 
 class Entry(NamedTuple):
     """A native function of its arguments' buffers, its results' buffers and an arena."""
@@ -21,6 +24,17 @@ class Entry(NamedTuple):
     flops: int
 
 
+class Kernel(NamedTuple):
+    name: str
+    #: Equal for kernels that compute the same, however they are scheduled. A procedure has none.
+    fingerprint: str
+    #: What it works on, such as ``128x768 / 3072`` for a product that sums 3,072 terms.
+    extents: str
+    flops: int
+    #: What one call must read and write.
+    bytes: int
+
+
 class Preparation(NamedTuple):
     """A call that turns some weights into arguments of the main function."""
 
@@ -33,6 +47,8 @@ class Preparation(NamedTuple):
 @dataclass(frozen=True)
 class Image:
     code: bytes
+    #: The object that holds the functions which the code calls.
+    support: bytes
     main: Entry
     #: Whether the main function reads each of its arguments.
     used: list[bool]
@@ -44,9 +60,12 @@ class Image:
     preparations: list[Preparation]
     scratch_bytes: int
     checks: list[str]
+    kernels: list[Kernel]
+    #: For each call of a kernel in the program's text: the kernel's position, and the module that it came from.
+    calls: list[tuple[int, str]]
 
     def to_bytes(self) -> bytes:
-        fields = vars(self) | {"code": ""}
+        fields = vars(self) | {"code": "", "support": self.support.hex()}
         for key in ("arguments", "results"):
             fields[key] = [[spec.shape, spec.dtype.name] for spec in getattr(self, key)]
         return json.dumps(fields).encode() + b"\n" + self.code
@@ -59,4 +78,6 @@ class Image:
         for key in ("arguments", "results"):
             fields[key] = [Spec(tuple(shape), BY_NAME[dtype]) for shape, dtype in fields[key]]
         fields["preparations"] = [Preparation(Entry(*entry), *rest) for entry, *rest in fields["preparations"]]
-        return cls(**fields | {"code": code})
+        fields["kernels"] = [Kernel(*each) for each in fields["kernels"]]
+        fields["calls"] = [tuple(each) for each in fields["calls"]]
+        return cls(**fields | {"code": code, "support": bytes.fromhex(fields["support"])})

@@ -7,6 +7,15 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+#: The functions of tilewright/cpu/*.ll that a program calls, with the types of their results and arguments.
+SUPPORT = {
+    "tw_run": ("void", "ptr, ptr, ptr, i64, i64"),
+    "tw_fail": ("void", "ptr, i64"),
+    "tw_failed": ("i1", "ptr"),
+    "tw_set_mode": ("void", "i64"),
+    "tw_flush_denormals": ("i64", ""),
+}
+
 
 @cache
 def start_llvm() -> None:
@@ -31,9 +40,21 @@ class Library:
     def __init__(self, code: bytes) -> None:
         start_llvm()
         target = llvm.Target.from_default_triple().create_target_machine(jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+        # The code reaches its constants by short offsets, and llvmlite's memory manager maps them side by side.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target, use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, symbol: str) -> int:
         return int(self._engine.get_function_address(symbol))
+
+
+_loaded: dict[bytes, Library] = {}
+
+
+def load_support(code: bytes) -> Library:
+    """It stays for good, and the libraries that are loaded after it can call it."""
+    library = _loaded.get(code) or _loaded.setdefault(code, Library(code))  # of two that race, both take the first
+    for name in SUPPORT:
+        llvm.add_symbol(name, library.address(name))
+    return library

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -11,17 +12,21 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import psutil
 
-from tilewright.runtime.native import Library
+from tilewright.runtime.native import Library, load_support
 
+LINE = 64
 _Join = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Team(ctypes.Structure):
+class Team(ctypes.Structure):
+    """A cache line for each thread's share follows it."""
+
     _fields_ = (
-        ("counters", ctypes.c_int64 * 16),
-        ("limit", ctypes.c_int64),
+        ("done", ctypes.c_int64 * 8),
+        ("offers", ctypes.c_int64),
         ("offer", ctypes.c_int64 * 7),
         ("threads", ctypes.c_int64),
         ("scratch", ctypes.c_void_p),
@@ -30,7 +35,28 @@ class _Team(ctypes.Structure):
         ("buffers", ctypes.c_void_p),
         ("status", ctypes.c_int64),
         ("joined", ctypes.c_int64),
+        ("log", ctypes.c_void_p),
+        ("room", ctypes.c_int64),
+        ("records", ctypes.c_int64),
+        ("padding", ctypes.c_int64 * 6),
     )
+
+
+def _new_team(threads: int) -> Team:
+    memory = (ctypes.c_char * (ctypes.sizeof(Team) + (threads + 1) * LINE))()
+    return Team.from_buffer(memory, -ctypes.addressof(memory) % LINE)
+
+
+class Log:
+    """Where and when each run of tasks ran, in one call."""
+
+    RECORD = np.dtype([(name, np.int64) for name in ("call", "thread", "start", "end")])
+
+    def __init__(self, room: int) -> None:
+        self.records = np.zeros(room, self.RECORD)
+        #: How many there would have been, with room for all.
+        self.count = 0
+        self.seconds_per_tick = 0.0
 
 
 class _Pool:
@@ -81,16 +107,23 @@ def _torch_threads(process: int) -> Any:
 
 
 class Runner:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, support: bytes, code: bytes) -> None:
+        library = load_support(support)
+        self.library = Library(code)
         self._address = library.address("tw_join")
         self._join, self._lead = _Join(self._address), _Join(library.address("tw_lead"))
+        self._clock = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("tw_clock"))
+        self._origin = time.perf_counter(), self._clock()
 
-    def run(self, entry: int, buffers: Sequence[int], threads: int, scratch: int, scratch_bytes: int) -> int:
+    def run(
+        self, entry: int, buffers: Sequence[int], threads: int, scratch: int, scratch_bytes: int, log: Log | None = None
+    ) -> int:
         """Runs the function at ``entry``, and gives its status."""
-        pointers = (ctypes.c_void_p * len(buffers))(*buffers)
-        team = _Team(threads=threads, scratch=scratch, scratch_bytes=scratch_bytes, entry=entry)
-        team.buffers = ctypes.addressof(pointers)
+        pointers, team = (ctypes.c_void_p * len(buffers))(*buffers), _new_team(threads)
+        team.threads, team.scratch, team.scratch_bytes = threads, scratch, scratch_bytes
+        team.entry, team.buffers = entry, ctypes.addressof(pointers)
+        if log is not None:
+            team.log, team.room = log.records.ctypes.data, len(log.records)
 
         def join() -> None:  # a thread that comes after the end still finds the team and the code alive
             self._join(ctypes.addressof(team))
@@ -104,5 +137,8 @@ class Runner:
                 _pool(os.getpid()).lend(threads - 1, join)
                 self._lead(ctypes.addressof(team))
             finally:
-                team.limit = -1
+                team.offers = -1
+        if log is not None:
+            seconds, ticks = time.perf_counter() - self._origin[0], self._clock() - self._origin[1]
+            log.count, log.seconds_per_tick = team.records, seconds / max(ticks, 1)
         return int(team.status)

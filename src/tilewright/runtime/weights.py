@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +13,8 @@ from tilewright.dtypes import Spec
 from tilewright.errors import CallError
 from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch
 from tilewright.runtime.signature import check
+
+Route = list[tuple[dict[str, Any], str]]
 
 
 class Weight(Protocol):
@@ -44,7 +46,9 @@ def read(weight: Weight) -> Array:
 _serial_numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _array_numbers: dict[int, int] = {}
 _counter = itertools.count()
-_SAMPLE_BYTES = 64
+SAMPLE_BYTES = 64
+#: Changes whenever a tensor is marked as changed.
+marks = -1
 
 
 def new_serial_number() -> int:
@@ -52,15 +56,21 @@ def new_serial_number() -> int:
 
 
 def mark_changed(tensor: Any) -> None:
+    global marks
     _serial_numbers.pop(tensor.untyped_storage(), None)
+    marks = next(_counter)
+
+
+def sampled(size: int) -> Iterable[int]:
+    """Where the samples of so many bytes start."""
+    return 0, (size - SAMPLE_BYTES) // 2, size - SAMPLE_BYTES
 
 
 def _sample(start: int, size: int) -> bytes:
     """A few of a weight's bytes. Batch norm in training and ``p.data -= step`` write every element, and tell no one."""
-    if size <= 3 * _SAMPLE_BYTES:
+    if size <= 3 * SAMPLE_BYTES:
         return ctypes.string_at(start, size)
-    last = size - _SAMPLE_BYTES
-    return b"".join([ctypes.string_at(start + offset, _SAMPLE_BYTES) for offset in (0, last // 2, last)])
+    return b"".join([ctypes.string_at(start + offset, SAMPLE_BYTES) for offset in sampled(size)])
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,8 @@ class TorchWeight:
     find: Callable[[], Any]
     #: For state that the model assigns rather than writes: puts a new tensor in its place.
     assign: Callable[[Any], None] | None = None
+    #: The entries of dicts that ``find`` reads, if its answer depends on nothing else.
+    route: Callable[[], Route | None] = lambda: None
 
     def tensor(self) -> Any:
         return self.find()

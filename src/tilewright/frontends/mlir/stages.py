@@ -39,7 +39,7 @@ def _for_vectors_too(cast: type[Operation]) -> type[Operation]:
     return type(cast.__name__, (cast,), {"parse": classmethod(parse)})
 
 
-class _StageParser(TextParser):
+class StageParser(TextParser):
     def __init__(self, context: Context, part: Part) -> None:
         text = without_comments(part.text)
         super().__init__(context, text, part.file)
@@ -48,6 +48,10 @@ class _StageParser(TextParser):
     def _get_op_by_name(self, name: str) -> type[Operation]:
         op, is_short = super()._get_op_by_name(name), self._current_token.text.startswith("%")
         return _for_vectors_too(op) if is_short and _CAST.fullmatch(name) else op
+
+    def op_at(self, position: int) -> Operation:
+        self._resume_from(position)
+        return self.parse_operation()
 
     def parse_operation(self) -> Operation:
         start, op = self.pos, super().parse_operation()
@@ -77,7 +81,7 @@ def _later_stage(part: Part) -> ModuleOp:
     context.load_dialect(Dialect("upstream", upstream.MISSING))
 
     def read() -> ModuleOp:
-        parsers.append(_StageParser(context, part))
+        parsers.append(StageParser(context, part))
         _verify(module := parsers[0].parse_module())
         return module
 

@@ -1,6 +1,5 @@
 """Turns an exported program into a TTIR module, with its weights left outside."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from tilewright.dtypes import I64, Spec
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.export import Exported
+from tilewright.frontends.torch.finders import Finder, still_tied, tied_route
 from tilewright.frontends.torch.importer import WRAPPED, Importer, Missing
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.ir.functions import MAIN, argument_tag, make_function
@@ -56,36 +56,6 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 register_optimizer_step_post_hook(_after_step)  # a fused optimizer leaves the version counters as they were
 
 
-def _finder(exported: Exported, target: str) -> Callable[[], Any]:
-    """How to get a weight: from the module that holds it, if one does, since either may be replaced."""
-    (*path, name), root = target.split("."), exported.root
-
-    def find() -> Any:
-        owner: Any = root
-        try:
-            for step in path:
-                owner = owner._modules[step]
-            found = owner._parameters.get(name)
-            return owner._buffers.get(name, vars(owner).get(name)) if found is None else found
-        except (KeyError, AttributeError):
-            return None
-
-    if isinstance(find(), torch.Tensor):
-        return find
-    program = exported.program
-    tensor = program.constants[target] if target in program.constants else program.state_dict[target]
-    return lambda: tensor
-
-
-def _still_tied(finders: list[Callable[[], Any]]) -> Any:
-    """The one tensor that several names had, or None once they have come apart."""
-    tensor = finders[0]()
-    for find in finders[1:]:
-        if (other := find()) is None or tensor is None or not (other is tensor or other.is_set_to(tensor)):
-            return None
-    return tensor
-
-
 def _assign(root: Any, target: str, tensor: torch.Tensor) -> None:
     path, _, name = target.rpartition(".")
     setattr(root.get_submodule(path), name, tensor)
@@ -105,11 +75,11 @@ def convert(exported: Exported) -> Imported:
     written = [spec.target for spec in outputs if spec.kind != OutputKind.USER_OUTPUT]
     weights: list[TorchWeight] = []
     tied: dict[int, Tensor] = {}
-    finders: dict[int, list[Callable[[], Any]]] = {}
+    finders: dict[int, list[Finder]] = {}
     by_name: dict[str | None, Tensor] = {}
     for target in (spec.target for spec in program.graph_signature.input_specs if isinstance(spec.arg, TensorArgument)):
         if target:
-            finders.setdefault(id((find := _finder(exported, target))()), []).append(find)
+            finders.setdefault(id((find := Finder.of(exported, target))()), []).append(find)
     values: list[Any] = []
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
@@ -119,7 +89,7 @@ def convert(exported: Exported) -> Imported:
         elif spec.kind == InputKind.USER_INPUT:
             value = by_name[spec.arg.name] = next(inputs)
         elif spec.target and (node.users or spec.target in written):
-            find, name = _finder(exported, spec.target), spec.target.removeprefix(f"{WRAPPED}.")
+            find, name = Finder.of(exported, spec.target), spec.target.removeprefix(f"{WRAPPED}.")
             if not exported.assigned.get(spec.target, True):
                 raise UnsupportedError(
                     f"the model reads {name} and then assigns it, which a program cannot repeat\n"
@@ -129,7 +99,13 @@ def convert(exported: Exported) -> Imported:
                 assign = partial(_assign, exported.root, spec.target) if spec.target in exported.assigned else None
                 try:
                     weights.append(
-                        TorchWeight(name, spec_of_tensor(find()), partial(_still_tied, finders[id(find())]), assign)
+                        TorchWeight(
+                            name,
+                            spec_of_tensor(find()),
+                            partial(still_tied, names := finders[id(find())]),
+                            assign,
+                            partial(tied_route, names),
+                        )
                     )
                 except UnsupportedError as reason:
                     raise UnsupportedError(f"the weight {name} cannot be compiled: {reason}") from None

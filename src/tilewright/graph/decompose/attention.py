@@ -13,7 +13,7 @@ from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, where
 def attention(
     out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sink: Tensor | None, **settings: Any
 ) -> Tensor:
-    """Divides after the second product, where there is less to divide. A row that is all masked gives zeros.
+    """Scales before the first product and divides after the second, where there is less. A masked row gives zeros.
 
     A sink is one more score for each head, which takes its share of the softmax and has no value.
     """
@@ -24,8 +24,8 @@ def attention(
         return x.reshape(batch, shared, heads // shared, *x.shape[2:])
 
     scale = 1 / math.sqrt(max(depth, 1)) if settings["scale"] is None else settings["scale"]
-    scores = apply(ttir.Matmul, grouped(query.widen()), key.widen().unsqueeze(2), transpose_b=True)
-    scores = scores.reshape(batch, heads, length, sources) * scale
+    scores = apply(ttir.Matmul, grouped(query.widen() * scale), key.widen().unsqueeze(2), transpose_b=True)
+    scores = scores.reshape(batch, heads, length, sources)
     if settings["is_causal"]:
         mask = arange(sources, dtype=I32) <= arange(length, dtype=I32).unsqueeze(1)
     if mask is not None:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from tilewright.dtypes import F32
 from tilewright.ir import shapes, ttir
 from tilewright.loops.affine import ZERO
 from tilewright.loops.expr import Array, Expr
 from tilewright.loops.lower.movement import pad, permute
 from tilewright.loops.lower.table import Builder, Indices, lowers
+from tilewright.loops.lower.winograd import tile_size, winograd
 
 
 def _finish(b: Builder, sums: Array, bias: Array | None) -> Array:
@@ -44,7 +46,11 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
     rank, unflattened = len(kernel), settings | {"flattened_compat_info": None}
     shape = shapes.convolution(x.shape, weight.shape, None, rank=rank, groups=groups, **unflattened)
     strides, dilations = (shapes.per_dimension(settings.get(name, 1), rank) for name in ("stride", "dilation"))
-    x = pad(b, x, padding=(0, 0, *sum(shapes.paddings(settings["padding"], rank), ()), 0, 0), value=0)
+    paddings, bias = shapes.paddings(settings["padding"], rank), bias and bias.reshape(bias.size)
+    plain = (kernel, {*strides, *dilations, groups}, b.dtype, weight.dtype) == ([3, 3], {1}, F32, F32)
+    if b.winograd and plain and x.size and (size := tile_size(shape[1], shape[2], inputs, outputs)):
+        return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], size), bias).reshape(*b.shape)
+    x = pad(b, x, padding=(0, 0, *sum(paddings, ()), 0, 0), value=0)
 
     def window(pixel: Indices, tap: Indices) -> Indices:
         return pixel[0], *(n * s + k * d for n, k, s, d in zip(pixel[1:], tap, strides, dilations, strict=True))
@@ -63,4 +69,4 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
         sums = b.reduce((groups, *shape[:-1], each), (*kernel, inputs), "add", product)
         if groups > 1:
             sums = permute(b, sums, permutation=(*range(1, rank + 2), 0, rank + 2))
-    return _finish(b, sums.reshape(*shape), bias and bias.reshape(bias.size)).reshape(*b.shape)
+    return _finish(b, sums.reshape(*shape), bias).reshape(*b.shape)

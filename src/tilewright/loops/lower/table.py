@@ -58,6 +58,8 @@ class Builder:
     flow: Flow
     #: The module's hand-written loops, by name.
     procedures: dict[str, func.FuncOp]
+    #: Whether the program can be run again with direct sums, should a convolution's result not be finite.
+    winograd: bool = False
 
     @property
     def shape(self) -> Shape:

@@ -1,0 +1,144 @@
+"""The C header of an emitted object: it reads the weights, lays out the memory and starts the threads."""
+
+import ctypes
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from string import Template
+from typing import Any
+
+from tilewright.cpu.machine import Machine, model_name
+from tilewright.dtypes import F32, F64, Spec
+from tilewright.loops.arena import aligned
+from tilewright.options import MOST_THREADS
+from tilewright.runtime import structure
+from tilewright.runtime.image import Image
+from tilewright.runtime.signature import Signature
+from tilewright.runtime.team import LINE, Team
+
+_HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
+
+
+def identifier(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:48]
+
+
+def _quoted(text: str) -> str:
+    return (
+        '"'
+        + "".join(chr(n) if 32 <= n < 127 and n not in b'"\\?' else f"\\{n:03o}" for n in text.encode(errors="replace"))
+        + '"'
+    )
+
+
+def _element(spec: Spec) -> str:
+    """C has no standard type for a half, so it is passed as its bits."""
+    dtype = spec.dtype
+    return {F32: "float", F64: "double"}.get(dtype) or f"{'' if dtype.kind == 'signed' else 'u'}int{dtype.bytes * 8}_t"
+
+
+def _paths(tree: structure.Structure, path: str = "") -> Iterator[str]:
+    if tree[0] == "tensor":
+        yield path
+    for key, child in zip(*tree[2:], strict=True) if len(tree) == 4 else ():
+        yield from _paths(child, f"{path}_{key}")
+
+
+def _names(prefix: str, given: list[str]) -> list[str]:
+    """With the prefix none is a keyword. Where any two would be alike, all are numbered."""
+    names = ["_".join(filter(None, (prefix, identifier(text)))) for text in given]
+    distinct = len({name.upper() for name in names}) == len(names)
+    return names if distinct else [f"{name}_{number}" for number, name in enumerate(names)]
+
+
+def _team() -> Iterator[str]:
+    field: Any
+    for name, field in Team._fields_:  # type: ignore[misc]
+        count = f"[{field._length_}]" if issubclass(field, ctypes.Array) else ""
+        pointer = "void (*entry)(void **, void *)" if name == "entry" else f"void *{name}"
+        yield f"    {pointer if field is ctypes.c_void_p else f'int64_t {name}{count}'};"
+
+
+def _cpu_test(machine: Machine) -> str:
+    if machine.sve_bytes:
+        return f"(getauxval(AT_HWCAP) & {_HWCAP_SVE:#x}) && (prctl({_PR_SVE_GET_VL}) & 0xffff) == {machine.sve_bytes}"
+    # Older compilers cannot ask for F16C, which every CPU with AVX2 has.
+    features = [each for each in machine.enabled if machine.architecture == "x86_64" and each != "f16c"]
+    return "\n          && ".join(f'__builtin_cpu_supports("{each}")' for each in features) or "1"
+
+
+def header(
+    name: str,
+    digest: str,
+    stamp: str,
+    machine: Machine,
+    image: Image,
+    signature: Signature,
+    offsets: Mapping[int, int],
+    weight_bytes: int,
+) -> str:
+    """``offsets`` has the place in the weights of each of the main function's arguments that is there."""
+    inputs, outputs = (
+        _names("in", [each.name for each in signature.inputs]),
+        _names("out", list(_paths(signature.results))),
+    )
+    tensors = dict(zip(inputs, image.arguments, strict=False)) | dict(zip(outputs, image.results, strict=False))
+    read_only = {each for position, each in enumerate(inputs) if position not in signature.writes}
+    parameters = [
+        f"{'const ' * (each in read_only)}{_element(spec)} *{each} /* {spec} */" for each, spec in tensors.items()
+    ]
+    places = {position: f"(void *){each}" for position, each in enumerate(inputs)}
+    places |= {position: f"weights + {offset}u" for position, offset in offsets.items()}
+    if signature.seeded:
+        places[len(image.arguments) - 1] = "&seed"
+    updates, used, results = {pair[0]: pair[1] for pair in image.updates}, 0, list[str]()
+    for number, size in enumerate(image.main.result_bytes):
+        results.append(places[updates[number]] if number in updates else f"workspace + {used}u")
+        if number < len(outputs) and number not in updates:
+            results[-1] = outputs[number]
+        elif number not in updates:
+            used += aligned(size)
+    first_write = len(results) - len(signature.writes)
+    targets = [
+        *enumerate(outputs),
+        *((n, places[position]) for n, position in enumerate(signature.writes, first_write)),
+    ]
+    copies = [
+        f"    memcpy({target}, {results[n]}, {image.main.result_bytes[n]}u);"
+        for n, target in targets
+        if target != results[n]
+    ]
+    buffers = [*(places.get(position, "NULL") for position in range(len(image.used))), *results, f"workspace + {used}u"]
+    return Template((resources.files("tilewright.cpu") / "header.txt").read_text()).substitute(
+        name=name,
+        NAME=name.upper(),
+        digest=digest,
+        stamp=stamp,
+        stamp_bytes=len(stamp),
+        cpu=model_name(machine),
+        cpu_test=_cpu_test(machine),
+        usage=", ".join([*tensors, *["seed"] * signature.seeded]),
+        sizes="\n".join(
+            f"#define {name}_{each}_SIZE {spec.size}".upper().replace("DEFINE", "define", 1)
+            for each, spec in tensors.items()
+        ),
+        team="\n".join(_team()),
+        messages="\n".join(
+            f"    case {number}: return {_quoted(text)};" for number, text in enumerate(image.checks, 1)
+        ),
+        most_threads=MOST_THREADS,
+        tasks=image.main.tasks,
+        weight_bytes=weight_bytes,
+        fixed_bytes=used + aligned(image.main.arena_bytes) + ctypes.sizeof(Team),
+        thread_bytes=LINE + image.scratch_bytes,
+        scratch_bytes=image.scratch_bytes,
+        parameters="".join(f",\n    {each}" for each in (*parameters, *["int64_t seed"] * signature.seeded)),
+        buffers=textwrap.fill(
+            ", ".join(each.replace(" ", "\0") for each in buffers),
+            120,
+            initial_indent=" " * 8,
+            subsequent_indent=" " * 8,
+        ).replace("\0", " "),
+        copies="\n".join(["    (void)weights;", *copies]),
+    )

@@ -1,0 +1,69 @@
+"""The pass that gives each kernel a schedule: a user's, a tuned one, or the default for the machine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from tilewright.cpu.machine import Machine
+from tilewright.cpu.schedules.draft import Draft, Formula
+from tilewright.cpu.schedules.plain import plain_stage, row_tiles
+from tilewright.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
+from tilewright.ir import schedule
+from tilewright.ir.functions import functions
+from tilewright.loops.kernel import Kernel, extents, fingerprint, read_kernel
+from tilewright.loops.nest import contraction
+
+
+def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
+    tiles = {dim: size for dim, size in tiles.items() if not isinstance(size, int) or size < kernel.rows[dim]}
+    for dim, size in tiles.items():
+        draft.add(schedule.Tile, dim=dim, size=size)
+    if either_order:
+        *outer, rows, columns = range(len(tiles))
+        swap = draft.knob("columns_first", 0, (0, 1))
+        order = [*map(str, outer), f"{rows} + {swap}", f"{columns} - {swap}"]
+        draft.add(schedule.Interchange, order=f"[{', '.join(order)}]")
+    draft.add(schedule.Parallelize, loops=len(tiles))
+
+
+def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
+    draft = Draft()
+    whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
+    shared, tiles = (
+        panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, kernel, machine))
+    )
+    _tasks(draft, kernel, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
+    for number, stage in enumerate(kernel.stages):
+        tile = tuple(min(draft.value(tiles.get(dim, extent)), extent) for dim, extent in enumerate(stage.extents))
+        if found := as_product(stage):
+            rows = tile[found.rows[-1]] if found.rows else 1
+            own = shared or registers(draft, stage, rows, machine, f"_{number}")
+            product_stage(draft, number, kernel, own, rows, machine)
+        else:
+            plain_stage(draft, number, kernel, tile, machine)
+    if any(map(contraction, kernel.products)):
+        draft.add(schedule.FlushDenormals)
+    return draft.ops
+
+
+def schedule_for(name: str, kernel: Kernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
+    given = chosen.get(key := fingerprint(kernel))
+    ops = [op.clone() for op in given.body.block.ops] if given else default_schedule(kernel, machine)
+    return schedule.Sequence.of(name, ops, fingerprint=key, extents=extents(kernel))
+
+
+@dataclass(frozen=True)
+class ChooseSchedules(ModulePass):
+    name = "choose-schedules"
+    machine: Machine
+    chosen: schedule.Chosen = field(default_factory=dict)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            if kernel := read_kernel(function):
+                sequence = schedule_for(function.sym_name.data, kernel, self.machine, self.chosen)
+                op.body.block.insert_op_after(sequence, function)

@@ -1,0 +1,120 @@
+"""A program for a CPU: its machine code, from the cache or the compiler, and the calls of it."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tilewright.cpu import cache
+from tilewright.cpu.machine import Machine, lacking
+from tilewright.errors import ExecutionError, UnmatchedScheduleError, UnsupportedError
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.executable import Executable, Weights
+from tilewright.runtime.image import NOT_FINITE, Image
+from tilewright.runtime.team import Log
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilewright.ir.schedule import Chosen
+
+
+@dataclass(frozen=True)
+class Build:
+    """All that decides a program's machine code. The compiler is imported only when the code cache cannot serve."""
+
+    ttir: str
+    machine: Machine
+    #: The text of the user's schedules, and its name.
+    given: tuple[str, str] | None = None
+    #: The text of each schedule that tuning has found, by its kernel's fingerprint.
+    tuned: Mapping[str, str] = field(default_factory=dict)
+
+    def module(self) -> "ModuleOp":
+        from tilewright.ir.text import parse_ttir
+
+        return parse_ttir(self.ttir)
+
+    @cached_property
+    def users(self) -> "Chosen":
+        from tilewright.frontends.mlir.schedules import read_schedules
+
+        return read_schedules(*self.given) if self.given else {}
+
+    @property
+    def users_text(self) -> str:
+        """Without the kernels that may have been printed around them."""
+        from tilewright.ir.text import to_text
+
+        return "".join(map(to_text, self.users.values()))
+
+    @property
+    def chosen(self) -> "Chosen":
+        from tilewright.tune.stored import StoredSchedules
+
+        return ChainMap(self.users, StoredSchedules(self.tuned))  # type: ignore[arg-type]
+
+    def image(self, module: "Callable[[], ModuleOp] | None" = None, *, winograd: bool = True) -> Image:
+        """``module`` gives the TTIR more quickly than parsing does."""
+        choices = winograd, self.given and self.given[0], sorted(self.tuned.items())
+        if (image := cache.fetch(key := cache.key(f"{choices}\n{self.ttir}", self.machine))) is None:
+            from tilewright.pipeline import compile_module
+
+            image = compile_module((module or self.module)(), self.machine, self.chosen, winograd=winograd)
+            cache.store(key, image)
+        return image
+
+    def require_kernels(self, image: Image) -> None:
+        """A schedule that applies to nothing is a mistake that would otherwise go unseen.
+
+        But for a kernel that packs: it is another kernel once the width of its panels has been changed.
+        """
+        known = {kernel.fingerprint for kernel in image.kernels}
+        for key, sequence in self.users.items() if self.given else ():
+            if key not in known and not sequence.kernel.string_value().startswith("pack_"):
+                from tilewright.ir.diagnostics import diagnostic
+
+                hint = "  hint: a schedule is for one model at one shape; print this one's with --emit schedule"
+                message = f"schedule.sequence is for the kernel {key}, which this program does not have\n{hint}"
+                raise diagnostic(UnmatchedScheduleError, sequence.location, message)
+
+    def text(self, stage: str) -> str:
+        from tilewright.pipeline import stage_text
+
+        return stage_text(self.module(), stage, self.machine, self.chosen)
+
+
+class CpuExecutable:
+    def __init__(self, build: Build, image: Image, threads: int) -> None:
+        self.build, self.image, self.threads = build, image, threads
+        self._missing = lacking(build.machine)
+        self._code = None if self._missing else Executable(image, threads)
+
+    def unbound(self) -> "CpuExecutable":
+        """The same code, for other weights."""
+        return CpuExecutable(self.build, self.image, self.threads)
+
+    def require_runnable(self) -> Executable:
+        if self._code is None:
+            hint = "leave out cpu to run it here, or write it out with `tilewright compile --emit object`"
+            raise UnsupportedError(
+                f"the program is for a CPU with {self._missing}, which this one lacks\n  hint: {hint}"
+            )
+        return self._code
+
+    def prepare(self, weights: Weights) -> None:
+        if self._code:
+            self._code.prepare(weights)
+
+    @cached_property
+    def _direct(self) -> Executable:
+        return Executable(self.build.image(winograd=False), self.threads)
+
+    def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
+        try:
+            return self.require_runnable()(arguments, weights, log)
+        except ExecutionError as error:
+            if str(error) != NOT_FINITE:
+                raise
+        return self._direct(arguments, weights)

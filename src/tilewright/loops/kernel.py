@@ -1,0 +1,94 @@
+"""A kernel: loop nests that run tile by tile together, and the function that holds them."""
+
+import hashlib
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects import func
+
+from tilewright.ir.definition import INT64, TEXT, decode
+from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, walk
+from tilewright.loops.nest import Flow, Nest, contraction
+from tilewright.loops.read import read
+from tilewright.loops.write import write
+
+_SHARED = "tilewright.shared_dims"
+FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Stages that share their first ``shared`` dimensions. The last one gives the result."""
+
+    arguments: list[Array]
+    stages: list[Nest]
+    shared: int
+
+    @property
+    def result(self) -> Array:
+        return self.stages[-1].result
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.result.shape[: self.shared]
+
+    @property
+    def products(self) -> list[Nest]:
+        return [stage for stage in self.stages if (stage.combiner, stage.body.op) == ("arith.addf", "arith.mulf")]
+
+
+def fingerprint(kernel: Kernel) -> str:
+    """Names what the kernel computes, in any program and on any CPU. So it leaves out how wide the panels are."""
+    storages: dict[Storage, int] = {}
+    parts: list[Any] = [kernel.shared]
+    for stage in kernel.stages:
+        packed = found.right if stage.panel and (found := contraction(stage)) else None
+        numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(walk(stage.body))}
+        for expr in numbers:
+            data = expr.data
+            if expr is packed:
+                data = sorted(data.offset.variables)
+            elif expr.op == LOAD:
+                data = storages.setdefault(data.array.storage, len(storages)), data.array.size, data.offset
+            parts.append((expr.op, expr.dtype.name, [numbers[arg] for arg in expr.args], data))
+        parts.append((storages.setdefault(stage.result.storage, len(storages)), stage.shape, stage.reduction))
+        parts.append(stage.combiner)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def extents(kernel: Kernel) -> str:
+    def spelled(stage: Nest) -> str:
+        return " / ".join("x".join(map(str, sizes)) for sizes in (stage.shape or (1,), stage.reduction) if sizes)
+
+    shown = kernel.products or [stage for stage in kernel.stages if stage.combiner] or kernel.stages[-1:]
+    return ", ".join(dict.fromkeys(map(spelled, shown)))
+
+
+def _bytes(kernel: Kernel) -> int:
+    """What it must read and write at the least. A lookup in a table reads only as many elements as it has points."""
+    reads: Counter[Storage] = Counter()
+    for stage in kernel.stages:
+        for load in loads(stage.body):
+            reads[load.data.array.storage] += math.prod(stage.extents)
+    moved = sum(min(reads[array.storage], array.size) * array.dtype.bytes for array in kernel.arguments)
+    return moved + kernel.result.size * kernel.result.dtype.bytes
+
+
+def write_kernel(kernel: Kernel, name: str) -> func.FuncOp:
+    function = write(Flow(kernel.arguments, list(kernel.stages), [kernel.result.reshape(kernel.result.size)]), name)
+    function.attributes[_SHARED] = INT64.encode(kernel.shared)
+    function.attributes[FLOPS] = INT64.encode(sum(2 * math.prod(stage.extents) for stage in kernel.products))
+    function.attributes[BYTES] = INT64.encode(_bytes(kernel))
+    function.attributes[FINGERPRINT] = TEXT.encode(fingerprint(kernel))
+    function.attributes[EXTENTS] = TEXT.encode(extents(kernel))
+    return function
+
+
+def read_kernel(function: func.FuncOp) -> Kernel | None:
+    """The function's stages, or None if it is a procedure or an entry."""
+    if _SHARED not in function.attributes:
+        return None
+    flow = read(function)
+    return Kernel(flow.arguments, list(flow.nests), decode(function.attributes[_SHARED]))

@@ -1,0 +1,137 @@
+"""Winograd's 3×3 convolution, which makes an m×m tile of results from (m + 2)² products where the direct sum has 9m².
+
+Each tile of the image and each filter is evaluated at the points 0, ±p and ∞, as in Toom-Cook multiplication. That
+leaves one matrix product for each pair of points. An infinity or a NaN would spread over its whole tile, so the result
+is checked, and the runtime answers a failure by running the direct sums.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import pairwise
+
+import numpy as np
+
+from tilewright.dtypes import F32, Shape
+from tilewright.loops.affine import Affine
+from tilewright.loops.expr import Array, Expr, call, check, guard
+from tilewright.loops.lower.movement import padded_at
+from tilewright.loops.lower.table import Builder, Indices
+from tilewright.loops.nest import new_array
+from tilewright.runtime.image import NOT_FINITE
+
+# The positive points for each size of tile. For 4, these lose far fewer bits than 1 and 2 would.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_FEWEST_ROWS = 32  # with fewer rows, a product takes as long as reading its weights does
+_TRANSFORM = 32  # transforming one value takes about as long as this many multiplications in a product
+_WORTHWHILE = 0.75
+_BAND = 12  # a row of this many tiles is enough for one product, if the filters stay in the cache
+_CACHED_BYTES = 640 << 10
+
+
+def tile_size(height: int, width: int, inputs: int, outputs: int) -> int | None:
+    """The quickest for results of that size, if any beats the direct sums. Filters must not depend on the batch."""
+
+    def cost(size: int) -> float:
+        tiles = math.ceil(height / size) * math.ceil(width / size)
+        return (size + 2) ** 2 * max(tiles, _FEWEST_ROWS) * (1 + _TRANSFORM / inputs + _TRANSFORM / outputs)
+
+    best = min(_POINTS, key=cost)
+    return best if cost(best) < _WORTHWHILE * 9 * max(height * width, _FEWEST_ROWS) else None
+
+
+def _fma(x: Expr, factor: float, y: Expr) -> Expr:
+    return call("math.fma", x, factor, y)
+
+
+def _inward(values: Sequence[Expr], points: Sequence[float]) -> list[Expr]:
+    def vanishing(first: int, roots: Sequence[float]) -> Expr:
+        """Takes the coefficients of the product of each ``x² - root²`` as the weights of every other value."""
+        terms = values[first::2]
+        for root in roots:
+            terms = [_fma(low, -root * root, high) for low, high in pairwise(terms)]
+        return terms[0]
+
+    others = {point: [each for each in points if each != point] for point in points}
+    pairs = (_fma(vanishing(1, others[p]), sign * p, vanishing(2, others[p])) for p in points for sign in (1, -1))
+    return [vanishing(0, points), *pairs, vanishing(1, points)]
+
+
+def _outward(values: Sequence[Expr], points: Sequence[float]) -> list[Expr]:
+    def result(power: int) -> Expr:
+        pairs = [(a - b if power % 2 else a + b) for a, b in zip(values[1:-1:2], values[2:-1:2], strict=True)]
+        terms = [(pair, point**power) for pair, point in zip(pairs, points, strict=True)]
+        ends = {0: values[0], len(values) - 3: values[-1]}
+        start = ends[power] if power in ends else math.prod(terms.pop(), start=1)
+        return reduce(lambda total, term: _fma(*term, total), terms, start)
+
+    return [result(power) for power in range(len(values) - 2)]
+
+
+def _filters(b: Builder, weight: Array, points: Sequence[float]) -> Array:
+    """By pair of points, input and output."""
+    finite = [0, *(sign * point for point in points for sign in (1, -1))]
+    rows = [np.power(p, [0, 1, 2]) / math.prod(p - other for other in finite if other != p) for p in finite]
+    matrix = np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(np.float32)
+    table, (outputs, inputs, *_) = new_array(matrix.shape, F32), weight.shape
+    b.flow.constants[table.storage] = matrix
+    taps = weight.reshape(outputs, inputs, 9)
+    return b.reduce(
+        (inputs, len(matrix), outputs), (9,), "add", lambda i, r: table.at(i[1], *r) * taps.at(i[2], i[0], *r)
+    )
+
+
+def _chosen(index: Affine, formulas: Sequence[Expr]) -> Expr:
+    return reduce(
+        lambda rest, each: guard(each[0] - index, each[1], rest), reversed(list(enumerate(formulas[:-1]))), formulas[-1]
+    )
+
+
+def _along(
+    b: Builder,
+    shape: Shape,
+    dim: int,
+    count: int,
+    read: Callable[[Indices], Expr],
+    formulas: Callable[[list[Expr]], list[Expr]],
+) -> Array:
+    """Along one dimension, the formulas of so many values."""
+    return b.map(
+        shape, lambda i: _chosen(i[dim], formulas([read((*i[:dim], Affine(n), *i[dim + 1 :])) for n in range(count)]))
+    )
+
+
+def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence[int], size: int) -> Array:
+    """``corner`` is the padding above and to the left of the image, and ``shape`` is the result's."""
+    (batch, height, width, outputs), inputs = shape, x.shape[-1]
+    points, span, down, across = _POINTS[size], size + 2, math.ceil(height / size), math.ceil(width / size)
+    filters = _filters(b, weight, points)
+    tiles = batch, down, across
+
+    def pixel(i: Indices) -> Expr:
+        return padded_at(x, (i[0], i[1] * size + i[3] - corner[0], i[2] * size + i[4] - corner[1], i[5]), 0)
+
+    values = b.map((*tiles, span, span, inputs), pixel)
+    for dim in (3, 4):
+        values = _along(b, values.shape, dim, span, lambda i, v=values: v.at(*i), lambda d: _inward(d, points))
+    # Products over one band of tiles fuse with both transforms. Otherwise each takes all the tiles, and a filter once.
+    band = across if across >= _BAND and filters.size * F32.bytes <= _CACHED_BYTES else math.prod(tiles)
+    left = values.reshape(math.prod(tiles) // band, band, span * span, inputs)
+    sums = b.reduce(
+        (left.shape[0], span * span, band, outputs),
+        (inputs,),
+        "add",
+        lambda i, r: left.at(i[0], i[2], i[1], *r) * filters.at(*r, i[1], i[3]),
+    )
+
+    def product(i: Indices) -> Expr:
+        tile = (i[0] * down + i[1]) * across + i[3]
+        return sums.at(tile // band, i[2] * span + i[4], tile % band, i[5])
+
+    def checked(values: list[Expr]) -> list[Expr]:
+        return [check(abs(value) < math.inf, value, NOT_FINITE) for value in _outward(values, points)]
+
+    rows = _along(b, (batch, down, size, across, span, outputs), 2, span, product, lambda m: _outward(m, points))
+    whole = _along(b, (batch, down, size, across, size, outputs), 4, span, lambda i: rows.at(*i), checked)
+    whole = whole.reshape(batch, down * size, across * size, outputs)
+    return b.map(shape, lambda i: whole.at(*i))

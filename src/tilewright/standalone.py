@@ -1,0 +1,86 @@
+"""Writes a program for a CPU as an object file, a C header and its prepared weights, which need no Python."""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
+
+from tilewright.cpu.codegen import linkable_object
+from tilewright.cpu.header import header, identifier
+from tilewright.cpu.machine import host, nearest_model
+from tilewright.cpu.support import DECLARATIONS, support_text
+from tilewright.cpu_program import Build
+from tilewright.errors import FileError, OptionError
+from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
+from tilewright.ir.text import to_text
+from tilewright.loops.arena import aligned
+from tilewright.runtime.executable import Executable, Weights
+from tilewright.runtime.files import replacing
+from tilewright.runtime.saved import Saved
+from tilewright.runtime.signed import require_replaceable, signed
+from tilewright.runtime.weights import read
+
+_MAGIC = "tilewright weights "
+_SYSTEM = {"tw_yield": "sched_yield", "tw_nap": "usleep"}
+
+
+def _with_plain_inputs(build: Build, source: Saved) -> Build:
+    """An MLIR function's parameters come with each call, and C cannot tell whether they have changed."""
+    if not source.signature.fixed:
+        return build
+    main = entries(module := build.module())[0]
+    tags = [
+        {key: value for key, value in tag.items() if key != ARGUMENT_TYPE or position not in source.signature.fixed}
+        for position, tag in enumerate(tags_of(main))
+    ]
+    main.arg_attrs = ArrayAttr(map(DictionaryAttr, tags))
+    return replace(build, ttir=to_text(module, generic=True))
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"tw_writable" in file.read() if path.suffix == ".o" else file.read(len(_MAGIC)) == _MAGIC.encode()
+
+
+def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
+    """``path`` is the object's own, or a folder for ``model.o``."""
+    path = path if path.suffix == ".o" else path / "model.o"
+    if (name := identifier(path.stem)) != path.stem or not name[:1].isalpha():
+        raise OptionError(
+            f"the object's name starts each name in its header, so it must suit C: {path.stem!r} does not"
+        )
+    build, signature = _with_plain_inputs(build, source), source.signature
+    machine = nearest_model() if build.machine == host() else build.machine
+    text = replace(build, machine=machine).text("llvm").replace(DECLARATIONS, support_text(machine))
+    # The weights are prepared here, by the same kernels in this machine's instructions.
+    image = replace(build, machine=machine.with_instructions_of(host())).image()
+    weights: Weights = dict(enumerate(source.weights, len(signature.inputs)))
+    state = {position: read(weights.pop(position)) for position in signature.writes if position in weights}
+    arrays = Executable(image, threads).prepare(weights).arrays | state
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    offsets, end = {}, aligned(len(stamp := _MAGIC + digest))
+    for position, array in sorted(arrays.items()):
+        offsets[position], end = end, end + aligned(array.nbytes)
+    exports = {image.main.symbol: "main", "tw_lead": "lead", "tw_join": "join"}
+    code = linkable_object(text, machine, {old: f"{name}_{new}_{digest}" for old, new in exports.items()} | _SYSTEM)
+    paths = path, path.with_suffix(".weights"), path.with_suffix(".h")
+    try:
+        for each in paths:
+            require_replaceable(each) if each.suffix == ".h" else require_replaceable(each, _is_ours)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            new_object, new_weights, new_header = (stack.enter_context(replacing(each)) for each in paths)
+            new_object.write_bytes(code)
+            new_header.write_text(
+                signed(paths[2], header(name, digest, stamp, machine, image, signature, offsets, end))
+            )
+            with new_weights.open("wb") as file:
+                file.write(stamp.encode())
+                for position, offset in offsets.items():
+                    file.seek(offset)
+                    file.write(arrays[position].reshape(-1).view("u1").data)
+                file.truncate(end)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""Measures where a program's time goes, and searches for faster schedules."""

@@ -1,0 +1,90 @@
+"""Where the time of a call goes, kernel by kernel."""
+
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.runtime.image import Image, Kernel
+from tilewright.runtime.perfetto import Slice, write_slices
+from tilewright.runtime.team import Log
+
+#: Runs a program once, and fills the log.
+Logged = Callable[[Log], object]
+_MOST_RECORDS = 1 << 20
+WHOLE = -1  # the thread of the record that covers a kernel from its offer to its last task's end
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: Kernel
+    #: The modules that it runs for, with a ``*`` for the numbers that differ.
+    modules: list[str]
+    calls: int
+    #: Of all its calls: the median over the runs.
+    seconds: float
+    #: The share of that time which the threads spent on its tasks, rather than waiting.
+    busy: float
+
+    @property
+    def flops_per_second(self) -> float:
+        return self.kernel.flops * self.calls / self.seconds
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.kernel.bytes * self.calls / self.seconds
+
+
+def record(run: Logged, image: Image, threads: int) -> Log:
+    """A loop may call kernels without end, so a log holds only the first million records."""
+    run(log := Log(min(16 * (len(image.calls) + 1) * threads, _MOST_RECORDS)))
+    if len(log.records) < min(log.count, _MOST_RECORDS):
+        run(log := Log(min(2 * log.count, _MOST_RECORDS)))
+    log.records = log.records[: log.count].copy()
+    return log
+
+
+def _patterns(paths: Sequence[str]) -> list[str]:
+    alike: dict[str, set[str]] = {}
+    for path in filter(None, paths):
+        alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path), set()).add(path)
+    return [pattern if len(found) > 1 else min(found) for pattern, found in alike.items()]
+
+
+def kernel_times(image: Image, logs: Sequence[Log], threads: int) -> list[KernelTime]:
+    """The slowest first."""
+    kernel_of, count = np.array([kernel for kernel, _ in image.calls], np.int64), len(image.kernels)
+
+    def totals(log: Log, whole: bool) -> list[float]:
+        chosen = log.records[(log.records["thread"] == WHOLE) == whole]
+        ticks = np.bincount(kernel_of[chosen["call"]], np.maximum(chosen["end"] - chosen["start"], 1), count)
+        return list(ticks * log.seconds_per_tick)
+
+    spans, worked = ([totals(log, whole) for log in logs] for whole in (True, False))
+    paths: list[list[str]] = [[] for _ in image.kernels]
+    for call in logs[0].records["call"][logs[0].records["thread"] == WHOLE].tolist():
+        paths[kernel_of[call]].append(image.calls[call][1])
+    found = []
+    for position, (kernel, ran) in enumerate(zip(image.kernels, paths, strict=True)):
+        seconds, work = (statistics.median(run[position] for run in runs) for runs in (spans, worked))
+        if ran and seconds:
+            modules = _patterns(list(dict.fromkeys(ran)))
+            found.append(KernelTime(kernel, modules, len(ran), seconds, min(work / seconds / threads, 1)))
+    return sorted(found, key=lambda each: -each.seconds)
+
+
+def write_trace(path: str | os.PathLike[str], image: Image, log: Log) -> None:
+    """A track of the kernels, named for their modules, and one of each thread's runs of tasks."""
+
+    def slices() -> Iterator[Slice]:
+        origin = min(log.records["start"].tolist(), default=0)
+        for call, thread, start, end in np.sort(log.records, order=["thread", "start"]).tolist():
+            kernel, module = image.kernels[image.calls[call][0]], image.calls[call][1]
+            track, name = ("kernels", module or kernel.name) if thread == WHOLE else (f"thread {thread}", kernel.name)
+            times = (start - origin) * log.seconds_per_tick, (end - start) * log.seconds_per_tick
+            yield Slice("tilewright", track, name, *times, {"kernel": kernel.name, "extents": kernel.extents})
+
+    write_slices(path, slices())
