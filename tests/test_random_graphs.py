@@ -12,9 +12,7 @@ from processes import run_python
 from random_graphs import Graph
 
 import tilewright as tw
-from tilewright.cpu.machine import described, host
-
-HASWELL, BASELINE = ("haswell", "+avx,+avx2,+fma,+f16c"), ("x86-64", "")
+from tilewright.cpu.machine import lacking, machine_for
 
 
 def graphs(exact):
@@ -22,14 +20,13 @@ def graphs(exact):
     return st.builds(lambda seed, length: Graph(Random(seed), length, exact=exact), st.integers(0), st.integers(2, 8))
 
 
-def assert_compiles_correctly(graph):
-    graph.assert_matches(tw.compile(graph.model, graph.inputs)(*graph.inputs))
+def assert_compiles_correctly(graph, cpu=None):
+    graph.assert_matches(tw.compile(graph.model, graph.inputs, cpu=cpu)(*graph.inputs))
 
 
-def narrow(patch, name, features):
-    if host().architecture != "x86_64" or not set(features.split(",")) <= {"", *host().features.split(",")}:
-        pytest.skip(f"this CPU cannot run code for {name}")
-    patch.setattr("tilewright.api.host", lambda: described(name, features))
+def needs(cpu):
+    if missing := lacking(machine_for(cpu)):
+        pytest.skip(f"this CPU lacks {missing}")
 
 
 def lacks_float16(graph):
@@ -46,22 +43,22 @@ def test_rounded_graphs_are_as_accurate_as_eager(graph):
     assert_compiles_correctly(graph)
 
 
-@pytest.mark.parametrize("machine", [HASWELL, BASELINE], ids=["haswell", "baseline"])
-def test_narrower_machines(machine, monkeypatch):
-    narrow(monkeypatch, *machine)
+@pytest.mark.parametrize("cpu", ["avx2", "x86-64"])
+def test_narrower_machines(cpu):
+    needs(cpu)
 
     @settings(max_examples=settings().max_examples // 2)
-    @given(st.booleans().flatmap(graphs).filter(lambda graph: machine is HASWELL or lacks_float16(graph)))
+    @given(st.booleans().flatmap(graphs).filter(lambda graph: cpu == "avx2" or lacks_float16(graph)))
     def check(graph):
-        assert_compiles_correctly(graph)
+        assert_compiles_correctly(graph, cpu)
 
     check()
 
 
-def test_float16_is_refused_where_the_cpu_cannot_convert_it(monkeypatch):
-    narrow(monkeypatch, *BASELINE)
+def test_float16_is_refused_where_the_cpu_cannot_convert_it():
+    needs("x86-64")
     with pytest.raises(tw.Error, match="float16"):
-        tw.compile(lambda x: x.half(), (torch.randn(5),))
+        tw.compile(lambda x: x.half(), (torch.randn(5),), cpu="x86-64")
 
 
 @pytest.mark.parametrize("exact", [True, False])

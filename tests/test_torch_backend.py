@@ -302,9 +302,9 @@ def test_an_index_out_of_range_is_an_index_error():
 
 
 def test_options_reach_the_program(native_calls):
-    function = compiled(lambda x: x + 1, options={"threads": 3, "target": "cpu"})
+    function = compiled(lambda x: x + 1, options={"threads": 1, "target": "cpu"})
     assert function(torch.zeros(2)).tolist() == [1, 1]
-    assert native_calls[0]()._executable._threads == 3
+    assert native_calls[0]()._executable.threads == 1
 
 
 @pytest.mark.parametrize(("options", "words"), [({"colour": 1}, "no option colour"), ({"target": "gpu"}, "no target")])

@@ -15,7 +15,7 @@ from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.files import as_path
-from tilewright.runtime.limits import usable_cores
+from tilewright.runtime.limits import threads_for
 from tilewright.tune.results import cpu_key, winners
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def compile(
         args: Example positional arguments. An ``ExportedProgram`` and MLIR need none.
         kwargs: Example keyword arguments.
         target: ``"cpu"``, ``"n150"`` or ``"p150"``; or a chip description, its file, or an open ttnn device.
-        threads: The threads that one call uses; by default, the cores that the process may use.
+        threads: The threads that one call uses; by default, and at most, the cores that the process may use.
         entry: The function to take from MLIR; by default ``main``, else ``forward``, else the only public one.
         max_iterations: How often a ``while`` loop of an MLIR function may run before the call fails.
 
@@ -185,7 +185,7 @@ def _program(
 ) -> Program:
     if options.chip is not None:
         return _for_card(source, options, module(), from_torch=from_torch)
-    build = _build(source, options, threads := options.threads or usable_cores())
+    build = _build(source, options, threads := threads_for(options.threads))
     build.require_kernels(image := build.image(module))
     _require_agreement(source, image.arguments, image.results)
     program = Program(source, options, executable := CpuExecutable(build, image, threads), from_torch=from_torch)

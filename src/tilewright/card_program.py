@@ -20,7 +20,7 @@ from tilewright.report.facts import facts_of
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.image import Image
-from tilewright.runtime.limits import usable_cores
+from tilewright.runtime.limits import threads_for
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.weights import Weight, read
 from tilewright.tenstorrent import accuracy
@@ -113,7 +113,7 @@ class Lowered:
         module = planned(self.unplanned, replace(self._unplanned_options, policy="dram"))
         ops, on_card = accuracy.computing_ops(module), self.uses_ttnn()
         image = compile_module(probed(module, ops, simulate=not on_card), host())
-        results = [*Executable(image, self.options.threads or usable_cores())(arguments, weights)]
+        results = [*Executable(image, threads_for(self.options.threads))(arguments, weights)]
         if on_card:
             card = OnCard(model_source(module, self._signature, self.chip, ops))
             results += accuracy.through_ttnn(card, results, arguments, weights)
@@ -130,7 +130,7 @@ class CardExecutable:
     def _runner(self) -> Executable | OnCard:
         if self.lowered.uses_ttnn():
             return OnCard(self.lowered.source)
-        return Executable(self.lowered.simulation, self.lowered.options.threads or usable_cores())
+        return Executable(self.lowered.simulation, threads_for(self.lowered.options.threads))
 
     def unbound(self) -> "CardExecutable":
         return CardExecutable(self.lowered)

@@ -188,7 +188,8 @@ class Program:
         """Writes a program that needs no Tilewright.
 
         For a card, ``"python"`` gives ``model.py`` and ``weights.safetensors``, which need only ttnn and torch. For
-        the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``; a path such as ``net.o`` renames them.
+        the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o``
+        gives them another name.
         """
         if kind == "python":
             self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self.inputs))))

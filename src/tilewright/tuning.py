@@ -161,7 +161,7 @@ class Tuner:
 
     def _winners(self, texts: dict[str, str]) -> tuple[CpuExecutable, _Race, dict[str, str]]:
         """Those that win in the model go on to a fresh race, which the whole must win. Otherwise nothing changes."""
-        rival, compiled, expected = self.start, {}, self._call(self.start)
+        rival, compiled, expected = self.start, dict[str, str](), self._call(self.start)
         for final in (False, True) if texts else ():
             self._say("compiling the model with the new schedules")
             rival, compiled = rival if texts == compiled else self._with(texts), texts

@@ -3,9 +3,12 @@
 // The sizes depend on the CPU.
 // CHECK-LABEL: @product
 // CHECK: schedule.sequence @contract
-// CHECK: "schedule.parallelize"
-// CHECK: "schedule.vectorize"
-// CHECK: "schedule.unroll"
+// CHECK: schedule.knob name = "rows"
+// CHECK: schedule.constraint holds = "rows * vectors + vectors + 1 <= {{\d+}}"
+// CHECK: schedule.parallelize
+// CHECK: schedule.pack stage = 0, width = "vectors * {{\d+}}"
+// CHECK: schedule.vectorize
+// CHECK: schedule.unroll stage = 0, dim = 0, factor = "rows"
 !t = tensor<256x256xf32>
 func.func @product(%a: !t, %b: !t) -> !t {
   %0 = "ttir.matmul"(%a, %b) : (!t, !t) -> !t

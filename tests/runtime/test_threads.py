@@ -164,7 +164,7 @@ def control_groups(tmp_path, monkeypatch):
 )
 def test_the_default_threads_follow_a_containers_quota(control_groups, saved, membership, files, cores):
     control_groups(membership, files)
-    assert tw.load(saved)._executable._threads == cores
+    assert tw.load(saved)._executable.threads == cores
 
 
 @pytest.mark.parametrize(

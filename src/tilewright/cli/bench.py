@@ -20,7 +20,7 @@ from tilewright.cpu.roofline import peak_flops, roofline
 from tilewright.program import Program
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import difference
-from tilewright.runtime.limits import usable_cores
+from tilewright.runtime.limits import threads_for
 from tilewright.tune.profile import Logged, kernel_times, record, write_trace
 
 PEERS = ("eager", "inductor", "onnxruntime", "openvino")
@@ -70,13 +70,18 @@ def _show(report: dict[str, Any]) -> None:
         show_profile(report["profile"])
 
 
-def _profile(program: Program, run: Logged, threads: int, rounds: int, trace: Path | None) -> dict[str, Any]:
+def _profile(
+    program: Program, run: Logged, threads: int, rounds: int, peak: float, trace: Path | None
+) -> dict[str, Any]:
     image = program._image
     logs = [record(run, image, threads) for _ in range(rounds + 1)][1:]
     if trace is not None:
         write_trace(trace, image, logs[-1])
+    roof = roofline(host(), threads)
     complete = all(log.count == len(log.records) for log in logs)
-    return profile_report(kernel_times(image, logs, threads), roofline(host(), threads), complete=complete)
+    return profile_report(
+        kernel_times(image, logs, threads), roof._replace(flops=max(roof.flops, peak)), complete=complete
+    )
 
 
 @flags.with_keywords()
@@ -105,7 +110,7 @@ def bench(
         raise typer.BadParameter(f"the peers are: {', '.join(PEERS)}", param_hint="--peers")
     if keywords["target"] != "cpu":
         raise typer.BadParameter("bench races runtimes on the CPU", param_hint="--target")
-    threads, sizes = keywords.get("threads") or usable_cores(), flags.parse_shape(shape)
+    threads, sizes = threads_for(keywords.get("threads")), flags.parse_shape(shape)
     with tempfile.TemporaryDirectory() as scratch:
         if cold:
             os.environ.update(TILEWRIGHT_CACHE_DIR=f"{scratch}/ours", TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor")
@@ -152,7 +157,9 @@ def bench(
     }
     if profile:
         with step("profiling", animated=False):
-            report["profile"] = _profile(program, partial(program._logged, args, kwargs), threads, rounds, perfetto)
+            report["profile"] = _profile(
+                program, partial(program._logged, args, kwargs), threads, rounds, peak, perfetto
+            )
     (show_json if as_json else _show)(report | {"skipped": skipped})
     if not agrees:
         raise typer.Exit(1)

@@ -54,7 +54,7 @@ def _names(prefix: str, given: list[str]) -> list[str]:
 
 def _team() -> Iterator[str]:
     field: Any
-    for name, field in Team._fields_:  # type: ignore[misc]
+    for name, field in Team._fields_:
         count = f"[{field._length_}]" if issubclass(field, ctypes.Array) else ""
         pointer = "void (*entry)(void **, void *)" if name == "entry" else f"void *{name}"
         yield f"    {pointer if field is ctypes.c_void_p else f'int64_t {name}{count}'};"

@@ -96,7 +96,7 @@ class Fuse(ModulePass):
         def grouped(widths: dict[Storage, int]) -> list[Group | Call]:
             return group(inline(pack(flow, fixed, self.panel_width, widths), fixed), fixed)
 
-        found, widths = grouped({}), {}
+        found, widths = grouped({}), dict[Storage, int]()
         for each in found if self.chosen else []:
             if isinstance(each, Group) and any(stage.panel for stage in each.stages):
                 kernel, _ = outliner.kernel(each)

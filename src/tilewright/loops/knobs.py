@@ -43,7 +43,7 @@ def transforms(sequence: schedule.Sequence, changed: Point | None = None) -> Ite
                     ": ".join(filter(None, [f"{holds} is broken by {values or 'any knobs'}", settings["because"]]))
                 )
         if not isinstance(op, schedule.Knob | schedule.Constraint):
-            yield op, settings  # type: ignore[misc]
+            yield op, settings
 
 
 def _knobs(sequence: schedule.Sequence) -> list[TableOp]:

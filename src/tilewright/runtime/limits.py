@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,11 @@ def usable_cores() -> int:
         if quota.isdigit():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
+
+
+def threads_for(asked: int | None) -> int:
+    """More threads than cores would only keep one another waiting."""
+    return min(asked or sys.maxsize, usable_cores())
 
 
 def memory_limit() -> int | None:

@@ -49,7 +49,7 @@ class Watch:
         self._routed: list[Any] = []
         self._finders: list[Callable[[], Any]] = []
         self._others: list[Weight] = []
-        steps = {}
+        steps = dict[tuple[int, str], tuple[dict[str, Any], str]]()
         for weight in weights:
             if not (isinstance(weight, TorchWeight) and _is_plain(tensor := weight.find())):
                 self._others.append(weight)

@@ -61,7 +61,7 @@ class Rig:
     def _values(self, source: expr.Storage, count: int) -> Array:
         random = np.random.default_rng([array.storage for array in self._kernel.arguments].index(source))
         if source.dtype.is_float:
-            drawn = random.standard_normal(min(count, _PERIOD)) / 8
+            drawn: Array = random.standard_normal(min(count, _PERIOD)) / 8
         else:
             drawn = random.integers(1 if self._indexes else 2, size=min(count, _PERIOD))  # 0 is in any table
         return np.resize(drawn.astype(source.dtype.numpy), count)

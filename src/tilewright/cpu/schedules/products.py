@@ -9,9 +9,10 @@ from tilewright.ir import schedule
 from tilewright.loops.kernel import Kernel
 from tilewright.loops.nest import Contraction, Nest, contraction
 
-ENOUGH_TASKS = 16
+_ENOUGH_TASKS = 16
 _TASK_PRODUCTS = 1 << 18
 _LONGEST_SUM = 1024  # products added in a row, before the sum is set aside
+_SHORTEST_SUM = 16
 _MOST_VECTORS = 6
 _SHALLOW = 128  # with no more terms than this, moving a product's operands takes about as long as its arithmetic
 
@@ -55,26 +56,18 @@ def registers(draft: Draft, nest: Nest, rows: int, machine: Machine, suffix: str
 
 
 def _sum_in_stretches(draft: Draft, number: int, nest: Nest, tile: Registers, passes: int, machine: Machine) -> Formula:
-    """Tiles the reduction, so that the passes over the rows find a stretch of the panel in L1. Gives its last extent."""
+    """Tiles the reduction, so that each pass over rows finds a stretch of the panel in L1. Gives its last extent."""
     rank, size = len(nest.shape), nest.result.dtype.bytes
-    terms = min(machine.l1_bytes * 6 // 8 // (draft.value(tile.width) * size), _LONGEST_SUM)
-    terms = max(terms, 32) if passes > 2 else _LONGEST_SUM
+    terms = min(machine.l1_bytes * 3 // 4 // (draft.value(tile.width) * size), _LONGEST_SUM)
+    terms = max(terms, 2 * _SHORTEST_SUM) if passes > 2 else _LONGEST_SUM
     dim = next(dim for dim in range(len(nest.reduction)) if math.prod(nest.reduction[dim + 1 :]) <= terms)
     extent, inner = nest.reduction[dim], math.prod(nest.reduction[dim + 1 :])
     multiple = 1 if inner > 1 or extent % 4 else 4
     best = min(evenly(extent, terms // inner, multiple), extent)
-    depth = draft.knob(
-        f"depth_{number}",
-        best,
-        tile_sizes(extent, multiple, _LONGEST_SUM // inner) - {1, 2, 4, 8}
-        if inner == 1
-        else tile_sizes(extent, 1, _LONGEST_SUM // inner),
-    )
-    draft.fit(
-        product(depth, tile.vectors, inner * tile.lanes * size),
-        machine.l2_bytes // 4,
-        "two stretches of a panel must leave half of L2",
-    )
+    sizes = (each for each in tile_sizes(extent, multiple, _LONGEST_SUM // inner) if each * inner >= _SHORTEST_SUM)
+    depth = draft.knob(f"depth_{number}", best, sizes)
+    stretch = product(depth, tile.vectors, inner * tile.lanes * size)
+    draft.fit(stretch, machine.l2_bytes // 4, "two stretches of a panel must leave half of L2")
     for outer in range(dim):
         draft.add(schedule.Tile, stage=number, dim=rank + outer, size=1)
     if depth != extent:
@@ -125,7 +118,7 @@ def panel_schedule(draft: Draft, kernel: Kernel, nest: Nest, machine: Machine) -
     row_bytes = min(depth, found.left.data.array.size // rows + 1) * size
     most = min(max(machine.l2_bytes // 2 // row_bytes, 128), machine.l1_bytes * 2 // (width * size))
     others = math.prod(nest.shape[: found.rows.start]) * count
-    most = min(most, max(ceil(rows, ceil(ENOUGH_TASKS, others)), _TASK_PRODUCTS // (depth * width), 24))
+    most = min(most, max(ceil(rows, ceil(_ENOUGH_TASKS, others)), _TASK_PRODUCTS // (depth * width), 24))
     block = evenly(rows, most, register_rows(nest, machine))
     tile = registers(draft, nest, min(block, rows), machine)
     tiles: dict[int, Formula] = dict.fromkeys(range(found.rows.start), 1)

@@ -62,8 +62,10 @@ def _outward(values: Sequence[Expr], points: Sequence[float]) -> list[Expr]:
         pairs = [(a - b if power % 2 else a + b) for a, b in zip(values[1:-1:2], values[2:-1:2], strict=True)]
         terms = [(pair, point**power) for pair, point in zip(pairs, points, strict=True)]
         ends = {0: values[0], len(values) - 3: values[-1]}
-        start = ends[power] if power in ends else math.prod(terms.pop(), start=1)
-        return reduce(lambda total, term: _fma(*term, total), terms, start)
+        total = ends[power] if power in ends else terms[0][0] * terms[0][1]
+        for pair, factor in terms[power not in ends :]:
+            total = _fma(pair, factor, total)
+        return total
 
     return [result(power) for power in range(len(values) - 2)]
 
@@ -111,9 +113,10 @@ def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence
     def pixel(i: Indices) -> Expr:
         return padded_at(x, (i[0], i[1] * size + i[3] - corner[0], i[2] * size + i[4] - corner[1], i[5]), 0)
 
-    values = b.map((*tiles, span, span, inputs), pixel)
-    for dim in (3, 4):
-        values = _along(b, values.shape, dim, span, lambda i, v=values: v.at(*i), lambda d: _inward(d, points))
+    def inward(values: Array, dim: int) -> Array:
+        return _along(b, values.shape, dim, span, lambda i: values.at(*i), lambda found: _inward(found, points))
+
+    values = inward(inward(b.map((*tiles, span, span, inputs), pixel), 3), 4)
     # Products over one band of tiles fuse with both transforms. Otherwise each takes all the tiles, and a filter once.
     band = across if across >= _BAND and filters.size * F32.bytes <= _CACHED_BYTES else math.prod(tiles)
     left = values.reshape(math.prod(tiles) // band, band, span * span, inputs)
