@@ -1,6 +1,8 @@
-"""Races the six reference models and a 1024³ matmul, each in a process of its own, and prints Markdown tables.
+"""Races the reference models, each in a process of its own, and prints Markdown tables.
 
-Any arguments go to ``tilewright bench``. It takes about fifteen minutes, most of them the other runtimes' compiles.
+With no first argument it takes the six at batch 1 and a 1024³ matmul; with ``batch`` the six at batch 8; and with
+``others`` four more architectures. Any flags go to ``tilewright bench``. Each takes ten to twenty minutes, most of them
+the other runtimes' compiles.
 """
 
 import json
@@ -17,46 +19,62 @@ MODELS = {
     "ViT-base": "google/vit-base-patch16-224",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-MATMUL = f"{Path(__file__).parent.parent / 'examples' / 'models.py'}:matmul"
+IMAGES = ("ResNet-50", "ViT-base")
+EXAMPLES = Path(__file__).parent.parent / "examples" / "models.py"
+SETS = {
+    "six": {name: [f"hf:{model}"] for name, model in MODELS.items()},
+    "batch": {
+        name: [f"hf:{model}", "--shape", "8x3x224x224" if name in IMAGES else "8x128", "--rounds", "5"]
+        for name, model in MODELS.items()
+    },
+    "others": {
+        "MobileNetV2": [f"{EXAMPLES}:mobilenet"],
+        "ConvNeXt-T": [f"{EXAMPLES}:convnext"],
+        "Whisper-tiny": ["hf:openai/whisper-tiny"],
+        "wav2vec 2.0": ["hf:facebook/wav2vec2-base-960h"],
+    },
+}
 
 
-def bench(source, *flags):
-    command = [sys.executable, "-m", "tilewright", "bench", source, "--cold", "--json", *sys.argv[1:], *flags]
+def bench(*arguments):
+    command = [sys.executable, "-m", "tilewright", "bench", "--cold", "--json", "--tune", "false", *arguments]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["runtimes"]
 
 
 def row(*cells):
-    print(f"| {' | '.join(cells)} |")
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def ratio(race, peer, key="median_ms"):
-    return race[peer][key] / race["tilewright"][key]
+def ratios(race, key="median_ms"):
+    return {peer: each[key] / race["tilewright"][key] for peer, each in race.items() if peer != "tilewright"}
 
 
-def main():
-    races = {name: bench(f"hf:{model}") for name, model in MODELS.items()}
-    matmul = bench(MATMUL, "--peers", "eager")
-    peers = [
-        peer for peer in races["ResNet-50"] if peer != "tilewright" and all(peer in each for each in races.values())
-    ]
-    row("Model", "Tilewright, ms", "Of FMA peak", *peers, "Error")
-    row(*["---"] * (len(peers) + 4))
-    for name, race in races.items():
-        ours = race["tilewright"]
-        ratios = (f"{ratio(race, peer):.2f}×" for peer in peers)
-        row(name, f"{ours['median_ms']:.1f}", f"{ours['share_of_peak']:.0%}", *ratios, f"{ours['error'] or 0:.0e}")
-    means = (statistics.geometric_mean(ratio(race, peer) for race in races.values()) for peer in peers)
+def main(arguments):
+    chosen, flags = (arguments[0], arguments[1:]) if arguments[:1] and arguments[0] in SETS else ("six", arguments)
+    races, table = {}, []
+    for name, source in SETS[chosen].items():
+        race = races[name] = bench(*source, *flags)
+        ours, found = race["tilewright"], ratios(race)
+        table.append(found := found | {"Fastest peer": min(found.values())})
+        if len(table) == 1:
+            row("Model", "Tilewright, ms", "Of FMA peak", *found, "Error")
+            row(*["---"] * (len(found) + 4))
+        cells = (f"{found[peer]:.2f}×" if peer in found else "" for peer in table[0])
+        row(name, f"{ours['median_ms']:.1f}", f"{ours['share_of_peak']:.0%}", *cells, f"{ours['error'] or 0:.0e}")
+    means = (statistics.geometric_mean(each[peer] for each in table if peer in each) for peer in table[0])
     row("Geometric mean", "", "", *(f"{mean:.2f}×" for mean in means), "")
-    print(
-        f"\n1024³ matmul: {ratio(matmul, 'eager'):.2f}× torch.mm, {matmul['tilewright']['share_of_peak']:.0%} of peak\n"
-    )
-    if "inductor" in peers:
+    if chosen == "six":
+        matmul = bench(f"{EXAMPLES}:matmul", *flags, "--peers", "eager")
+        speed, share = ratios(matmul)["eager"], matmul["tilewright"]["share_of_peak"]
+        print(f"\n1024³ matmul: {speed:.2f}× torch.mm, {share:.0%} of peak")
+    if timed := {name: race for name, race in races.items() if "inductor" in race}:
+        print()
         row("Model", "Tilewright, s", "Inductor, s", "Ratio")
         row(*["---"] * 4)
-        for name, race in races.items():
-            seconds = (f"{race[each]['compile_seconds']:.1f}" for each in ("tilewright", "inductor"))
-            row(name, *seconds, f"{ratio(race, 'inductor', 'compile_seconds'):.1f}×")
+    for name, race in timed.items():
+        seconds = (f"{race[each]['compile_seconds']:.1f}" for each in ("tilewright", "inductor"))
+        row(name, *seconds, f"{ratios(race, 'compile_seconds')['inductor']:.1f}×")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

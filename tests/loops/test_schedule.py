@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright.cpu import schedules
 from tilewright.ir import schedule
 from tilewright.ir.schedule import transform
+from tilewright.loops.nest import contraction
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +24,7 @@ def random_schedule(rng, kernel):
     outer = {dim: rng.choice([2, 4, 6, 12]) for dim in rng.sample(range(kernel.shared), rng.randint(0, kernel.shared))}
     for dim, size in outer.items():
         yield transform(schedule.Tile, dim=dim, size=size)
+    yield transform(schedule.Interchange, order=rng.sample(range(len(outer)), len(outer)))
     yield transform(schedule.Parallelize, loops=rng.randint(0, len(outer)))
     for number, stage in enumerate(kernel.stages):
         rank, depth = len(stage.shape), len(stage.extents)
@@ -36,16 +38,19 @@ def random_schedule(rng, kernel):
                 schedule.Vectorize, stage=number, dim=rng.randrange(max(rank - 1, 0), depth), width=rng.choice([3, 4])
             )
             yield transform(schedule.Unroll, stage=number, dim=rng.randrange(depth), factor=rng.choice([1, 2, 3]))
+        if contraction(stage):
+            yield transform(schedule.Prefetch, stage=number, right=rng.randrange(2), later=rng.randrange(2))
 
 
 MODELS = {
     "linear": lambda: (nn.Sequential(nn.Linear(19, 23), nn.Tanh()), randn(13, 19)),
     "convolution": lambda: (nn.Conv2d(3, 7, 3, padding=1), randn(2, 3, 5, 6)),
+    "depthwise": lambda: (nn.Conv2d(5, 5, 3, padding=1, groups=5), randn(2, 5, 5, 6)),
     "attention": lambda: (F.scaled_dot_product_attention, *randn(3, 1, 2, 13, 5)),
 }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", MODELS)
 def test_random_schedules_agree(monkeypatch, name, seed):
     rng = random.Random(seed)
@@ -63,6 +68,8 @@ def test_random_schedules_agree(monkeypatch, name, seed):
         ([(schedule.Parallelize, {"loops": 1})], "that many loops"),
         ([(schedule.Interchange, {"stage": 0, "order": [1, 0]})], "reductions inside"),
         ([(schedule.Prefetch, {"stage": 0})], "needs a contraction"),
+        ([(schedule.FlushDenormals, {})], "needs a contraction of floats"),
+        ([(schedule.Vectorize, {"stage": 0, "dim": 0, "width": 9999})], "at most 512"),
     ],
 )
 def test_an_illegal_schedule_is_refused(monkeypatch, transforms, reason):

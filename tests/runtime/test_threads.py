@@ -29,15 +29,21 @@ def saved(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("threads", [2, 3, 17])
-def test_the_result_does_not_depend_on_the_threads(model, saved, threads):
+def test_the_result_does_not_depend_on_the_threads(model, saved, threads, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.limits.usable_cores", lambda: threads)
     x = randn(2, 130, 96)
     alone = tw.load(saved, threads=1)(x)
     assert_close(alone, model(x))
     assert torch.equal(tw.load(saved, threads=threads)(x), alone)
 
 
+def test_no_more_threads_run_than_there_are_cores(saved):
+    assert tw.load(saved, threads=1024)._executable.threads == tw.load(saved)._executable.threads
+
+
 @pytest.mark.parametrize("threads", [1, 3])
-def test_calls_from_several_threads(saved, threads):
+def test_calls_from_several_threads(saved, threads, monkeypatch):
+    monkeypatch.setattr("tilewright.runtime.limits.usable_cores", lambda: threads)
     program, inputs = tw.load(saved, threads=threads), list(randn(40, 2, 130, 96))
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(program, inputs)), list(map(program, inputs)), rtol=0, atol=0)

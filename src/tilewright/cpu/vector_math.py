@@ -45,6 +45,11 @@ def _scaled(x: Expr, exponent: Expr) -> Expr:
     return (x.bitcast(I32) + (exponent << _MANTISSA_BITS)).bitcast(F32)
 
 
+def _with_exponent(shifted: Expr) -> Expr:
+    """The power of two whose exponent field is the low bits of a sum with the rounder."""
+    return (shifted.bitcast(I32) << _MANTISSA_BITS).bitcast(F32)
+
+
 def exp(x: Expr) -> Expr:
     # Where the result is zero, 0 stands in for x: a product that underflows takes a hundred cycles on some cores.
     vanishes = x < -103.98
@@ -60,10 +65,10 @@ def exp(x: Expr) -> Expr:
 def _normal_exp(x: Expr) -> Expr:
     """Zero below about 2**-126, and otherwise the same as `exp`, in two thirds of the instructions."""
     x = x.maximum(-87.5).minimum(89)
-    shifted = _fma(x, math.log2(math.e), _ROUNDER + 126)  # its low bits are the exponent field of 2**(n - 1)
+    shifted = _fma(x, math.log2(math.e), _ROUNDER + 126)  # for 2**(n - 1), since 2**128 would be infinite
     n = shifted - (_ROUNDER + 126)
     twice = _polynomial(_fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)), [2 * each for each in (1, 1, *_EXP)])
-    return twice * (shifted.bitcast(I32) << _MANTISSA_BITS).bitcast(F32)
+    return twice * _with_exponent(shifted)
 
 
 def log(x: Expr) -> Expr:
@@ -96,8 +101,8 @@ def _one_plus_erf(x: Expr) -> Expr:
     """The sum hides an error that would be large beside a small erf, so one polynomial serves for every x."""
     size = abs(x).minimum(4)
     slope = _polynomial(size, _ERFC)
-    shifted = _fma(size, slope, _ROUNDER)
-    tail = _scaled(_polynomial(_fma(size, slope, _ROUNDER - shifted), (1, *_EXP2)), shifted.bitcast(I32))
+    shifted = _fma(size, slope, _ROUNDER + 127)
+    tail = _polynomial(_fma(size, slope, (_ROUNDER + 127) - shifted), (1, *_EXP2)) * _with_exponent(shifted)
     return 1 + call("math.copysign", 1 - tail, x)
 
 

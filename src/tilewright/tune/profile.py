@@ -1,7 +1,6 @@
 """Where the time of a call goes, kernel by kernel."""
 
 import os
-import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -48,10 +47,13 @@ def record(run: Logged, image: Image, threads: int) -> Log:
 
 
 def _patterns(paths: Sequence[str]) -> list[str]:
-    alike: dict[str, set[str]] = {}
-    for path in filter(None, paths):
-        alike.setdefault(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path), set()).add(path)
-    return [pattern if len(found) > 1 else min(found) for pattern, found in alike.items()]
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for parts in (path.split(".") for path in paths if path):
+        alike.setdefault(tuple("" if part.isdigit() else part for part in parts), []).append(parts)
+    return [
+        ".".join(min(each) if len(set(each)) == 1 else "*" for each in zip(*found, strict=True))
+        for found in alike.values()
+    ]
 
 
 def kernel_times(image: Image, logs: Sequence[Log], threads: int) -> list[KernelTime]:
