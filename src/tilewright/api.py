@@ -7,16 +7,16 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cpu.machine import machine_for
+from tilewright.cpu.tuning_file import cpu_key, winners
 from tilewright.cpu_program import Build, CpuExecutable
 from tilewright.dtypes import I64, Spec
 from tilewright.errors import FileError, InvalidIRError, OptionError, UnmatchedScheduleError
-from tilewright.options import DEFAULT_ITERATIONS, FOR_THE_CPU, Options
+from tilewright.options import DEFAULT_ITERATIONS, FOR_THE_CPU, Options, is_part
 from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.files import as_path
 from tilewright.runtime.limits import threads_for
-from tilewright.tune.results import cpu_key, winners
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -186,7 +186,9 @@ def _program(
     if options.chip is not None:
         return _for_card(source, options, module(), from_torch=from_torch)
     build = _build(source, options, threads := threads_for(options.threads))
-    build.require_kernels(image := build.image(module))
+    image = build.image(module)
+    if not is_part():
+        build.require_kernels(image)
     _require_agreement(source, image.arguments, image.results)
     program = Program(source, options, executable := CpuExecutable(build, image, threads), from_torch=from_torch)
     if not source.signature.fixed:

@@ -51,18 +51,29 @@ class Build:
 
     @property
     def chosen(self) -> "Chosen":
-        from tilewright.tune.stored import StoredSchedules
+        from tilewright.cpu.schedules.stored import StoredSchedules
 
         return ChainMap(self.users, StoredSchedules(self.tuned))  # type: ignore[arg-type]
 
     def image(self, module: "Callable[[], ModuleOp] | None" = None, *, winograd: bool = True) -> Image:
         """``module`` gives the TTIR more quickly than parsing does."""
-        choices = winograd, self.given and self.given[0], sorted(self.tuned.items())
-        if (image := cache.fetch(key := cache.key(f"{choices}\n{self.ttir}", self.machine))) is None:
+
+        def key(tuned: Mapping[str, str]) -> str:
+            return cache.key(
+                f"{winograd, self.given and self.given[0], sorted(tuned.items())}\n{self.ttir}", self.machine
+            )
+
+        def used(image: Image) -> Mapping[str, str]:
+            """Tuning one model must not cost all the others their place in the cache."""
+            return {} if self.tuned.keys().isdisjoint(image.fingerprints) else self.tuned
+
+        if (image := cache.fetch(key({}))) is None or used(image):
+            image = cache.fetch(key(self.tuned)) if self.tuned else None
+        if image is None:
             from tilewright.pipeline import compile_module
 
             image = compile_module((module or self.module)(), self.machine, self.chosen, winograd=winograd)
-            cache.store(key, image)
+            cache.store(key(used(image)), image)
         return image
 
     def require_kernels(self, image: Image) -> None:
@@ -70,9 +81,8 @@ class Build:
 
         But for a kernel that packs: it is another kernel once the width of its panels has been changed.
         """
-        known = {kernel.fingerprint for kernel in image.kernels}
         for key, sequence in self.users.items() if self.given else ():
-            if key not in known and not sequence.kernel.string_value().startswith("pack_"):
+            if key not in image.fingerprints and not sequence.kernel.string_value().startswith("pack_"):
                 from tilewright.ir.diagnostics import diagnostic
 
                 hint = "  hint: a schedule is for one model at one shape; print this one's with --emit schedule"
@@ -104,8 +114,12 @@ class CpuExecutable:
         return self._code
 
     def prepare(self, weights: Weights) -> None:
-        if self._code:
-            self._code.prepare(weights)
+        try:
+            if self._code:
+                self._code.prepare(weights)
+        except ExecutionError as error:
+            if str(error) != NOT_FINITE:  # a call will turn to the direct sums
+                raise
 
     @cached_property
     def _direct(self) -> Executable:

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -49,6 +51,20 @@ PRECISIONS: dict[str, tuple[Any, ...]] = {
 }
 _CHOICES: dict[str, tuple[Any, ...]] = {"device": ("sim", "ttnn"), "const_eval": ("host", "device", "off")}
 _CHOICES |= {"policy": POLICIES, "trace": (False, True), "fuse_kernels": (False, True), "cpu": CPUS}
+
+
+_is_part = ContextVar("is_part", default=False)
+is_part = _is_part.get
+
+
+@contextmanager
+def in_part() -> Iterator[None]:
+    """For compiling one piece of a model, where a name or a schedule that matches nothing may be for another piece."""
+    token = _is_part.set(True)
+    try:
+        yield
+    finally:
+        _is_part.reset(token)
 
 
 def _choice(name: str, value: Any, choices: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument
 from xdsl.passes import ModulePass
 
 from tilewright.cpu.codegen import assembly
@@ -181,7 +182,7 @@ def run_pass(name: str, module: ModuleOp) -> None:
     legal -= {"linalg", "memref"} if "ttir" in legal else {"linalg", "schedule"} if name == Bufferize.name else set()
     for op in module.walk():
         undecomposed = name == ToLinalg.name and type(op) in DECOMPOSITIONS and type(op) not in LOWERINGS
-        bufferized = op.name == "memref.view"
+        bufferized = op.name == "memref.view" and isinstance(op.operands[0], BlockArgument)
         if op.name.partition(".")[0] not in legal or undecomposed or bufferized:
             hint = f"  hint: the passes come in this order: {', '.join(PASSES)}"
             raise diagnostic(InvalidIRError, op.location, f"the pass {name} does not take {op.name}\n{hint}")

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tilewright.card_program import CardExecutable, Lowered
     from tilewright.report import Report
     from tilewright.tenstorrent.accuracy import OpError
-    from tilewright.tuning import Outcome, Progress
+    from tilewright.tune.tuner import Outcome, Progress
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -78,7 +78,7 @@ class Program:
     def _tune(self, seconds: float, example: Example | None, *progress: "Progress") -> "Outcome":
         """No result is written back, so the program's state and the example stay as they are."""
         try:
-            from tilewright.tuning import Tuner
+            from tilewright.tune.tuner import Tuner
         except ModuleNotFoundError as error:
             raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
         tensors, own = self._signature.bind(*example) if example else self._seeded(), self._weights

@@ -1,6 +1,7 @@
 """Writes a program for a CPU as an object file, a C header and its prepared weights, which need no Python."""
 
 import hashlib
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from tilewright.cpu.header import header, identifier
 from tilewright.cpu.machine import host, nearest_model
 from tilewright.cpu.support import DECLARATIONS, support_text
 from tilewright.cpu_program import Build
-from tilewright.errors import FileError, OptionError
+from tilewright.errors import FileError, OptionError, UnmatchedScheduleError
 from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
 from tilewright.ir.text import to_text
 from tilewright.loops.arena import aligned
@@ -56,6 +57,10 @@ def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
     text = replace(build, machine=machine).text("llvm").replace(DECLARATIONS, support_text(machine))
     # The weights are prepared here, by the same kernels in this machine's instructions.
     image = replace(build, machine=machine.with_instructions_of(host())).image()
+    try:
+        build.require_kernels(image)
+    except UnmatchedScheduleError as error:
+        warnings.warn(f"the object takes parameters as inputs, which changes its kernels: {error.reason}", stacklevel=3)
     weights: Weights = dict(enumerate(source.weights, len(signature.inputs)))
     state = {position: read(weights.pop(position)) for position in signature.writes if position in weights}
     arrays = Executable(image, threads).prepare(weights).arrays | state

@@ -25,7 +25,9 @@ def directory(tmp_path, monkeypatch):
 def compiled(monkeypatch):
     """Grows by one each time that the compiler runs."""
     runs, compile_module = [], pipeline.compile_module
-    monkeypatch.setattr(pipeline, "compile_module", lambda *args: runs.append(None) or compile_module(*args))
+    monkeypatch.setattr(
+        pipeline, "compile_module", lambda *args, **kw: runs.append(None) or compile_module(*args, **kw)
+    )
     return runs
 
 

@@ -166,3 +166,19 @@ def test_a_schedule_of_the_first_release_still_applies():
     status, out, err = tilewright(f"compile {formats}/product.mlir --schedule {formats}/schedule.mlir --emit schedule")
     assert status == 0, err
     assert '"rows", value = 3' in out
+
+
+def test_a_width_that_regroups_the_kernels():
+    """At its default width, the second product's packing is a stage of the first product's kernel."""
+    chain, args = (lambda q, x, w: q @ (x @ w)), (randn(20, 40), randn(40, 30), randn(30, 64))
+    *earlier, last = map(to_text, read_schedules(tw.compile(chain, args).ir("schedule"), "printed").values())
+    narrow = tw.compile(chain, args, schedule="".join([*earlier, with_knob(last, "vectors", 1)]))
+    both = tw.compile(chain, args, schedule=with_knob(narrow.ir("schedule"), "vectors", 1))
+    assert set(re.findall(r'"vectors", value = (\d+)', both.ir("schedule"))) == {"1"}
+    assert_close([narrow(*args), both(*args)], [chain(*args)] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_under_torch_compile_a_schedule_need_not_fit_every_graph(linear):
+    model, x, text = linear
+    with torch.no_grad():
+        assert_close(torch.compile(model, backend="tilewright", options={"schedule": text})(x[:9]), model(x[:9]))

@@ -30,7 +30,7 @@ int main(void) {
     size_t sizes[] = {SIZES};
     void *t[sizeof sizes / sizeof *sizes];
     int count = sizeof sizes / sizeof *sizes;
-    net_t net;
+    net_instance net;
     for (int n = 0; n < count; n++) t[n] = tensor(n, sizes[n], NULL);
     int status = net_open(&net, "net.weights", 3);
     for (int call = 0; call < 2 && !status; call++) status = net_run(&net, ARGUMENTS);
@@ -139,7 +139,8 @@ def test_state_writes_seeds_and_awkward_names(tmp_path):
 
 
 def test_an_mlir_functions_parameters_are_inputs(tmp_path):
-    text = """func.func @main(%x: tensor<9x4xf32>, %w: tensor<4x5xf32> {ttcore.argument_type = #ttcore.argument_type<parameter>}) -> tensor<9x5xf32> {
+    text = """func.func @main(%x: tensor<9x4xf32>,
+      %w: tensor<4x5xf32> {ttcore.argument_type = #ttcore.argument_type<parameter>}) -> tensor<9x5xf32> {
       %0 = "ttir.matmul"(%x, %w) : (tensor<9x4xf32>, tensor<4x5xf32>) -> tensor<9x5xf32>
       return %0 : tensor<9x5xf32> }"""
     tw.compile(text).emit(tmp_path / "net.o", "object")

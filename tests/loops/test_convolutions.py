@@ -59,3 +59,9 @@ def test_convolutions_in_one_dimension_stay_channels_last():
     layers = nn.Conv1d(6, 8, 3), nn.GroupNorm(8, 8), nn.GELU(), nn.Conv1d(8, 8, 3, 2), nn.GELU(), nn.Conv1d(8, 4, 2)
     program = assert_matches_torch(nn.Sequential(*layers), randn(1, 6, 50))
     assert program.ir("optimized").count("ttir.permute") == 2
+
+
+def test_an_infinity_in_work_on_the_weights_alone():
+    conv, image = nn.Conv2d(64, 64, 3, padding=1), nn.Parameter(randn(1, 64, 28, 28))
+    image.data[0, 3, 4, 5] = torch.inf
+    assert_matches_torch(lambda x: conv(image) + x, randn(28))

@@ -13,6 +13,11 @@ def rebuilt_container(model):
     model.append(nn.Linear(24, 24))
 
 
+def same_address(model):
+    (array := model[0].weight.detach().numpy())[5, 3] += 1
+    model[0].weight.data = torch.from_numpy(array)
+
+
 def fused_step(model):
     model[0].weight.grad = torch.zeros(24, 24)
     model[0].weight.grad[5, 3] = 1
@@ -27,6 +32,8 @@ CHANGES = {
     "a new parameter": lambda model: setattr(model[0], "weight", nn.Parameter(randn(24, 24))),
     "a new module": lambda model: model.__setitem__(2, nn.Linear(24, 24)),
     "a rebuilt container": rebuilt_container,
+    "another module's attributes": lambda model: setattr(model[0], "__dict__", vars(nn.Linear(24, 24))),
+    "new storage at the same address": same_address,
     "a fused optimizer": fused_step,
 }
 

@@ -11,8 +11,9 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright import tuning
-from tilewright.tune import rig
+from tilewright.cpu.machine import host
+from tilewright.cpu.tuning_file import cpu_key, store
+from tilewright.tune import rig, track, tuner
 
 
 @pytest.fixture
@@ -27,13 +28,13 @@ def clock(monkeypatch):
         return replace(candidate, time=lambda: point.get("rows", 1), result=clock.spoil(point, candidate.result))
 
     def race(self, rival):
-        return tuning._Race(
+        return track.Race(
             {kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.image.kernels}, [clock.in_model]
         )
 
     monkeypatch.setattr(rig.Rig, "build", built)
-    monkeypatch.setattr(tuning.Tuner, "_race", race)
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: len(clock.points)))
+    monkeypatch.setattr(track.Track, "_race", race)
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(perf_counter=lambda: len(clock.points)))
     return clock
 
 
@@ -141,6 +142,20 @@ def test_bad_options(linear, options, reason):
         tw.compile(*linear, **options)
 
 
-@pytest.mark.parametrize("flags", ["--budget 0s", "--budget 5parsecs", "--target n150", "--tune 5s"])
+@pytest.mark.parametrize("flags", ["--budget 0s", "--budget 5parsecs", "--target n150", "--tune 5s", "--tune false"])
 def test_bad_usage(flags):
     assert tilewright(f"tune model.tw {flags}").status == 2
+
+
+def test_a_file_that_cannot_be_written_is_refused_before_the_search(clock, linear, tuning_file):
+    tuning_file.parent.write_text("not a folder")
+    with pytest.raises(tw.Error, match="cannot write tuning results"):
+        tw.compile(*linear, tune=9)
+    assert not clock.points
+
+
+def test_other_models_keep_their_cached_code(linear, monkeypatch):
+    code = tw.compile(*linear, threads=1)._image.code
+    store(cpu_key(host(), 1), {"another kernel": {"schedule": "text"}})
+    monkeypatch.delattr("tilewright.pipeline.compile_module")
+    assert tw.compile(*linear, threads=1)._image.code == code

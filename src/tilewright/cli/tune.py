@@ -11,12 +11,12 @@ from tilewright.cli.compile import write_text
 from tilewright.cli.profile import short_list
 from tilewright.cli.sources import open_source
 from tilewright.cli.terminal import progress_bar, show_json, show_table, step
+from tilewright.cpu import tuning_file
 from tilewright.errors import OptionError
 from tilewright.options import DEFAULT_BUDGET, seconds_of
-from tilewright.tune import results
 
 if TYPE_CHECKING:
-    from tilewright.tuning import Outcome
+    from tilewright.tune.tuner import Outcome
 
 
 def _report(outcome: "Outcome") -> dict[str, Any]:
@@ -71,7 +71,7 @@ def tune(
         raise typer.BadParameter(str(error), param_hint="--budget") from None
     if keywords["target"] != "cpu":
         raise typer.BadParameter("tune times kernels on the CPU", param_hint="--target")
-    if keywords.get("tune"):
+    if "tune" in keywords:
         raise typer.BadParameter("give the time as --budget", param_hint="--tune")
     sizes = flags.parse_shape(shape)
     with step(f"loading {name}"):
@@ -84,6 +84,8 @@ def tune(
     except KeyboardInterrupt:
         print("stopped; the same command takes the search up again", file=sys.stderr)
         raise
-    (show_json if as_json else _show)(_report(outcome) | {"file": str(results.location())})
-    if output:
+    (show_json if as_json else _show)(_report(outcome) | {"file": str(tuning_file.location())})
+    if output and not outcome.schedules:
+        print(f"no kernel has a schedule to search, so {output} is not written", file=sys.stderr)
+    elif output:
         write_text(output, outcome.schedules)

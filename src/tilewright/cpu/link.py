@@ -12,10 +12,11 @@ from tilewright.cpu.support import support_code
 from tilewright.cpu.to_llvm import symbol, to_llvm
 from tilewright.dtypes import Spec
 from tilewright.graph.const_eval import PREPARED_BY, RESULT, SOURCES
-from tilewright.ir.definition import decode
+from tilewright.ir.definition import TEXT, decode
 from tilewright.ir.functions import MAIN, functions, tags_of, updates
 from tilewright.ir.locations import main_path
 from tilewright.ir.types import spec_of
+from tilewright.loops.fuse import SUPERSEDED
 from tilewright.loops.kernel import BYTES, EXTENTS, FINGERPRINT, FLOPS
 from tilewright.runtime.image import Entry, Image, Kernel, Preparation
 
@@ -74,6 +75,8 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
         preparations=list(preparations.values()),
         scratch_bytes=llvm.scratch_bytes,
         checks=llvm.checks,
-        kernels=list(map(described, llvm.tasks)),
+        kernels=(listed := list(map(described, llvm.tasks))),
         calls=[(positions[call.callee.string_value()], main_path(call.location)) for call in llvm.calls],
+        fingerprints=[each.fingerprint for each in listed]
+        + decode(module.attributes.get(SUPERSEDED, TEXT.encode(""))).split(),
     )

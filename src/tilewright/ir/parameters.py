@@ -32,7 +32,7 @@ def _parsed(formula: str) -> ast.expr:
         raise ValueError(f"has a formula of more than {_LONGEST} characters")
     try:
         return ast.parse(formula.strip(), mode="eval").body
-    except (SyntaxError, ValueError, MemoryError):
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
         raise ValueError(f"cannot read the formula {formula!r}") from None
 
 
@@ -70,5 +70,7 @@ def evaluate(formula: str, knobs: Mapping[str, int]) -> int | tuple[int, ...]:
     try:
         root = _parsed(formula)
         return tuple(map(number, root.elts)) if isinstance(root, ast.Tuple | ast.List) else number(root)
+    except RecursionError:
+        raise ValueError("has a formula that is nested too deeply") from None
     except ZeroDivisionError:
         raise ValueError(f"divides by zero in {formula!r}") from None

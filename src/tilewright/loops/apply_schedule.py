@@ -22,7 +22,7 @@ from tilewright.loops.group import within_row
 from tilewright.loops.kernel import Kernel, read_kernel
 from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import bytes_of
-from tilewright.loops.plan import Plan, read_plan
+from tilewright.loops.plan import Plan, is_packed_for, read_plan
 from tilewright.loops.spans import Span, each_tile
 from tilewright.loops.stage import Spans, Stage
 from tilewright.loops.vector_code import VectorCode, stored_type
@@ -125,7 +125,7 @@ class ApplySchedule(ModulePass):
                 if name not in named or (kernel := read_kernel(named[name])) is None:
                     raise ValueError(f"is for @{name}, which is not a kernel")
                 plan = read_plan(sequence, kernel)
-                if any(stage.panel != planned.panel for stage, planned in zip(kernel.stages, plan.stages, strict=True)):
+                if not is_packed_for(plan, kernel):
                     raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
             replace_function(named.pop(name), _loops(name, kernel, plan, self.expand))
             op.body.block.detach_op(sequence)

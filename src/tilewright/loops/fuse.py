@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilewright.dtypes import DType
+from tilewright.ir.definition import TEXT
 from tilewright.ir.functions import functions, is_entry, is_routine, replace_function, tags_of, weights
 from tilewright.ir.locations import fused
 from tilewright.ir.schedule import Chosen
@@ -21,6 +22,10 @@ from tilewright.loops.pack import PanelWidth, pack
 from tilewright.loops.plan import read_plan
 from tilewright.loops.read import read
 from tilewright.loops.write import write
+
+#: On a module: the fingerprints that its kernels had before their schedules changed the packing.
+SUPERSEDED = "tilewright.superseded"
+_MOST_ROUNDS = 6
 
 
 def _windows(stages: list[Nest]) -> list[Window]:
@@ -90,31 +95,42 @@ class Fuse(ModulePass):
     panel_width: PanelWidth
     chosen: Chosen = field(default_factory=dict)
 
-    def _groups(self, flow: Flow, fixed: set[Storage], outliner: _Outliner) -> list[Group | Call]:
-        """A schedule names its kernel, which exists only after packing. So other widths take a second round."""
+    def _groups(self, flow: Flow, fixed: set[Storage], outliner: _Outliner, seen: set[str]) -> list[Group | Call]:
+        """A schedule names its kernel, which exists only after packing. So other widths take another round.
 
-        def grouped(widths: dict[Storage, int]) -> list[Group | Call]:
-            return group(inline(pack(flow, fixed, self.panel_width, widths), fixed), fixed)
-
-        found, widths = grouped({}), dict[Storage, int]()
-        for each in found if self.chosen else []:
-            if isinstance(each, Group) and any(stage.panel for stage in each.stages):
-                kernel, _ = outliner.kernel(each)
-                if sequence := self.chosen.get(fingerprint(kernel)):
-                    pairs = zip(each.stages, read_plan(sequence, kernel).stages, strict=True)
-                    widths |= {nest.result.storage: plan.panel for nest, plan in pairs if plan.panel != nest.panel}
-        return grouped(widths) if widths else found
+        They may regroup the kernels around a packed operand. ``seen`` gets those of the rounds before the last.
+        """
+        widths: dict[Storage, int] = {}
+        for _ in range(_MOST_ROUNDS):
+            found, names, wanted = (
+                group(inline(pack(flow, fixed, self.panel_width, widths), fixed), fixed),
+                [],
+                dict[Storage, int](),
+            )
+            for each in (each for each in found if isinstance(each, Group) and self.chosen):
+                names.append(fingerprint(kernel := outliner.kernel(each)[0]))
+                if sequence := self.chosen.get(names[-1]):
+                    for nest, plan in zip(each.stages, read_plan(sequence, kernel).stages, strict=True):
+                        if nest.panel and plan.panel != self.panel_width(nest.shape[-1], nest.result.dtype):
+                            wanted[nest.result.storage] = plan.panel
+            if wanted == widths:
+                break
+            widths = wanted
+            seen.update(names)
+        return found
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outliner = _Outliner()
+        outliner, seen = _Outliner(), set[str]()
         for function in filter(is_routine, functions(op)):
             if any(isinstance(each, scf.WhileOp | scf.IndexSwitchOp) for each in function.body.block.ops):
                 continue
             flow = read(function)
             constant = set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            groups = self._groups(flow, fixed, outliner)
+            groups = self._groups(flow, fixed, outliner, seen)
             steps: list[Step] = [outliner.call(each) if isinstance(each, Group) else each for each in groups]
             name, tags = function.sym_name.data, tags_of(function)
             replace_function(function, write(replace(flow, steps=steps), name, public=is_entry(function), tags=tags))
         op.body.block.add_ops(outliner.functions.values())
+        if seen:
+            op.attributes[SUPERSEDED] = TEXT.encode(" ".join(sorted(seen)))

@@ -9,7 +9,7 @@ from typing import Any
 from xdsl.dialects import func
 
 from tilewright.ir.definition import INT64, TEXT, decode
-from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, walk
+from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk
 from tilewright.loops.nest import Flow, Nest, contraction
 from tilewright.loops.read import read
 from tilewright.loops.write import write
@@ -47,7 +47,7 @@ def fingerprint(kernel: Kernel) -> str:
         packed = found.right if stage.panel and (found := contraction(stage)) else None
         numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(walk(stage.body))}
         for expr in numbers:
-            data = expr.data
+            data: Any = None if expr.op == CHECK else expr.data  # a message has a file's path in it
             if expr is packed:
                 data = sorted(data.offset.variables)
             elif expr.op == LOAD:

@@ -37,7 +37,7 @@ def transforms(sequence: schedule.Sequence, changed: Point | None = None) -> Ite
                 if (name := settings["name"]) in point:
                     raise ValueError(f"defines {name} a second time")
                 point[name] = (changed or {}).get(name, settings["value"])
-            elif isinstance(op, schedule.Constraint) and evaluate(holds := settings["holds"], point) != 1:
+            elif isinstance(op, schedule.Constraint) and not evaluate(holds := settings["holds"], point):
                 values = ", ".join(f"{name} = {point[name]}" for name in knobs_in(holds) if name in point)
                 raise ValueError(
                     ": ".join(filter(None, [f"{holds} is broken by {values or 'any knobs'}", settings["because"]]))

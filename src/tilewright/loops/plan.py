@@ -119,3 +119,7 @@ def read_plan(sequence: schedule.Sequence, kernel: Kernel, changed: Point | None
         with blaming(op.name, op.location):
             _apply(plan, kernel, op, settings)
     return plan
+
+
+def is_packed_for(plan: Plan, kernel: Kernel) -> bool:
+    return [stage.panel for stage in plan.stages] == [nest.panel for nest in kernel.stages]

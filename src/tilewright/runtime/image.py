@@ -63,6 +63,8 @@ class Image:
     kernels: list[Kernel]
     #: For each call of a kernel in the program's text: the kernel's position, and the module that it came from.
     calls: list[tuple[int, str]]
+    #: Each kernel's fingerprint, and those that they had before their schedules changed the packing.
+    fingerprints: list[str]
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"code": "", "support": self.support.hex()}

@@ -4,7 +4,8 @@ It sees all that a stamp does, but for every weight at once, in loops that run i
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, starmap
 from operator import attrgetter, call, is_
 from types import SimpleNamespace
 from typing import Any
@@ -49,7 +50,7 @@ class Watch:
         self._routed: list[Any] = []
         self._finders: list[Callable[[], Any]] = []
         self._others: list[Weight] = []
-        steps = dict[tuple[int, str], tuple[dict[str, Any], str]]()
+        steps = dict[tuple[int, str], tuple[Any, str]]()
         for weight in weights:
             if not (isinstance(weight, TorchWeight) and _is_plain(tensor := weight.find())):
                 self._others.append(weight)
@@ -57,23 +58,34 @@ class Watch:
                 self._finders.append(weight.find)  # it may be a weak reference, so the tensor must not be kept
             else:
                 self._routed.append(tensor)
-                steps |= {(id(table), key): (table, key) for table, key in route}
-        self._tables, self._keys = [table for table, _ in steps.values()], [key for _, key in steps.values()]
-        self._found = list(map(dict.get, self._tables, self._keys))
+                steps |= {(id(holder), key): (holder, key) for holder, key in route}
+        items, attributes = (
+            [step for step in steps.values() if isinstance(step[0], dict) == kind] for kind in (True, False)
+        )
+        self._steps = [
+            (read, [holder for holder, _ in each], [key for _, key in each])
+            for read, each in ((dict.get, items), (getattr, attributes))
+        ]
+        self._found = list(self._look_up())
         tensors = [*self._routed, *map(call, self._finders)]
-        self._storages = [tensor.untyped_storage() for tensor in tensors]  # so that no other takes an address
         self._memory, self._offsets = _samples(tensors)
         self._facts, self._bytes = self._facts_now(), self._memory[self._offsets].tobytes()
+
+    def _look_up(self) -> Iterator[Any]:
+        return chain.from_iterable(starmap(map, self._steps))
 
     def _facts_now(self) -> list[Any]:
         tensors, facts = [*self._routed, *map(call, self._finders)], [[each.stamp() for each in self._others]]
         kind = tensors and sys.modules["torch"].Tensor
-        return facts + [list(map(read, tensors)) for read in ((kind.data_ptr, kind.stride, _FACTS) if kind else ())]
+        return facts + [
+            list(map(read, tensors))
+            for read in ((kind.untyped_storage, kind.data_ptr, kind.stride, _FACTS) if kind else ())
+        ]
 
     def unchanged(self) -> bool:
         try:
-            same = self._marks == stamps.marks and all(map(is_, map(dict.get, self._tables, self._keys), self._found))
+            same = self._marks == stamps.marks and all(map(is_, self._look_up(), self._found))
             same = same and self._facts_now() == self._facts
-        except (TypeError, RuntimeError):  # a weight is gone, or is now of a kind that has no address or no version
+        except (AttributeError, TypeError, RuntimeError):  # a weight is gone, or now has no address or no version
             return False
         return same and self._memory[self._offsets].tobytes() == self._bytes  # only now are the addresses known good

@@ -14,7 +14,8 @@ from tilewright.errors import CallError
 from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch
 from tilewright.runtime.signature import check
 
-Route = list[tuple[dict[str, Any], str]]
+#: Keys of dicts, and attributes of other objects.
+Route = list[tuple[Any, str]]
 
 
 class Weight(Protocol):
@@ -122,7 +123,7 @@ class TorchWeight:
     find: Callable[[], Any]
     #: For state that the model assigns rather than writes: puts a new tensor in its place.
     assign: Callable[[Any], None] | None = None
-    #: The entries of dicts that ``find`` reads, if its answer depends on nothing else.
+    #: All that ``find`` reads, if its answer depends on nothing else.
     route: Callable[[], Route | None] = lambda: None
 
     def tensor(self) -> Any:

@@ -2,9 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -18,10 +16,8 @@ from tilewright.errors import OptionError
 from tilewright.ir.definition import TableOp
 from tilewright.ir.host import SHOULD_HOIST
 from tilewright.ir.locations import module_path
-from tilewright.options import PRECISIONS, Options
+from tilewright.options import PRECISIONS, Options, is_part
 from tilewright.tenstorrent.buffers import l1_capacity
-
-_is_part = ContextVar("is_part", default=False)
 
 
 class Precision(NamedTuple):
@@ -59,16 +55,6 @@ def l1_limit(options: Options) -> int:
     return capacity if cap is None else int(cap * capacity) if cap <= 1 else min(int(cap), capacity)
 
 
-@contextmanager
-def in_part() -> Iterator[None]:
-    """For compiling one piece of a model, where a name that matches nothing may be for another piece."""
-    token = _is_part.set(True)
-    try:
-        yield
-    finally:
-        _is_part.reset(token)
-
-
 def matching(glob: str, names: Collection[str]) -> list[str]:
     is_plain = not set(glob) & set("*?[")
     return [glob] * (glob in names) if is_plain else [name for name in names if matches(glob, [name])]
@@ -79,7 +65,7 @@ def require_match(option: str, globs: Iterable[str], names: Collection[str], hin
         if not matching(glob, names):
             near = difflib.get_close_matches(glob, sorted(names), cutoff=0.4)
             message = f"{option} names {glob!r}, which matches no op" + f"; try {', '.join(near)}" * bool(near)
-            if not _is_part.get():
+            if not is_part():
                 raise OptionError(message + f"\n  hint: {hint}" * bool(hint))
             warnings.warn(f"in one graph of the model, {message}", stacklevel=2)
 

@@ -17,10 +17,9 @@ from torch.utils import _pytree as pytree
 from tilewright import api
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.export import TRACING, export
-from tilewright.options import Options
+from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime.weights import TorchWeight, Weight
-from tilewright.tenstorrent.choices import in_part
 from tilewright.torch_backend.layouts import Layouts, are_plain
 
 ORIGIN = "tilewright.origin"

@@ -27,6 +27,16 @@ _HOPELESS = 1.25
 _KEPT_POINTS = 400
 
 
+def _quiet_study(seed: int) -> optuna.Study:
+    """Optuna announces each study, and its verbosity is the whole process's."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=seed))
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
 class Search:
     """A point's score is its time over the first point's. Each is raced against the best, so a slow spell cancels."""
 
@@ -50,7 +60,7 @@ class Search:
         earlier = searches.get(self.problem, {"knobs": [], "points": []})
         points = [(score, dict(zip(earlier["knobs"], values, strict=True))) for score, *values in earlier["points"]]
         self._random = random.Random(len(points))
-        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=len(points)))
+        self._study = _quiet_study(seed=len(points))
         self._resume(sorted(points, key=lambda pair: pair[0]))
 
     def _resume(self, points: list[tuple[float, Point]]) -> None:

@@ -16,6 +16,7 @@ from tilewright.ir import schedule
 from tilewright.ir.functions import functions
 from tilewright.loops.kernel import Kernel, extents, fingerprint, read_kernel
 from tilewright.loops.nest import contraction
+from tilewright.loops.plan import is_packed_for, read_plan
 
 
 def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
@@ -52,6 +53,8 @@ def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
 
 def schedule_for(name: str, kernel: Kernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
     given = chosen.get(key := fingerprint(kernel))
+    if given and not is_packed_for(read_plan(given, kernel), kernel):
+        given = None  # the widths that several schedules ask for have not settled
     ops = [op.clone() for op in given.body.block.ops] if given else default_schedule(kernel, machine)
     return schedule.Sequence.of(name, ops, fingerprint=key, extents=extents(kernel))
 

@@ -80,7 +80,7 @@ def product_stage(draft: Draft, number: int, kernel: Kernel, tile: Registers, ro
     nest = kernel.stages[number]
     found, last = as_product(nest), len(nest.shape) - 1
     assert found
-    if nest.panel:
+    if nest.panel == draft.value(tile.width):
         draft.add(schedule.Pack, stage=number, width=tile.width)
     draft.add(schedule.Tile, stage=number, dim=last, size=tile.width)
     depth = _sum_in_stretches(draft, number, nest, tile, ceil(rows, draft.value(tile.rows)), machine)

@@ -47,7 +47,7 @@ class Finder:
             for name in ("_modules",) if number < len(self.path) else ("_parameters", "_buffers"):
                 if type(table := vars(owner).get(name)) not in (dict, OrderedDict):
                     return None
-                route += [(vars(owner), name), (table, key)]
+                route += [(owner, name), (table, key)]
                 if table.get(key) is not None:
                     break
             else:

@@ -3,16 +3,16 @@
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import optuna
 from xdsl.dialects import func
 
+from tilewright.cpu import tuning_file
 from tilewright.cpu.schedules import schedule_for
 from tilewright.cpu_program import CpuExecutable
-from tilewright.errors import ExecutionError
+from tilewright.errors import ExecutionError, FileError
 from tilewright.ir import schedule
 from tilewright.ir.functions import entries, functions
 from tilewright.ir.text import to_text
@@ -22,19 +22,16 @@ from tilewright.loops.knobs import values_of, with_values
 from tilewright.pipeline import exclusively, scheduled
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
-from tilewright.runtime.team import Log
-from tilewright.tune import results
-from tilewright.tune.judge import agree, is_faster
-from tilewright.tune.profile import KernelTime, kernel_times, record
+from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
 from tilewright.tune.search import Search
+from tilewright.tune.track import FEWEST_TURNS, Track
 
 #: Is told the share of the budget that has gone, and what is being done.
 Progress = Callable[[float, str], None]
 _SMALLEST_SHARE = 0.005
 _MOST_KERNELS = 32
 _RACE_SHARE = 0.05  # of the budget, for each of the two races of the whole model
-_FEWEST_TURNS = 5
 _SAVE_SECONDS = 3
 
 
@@ -56,13 +53,6 @@ class Outcome(NamedTuple):
     schedules: str
 
 
-class _Race(NamedTuple):
-    """For each turn, the ratio of the new program's time to the old one's: for each kernel, and for the whole."""
-
-    kernels: dict[str, list[float]]
-    whole: list[float]
-
-
 @dataclass
 class Tuner:
     start: CpuExecutable
@@ -73,7 +63,7 @@ class Tuner:
 
     def __post_init__(self) -> None:
         self.start.require_runnable()
-        self._began, self._cpu = time.perf_counter(), results.cpu_key(self.start.build.machine, self.start.threads)
+        self._began, self._cpu = time.perf_counter(), tuning_file.cpu_key(self.start.build.machine, self.start.threads)
 
     @property
     def _spent(self) -> float:
@@ -82,18 +72,9 @@ class Tuner:
     def _say(self, doing: str) -> None:
         self.progress(min(self._spent / self.budget, 1), doing)
 
-    def _call(self, program: CpuExecutable, log: Log | None = None) -> Sequence[Array]:
-        written = {position: self.arguments[position].copy() for _, position in program.image.updates}
-        return program(self.arguments | written, self.weights, log)
-
-    def _times(self, program: CpuExecutable, runs: int = 1) -> dict[str, KernelTime]:
-        logs = [record(lambda log: self._call(program, log), program.image, program.threads) for _ in range(runs)]
-        times = kernel_times(program.image, logs, program.threads)
-        return {each.kernel.fingerprint or each.kernel.name: each for each in times}
-
     def _searches(self, times: dict[str, KernelTime]) -> dict[str, Search]:
         build, total = self.start.build, sum(each.seconds for each in times.values())
-        module, earlier = scheduled(build.module(), build.machine, build.chosen), results.stored(self._cpu)
+        module, earlier = scheduled(build.module(), build.machine, build.chosen), tuning_file.stored(self._cpu)
         main, named = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
         fixed = {arg for arg in main.args if arg.first_use and arg.index not in self.arguments}
         calls = {
@@ -115,10 +96,14 @@ class Tuner:
                 searches[key].suggest(values_of(schedule_for(name, kernel, build.machine, {})))
         return searches
 
+    def _store(self, changes: tuning_file.Kernels) -> None:
+        try:
+            tuning_file.store(self._cpu, changes)
+        except FileError as error:
+            warnings.warn(f"{error}; later compiles will not have them", stacklevel=2)
+
     def _save(self, searches: dict[str, Search]) -> None:
-        results.store(
-            self._cpu, {key: {"searches": search.to_json()} for key, search in searches.items() if search.trials}
-        )
+        self._store({key: {"searches": search.to_json()} for key, search in searches.items() if search.trials})
 
     def _search(self, searches: dict[str, Search], times: dict[str, KernelTime], until: float) -> None:
         """Each kernel gets time in proportion to what it now takes. One that improves tells the others how."""
@@ -141,53 +126,20 @@ class Tuner:
         finally:
             self._save(searches)
 
-    def _with(self, texts: dict[str, str]) -> CpuExecutable:
-        build = self.start.build
-        users = {key: texts.get(key) or to_text(sequence) for key, sequence in build.users.items()}
-        tuned = {**build.tuned, **{key: text for key, text in texts.items() if key not in users}}
-        build = replace(build, given=build.given and ("".join(users.values()), build.given[1]), tuned=tuned)
-        return CpuExecutable(build, build.image(), self.start.threads)
-
-    def _race(self, rival: CpuExecutable) -> _Race:
-        race, until = _Race({}, []), self._spent + self.budget * _RACE_SHARE
-        while len(race.whole) < _FEWEST_TURNS or self._spent < until:
-            self._say("racing the whole model")
-            order = 1 if len(race.whole) % 2 else -1
-            new, old = [self._times(program) for program in (rival, self.start)[::order]][::order]
-            for key in new.keys() & old.keys():
-                race.kernels.setdefault(key, []).append(new[key].seconds / old[key].seconds)
-            race.whole.append(sum(each.seconds for each in new.values()) / sum(each.seconds for each in old.values()))
-        return race
-
-    def _winners(self, texts: dict[str, str]) -> tuple[CpuExecutable, _Race, dict[str, str]]:
-        """Those that win in the model go on to a fresh race, which the whole must win. Otherwise nothing changes."""
-        rival, compiled, expected = self.start, dict[str, str](), self._call(self.start)
-        for final in (False, True) if texts else ():
-            self._say("compiling the model with the new schedules")
-            rival, compiled = rival if texts == compiled else self._with(texts), texts
-            if not agree(self._call(rival), expected):
-                warnings.warn("the tuned model's results differ from its own, so nothing is changed", stacklevel=2)
-                break
-            race = self._race(rival)
-            if final and statistics.median(race.whole) < 1:
-                return rival, race, texts
-            if not (texts := {key: text for key, text in texts.items() if is_faster(race.kernels.get(key, [1]))}):
-                break
-        return self.start, _Race({}, [1]), {}
-
     def run(self) -> Outcome:
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        tuning_file.store(self._cpu, {})  # a file that cannot be written is refused before the time is spent
         self._say("profiling")
-        self._call(self.start)
-        times, began = self._times(self.start, runs=3), self._spent
+        track = Track(self.start, self.arguments, self.weights, self.budget * _RACE_SHARE, self._say)
+        track.call(self.start)
+        times, began = track.times(self.start, runs=3), self._spent
         before, searches = sum(each.seconds for each in times.values()), self._searches(times)
         # Each race may follow a compile, which takes about as long as getting to the searches did.
-        races = 2 * (self._spent - began + max(self.budget * _RACE_SHARE, 2 * _FEWEST_TURNS * before))
+        races = 2 * (self._spent - began + max(track.seconds, 2 * FEWEST_TURNS * before))
         self._search(searches, times, max(self.budget - races, self._spent + self.budget / 4))
         texts = {key: to_text(with_values(search.sequence, search.best)) for key, search in searches.items()}
-        best, race, kept = self._winners({key: texts[key] for key, each in searches.items() if each.best != each.start})
+        best, race, kept = track.winners({key: texts[key] for key, each in searches.items() if each.best != each.start})
         if shared := {key: {"schedule": text} for key, text in kept.items() if key not in self.start.build.users}:
-            results.store(self._cpu, shared)  # one that beat a user's own may yet be slower than the default
+            self._store(shared)  # one that beat a user's own may yet be slower than the default
         changes = []
         for key, search in searches.items():
             moved = {

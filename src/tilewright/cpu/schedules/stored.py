@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from tilewright.cpu.tuning_file import location
 from tilewright.frontends.mlir.schedules import read_schedules
 from tilewright.ir.schedule import Sequence
-from tilewright.tune.results import location
 
 
 class StoredSchedules(Mapping[str, Sequence]):

@@ -1,0 +1,78 @@
+"""Runs a whole model: to profile it, and to race it against itself with other schedules."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilewright.cpu_program import CpuExecutable
+from tilewright.ir.text import to_text
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.executable import Weights
+from tilewright.runtime.team import Log
+from tilewright.tune.judge import agree, is_faster
+from tilewright.tune.profile import KernelTime, kernel_times, record
+
+FEWEST_TURNS = 5
+
+
+class Race(NamedTuple):
+    """For each turn, the ratio of the new program's time to the old one's: for each kernel, and for the whole."""
+
+    kernels: dict[str, list[float]]
+    whole: list[float]
+
+
+@dataclass(frozen=True)
+class Track:
+    start: CpuExecutable
+    arguments: dict[int, Array]
+    weights: Weights
+    #: How long one race lasts.
+    seconds: float
+    say: Callable[[str], None]
+
+    def call(self, program: CpuExecutable, log: Log | None = None) -> Sequence[Array]:
+        written = {position: self.arguments[position].copy() for _, position in program.image.updates}
+        return program(self.arguments | written, self.weights, log)
+
+    def times(self, program: CpuExecutable, runs: int = 1) -> dict[str, KernelTime]:
+        logs = [record(lambda log: self.call(program, log), program.image, program.threads) for _ in range(runs)]
+        times = kernel_times(program.image, logs, program.threads)
+        return {each.kernel.fingerprint or each.kernel.name: each for each in times}
+
+    def _with(self, texts: dict[str, str]) -> CpuExecutable:
+        build = self.start.build
+        users = {key: texts.get(key) or to_text(sequence) for key, sequence in build.users.items()}
+        tuned = {**build.tuned, **{key: text for key, text in texts.items() if key not in users}}
+        build = replace(build, given=build.given and ("".join(users.values()), build.given[1]), tuned=tuned)
+        return CpuExecutable(build, build.image(), self.start.threads)
+
+    def _race(self, rival: CpuExecutable) -> Race:
+        race, until = Race({}, []), time.perf_counter() + self.seconds
+        while len(race.whole) < FEWEST_TURNS or time.perf_counter() < until:
+            self.say("racing the whole model")
+            order = 1 if len(race.whole) % 2 else -1
+            new, old = [self.times(program) for program in (rival, self.start)[::order]][::order]
+            for key in new.keys() & old.keys():
+                race.kernels.setdefault(key, []).append(new[key].seconds / old[key].seconds)
+            race.whole.append(sum(each.seconds for each in new.values()) / sum(each.seconds for each in old.values()))
+        return race
+
+    def winners(self, texts: dict[str, str]) -> tuple[CpuExecutable, Race, dict[str, str]]:
+        """Those that win in the model go on to a fresh race, which the whole must win. Otherwise nothing changes."""
+        rival, compiled, expected = self.start, dict[str, str](), self.call(self.start)
+        for final in (False, True) if texts else ():
+            self.say("compiling the model with the new schedules")
+            rival, compiled = rival if texts == compiled else self._with(texts), texts
+            if not agree(self.call(rival), expected):
+                warnings.warn("the tuned model's results differ from its own, so nothing is changed", stacklevel=2)
+                break
+            race = self._race(rival)
+            if final and statistics.median(race.whole) < 1:
+                return rival, race, texts
+            if not (texts := {key: text for key, text in texts.items() if is_faster(race.kernels.get(key, [1]))}):
+                break
+        return self.start, Race({}, [1]), {}
