@@ -21,10 +21,11 @@ MODELS = {
 }
 IMAGES = ("ResNet-50", "ViT-base")
 EXAMPLES = Path(__file__).parent.parent / "examples" / "models.py"
+BRIEFLY = ("--rounds", "5", "--peers", "inductor,onnxruntime,openvino")
 SETS = {
     "six": {name: [f"hf:{model}"] for name, model in MODELS.items()},
     "batch": {
-        name: [f"hf:{model}", "--shape", "8x3x224x224" if name in IMAGES else "8x128", "--rounds", "5"]
+        name: [f"hf:{model}", "--shape", "8x3x224x224" if name in IMAGES else "8x128", *BRIEFLY]
         for name, model in MODELS.items()
     },
     "others": {

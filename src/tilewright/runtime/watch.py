@@ -75,12 +75,11 @@ class Watch:
         return chain.from_iterable(starmap(map, self._steps))
 
     def _facts_now(self) -> list[Any]:
-        tensors, facts = [*self._routed, *map(call, self._finders)], [[each.stamp() for each in self._others]]
-        kind = tensors and sys.modules["torch"].Tensor
-        return facts + [
-            list(map(read, tensors))
-            for read in ((kind.untyped_storage, kind.data_ptr, kind.stride, _FACTS) if kind else ())
-        ]
+        facts = [[each.stamp() for each in self._others]]
+        if tensors := [*self._routed, *map(call, self._finders)]:
+            kind = sys.modules["torch"].Tensor
+            facts += [list(map(read, tensors)) for read in (kind.untyped_storage, kind.data_ptr, kind.stride, _FACTS)]
+        return facts
 
     def unchanged(self) -> bool:
         try:

@@ -144,10 +144,10 @@ class Search:
                 continue
             trial = self._study.ask(dict(self._ranges))
             point = {name: self._choices[name][index] for name, index in trial.params.items()}
-            # A point that is timed comes back as a trial of its own.
-            self._study.tell(trial, state=optuna.trial.TrialState.FAIL) if self._key(point) else self._study.tell(
-                trial, math.inf
-            )
+            if self._key(point):  # once it is timed, it comes back as a trial of its own
+                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            else:
+                self._study.tell(trial, math.inf)
             yield point
 
     def step(self) -> bool:

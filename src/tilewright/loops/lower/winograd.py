@@ -7,7 +7,6 @@ is checked, and the runtime answers a failure by running the direct sums.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -20,7 +19,7 @@ from tilewright.loops.lower.table import Builder, Indices
 from tilewright.loops.nest import new_array
 from tilewright.runtime.image import NOT_FINITE
 
-# The positive points for each size of tile. For 4, these lose far fewer bits than 1 and 2 would.
+# The positive points for each size of tile. For 4, these keep the factors nearer to 1 than the usual 1 and 2 do.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 _FEWEST_ROWS = 32  # with fewer rows, a product takes as long as reading its weights does
 _TRANSFORM = 32  # transforming one value takes about as long as this many multiplications in a product
@@ -84,9 +83,8 @@ def _filters(b: Builder, weight: Array, points: Sequence[float]) -> Array:
 
 
 def _chosen(index: Affine, formulas: Sequence[Expr]) -> Expr:
-    return reduce(
-        lambda rest, each: guard(each[0] - index, each[1], rest), reversed(list(enumerate(formulas[:-1]))), formulas[-1]
-    )
+    first, *others = formulas
+    return guard(0 - index, first, _chosen(index - 1, others)) if others else first
 
 
 def _along(
