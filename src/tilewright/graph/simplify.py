@@ -37,6 +37,11 @@ def moved_fill(out: Tensor, x: Tensor, **_: Any) -> Tensor | None:
     return made and full(out.shape, made.settings["fill_value"], out.dtype)
 
 
+@simplifies(ttir.Arange)
+def one_number(out: Tensor, *, start: int, **_: Any) -> Tensor | None:
+    return full(out.shape, start, out.dtype) if out.size == 1 else None
+
+
 @simplifies(ttir.Reshape, ttir.Broadcast, ttir.Typecast)
 def no_change(out: Tensor, x: Tensor, **_: Any) -> Tensor | None:
     return x if (x.shape, x.dtype) == (out.shape, out.dtype) else None

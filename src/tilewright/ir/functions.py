@@ -1,6 +1,7 @@
 """Functions, and the tags on their arguments."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
@@ -14,6 +15,8 @@ ARGUMENT_TYPE = "ttcore.argument_type"
 NAME = "ttir.name"
 #: On an argument: the result that is its new value, and that takes its place in memory.
 IN_PLACE = "tilewright.in_place"
+#: On an argument: how a card holds it. It stays there between calls, and so does its new value.
+RESIDENT = "tilewright.resident"
 _WEIGHT = "tilewright.weight"
 _SUBROUTINE = "tilewright.subroutine"
 
@@ -79,6 +82,12 @@ def in_place_tags(written: int, count: int) -> list[Mapping[str, Attribute]]:
 def updates(function: func.FuncOp) -> dict[int, int]:
     """For each result that updates an argument in place, that argument's position."""
     return {decode(tag[IN_PLACE]): position for position, tag in enumerate(tags_of(function)) if IN_PLACE in tag}
+
+
+def resident(function: func.FuncOp) -> dict[SSAValue, Any]:
+    """The arguments that stay on a card, and how it holds each."""
+    pairs = zip(function.args, tags_of(function), strict=True)
+    return {argument: decode(tag[RESIDENT]) for argument, tag in pairs if RESIDENT in tag}
 
 
 def entries(module: ModuleOp) -> list[func.FuncOp]:

@@ -2,7 +2,8 @@
 
 from xdsl.ir import Dialect
 
-from tilewright.ir.definition import INT64, TEXT, define
+from tilewright.ir import shapes
+from tilewright.ir.definition import INT32_ARRAY, INT64, TEXT, define
 
 #: The indices as int32. A card reads wherever an index points, so the host fails the call if one is out of range.
 CheckedIndices = define("host.checked_indices", "indices", lambda shape, **_: shape, 1, size=INT64, user=TEXT)
@@ -12,7 +13,19 @@ TileKernel = define(
 )
 #: Of the TTKernel text, which a saved program holds.
 KERNEL_VERSION = 1
-Host = Dialect("host", [TileKernel], [])
+
+# The steps of text generation. A cache is (users, heads, positions, head size), and each user has a position in it.
+#: The cache, with each user's values written from its position on.
+WriteCache = define("host.write_cache", "cache values positions", shapes.write_cache)
+#: A mask of (users, 1, tokens, positions): a token sees the cache up to where it is written itself.
+Visible = define("host.visible", "positions", shapes.visible, 1, shape=INT32_ARRAY)
+#: Positions, so many further on.
+Advance = define("host.advance", "positions", shapes.broadcast_together, 1, by=INT64)
+#: A column with the index of each row's largest logit. On a card, a tie or a NaN may give another index than torch's.
+Greedy = define("host.greedy", "logits", shapes.greedy)
+GENERATION = (WriteCache, Visible, Advance, Greedy)
+
+Host = Dialect("host", [TileKernel, *GENERATION], [])
 
 #: On a TTIR op: its author wants it on the host.
 SHOULD_HOIST = "ttir.should_hoist"

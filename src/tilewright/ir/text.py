@@ -15,6 +15,7 @@ from tilewright.ir import host
 from tilewright.ir.locations import at
 from tilewright.ir.ttcore import TTCore
 from tilewright.ir.ttir import TTIR
+from tilewright.ir.ttnn import HeldAttr
 
 
 class _Printer(Printer):
@@ -63,6 +64,7 @@ def parse_ttir(text: str, name: str = "<text>") -> ModuleOp:
     context = Context()
     for dialect in (Builtin, func.Func, scf.Scf, tensor.Tensor, arith.Arith, TTIR, TTCore, host.Host):
         context.load_dialect(dialect)
+    context.load_attr_or_type(HeldAttr)
     try:
         module = TextParser(context, text, name).parse_module()
     except (ParseError, VerifyException) as error:

@@ -12,11 +12,11 @@ from tilewright.graph.const_eval import preparation_of
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import IN_PLACE, MAIN, entries, functions, make_function, returned, tags_of
+from tilewright.ir.functions import IN_PLACE, MAIN, RESIDENT, entries, functions, make_function, returned, tags_of
 from tilewright.ir.host import CheckedIndices
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttnn import FORMATS, held_of
-from tilewright.ir.types import spec_of
+from tilewright.ir.types import spec_of, tensor_type
 from tilewright.tenstorrent.meanings import MEANINGS, Step
 from tilewright.tenstorrent.rounding import rounded
 
@@ -24,9 +24,8 @@ from tilewright.tenstorrent.rounding import rounded
 Probe = Callable[[Operation, Tensor], Tensor]
 
 
-def _held(x: Tensor, op: Operation, rounds: bool) -> Tensor:
-    """The value as the op's result holds it."""
-    result = op.results[0]
+def _held(x: Tensor, result: SSAValue, rounds: bool) -> Tensor:
+    """The value as a tensor of the program holds it."""
     if (held := held_of(result)) is None:
         return x.to(spec_of(result).dtype)
     if not rounds:
@@ -60,25 +59,30 @@ class _Run:
                 step = Step(shape, F32 if within.is_float and not self._rounds else within, self._rounds)
                 with building(self._end, op.location):
                     operands = (value and Tensor(values[value]) for value in op.arguments)
-                    result = _held(MEANINGS[type(op)](step, *operands, **op.settings), op, self._rounds)
+                    result = _held(MEANINGS[type(op)](step, *operands, **op.settings), op.results[0], self._rounds)
                     values[op.results[0]] = (probe(op, result) if probe else result).value
         return [values[value] for value in returned(function)]
 
     def __call__(self, arguments: Sequence[SSAValue], probe: Probe | None = None) -> list[SSAValue]:
         given, done = list(arguments), dict[Hashable, list[SSAValue]]()
+        for position, argument in enumerate(self._main.args[: len(given)]):
+            given[position] = _held(Tensor(given[position]), argument, self._rounds).value
         for callee, sources, result in filter(None, map(preparation_of, tags_of(self._main))):
             if (callee, sources) not in done:
                 done[callee, sources] = self._on_card(self._functions[callee], [given[n] for n in sources], None)
             given.append(done[callee, sources][result])
-        return self._on_card(self._main, given, probe)
+        pairs = zip(self._on_card(self._main, given, probe), returned(self._main), strict=True)
+        return [Tensor(value).to(spec_of(result).dtype).value for value, result in pairs]
 
 
 def _as_module(module: ModuleOp, build: Callable[..., Sequence[SSAValue]], *, writes: bool) -> ModuleOp:
     """``build`` is given a maker of runs, and the arguments that the program had before const-eval."""
     main = entries(module)[0]
     tags = [tag for tag in tags_of(main) if not preparation_of(tag)]
-    tags = [{key: value for key, value in tag.items() if writes or key != IN_PLACE} for tag in tags]
-    block = Block([end := func.ReturnOp()], arg_types=main.body.block.arg_types[: len(tags)])
+    dropped = {RESIDENT} if writes else {RESIDENT, IN_PLACE}
+    tags = [{key: value for key, value in tag.items() if key not in dropped} for tag in tags]
+    specs = [spec_of(argument) for argument in main.args[: len(tags)]]
+    block = Block([end := func.ReturnOp()], arg_types=[tensor_type(shape, dtype) for shape, dtype in specs])
     with building(end, UNKNOWN_LOC):
         results = build(partial(_Run, module, end), block.args)
     end.detach()
@@ -106,7 +110,7 @@ def probed(module: ModuleOp, ops: Sequence[Operation], *, simulate: bool) -> Mod
 
         def isolate(op: Operation, x: Tensor) -> Tensor:
             alone[op] = x
-            return _held(exact[op], op, rounds=True) if op in wanted else x
+            return _held(exact[op], op.results[0], rounds=True) if op in wanted else x
 
         run(rounds=False)(arguments, exact.setdefault)
         if simulate:

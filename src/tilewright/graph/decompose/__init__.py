@@ -4,7 +4,17 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from tilewright.graph.decompose import activations, attention, caches, images, indices, kernels, norms, reductions  # noqa: F401
+from tilewright.graph.decompose import (  # noqa: F401
+    activations,
+    attention,
+    caches,
+    generation,
+    images,
+    indices,
+    kernels,
+    norms,
+    reductions,
+)
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir.functions import entries

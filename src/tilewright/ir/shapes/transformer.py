@@ -116,3 +116,21 @@ def paged_update_cache(
     else:
         require_pages(cache, page_table, values[1])
     return cache
+
+
+def write_cache(cache: Shape, values: Shape, positions: Shape) -> Shape:
+    require_rank(4, cache=cache, values=values)
+    require_shape((*cache[:2], values[2], cache[3]), values=values)
+    require_shape(cache[:1], positions=positions)
+    return cache
+
+
+def visible(positions: Shape, *, shape: Shape) -> Shape:
+    require_rank(4, result=shape)
+    require_shape(shape[:1], positions=positions)
+    return tuple(shape)
+
+
+def greedy(logits: Shape) -> Shape:
+    require_rank(2, logits=logits)
+    return logits[0], 1

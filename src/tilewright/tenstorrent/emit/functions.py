@@ -123,9 +123,8 @@ class Writer:
             )
         given_back, seen = [], set[SSAValue]()
         for value in returned(main):  # a result shares memory with nothing else
-            given_back.append(
-                terms[value] + ".clone()" * (value in seen or not isinstance(value.owner, ttnn.FromDevice))
-            )
+            is_shared = value in seen or not isinstance(value.owner, ttnn.FromDevice)
+            given_back.append(terms[value] + ".clone()" * (is_shared and not ttnn.held_of(value)))
             seen.add(value)
         return [
             *definitions,

@@ -15,11 +15,13 @@ from tilewright.emit.torch_module import Names, with_support
 from tilewright.emit.torch_ops import type_name
 from tilewright.graph.const_eval import preparation_of
 from tilewright.ir.definition import decode
-from tilewright.ir.functions import NAME, entries, functions, is_entry, tags_of
+from tilewright.ir.functions import NAME, entries, functions, is_entry, resident, tags_of
 from tilewright.ir.locations import module_path
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature
 from tilewright.tenstorrent.buffers import L1_SMALL_BYTES
+from tilewright.tenstorrent.emit.calls import layout
+from tilewright.tenstorrent.emit.configs import dtype
 from tilewright.tenstorrent.emit.functions import Writer, as_tuple
 from tilewright.tenstorrent.memory.lifetimes import footprint
 from tilewright.tenstorrent.phases import trace_region_bytes
@@ -115,6 +117,10 @@ def model_source(
         _preparation(callee, [quoted[n] for n in used], [*made.values()])
         for (callee, used), made in preparations.items()
     ]
+    kept = [
+        f"{quoted[argument.index]}: ({dtype(held.format)}, {layout(held.layout)})"  # type: ignore[attr-defined]
+        for argument, held in resident(main).items()
+    ]
     needs = {"columns of cores": chip.columns, "rows of cores": chip.rows, "bytes of L1 a core": chip.l1_bytes}
     needs["bytes of DRAM"] = sum(footprint(main))
     settings = [
@@ -125,6 +131,8 @@ def model_source(
         "# The inputs that are weights, and the arguments that a call writes.",
         *listing("PASSED_WEIGHTS = (", [quoted[n] for n in signature.fixed], ")"),
         *listing("WRITTEN = (", [quoted[n] for n in signature.writes], ")"),
+        *["# The inputs that stay on the card: `run` takes and gives them as ttnn's tensors."] * bool(kept),
+        *(listing("RESIDENT = {", kept, "}") if kept else ()),
         f"SEED = {quoted[-1] if signature.seeded else None}",
         f"RESULT_COUNT = {structure.count(signature.results)}",
         "",
@@ -136,7 +144,7 @@ def model_source(
         *listing("PREPARATIONS = (", steps, ")"),
     ]
     code = ["\n".join(line for line, _ in body) for body in bodies]
-    *runtime, model = _runtime_for("\n".join([*code, *on_host, _TRACES * traced]))
+    *runtime, model = _runtime_for("\n".join([*code, *on_host, _TRACES * traced, "upload() download()" * bool(kept)]))
     if traced:
         model = f"{model.replace('class Model:', 'class UntracedModel:')}\n\n\n{_TRACES}"
     imports, support = with_support("\n".join(on_host))

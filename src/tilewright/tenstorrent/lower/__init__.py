@@ -11,8 +11,18 @@ from xdsl.passes import ModulePass
 from tilewright.graph.const_eval import weight_only
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import entries, make_function, replace_function, returned, tags_of, weights
+from tilewright.ir.functions import (
+    entries,
+    make_function,
+    replace_function,
+    resident,
+    returned,
+    tags_of,
+    updates,
+    weights,
+)
 from tilewright.ir.tensor import Tensor
+from tilewright.ir.ttnn import card_type
 from tilewright.options import Options
 from tilewright.tenstorrent.builder import Builder, held, on_card
 
@@ -37,10 +47,13 @@ class ToTTNN(ModulePass):
             replace_function(function, self._function(function))
 
     def _function(self, function: func.FuncOp) -> func.FuncOp:
-        block = Block(arg_types=function.body.block.arg_types)
+        block, kept = Block(), resident(function)
+        for x in map(Tensor, function.args):
+            type = card_type(on_card(x.shape), x.dtype, kept[x.value]) if x.value in kept else x.value.type
+            block.insert_arg(type, len(block.args))
         fixed = {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
         b = Builder(block, fixed, self.options)
-        b.copies = {old: {None: new} for old, new in zip(function.args, block.args, strict=True)}
+        b.copies = {old: {kept.get(old): new} for old, new in zip(function.args, block.args, strict=True)}
         for op in function.body.block.ops:
             b.stand_for(op)
             if isinstance(op, ttir.Full):
@@ -51,7 +64,11 @@ class ToTTNN(ModulePass):
             elif isinstance(op, func.CallOp):
                 block.add_op(call := op.clone({value: b.host(Tensor(value)) for value in op.operands}))
                 b.copies |= {old: {None: new} for old, new in zip(op.results, call.results, strict=True)}
-        results = [b.host(Tensor(value)) for value in returned(function)]
+        stays = {result: kept.get(function.args[position]) for result, position in updates(function).items()}
+        results = [
+            b.card(x, how.format, how.layout) if (how := stays.get(number)) else b.host(x)
+            for number, x in enumerate(map(Tensor, returned(function)))
+        ]
         lowered = make_function(function.sym_name.data, block, results, public=True, tags=tags_of(function))
         for op in reversed(list(block.ops)[:-1]):
             if not any(result.first_use for result in op.results):

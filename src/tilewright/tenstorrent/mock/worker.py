@@ -100,8 +100,10 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
     if not devices:
         devices.append(model.open_device())
     arguments = {name: _zeros(*spec) for name, spec in job["arguments"].items()}
+    kept = getattr(model, "RESIDENT", {})
+    on_card = {name: _allocated(arguments.pop(name), devices[0], *how) for name, how in kept.items()}
     devices[0].clear_program_cache()  # a cached program keeps its tables, and the scratch that it first had room for
-    run = partial(model.Model(devices[0], arguments).run, arguments)
+    run = partial(model.Model(devices[0], arguments).run, arguments | on_card)
     if job["measure"]:
         return {"captures": _measure(run)}
     run()
