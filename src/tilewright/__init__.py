@@ -4,15 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.api import compile, load
+    from tilewright.api import compile, compile_generator, generate, load
     from tilewright.errors import Error
+    from tilewright.generation.generator import Generator
     from tilewright.program import Program
     from tilewright.tenstorrent.memory.interface import Plan
 
-__all__ = ["Error", "Plan", "Program", "compile", "load"]
+__all__ = ["Error", "Generator", "Plan", "Program", "compile", "compile_generator", "generate", "load"]
 
-_HOMES = {"Error": "errors", "Program": "program", "compile": "api", "load": "api"}
-_HOMES["Plan"] = "tenstorrent.memory.interface"
+_HOMES = {"Error": "errors", "Generator": "generation.generator", "Plan": "tenstorrent.memory.interface"}
+_HOMES |= {"Program": "program"} | dict.fromkeys(("compile", "compile_generator", "generate", "load"), "api")
 
 
 def __getattr__(name: str) -> object:

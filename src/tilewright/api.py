@@ -2,26 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cpu.machine import machine_for
-from tilewright.cpu.tuning_file import cpu_key, winners
-from tilewright.cpu_program import Build, CpuExecutable
-from tilewright.dtypes import I64, Spec
+from tilewright.assembly import assembled, source_of
 from tilewright.errors import FileError, InvalidIRError, OptionError, UnmatchedScheduleError
-from tilewright.options import DEFAULT_ITERATIONS, FOR_THE_CPU, Options, is_part
+from tilewright.options import DEFAULT_ITERATIONS, FOR_THE_CPU, OPTION_NAMES, Options, options_from
 from tilewright.program import Example, Program
-from tilewright.runtime import saved, structure
+from tilewright.runtime import saved
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.files import as_path
-from tilewright.runtime.limits import threads_for
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
     from tilewright.frontends.imported import Imported
+    from tilewright.generation.generator import Generator
     from tilewright.tenstorrent.memory.interface import Plan, PolicyGraph
 
 
@@ -50,6 +48,7 @@ def compile(
     cpu: str | None = None,
     schedule: str | os.PathLike[str] | None = None,
     tune: float | str | bool | None = None,
+    dynamic_shapes: Any = None,
 ) -> Program:
     """Compiles a model for the shapes and types of its example arguments.
 
@@ -61,8 +60,10 @@ def compile(
         threads: The threads that one call uses; by default, and at most, the cores that the process may use.
         entry: The function to take from MLIR; by default ``main``, else ``forward``, else the only public one.
         max_iterations: How often a ``while`` loop of an MLIR function may run before the call fails.
+        dynamic_shapes: The sizes that may vary from call to call, as ``torch.export.export`` takes them.
 
     For the CPU:
+        weight_dtype: ``"f32"`` (the default), ``"bf16"`` or ``"int8"``, or a dict from globs on module paths to those.
         cpu: ``"native"`` (the default), ``"x86-64"``, ``"avx2"``, ``"avx512"``, ``"neon"``, ``"sve"`` or ``"sve512"``.
         schedule: Edited schedules from ``program.ir("schedule")``, as a path or as text.
         tune: How long to search for faster schedules: seconds, or text such as ``"5m"``. True is a minute. What
@@ -103,6 +104,8 @@ def compile(
         schedule,
         tune,
     )
+    if dynamic_shapes is not None and (isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")):
+        raise OptionError("dynamic_shapes is for a model that is yet to be traced; MLIR and an export have their own")
     if isinstance(model, str | os.PathLike):
         from tilewright.frontends.mlir.program import import_mlir
 
@@ -114,11 +117,14 @@ def compile(
         raise OptionError("give the example as a tuple of positional arguments, then a dict of keyword arguments")
     example = tuple(args), dict(kwargs or {})
     return from_imported(
-        _import_torch(model, *example), options, from_torch=True, example=example if any(example) else None
+        _import_torch(model, *example, dynamic_shapes),
+        options,
+        from_torch=True,
+        example=example if any(example) else None,
     )
 
 
-def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Imported":
+def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> "Imported":
     try:
         import torch
     except ImportError:
@@ -131,111 +137,104 @@ def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if not (isinstance(model, torch.export.ExportedProgram) or callable(model)):
         raise OptionError(f"cannot compile a {type(model).__name__}: give a module, a function, an export or MLIR")
     with TRACING:
-        return convert(adopt(model) if isinstance(model, torch.export.ExportedProgram) else export(model, args, kwargs))
+        is_export = isinstance(model, torch.export.ExportedProgram)
+        return convert(adopt(model) if is_export else export(model, args, kwargs, dynamic_shapes))
+
+
+@contextmanager
+def _needing(extra: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise OptionError(f"{what} needs {error.name}: install the extra [{extra}]") from None
+
+
+def compile_generator(model: Any, max_length: int | None = None, *, target: Any = "cpu", **options: Any) -> "Generator":
+    """Compiles a Hugging Face causal language model for generating text.
+
+    Args:
+        model: A model that has ``generate``.
+        max_length: The most tokens in a prompt and its continuation together; by default, the model's context.
+        target: As for `compile`, whose other keywords it takes too.
+    """
+    with _needing("hf", "a generator"):
+        from tilewright.generation.compiling import compiled
+
+    return compiled(model, max_length, options_from(options | {"target": target}))
+
+
+def generate(model: Any, input_ids: Any = None, **keywords: Any) -> Any:
+    """Takes and gives what ``model.generate`` does, and also takes the keywords of `compile`.
+
+    The first call compiles a `Generator`, which is kept for as long as the model lives.
+    """
+    with _needing("hf", "a generator"):
+        from tilewright.generation.compiling import kept
+
+    options = {name: keywords.pop(name) for name in OPTION_NAMES if name in keywords}
+    return kept(model, options_from(options))(input_ids, **keywords)
 
 
 def from_imported(
     imported: "Imported", options: Options, *, from_torch: bool, example: Example | None = None
 ) -> Program:
-    from tilewright.ir.text import to_text
+    source = source_of(imported)
+    if imported.signature.shapes:
+        from tilewright.dynamic_program import DynamicProgram, Variants
 
-    source = saved.Saved(to_text(imported.module, generic=True), imported.signature, {}, imported.weights)
-    return _program(source, options, lambda: imported.module, from_torch=from_torch, example=example)
-
-
-def _require_agreement(source: saved.Saved, arguments: list[Spec], results: list[Spec]) -> None:
-    """Native code trusts the sizes of its buffers, so they must be the ones that it was compiled for."""
-    signature = source.signature
-    specs = [*(each._spec for each in signature.inputs), *(weight.spec for weight in source.weights)]
-    written = [specs[position] if position in range(len(specs)) else None for position in signature.writes]
-    returned = structure.count(signature.results) + 2 * len(signature.checks)
-    takes_all = sum(map(structure.count, signature.parameters.values())) == len(signature.inputs)
-    fits = takes_all and len(results) >= returned and results[returned:] == written
-    if not fits or arguments != specs + [Spec((), I64)] * signature.seeded:
-        raise InvalidIRError("its signature and weights do not fit its TTIR")
+        return DynamicProgram(Variants(source, options, imported.module, imported.again, from_torch), example)
+    return assembled(source, options, lambda: imported.module, from_torch=from_torch, example=example)
 
 
-def _for_card(source: saved.Saved, options: Options, module: "ModuleOp", *, from_torch: bool) -> Program:
-    from tilewright.card_program import CardExecutable, Lowered
-    from tilewright.ir.functions import entries, returned
-    from tilewright.ir.types import spec_of
-
-    main = entries(module)[0]
-    _require_agreement(source, list(map(spec_of, main.args)), list(map(spec_of, returned(main))))
-    return Program(source, options, CardExecutable(Lowered(source, module, options)), from_torch=from_torch)
-
-
-def _build(source: saved.Saved, options: Options, threads: int) -> Build:
-    machine, given = machine_for(options.cpu), None
-    if options.schedule is not None:
-        from tilewright.frontends.mlir.schedules import schedule_text
-
-        given = schedule_text(options.schedule)
-    tuned = {} if options.tune is False else winners(cpu_key(machine, threads))
-    return Build(source.ttir, machine, given, tuned)
-
-
-def _program(
-    source: saved.Saved,
-    options: Options,
-    module: Callable[[], "ModuleOp"],
-    *,
-    from_torch: bool,
-    example: Example | None = None,
-) -> Program:
-    if options.chip is not None:
-        return _for_card(source, options, module(), from_torch=from_torch)
-    build = _build(source, options, threads := threads_for(options.threads))
-    image = build.image(module)
-    if not is_part():
-        build.require_kernels(image)
-    _require_agreement(source, image.arguments, image.results)
-    program = Program(source, options, executable := CpuExecutable(build, image, threads), from_torch=from_torch)
-    if not source.signature.fixed:
-        executable.prepare(program._weights)
-    if options.tune:
-        program._tune(options.tune, example)
-    return program
-
-
-def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]], Options]) -> Program:
-    source = saved.load(as_path(path))
-
+def _program(source: saved.Saved, options: Options) -> Any:
     def module() -> "ModuleOp":
         from tilewright.ir.text import parse_ttir
 
         return parse_ttir(source.ttir)
 
-    if not set(source.options) <= {field.name for field in fields(Options)}:
+    if not source.signature.shapes:
+        return assembled(source, options, module, from_torch=False)
+    from tilewright.dynamic_program import DynamicProgram, Variants
+
+    if source.generator is None:
+        return DynamicProgram(Variants(source, options, module(), None, False))
+    with _needing("hf", "a generator"):
+        from tilewright.generation.generator import Generator
+
+    return Generator(source, options, module())
+
+
+def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]], Options]) -> Any:
+    source = saved.load(as_path(path))
+
+    if not set(source.options) <= set(OPTION_NAMES):
         raise FileError(f"{path} is damaged: it has options that this release does not know")
     stored = {name: value for name, value in source.options.items() if name not in FOR_THE_CPU}
     chosen = options(stored)
     try:
         if "schedule" in source.options and chosen.schedule is None and chosen.chip is None:
             try:  # with a line's end, it cannot be taken for a path
-                return _program(
-                    source, replace(chosen, schedule=f"{source.options['schedule']}\n"), module, from_torch=False
-                )
+                return _program(source, replace(chosen, schedule=f"{source.options['schedule']}\n"))
             except UnmatchedScheduleError:
                 warnings.warn(f"the schedules in {path} are for other kernels, so the defaults are used", stacklevel=3)
-        return _program(source, chosen, module, from_torch=False)
+        return _program(source, chosen)
     except InvalidIRError as error:
         if chosen.schedule is not None:
             raise
         raise FileError(f"{path} is damaged: {error}") from error
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str | None = None) -> Program:
-    """Reads a program that `Program.save` wrote, and compiles it unless the code cache has it."""
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str | None = None) -> Any:
+    """Reads the `Program` or the `Generator` that ``save`` wrote, and compiles it unless the code cache has it."""
     return load_with(path, {"threads": threads, "device": device})
 
 
-def load_with(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> Program:
+def load_with(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> Any:
     """With some options changed: those that are not None."""
     given = {name: value for name, value in changes.items() if value is not None}
     return _from_file(path, lambda stored: Options(**stored | given))
 
 
-def load_for(path: str | os.PathLike[str], options: Options) -> Program:
+def load_for(path: str | os.PathLike[str], options: Options) -> Any:
     """With other options than those that it was saved with."""
     return _from_file(path, lambda _: options)

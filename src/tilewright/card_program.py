@@ -100,7 +100,7 @@ class Lowered:
 
     def emit(self, folder: Path, weights: Mapping[int, Weight]) -> None:
         arrays = {self.source.arguments[position]: read(weight) for position, weight in weights.items()}
-        write_folder(folder, self.source.text, arrays)
+        write_folder(folder, {"model.py": self.source.text}, arrays)
 
     def report(self, profile: Sequence[Timing] | None) -> Report:
         return Report(facts_of(self.unplanned, self.module, self.options, profile))

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from tilewright.cpu import cache
 from tilewright.cpu.machine import Machine, lacking
 from tilewright.errors import ExecutionError, UnmatchedScheduleError, UnsupportedError
+from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.image import NOT_FINITE, Image
+from tilewright.runtime.memory import Workspace
 from tilewright.runtime.team import Log
 
 if TYPE_CHECKING:
@@ -30,11 +32,17 @@ class Build:
     given: tuple[str, str] | None = None
     #: The text of each schedule that tuning has found, by its kernel's fingerprint.
     tuned: Mapping[str, str] = field(default_factory=dict)
+    weight_dtype: ByPath = None
 
     def module(self) -> "ModuleOp":
         from tilewright.ir.text import parse_ttir
 
-        return parse_ttir(self.ttir)
+        return self._narrowed(parse_ttir(self.ttir))
+
+    def _narrowed(self, module: "ModuleOp") -> "ModuleOp":
+        from tilewright.graph.narrow import narrow_weights
+
+        return module if self.weight_dtype is None else narrow_weights(module, self.weight_dtype)
 
     @cached_property
     def users(self) -> "Chosen":
@@ -59,9 +67,8 @@ class Build:
         """``module`` gives the TTIR more quickly than parsing does."""
 
         def key(tuned: Mapping[str, str]) -> str:
-            return cache.key(
-                f"{winograd, self.given and self.given[0], sorted(tuned.items())}\n{self.ttir}", self.machine
-            )
+            choices = winograd, self.weight_dtype, self.given and self.given[0], sorted(tuned.items())
+            return cache.key(f"{choices}\n{self.ttir}", self.machine)
 
         def used(image: Image) -> Mapping[str, str]:
             """Tuning one model must not cost all the others their place in the cache."""
@@ -72,7 +79,8 @@ class Build:
         if image is None:
             from tilewright.pipeline import compile_module
 
-            image = compile_module((module or self.module)(), self.machine, self.chosen, winograd=winograd)
+            graph = self._narrowed(module()) if module else self.module()
+            image = compile_module(graph, self.machine, self.chosen, winograd=winograd)
             cache.store(key(used(image)), image)
         return image
 
@@ -96,10 +104,10 @@ class Build:
 
 
 class CpuExecutable:
-    def __init__(self, build: Build, image: Image, threads: int) -> None:
+    def __init__(self, build: Build, image: Image, threads: int, workspace: Workspace | None = None) -> None:
         self.build, self.image, self.threads = build, image, threads
         self._missing = lacking(build.machine)
-        self._code = None if self._missing else Executable(image, threads)
+        self._code = None if self._missing else Executable(image, threads, workspace)
 
     def unbound(self) -> "CpuExecutable":
         """The same code, for other weights."""

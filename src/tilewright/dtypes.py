@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
+#: While a dynamic model is imported, it may be an `ir.parameters.sizes.Symbolic`, which stands in for an integer.
 Size: TypeAlias = int
 Shape: TypeAlias = tuple[Size, ...]
 Number: TypeAlias = bool | int | float
@@ -101,7 +102,7 @@ class Spec(NamedTuple):
         return self.size * self.dtype.bytes
 
     def __str__(self) -> str:
-        return f"{self.dtype.numpy.name}{list(self.shape)}"
+        return f"{self.dtype.numpy.name}[{', '.join(map(str, self.shape))}]"
 
 
 def strides_of(shape: Shape) -> Shape:

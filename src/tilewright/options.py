@@ -34,6 +34,7 @@ POLICIES = ("auto", "dram", "greedy", "breadth-first", "optimal")
 PLANNING = ("policy", "l1_cap", "layouts", "solver_seconds", "trace")
 CPUS = ("native", "x86-64", "avx2", "avx512", "neon", "sve", "sve512")
 FOR_THE_CPU = ("cpu", "schedule", "tune")
+CPU_WEIGHT_DTYPES = ("f32", "bf16", "int8")
 DEFAULT_BUDGET = 60.0
 _TIME_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _COUNT = r"[1-9]\d{0,5}"
@@ -136,19 +137,22 @@ class Options:
             plain["target"] = chip.name if BOARDS.get(chip.name) == chip else chip.to_json()
             if given := [name for name in self.to_json() if name in FOR_THE_CPU]:
                 raise OptionError(f"{given[0]} is for the CPU, and the target is a card")
-        elif given := [name for name in self.to_json() if name not in ("target", "threads", *FOR_THE_CPU)]:
+        elif given := [
+            name for name in self.to_json() if name not in ("target", "threads", "weight_dtype", *FOR_THE_CPU)
+        ]:
             raise OptionError(f"{given[0]} is for a card, and the target is the CPU")
         if (threads := self.threads) is not None:
             if isinstance(threads, bool) or not isinstance(threads, Integral) or not 0 < threads <= MOST_THREADS:
                 raise OptionError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
             plain["threads"] = int(threads)
+        choices = PRECISIONS | _CHOICES | ({} if chip else {"weight_dtype": CPU_WEIGHT_DTYPES})
         for name, value in self.to_json().items():
             if name in PRECISIONS and isinstance(value, Mapping):
-                plain[name] = {glob: _choice(name, value[glob], PRECISIONS[name]) for glob in _names(name, value)}
+                plain[name] = {glob: _choice(name, value[glob], choices[name]) for glob in _names(name, value)}
             elif name == "const_eval" and isinstance(value, bool):
                 plain[name] = "host" if value else "off"
-            elif name in PRECISIONS | _CHOICES and not (name == "policy" and callable(value)):
-                plain[name] = _choice(name, value, (PRECISIONS | _CHOICES)[name])
+            elif name in choices and not (name == "policy" and callable(value)):
+                plain[name] = _choice(name, value, choices[name])
             elif name == "hoist":
                 plain[name] = _names(name, value)
             elif name == "layouts":
@@ -174,3 +178,12 @@ class Options:
     def to_json(self) -> dict[str, Any]:
         """The options that were given."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))
+
+
+def options_from(keywords: Mapping[str, Any]) -> Options:
+    if unknown := sorted(set(keywords) - set(OPTION_NAMES)):
+        raise OptionError(f"there is no option {', '.join(unknown)}; the options are: {', '.join(OPTION_NAMES)}")
+    return Options(**keywords)

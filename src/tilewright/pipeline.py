@@ -29,6 +29,8 @@ from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import entries, returned
 from tilewright.ir.locations import at
+from tilewright.ir.parameters.assumptions import assuming
+from tilewright.ir.parameters.dialect import assumptions_of, declared, without_declarations
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import as_tt_mlir_spells_it
 from tilewright.ir.text import to_text
@@ -73,7 +75,7 @@ def cpu_pipeline(machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool
         Stage("optimized", [Simplify(), FoldConstants(_evaluate), Recognise()], _TTIR),
         Stage("linalg", [Decompose(), ToLinalg(winograd)], _LINALG),
         Stage("fused", [Fuse(machine.panel_width, chosen), once], _LINALG),
-        Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule {_LINALG}"),
+        Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule param {_LINALG}"),
         Stage("vector", [ApplySchedule(expand), Bufferize()], f"vector {_LOOPS}"),
     ]
 
@@ -149,6 +151,13 @@ def compile_module(module: ModuleOp, machine: Machine, chosen: Chosen = _DEFAULT
         return _compile(module, machine, cpu_pipeline(machine, chosen, winograd=winograd))
 
 
+def optimized_once(parametric: ModuleOp) -> ModuleOp:
+    """A copy after the graph's passes that need no sizes. What they take for granted joins its assumptions."""
+    with exclusively(), assuming(assumptions_of(module := parametric.clone())) as assumptions:
+        _lower(without_declarations(module), [Stage("optimized", [Simplify(), Recognise()], _TTIR)])
+    return declared(module, assumptions)
+
+
 def scheduled(module: ModuleOp, machine: Machine, chosen: Chosen) -> ModuleOp:
     """Turns a TTIR module into kernels and their schedules."""
     with exclusively():
@@ -192,7 +201,8 @@ def run_pass(name: str, module: ModuleOp) -> None:
 
 def printed(module: ModuleOp, *, generic: bool = False) -> str:
     """The module, which is used up, as other tools read it."""
-    return to_text(as_tt_mlir_spells_it(module), generic=generic)
+    with assuming(assumptions_of(module)):
+        return to_text(as_tt_mlir_spells_it(module), generic=generic)
 
 
 def stage_text(module: ModuleOp, stage: str, machine: Machine, chosen: Chosen = _DEFAULTS) -> str:

@@ -116,7 +116,9 @@ class Program:
             check(weight.name, tensors.setdefault(position, weight.tensor()), weight.spec)
         views = {position: as_numpy(tensor) for position, tensor in tensors.items()}
         self._check_writes(views)
-        passed = {n: passed_weight(self.inputs[n].name, self.inputs[n]._spec, tensors[n]) for n in signature.fixed}
+        passed = {
+            n: passed_weight(signature.inputs[n].name, signature.inputs[n]._spec, tensors[n]) for n in signature.fixed
+        }
         weights = self._weights = self._weights | passed
         views = {position: view for position, view in views.items() if position not in passed}
         memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
@@ -135,7 +137,7 @@ class Program:
 
     def _check_writes(self, views: dict[int, Array]) -> None:
         def name(position: int) -> str:
-            return (self._state.get(position) or self.inputs[position]).name
+            return (self._state.get(position) or self._signature.inputs[position]).name
 
         for written in self._signature.writes:
             view = views[written]
@@ -164,7 +166,7 @@ class Program:
         held = {
             position: read(self._weights[position])
             for position in constants(entries(module)[0])
-            if position >= len(self.inputs)
+            if position >= len(self._signature.inputs)
         }
         return torch_module(module, structure.count(signature.results), signature.writes, held)
 
@@ -192,7 +194,7 @@ class Program:
         gives them another name.
         """
         if kind == "python":
-            self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self.inputs))))
+            self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self._signature.inputs))))
         elif kind == "object" and self._options.chip is None:
             from tilewright.standalone import emit_object
 
@@ -212,19 +214,26 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its weights as they are now, to a file that `tilewright.load` reads."""
-        options = {name: value for name, value in self._options.to_json().items() if name not in FOR_THE_CPU}
-        if self._options.schedule is not None:
-            options["schedule"] = self._cpu.build.users_text
-        if callable(options.get("policy")):
-            del options["policy"]
-            warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=2)
+        self._save(path, self._source)
+
+    def _save(self, path: str | os.PathLike[str], source: saved.Saved) -> None:
         with self._turn:
-            saved.save(as_path(path), self._source._replace(options=options))
+            write(path, source, self._options, self._options.schedule and self._cpu.build.users_text)
 
     def refresh(self) -> None:
         """Takes up a write to a weight that torch does not record, such as one through ``.data`` or NumPy."""
         for weight in self._weights.values():
             weight.refresh()
+
+
+def write(path: str | os.PathLike[str], source: saved.Saved, given: Options, schedule: str | None = None) -> None:
+    options = {name: value for name, value in given.to_json().items() if name not in FOR_THE_CPU}
+    if schedule is not None:
+        options["schedule"] = schedule
+    if callable(options.get("policy")):
+        del options["policy"]
+        warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=4)
+    saved.save(as_path(path), source._replace(options=options))
 
 
 def _draw_seed() -> Array:

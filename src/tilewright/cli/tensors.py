@@ -28,7 +28,10 @@ def arguments(source: Source, program: Program, files: Sequence[Path] = ()) -> t
     """From the files if there are any, else the source's own example, else seeded."""
     if not files and (source.args or source.kwargs):
         return source.args, source.kwargs
-    signature, tensors = program._signature, iter(read_inputs(program.inputs, files) if files else seeded(program))
+    signature, tensors = (
+        program._signature,
+        iter(read_inputs(program._signature.inputs, files) if files else seeded(program)),
+    )
     values = [(name, structure.rebuild(each, tensors)) for name, each in signature.parameters.items()]
     return tuple(value for _, value in values[: signature.positional]), dict(values[signature.positional :])
 

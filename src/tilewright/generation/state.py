@@ -9,9 +9,11 @@ A step takes the state and overwrites it. The state is, for each user:
 - Each layer's keys and values. A user's start at position 0, so padding never enters them.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
+from xdsl.ir import Attribute
 
 from tilewright.frontends.imported import Imported
 from tilewright.ir.functions import (
@@ -25,10 +27,16 @@ from tilewright.ir.functions import (
     tags_of,
 )
 from tilewright.ir.tensor import Tensor, building, full
-from tilewright.ir.ttnn import ROW_MAJOR, Held, HeldAttr
+from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, Held, HeldAttr
 
 TOKENS, POSITION_IDS, POSITIONS, LOGITS, CACHES = range(5)
+#: The parameters of a step: its users, the tokens that each feeds, and the positions in a cache.
+SIZES = ("batch", "count", "capacity")
 _ON_CARD = {TOKENS: Held("u32", ROW_MAJOR), POSITION_IDS: Held("u32", ROW_MAJOR), POSITIONS: Held("i32", ROW_MAJOR)}
+
+
+def whole_tiles(length: int) -> int:
+    return -(-length // TILE_SIDE) * TILE_SIDE
 
 
 def names(count: int) -> list[str]:
@@ -36,7 +44,7 @@ def names(count: int) -> list[str]:
     return ["tokens", "position_ids", "positions", "logits", *caches]
 
 
-def _tag(module: ModuleOp, added: list[dict]) -> None:  # type: ignore[type-arg]
+def _tag(module: ModuleOp, added: Sequence[Mapping[str, Attribute]]) -> None:
     main = entries(module)[0]
     tags = [{**tag, **more} for tag, more in zip(tags_of(main), [*added, *[{}] * len(main.args)], strict=False)]
     replace_function(main, rebuilt(main, MAIN, tags))
@@ -45,7 +53,7 @@ def _tag(module: ModuleOp, added: list[dict]) -> None:  # type: ignore[type-arg]
 def in_place(step: Imported) -> Imported:
     """A step whose results are the new state, as one that overwrites it."""
     count = len(step.signature.inputs)
-    _tag(step.module, list(map(dict, in_place_tags(count, count))))
+    _tag(step.module, in_place_tags(count, count))
     return replace(step, signature=replace(step.signature, results=["value", None], writes=tuple(range(count))))
 
 

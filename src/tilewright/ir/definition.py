@@ -13,6 +13,8 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from tilewright.dtypes import BY_NUMPY_NAME, F32, I32, Shape
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic, size_of
 from tilewright.ir.types import dense_attribute, dense_values, scalar_attribute, spec_of, tensor_type
 
 _REQUIRED = object()
@@ -24,6 +26,10 @@ class Setting:
 
     encode: Callable[[Any], Attribute]
     default: object = _REQUIRED
+
+    def of(self, value: Any) -> Attribute:
+        """Sizes that are not yet known are held as an expression."""
+        return expression_of(value) if is_symbolic(value) else self.encode(value)
 
     @property
     def required(self) -> bool:
@@ -70,6 +76,8 @@ def decode(attribute: Attribute) -> Any:
         return tuple(attribute.get_values())
     if isinstance(attribute, builtin.DenseIntOrFPElementsAttr):
         return dense_values(attribute)
+    if isinstance(attribute, Expression):
+        return size_of(attribute)
     return attribute.data if isinstance(attribute, Data) else attribute
 
 
@@ -102,6 +110,12 @@ class TableOp(irdl.IRDLOperation):
             name: decode(self.properties[name]) if name in self.properties else setting.default
             for name, setting in self.SETTINGS.items()
         }
+
+    @property
+    def plain_settings(self) -> dict[str, Any]:
+        """The same, with each expression as it is written."""
+        given = {key: each if isinstance(each, Expression) else decode(each) for key, each in self.properties.items()}
+        return {name: given.get(name, setting.default) for name, setting in self.SETTINGS.items()}
 
     def verify_(self) -> None:
         rule = type(self).SHAPE_RULE

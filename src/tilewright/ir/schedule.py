@@ -5,19 +5,18 @@ A kernel's *stages* are its linalg ops, numbered in order. They share their lead
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from xdsl import irdl
 from xdsl.dialects.builtin import StringAttr, SymbolRefAttr
 from xdsl.ir import Block, Dialect, Operation, Region
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
-from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT, Setting, TableOp, decode, define
+from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT, Setting, TableOp, decode
+from tilewright.ir.keywords import define_with_keywords
+from tilewright.ir.parameters.dialect import EXPRESSION
 
-#: A number or a list of them, or the text of a formula that gives one.
-FORMULA = Setting(lambda value: {str: TEXT, int: INT64}.get(type(value), INT64_ARRAY).encode(value))
+#: A number or a list of them, or the text of an expression that gives one.
+FORMULA = Setting(lambda value: {str: EXPRESSION, int: INT64}.get(type(value), INT64_ARRAY).encode(value))
 
 
 @irdl.irdl_op_definition
@@ -46,49 +45,14 @@ class Sequence(irdl.IRDLOperation):
 Chosen = Mapping[str, Sequence]
 
 
-def _print(op: TableOp, printer: Printer) -> None:
-    def setting(key: str) -> None:
-        value = decode(op.properties[key])
-        printer.print_string(f" {key} = ")
-        if isinstance(value, str):
-            printer.print_string_literal(value)
-        else:
-            printer.print_string(str(list(value) if isinstance(value, tuple) else value))
-
-    printer.print_list([key for key in op.SETTINGS if key in op.properties], setting, ",")
-
-
-def _parse(op: type[TableOp], parser: Parser) -> TableOp:
-    def number() -> int:
-        return (
-            value
-            if abs(value := parser.parse_integer(allow_boolean=False)) < 1 << 62
-            else parser.raise_error(f"{op.name} has a number that is too large")
-        )
-
-    def setting() -> tuple[str, Any]:
-        if (key := parser.parse_identifier()) not in op.SETTINGS:
-            parser.raise_error(f"{op.name} has no setting {key}; it takes: {', '.join(op.SETTINGS)}")
-        parser.parse_punctuation("=")
-        text, listed = parser.parse_optional_str_literal(), parser.parse_optional_comma_separated_list
-        value = listed(Parser.Delimiter.SQUARE, number) if text is None else text
-        return key, FORMULA.encode(number() if value is None else value)
-
-    return op.create(
-        properties=dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, setting) if op.SETTINGS else ())
-    )
-
-
 def _op(name: str, /, **settings: Setting) -> type[TableOp]:
-    op = define(f"schedule.{name}", "", None, 0, **settings)
-    op.print, op.parse = _print, classmethod(_parse)  # type: ignore[method-assign,assignment]
-    return op
+    return define_with_keywords(f"schedule.{name}", **settings)
 
 
 # A number that the ops after it may use in their formulas. Tuning tries its other `choices`.
 Knob = _op("knob", name=TEXT, value=INT64, choices=INT64_ARRAY(()))
 # A schedule whose knobs make the formula false is refused, and tuning never compiles one.
-Constraint = _op("constraint", holds=TEXT, because=TEXT(""))
+Constraint = _op("constraint", holds=EXPRESSION, because=TEXT(""))
 # A contraction's right operand is laid out in panels of so many columns.
 Pack = _op("pack", stage=INT64, width=FORMULA)
 # A loop over tiles of `size`, inside the loops made so far. Each tile of a reduction is summed apart, which keeps long
@@ -113,9 +77,3 @@ Schedule = Dialect(
     "schedule",
     [Sequence, Knob, Constraint, Pack, Tile, Parallelize, Interchange, Vectorize, Unroll, Prefetch, FlushDenormals],
 )
-
-
-def transform(op: type[TableOp], **settings: Any) -> TableOp:
-    return op.create(
-        properties={key: op.SETTINGS[key].encode(value) for key, value in settings.items() if value is not None}
-    )

@@ -17,10 +17,11 @@ from tilewright.dtypes import BOOL, BY_NUMPY_NAME, F32, I32, I64, DType, Number,
 from tilewright.errors import UnsupportedError
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import INT32_ARRAY, TableOp
+from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
+from tilewright.ir.parameters.sizes import is_symbolic, larger
 from tilewright.ir.types import spec_of, tensor_type
 
 Operand: TypeAlias = "Tensor | Number"
-LARGEST_DIMENSION = 2**31 - 1  # TTIR's attributes hold sizes in 32 bits
 
 _cursor: ContextVar[tuple[Operation, LocationAttr]] = ContextVar("cursor")
 
@@ -137,14 +138,14 @@ class Tensor:
 
     def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As Python slices, with a positive step."""
-        taken = range(self.shape[dim])[start:stop:step]
-        if len(taken) == self.shape[dim]:
+        first, count = shapes.slice_span(self.shape[dim], start, stop, step)
+        if count == self.shape[dim]:
             return self
-        if not taken:
+        if not count:
             return full(shapes.with_size(self.shape, dim, 0), 0, self.dtype)
-        begins = shapes.with_size((0,) * self.rank, dim, taken[0])
-        ends = shapes.with_size(self.shape, dim, taken[-1] + 1)
-        steps = shapes.with_size((1,) * self.rank, dim, step if len(taken) > 1 else 1)
+        begins = shapes.with_size((0,) * self.rank, dim, first)
+        ends = shapes.with_size(self.shape, dim, first + (count - 1) * step + 1)
+        steps = shapes.with_size((1,) * self.rank, dim, 1 if count == 1 else step)
         return apply(ttir.SliceStatic, self, begins=begins, ends=ends, step=steps)
 
     def flip(self, *dims: int) -> Tensor:
@@ -154,15 +155,15 @@ class Tensor:
         """Pads before and after the given dimensions. A negative width crops."""
         x, padding = self, [0] * (2 * self.rank)
         for dim, (low, high) in widths.items():
-            padding[2 * (dim % self.rank)], padding[2 * (dim % self.rank) + 1] = max(low, 0), max(high, 0)
+            padding[2 * (dim % self.rank)], padding[2 * (dim % self.rank) + 1] = larger(low, 0), larger(high, 0)
         value = self.dtype.convert(value)
-        if any(padding) and _fits(value, F32):
+        if (is_symbolic(padding) or any(padding)) and _fits(value, F32):
             x = apply(ttir.Pad, x, padding=padding, value=float(value))
         elif any(padding):
             inside = apply(ttir.Pad, full(x.shape, True, BOOL), padding=padding, value=0.0)
             x = where(inside, apply(ttir.Pad, x, padding=padding, value=0.0), value)
         for dim, (low, high) in widths.items():
-            x = x.slice(dim, max(-low, 0), max(x.shape[dim] + min(high, 0), 0))
+            x = x.slice(dim, larger(-low, 0), larger(x.shape[dim] - larger(-high, 0), 0))
         return x
 
     def reduce(self, op: type[TableOp], dims: int | Sequence[int] | None = None, keep: bool = False) -> Tensor:
@@ -184,9 +185,9 @@ def build(
     op: type[TableOp], operands: Sequence[Tensor | None], shape: Shape, dtypes: Sequence[DType], /, **settings: Any
 ) -> list[Tensor]:
     """Inserts an op whose results have the shape and the types."""
-    if max(shape, default=0) > LARGEST_DIMENSION:
-        raise UnsupportedError(f"a dimension of {max(shape):,} is beyond the limit of {LARGEST_DIMENSION:,}")
-    properties = {key: op.SETTINGS[key].encode(value) for key, value in settings.items() if value is not None}
+    if (largest := max((size for size in shape if not is_symbolic(size)), default=0)) > LARGEST_DIMENSION:
+        raise UnsupportedError(f"a dimension of {largest:,} is beyond the limit of {LARGEST_DIMENSION:,}")
+    properties = {key: op.SETTINGS[key].of(value) for key, value in settings.items() if value is not None}
     if op.SEGMENTED:
         properties["operandSegmentSizes"] = INT32_ARRAY.encode([int(operand is not None) for operand in operands])
     before, location = _cursor.get()
@@ -224,6 +225,8 @@ def _fits(value: Number, dtype: DType) -> bool:
 
 
 def full(shape: Shape, value: Number, dtype: DType) -> Tensor:
+    if is_symbolic(value):
+        return apply(ttir.Full, dtype=I32, shape=shape, fill_value=value).to(dtype)
     value = dtype.convert(value)
     if _fits(value, F32 if dtype.is_float else I32):
         return apply(ttir.Full, dtype=dtype, shape=shape, fill_value=value if dtype.is_float else int(value))
@@ -238,7 +241,13 @@ def arange(size: int, start: int = 0, step: int = 1, dtype: DType = I64) -> Tens
     """``size`` numbers from ``start``."""
     if not size or not step:
         return full((size,), start, dtype)
-    settings = {"start": start, "end": I64.convert(start + size * step), "step": step, "arange_dimension": 0}
+    end = start + size * step
+    settings = {
+        "start": start,
+        "end": end if is_symbolic(end) else I64.convert(end),
+        "step": step,
+        "arange_dimension": 0,
+    }
     return build(ttir.Arange, [], (size,), [dtype], **settings)[0]
 
 

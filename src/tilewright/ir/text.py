@@ -13,6 +13,8 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 from tilewright.errors import FileError, InvalidIRError
 from tilewright.ir import host
 from tilewright.ir.locations import at
+from tilewright.ir.parameters.assumptions import assuming
+from tilewright.ir.parameters.dialect import Param, assumptions_of
 from tilewright.ir.ttcore import TTCore
 from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import HeldAttr
@@ -62,16 +64,18 @@ class TextParser(Parser):
 def parse_ttir(text: str, name: str = "<text>") -> ModuleOp:
     """Reads and verifies a TTIR module."""
     context = Context()
-    for dialect in (Builtin, func.Func, scf.Scf, tensor.Tensor, arith.Arith, TTIR, TTCore, host.Host):
+    for dialect in (Builtin, func.Func, scf.Scf, tensor.Tensor, arith.Arith, TTIR, TTCore, host.Host, Param):
         context.load_dialect(dialect)
     context.load_attr_or_type(HeldAttr)
     try:
         module = TextParser(context, text, name).parse_module()
     except (ParseError, VerifyException) as error:
         raise InvalidIRError(str(error)) from None
+    assumptions = assumptions_of(module)
     for op in module.walk():
         try:
-            op.verify(verify_nested_ops=False)
+            with assuming(assumptions):
+                op.verify(verify_nested_ops=False)
         except VerifyException as error:
             raise InvalidIRError(f"{name}: {error}{at(op.location)}") from None
         if isinstance(op, host.TileKernel) and (version := op.settings["version"]) != host.KERNEL_VERSION:

@@ -9,6 +9,9 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.str_enum import StrEnum
 
+from tilewright.ir.parameters.operators import INT, define_operator
+from tilewright.ir.shapes.transformer import TILE
+
 
 class ArgumentType(StrEnum):
     INPUT = auto()
@@ -48,5 +51,8 @@ class ArgumentTypeAttr(_Bracketed, EnumAttribute[ArgumentType]):  # type: ignore
 class ReduceTypeAttr(_Bracketed, EnumAttribute[ReduceType]):  # type: ignore[misc]
     name = "ttcore.reduce_type"
 
+
+#: In an expression: how many tiles a size takes.
+define_operator("ttcore.tiles", lambda size: -(-size // TILE), INT)
 
 TTCore = Dialect("ttcore", [], [ArgumentTypeAttr, ReduceTypeAttr])

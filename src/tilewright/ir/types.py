@@ -15,6 +15,8 @@ from xdsl.ir import Attribute, SSAValue
 
 from tilewright.dtypes import BF16, BOOL, BY_NAME, ELEMENT_TYPES, F16, F32, F64, INDEX, DType, Number, Shape, Spec
 from tilewright.errors import UnsupportedError
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic, size_of
 
 _NON_INTEGERS: dict[DType, Attribute] = {
     F64: builtin.f64,
@@ -54,7 +56,11 @@ def dtype_of(type: Attribute) -> DType:
 
 @lru_cache(maxsize=4096)
 def tensor_type(shape: Shape, dtype: DType) -> TensorType[Any]:
-    return TensorType(element_type(dtype), shape)
+    """A shape that depends on parameters is the type's encoding."""
+    if not is_symbolic(shape):
+        return TensorType(element_type(dtype), shape)
+    known = [builtin.DYNAMIC_INDEX if is_symbolic(size) else size for size in shape]
+    return TensorType(element_type(dtype), known, expression_of(shape))
 
 
 @lru_cache(maxsize=1024)
@@ -74,9 +80,12 @@ def spec_of(value: SSAValue | Attribute) -> Spec:
     type: Any = value.type if isinstance(value, SSAValue) else value
     spec: Spec | None = type.__dict__.get("_spec")
     if spec is None:
-        if any(size < 0 for size in type.get_shape()):
+        shape = type.get_shape()
+        if isinstance(sizes := getattr(type, "encoding", None), Expression):
+            shape = size_of(sizes)
+        elif any(size < 0 for size in shape):
             raise UnsupportedError(f"{type} has a dynamic size; give each ? a number")
-        spec = type.__dict__["_spec"] = Spec(type.get_shape(), dtype_of(type.element_type))
+        spec = type.__dict__["_spec"] = Spec(shape, dtype_of(type.element_type))
     return spec
 
 

@@ -6,21 +6,31 @@ from typing import Any
 from tilewright.ir import schedule
 from tilewright.ir.definition import INT64, TableOp
 from tilewright.ir.diagnostics import blaming
-from tilewright.ir.parameters import evaluate, knobs_in
+from tilewright.ir.parameters.dialect import EXPRESSION, Define, symbols_in
+from tilewright.ir.parameters.evaluator import Evaluator
+from tilewright.ir.parameters.expression import SYMBOL, Expression
+from tilewright.ir.parameters.notation import parse
 
 Point = Mapping[str, int]
-_TEXTS, _LISTS = ("name", "holds", "because"), ("choices", "order")
+_TEXTS, _LISTS = ("name", "because"), ("choices", "order")
+_FORMULAS = (schedule.FORMULA.encode, EXPRESSION.encode)
 
 
-def _settings(op: Any, point: Point) -> dict[str, Any]:
+def _formula(op: TableOp, key: str) -> Any:
+    """In an op's generic form it may be a string."""
+    value = op.plain_settings[key]
+    return parse(value) if isinstance(value, str) and op.SETTINGS[key].encode in _FORMULAS else value
+
+
+def _settings(op: Any, evaluate: Evaluator) -> dict[str, Any]:
     if not op.name.startswith("schedule.") or not isinstance(op, TableOp):
         raise ValueError("is not a transform")
     if missing := [key for key, setting in op.SETTINGS.items() if setting.required and key not in op.properties]:
         raise ValueError(f"needs its {missing[0]}")
-    settings = op.settings
+    settings = op.plain_settings
     for key in (key for key in settings if key in op.properties):
-        if isinstance(settings[key], str) and op.SETTINGS[key].encode is schedule.FORMULA.encode:
-            settings[key] = evaluate(settings[key], point)
+        if isinstance(formula := _formula(op, key), Expression):
+            settings[key] = evaluate(formula)
         kind, what = (str, "text") if key in _TEXTS else (tuple, "a list") if key in _LISTS else (int, "a number")
         if not isinstance(settings[key], kind):
             raise ValueError(f"takes {what} for its {key}, not {settings[key]!r}")
@@ -29,21 +39,32 @@ def _settings(op: Any, point: Point) -> dict[str, Any]:
 
 def transforms(sequence: schedule.Sequence, changed: Point | None = None) -> Iterator[tuple[TableOp, dict[str, Any]]]:
     """Each transform with its formulas evaluated, for the knobs' own values or for ``changed`` ones."""
-    point: dict[str, int] = {}
-    for op in sequence.body.block.ops:
+    point, symbols = dict[str, int](), symbols_in(sequence.body.block.ops)
+    evaluate: Evaluator | None = None
+    for op in (op for op in sequence.body.block.ops if not isinstance(op, Define)):
         with blaming(op.name, op.location):
-            settings = _settings(op, point)
             if isinstance(op, schedule.Knob):
+                settings, evaluate = _settings(op, Evaluator({})), None
                 if (name := settings["name"]) in point:
                     raise ValueError(f"defines {name} a second time")
                 point[name] = (changed or {}).get(name, settings["value"])
-            elif isinstance(op, schedule.Constraint) and not evaluate(holds := settings["holds"], point):
-                values = ", ".join(f"{name} = {point[name]}" for name in knobs_in(holds) if name in point)
-                raise ValueError(
-                    ": ".join(filter(None, [f"{holds} is broken by {values or 'any knobs'}", settings["because"]]))
-                )
-        if not isinstance(op, schedule.Knob | schedule.Constraint):
-            yield op, settings
+                continue
+            settings = _settings(op, evaluate := evaluate or Evaluator(point, symbols))
+            if isinstance(op, schedule.Constraint) and not settings["holds"]:
+                holds = _formula(op, "holds")
+                values = ", ".join(f"{name} = {point[name]}" for name in _used(holds, symbols) if name in point)
+                broken = f"{holds.text} is broken by {values or 'any knobs'}"
+                raise ValueError(": ".join(filter(None, [broken, settings["because"]])))
+        if not isinstance(op, schedule.Constraint):
+            yield op, settings  # type: ignore[misc]
+
+
+def _used(formula: Expression, symbols: Mapping[str, Expression]) -> list[str]:
+    """The knobs in it, and in the symbols that it reaches."""
+    reached = [formula]
+    for each in reached:
+        reached += (symbols[name] for name in each.names(SYMBOL) if symbols.get(name, each) not in reached)
+    return sorted({name for each in reached for name in each.names()})
 
 
 def _knobs(sequence: schedule.Sequence) -> list[TableOp]:
@@ -62,7 +83,7 @@ def choices_of(sequence: schedule.Sequence) -> dict[str, list[int]]:
 def knobs_with(sequence: schedule.Sequence, name: str) -> list[str]:
     """The other knobs in the constraints that this one is in."""
     ops = (op for op in sequence.body.block.ops if isinstance(op, schedule.Constraint))
-    sets = (knobs_in(op.settings["holds"]) for op in ops)
+    sets = (_used(_formula(op, "holds"), symbols_in(sequence.body.block.ops)) for op in ops)
     return sorted(
         {other for names in sets if name in names for other in names if other in values_of(sequence)} - {name}
     )

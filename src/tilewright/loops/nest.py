@@ -12,6 +12,8 @@ from tilewright.loops.affine import reindex, variables
 from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, substitute
 from tilewright.runtime.arrays import Array as Values
 
+_WIDENINGS = ("arith.extf", "arith.sitofp")
+
 
 def new_array(shape: Shape, dtype: DType) -> Array:
     return Array(Storage(math.prod(shape), dtype), shape)
@@ -134,7 +136,7 @@ class Contraction(NamedTuple):
 def contraction(nest: Nest) -> Contraction | None:
     if nest.combiner not in ("arith.addf", "arith.addi") or nest.body.op not in ("arith.mulf", "arith.muli"):
         return None
-    factors = [arg.args[0] if arg.op == "arith.extf" else arg for arg in nest.body.args]
+    factors = [arg.args[0] if arg.op in _WIDENINGS else arg for arg in nest.body.args]
     if not nest.shape or any(factor.op != LOAD or factor.args for factor in factors):
         return None
     last = len(nest.shape) - 1

@@ -1,7 +1,7 @@
 """An image, loaded and bound to its weights: it prepares them, and runs the main function."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import is_
 
@@ -45,16 +45,14 @@ def _same(these: Sequence[Weight], those: Sequence[Weight]) -> bool:
 
 
 class Executable:
-    def __init__(self, image: Image, threads: int) -> None:
+    def __init__(self, image: Image, threads: int, workspace: memory.Workspace | None = None) -> None:
         self.image, self._threads = image, threads
         self._runner = Runner(image.support, image.code)
         symbols = {image.main.symbol, *(each.entry.symbol for each in image.preparations)}
         self._entries = {symbol: self._runner.library.address(symbol) for symbol in symbols}
-        self._arenas: list[Array] = []
+        self._workspace = workspace or memory.Workspace()
         self._updates = {pair[0]: pair[1] for pair in image.updates}
-        self._results = [
-            memory.Recycler(0 if n in self._updates else count) for n, count in enumerate(image.main.result_bytes)
-        ]
+        self._result_bytes = [0 if n in self._updates else count for n, count in enumerate(image.main.result_bytes)]
         self._held: dict[Hashable, _Prepared] = {}
         self._bound: _Bound | None = None
 
@@ -117,26 +115,35 @@ class Executable:
 
     def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
         """Runs the main function. Both take its arguments by position. An update in place gives its own argument."""
-        main = self.image.main
-        bound = self.prepare(weights)
-        buffers = list(bound.addresses)
-        for position, array in arguments.items():
-            buffers[position] = _address(array)
-        needed = sum(each.needs for each in self._results) + (0 if self._arenas else self._arena_bytes(main))
+        bound, workspace = self.prepare(weights), self._workspace
+        needed = workspace.needs(self._arena_bytes(self.image.main), self._result_bytes)
         memory.require(needed, "its results and intermediate values")
-        try:
-            arena = self._arenas.pop()
-        except IndexError:
-            arena = memory.allocate(self._arena_bytes(main))
-        try:
-            results = [
-                arguments[self._updates[n]] if n in self._updates else each.take()
-                for n, each in enumerate(self._results)
-            ]
-            self._call(main, [*buffers, *map(_address, results)], arena, log)
-        finally:
-            self._arenas.append(arena)
+        results = [
+            arguments[self._updates[n]] if n in self._updates else workspace.result(n, count)
+            for n, count in enumerate(self._result_bytes)
+        ]
+        self._run(self._buffers(bound, arguments, results), log)
         return [
             raw.view(dtype.numpy).reshape(shape)
             for raw, (shape, dtype) in zip(results, self.image.results, strict=True)
         ]
+
+    def _buffers(self, bound: _Bound, arguments: dict[int, Array], results: Sequence[Array]) -> list[int]:
+        buffers = [*bound.addresses, *map(_address, results)]
+        for position, array in arguments.items():
+            buffers[position] = _address(array)
+        return buffers
+
+    def _run(self, buffers: list[int], log: Log | None = None) -> None:
+        arena = self._workspace.arena(self._arena_bytes(self.image.main))
+        try:
+            self._call(self.image.main, buffers, arena, log)
+        finally:
+            self._workspace.give_back(arena)
+
+    def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
+        """For a function that only updates its arguments: a call of it that looks at the weights now, and not again."""
+        bound, arrays = self.prepare(weights), dict(arguments)
+        buffers = self._buffers(bound, arrays, [arrays[self._updates[n]] for n in range(len(self._result_bytes))])
+        memory.require(self._workspace.needs(self._arena_bytes(self.image.main), ()), "its intermediate values")
+        return lambda _kept=(bound, arrays): self._run(buffers)  # type: ignore[misc]

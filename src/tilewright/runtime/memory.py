@@ -1,8 +1,10 @@
 """Buffers for native code, and a refusal where the machine has too little memory for them."""
 
+import math
 import mmap
 import weakref
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -48,25 +50,36 @@ def allocate(count: int) -> Array:
     return np.frombuffer(pages, np.uint8)
 
 
-class Recycler:
-    """Buffers of one size for results. A page's first write faults, so the last one that its user dropped is reused."""
+class Workspace:
+    """The memory that calls use again, since a page's first write faults. A program's variants share one."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._spare: deque[Array] = deque(maxlen=1)
+    def __init__(self) -> None:
+        self._arenas: list[Array] = []
+        #: For each result, the last buffer that its user dropped.
+        self._spares: defaultdict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=1))
 
-    @property
-    def needs(self) -> int:
-        """The memory that the next buffer will take from the system."""
-        return 0 if self._spare else self._count
+    def _taken(self, free: list[Array] | deque[Array], least: int, most: float) -> Array:
+        with suppress(IndexError):
+            if least <= (block := free.pop()).nbytes <= most:
+                return block
+            del block
+        return allocate(least)
 
-    def take(self) -> Array:
-        if self._count < _MAPPED:
-            return allocate(self._count)
-        try:
-            block = self._spare.pop()
-        except IndexError:
-            block = allocate(self._count)
-        lent = np.frombuffer(block.data, np.uint8)  # every view of it keeps it alive
-        weakref.finalize(lent, self._spare.append, block)
+    def needs(self, arena: int, results: Sequence[int]) -> int:
+        """What a call will take from the system, beyond what it gives back."""
+        held = sum(block.nbytes for free in (self._arenas[-1:], *list(self._spares.values())) for block in list(free))
+        return arena + sum(results) - held
+
+    def arena(self, count: int) -> Array:
+        return self._taken(self._arenas, count, math.inf)
+
+    def give_back(self, arena: Array) -> None:
+        self._arenas.append(arena)
+
+    def result(self, number: int, count: int) -> Array:
+        if count < _MAPPED:
+            return allocate(count)
+        block = self._taken(self._spares[number], count, 2 * count)
+        lent = np.frombuffer(block.data, np.uint8, count)  # every view of it keeps it alive
+        weakref.finalize(lent, self._spares[number].append, block)
         return lent

@@ -23,7 +23,7 @@ from tilewright.runtime.files import replacing
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import Weight, new_serial_number, read
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _CHECKSUM = "tilewright.manifest", "tilewright.sha256"
 
 
@@ -32,6 +32,8 @@ class Saved(NamedTuple):
     signature: Signature
     options: dict[str, Any]
     weights: Sequence[Weight]
+    #: If the TTIR is a step of text generation: what the loop around it needs.
+    generator: dict[str, Any] | None = None
 
 
 def _raw(array: Array) -> memoryview:
@@ -65,7 +67,7 @@ def save(path: Path, saved: Saved) -> None:
         for weight, array in zip(saved.weights, arrays.values(), strict=True)
     ]
     fields = {"signature": saved.signature.to_json(), "options": saved.options, "weights": listed, "ttir": saved.ttir}
-    manifest = json.dumps({"version": FORMAT_VERSION} | fields)
+    manifest = json.dumps({"version": FORMAT_VERSION} | fields | {"generator": saved.generator})
     try:
         with replacing(path) as temporary:
             metadata = {_MANIFEST: manifest, _CHECKSUM: hashlib.sha256(manifest.encode()).hexdigest()}
@@ -133,6 +135,6 @@ def load(path: Path) -> Saved:
             weights.append(weight := _StoredWeight(each["name"], spec, path, file, key, each["crc32"]))
             if len(signature.inputs) + position in signature.writes:
                 weight.kept = weight.tensor().copy()
-        return Saved(manifest["ttir"], signature, manifest["options"], weights)
+        return Saved(manifest["ttir"], signature, manifest["options"], weights, manifest.get("generator"))
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{path} is damaged: its manifest cannot be read ({error!r})") from error

@@ -20,7 +20,7 @@ from tilewright.runtime.structure import Structure
 
 @dataclass(frozen=True)
 class Input:
-    """One tensor that a program takes."""
+    """One tensor that a program takes. A size that may vary is the text of its formula, such as ``"length"``."""
 
     name: str
     shape: Shape
@@ -54,9 +54,17 @@ class Signature:
     #: The inputs that are tagged as weights, whose const-eval is kept for as long as the caller passes the same ones.
     fixed: tuple[int, ...] = ()
     checks: tuple[Check, ...] = ()
+    #: For dynamic shapes: each input's sizes, as numbers or the text of formulas. ``inputs`` then has the example's.
+    shapes: tuple[tuple[int | str, ...], ...] = ()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The call's tensors, checked and in order."""
+        tensors = self.tensors(args, kwargs)
+        for tensor, wanted in zip(tensors, self.inputs, strict=True):
+            check(wanted.name, tensor, wanted._spec)
+        return tensors
+
+    def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         names = list(self.parameters)
         given = dict(zip(names[: self.positional], args, strict=False))
         expected = f"the program takes ({', '.join(names)})"
@@ -68,10 +76,7 @@ class Signature:
         given |= kwargs
         if absent := [name for name in names if name not in given]:
             raise CallError(f"{expected}, but did not get {', '.join(absent)}")
-        tensors = [tensor for name in names for tensor in structure.match(self.parameters[name], given[name], name)]
-        for tensor, wanted in zip(tensors, self.inputs, strict=True):
-            check(wanted.name, tensor, wanted._spec)
-        return tensors
+        return [tensor for name in names for tensor in structure.match(self.parameters[name], given[name], name)]
 
     def to_json(self) -> dict[str, Any]:
         inputs = [[each.name, each.shape, each._spec.dtype.name] for each in self.inputs]
@@ -82,4 +87,5 @@ class Signature:
         inputs = tuple(Input(name, tuple(shape), BY_NAME[dtype].numpy) for name, shape, dtype in data["inputs"])
         lists = tuple(data["writes"]), data["seeded"], tuple(data.get("fixed", ()))
         checks = tuple(Check(*each) for each in data.get("checks", ()))
-        return cls(data["parameters"], data["positional"], inputs, data["results"], *lists, checks)
+        shapes = tuple(map(tuple, data.get("shapes", ())))
+        return cls(data["parameters"], data["positional"], inputs, data["results"], *lists, checks, shapes)

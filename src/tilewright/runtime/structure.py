@@ -1,12 +1,13 @@
 """The containers around a call's tensors, as data that can be saved.
 
-A structure is JSON: ``["tensor"]``, ``["value", constant]``, or ``[kind, class name, keys, children]``.
+A structure is JSON: ``["tensor"]``, ``["value", constant]``, or ``[kind, class name, keys, children]``. Among
+the results of a program for dynamic shapes there may also be ``["size", formula]``.
 """
 
 import dataclasses
 import enum
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -70,6 +71,8 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list
         return ["tensor"], [(path, value)]
     if type(value) in _PLAIN:
         return ["value", value], []
+    if type(value).__module__ == "torch" and type(value).__name__ == "SymInt":
+        return ["size", value], []
     if isinstance(value, enum.Enum):
         return ["member", _name(type(value)), value.name], []
     if isinstance(value, type):
@@ -88,6 +91,12 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list
         structures.append(structure)
         tensors += found
     return [kind, name, list(children), structures], tensors
+
+
+def with_sizes(structure: Structure, replace: Callable[[Any], Structure]) -> Structure:
+    if len(structure) == 4:
+        return [*structure[:3], [with_sizes(child, replace) for child in structure[3]]]
+    return replace(structure[1]) if structure[0] == "size" else structure
 
 
 def count(structure: Structure) -> int:

@@ -25,7 +25,7 @@ HOW_TO_GET_TTNN = (
     "ttnn has wheels for Linux with Python 3.10 or 3.12: in such an environment, pip install ttnn==0.81.1 torch"
 )
 _serial_numbers = itertools.count()
-_turn = ForkSafeLock()  # a card has one queue
+TURN = ForkSafeLock()  # a card has one queue
 
 
 def has_card() -> bool:
@@ -49,7 +49,7 @@ class _Card:
     def __init__(self, module: Any) -> None:
         self.device = device = module.open_device()
         self.trace_bytes: int = module.TRACE_REGION_BYTES
-        self.users: weakref.WeakSet[OnCard] = weakref.WeakSet()
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         #: Programs over one model share what they upload, for as long as any of them holds it.
         self.prepared: weakref.WeakValueDictionary[Hashable, _Prepared] = weakref.WeakValueDictionary()
         weakref.finalize(self, sys.modules["ttnn"].close_device, device)
@@ -58,13 +58,32 @@ class _Card:
 _open: weakref.WeakValueDictionary[int, _Card] = weakref.WeakValueDictionary()
 
 
-def imported(source: Source) -> Any:
-    require_ttnn()
+def shared_card(module: Any) -> _Card:
+    """Room for traces is set aside when a card is opened. If there is too little, the others upload again later."""
+    if 0 in _open and _open[0].trace_bytes < module.TRACE_REGION_BYTES:
+        for other in list(_open[0].users):
+            other._leave()
+    return _open.get(0) or _open.setdefault(0, _Card(module))
+
+
+def make_way(card: _Card, user: object) -> None:
+    """Another program's replays would overwrite what this one allocates."""
+    for other in card.users:
+        if other is not user and hasattr(other._model, "release"):
+            other._model.release()
+
+
+def executed(text: str) -> Any:
     module = ModuleType("model")
     module.__file__ = f"<emitted {next(_serial_numbers)}>/model.py"
-    linecache.cache[module.__file__] = (len(source.text), None, source.text.splitlines(True), module.__file__)
-    exec(compile(source.text, module.__file__, "exec"), vars(module))
+    linecache.cache[module.__file__] = (len(text), None, text.splitlines(True), module.__file__)
+    exec(compile(text, module.__file__, "exec"), vars(module))
     return module
+
+
+def imported(source: Source) -> Any:
+    require_ttnn()
+    return executed(source.text)
 
 
 class OnCard:
@@ -90,11 +109,7 @@ class OnCard:
         return self._held[made]
 
     def _join(self) -> None:
-        """Room for traces is set aside when a card is opened. If there is too little, the others upload again later."""
-        if 0 in _open and _open[0].trace_bytes < self.module.TRACE_REGION_BYTES:
-            for other in list(_open[0].users):
-                other._leave()
-        self._card = _open.get(0) or _open.setdefault(0, _Card(self.module))
+        self._card = shared_card(self.module)
         self._card.users.add(self)
         self._model = self.module.Model(self._card.device, {})
         if hasattr(self._model, "release"):
@@ -129,21 +144,20 @@ class OnCard:
 
     def __call__(self, arguments: Mapping[int, Array], weights: Mapping[int, Weight]) -> Sequence[Array]:
         names = self._source.arguments
-        with _turn, self._explaining():
+        with TURN, self._explaining():
             if self._card is None:
                 self._join()
-            for other in self._card.users if self._card else ():
-                if other is not self and hasattr(other._model, "release"):
-                    other._model.release()  # its replays would overwrite what this call allocates
+            assert self._card is not None
+            make_way(self._card, self)
             for position, weight in weights.items():
                 if self._stamps.get(names[position]) != (stamp := weight.stamp()):
-                    self._model.weights[names[position]] = _tensor(read(weight))
+                    self._model.weights[names[position]] = as_writable(read(weight))
                     self._stamps[names[position]] = stamp
-            given = self._model.weights | {names[position]: _tensor(array) for position, array in arguments.items()}
+            given = self._model.weights | {names[position]: as_writable(array) for position, array in arguments.items()}
             return [as_numpy(result) for result in self._model.run(given)]
 
 
-def _tensor(array: Array) -> Any:
+def as_writable(array: Array) -> Any:
     return as_torch(array if array.flags.writeable else array.copy())
 
 

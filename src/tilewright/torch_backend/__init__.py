@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from torch._guards import CompileContext
 from torch.fx import GraphModule
 
-from tilewright.errors import OptionError
-from tilewright.options import Options
+from tilewright.options import options_from
 from tilewright.torch_backend.graphs import CompiledGraph
 
 
@@ -39,8 +37,5 @@ def backend(
     graph: GraphModule, example_inputs: list[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """``options`` takes the keywords of `tilewright.compile`. ``mode`` is Inductor's, and has no effect."""
-    known = [field.name for field in fields(Options)]
-    if unknown := set(options or {}) - set(known):
-        raise OptionError(f"there is no option {', '.join(sorted(unknown))}; the options are: {', '.join(known)}")
-    compiled = CompiledGraph(graph, Options(**options or {}), _warning_for_this_frame())
+    compiled = CompiledGraph(graph, options_from(options or {}), _warning_for_this_frame())
     return lambda *args: compiled(*args)

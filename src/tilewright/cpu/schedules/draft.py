@@ -7,7 +7,9 @@ from xdsl.ir import Operation
 
 from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
-from tilewright.ir.parameters import evaluate, knobs_in
+from tilewright.ir.keywords import with_settings
+from tilewright.ir.parameters.evaluator import Evaluator
+from tilewright.ir.parameters.notation import parse
 
 Formula = int | str
 
@@ -35,8 +37,8 @@ class Draft:
     def add(self, op: type[TableOp], **settings: Any) -> None:
         """A formula that has no knob in it is written as its value."""
         fixed = (key for key, value in settings.items() if isinstance(value, str) and key in _FORMULAS)
-        settings |= {key: self.value(settings[key]) for key in list(fixed) if not knobs_in(settings[key])}
-        self.ops.append(schedule.transform(op, **settings))
+        settings |= {key: self.value(settings[key]) for key in list(fixed) if not parse(settings[key]).names()}
+        self.ops.append(with_settings(op, **settings))
 
     def knob(self, name: str, value: int, choices: Iterable[int]) -> Formula:
         """What stands for it in a formula. Where there is no choice, there is no knob."""
@@ -49,10 +51,10 @@ class Draft:
 
     def value(self, formula: Formula) -> Any:
         """With each knob at its default."""
-        return formula if isinstance(formula, int) else evaluate(formula, self._values)
+        return formula if isinstance(formula, int) else Evaluator(self._values)(parse(formula))
 
     def require(self, holds: str, because: str) -> None:
-        if knobs_in(holds):
+        if parse(holds).names():
             self.add(schedule.Constraint, holds=holds, because=because)
 
     def fit(self, formula: str, room: int, because: str) -> None:

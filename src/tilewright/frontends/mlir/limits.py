@@ -8,7 +8,7 @@ from xdsl.ir import Attribute
 
 from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
-from tilewright.ir.tensor import LARGEST_DIMENSION
+from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
 
 DEEPEST_NESTING = 64  # of regions, attributes and types; and, apart from those, of calls
 LARGEST_ALIAS = 1 << 24  # the characters that the aliases within an alias stand for

@@ -12,8 +12,9 @@ from tilewright.frontends.mlir.program import decode_text, read_text
 from tilewright.frontends.mlir.stages import StageParser
 from tilewright.ir import schedule
 from tilewright.ir.diagnostics import diagnostic, remember_source
+from tilewright.ir.parameters.dialect import Define, Param
 
-_START = re.compile(r'(?:^|(?<=[{}]))[^\S\n]*+("?schedule\.[a-z])', re.MULTILINE)
+_START = re.compile(r'(?:^|(?<=[{}]))[^\S\n]*+("?(?:schedule\.[a-z]|param\.define))', re.MULTILINE)
 
 
 def schedule_text(source: str | os.PathLike[str]) -> tuple[str, str]:
@@ -29,6 +30,7 @@ def read_schedules(text: str, name: str) -> dict[str, schedule.Sequence]:
     part, plain, context, parsers = Part(text, name), without_comments(text), Context(), list[StageParser]()
     context.load_dialect(Builtin)
     context.load_dialect(schedule.Schedule)
+    context.load_dialect(Param)
 
     def read() -> ModuleOp:
         ops, position = [], 0
@@ -39,11 +41,14 @@ def read_schedules(text: str, name: str) -> dict[str, schedule.Sequence]:
         return ModuleOp(ops)
 
     sequences: dict[str, schedule.Sequence] = {}
-    for op in parsed(part, read, lambda: parsers[0].pos if parsers else 0).ops:
+    ops = list(parsed(part, read, lambda: parsers[0].pos if parsers else 0).ops)
+    symbols = [op for op in ops if isinstance(op, Define)]
+    for op in (op for op in ops if op not in symbols):
         if not isinstance(op, schedule.Sequence) or len(op.regions) != 1 or len(op.regions[0].blocks) != 1:
             raise diagnostic(InvalidIRError, op.location, f"{op.name} must be inside a schedule.sequence of one block")
         if not op.fingerprint:
             raise diagnostic(InvalidIRError, op.location, f"{op.name} needs the fingerprint that it was printed with")
+        op.body.block.add_ops([symbol.clone() for symbol in symbols])  # a sequence is stored on its own
         if not sequences.setdefault(op.fingerprint, op).body.is_structurally_equivalent(op.body):
             raise diagnostic(InvalidIRError, op.location, f"{op.name} is a second schedule for {op.fingerprint}")
     if not sequences:

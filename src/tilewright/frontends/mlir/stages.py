@@ -16,6 +16,7 @@ from tilewright.frontends.mlir.program import definitions, import_function
 from tilewright.ir import schedule, upstream
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.functions import functions, is_entry
+from tilewright.ir.parameters.dialect import Param
 from tilewright.ir.text import TextParser
 from tilewright.options import DEFAULT_ITERATIONS
 
@@ -76,7 +77,7 @@ def _verify(module: ModuleOp) -> None:
 
 def _later_stage(part: Part) -> ModuleOp:
     context, dialects, parsers = Context(), get_all_dialects(), list[Parser]()
-    for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), schedule.Schedule):
+    for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), schedule.Schedule, Param):
         context.load_dialect(dialect)
     context.load_dialect(Dialect("upstream", upstream.MISSING))
 

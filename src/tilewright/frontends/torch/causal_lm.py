@@ -14,7 +14,7 @@ from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.torch.ops import generation
 from tilewright.runtime.arrays import difference
 
-_TRIED_TOKENS = 5
+_TRIED_TOKENS, _TRIED_CAPACITY = 5, 1024
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-3}  # halves get `_LOOSE`
 _LOOSE = 0.1
 _HINT = "\n  hint: tilewright.compile with dynamic_shapes takes the model's forward pass, with no cache"
@@ -84,7 +84,7 @@ def _masks(model: Any, positions: torch.Tensor, position_ids: torch.Tensor, capa
 def step(model: Any, longest: int, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Feeds tokens to the model, and gives the new value of each part of the state. See `generation.state`."""
     tokens, position_ids, positions, _, *caches = state
-    capacity, count = caches[0].shape[2] if caches else longest, tokens.shape[1]
+    capacity, count = caches[0].shape[2] if caches else min(longest, _TRIED_CAPACITY), tokens.shape[1]
     layers = [
         _Layer(caches[2 * number : 2 * number + 2], positions, capacity)
         for number in range(model.config.get_text_config().num_hidden_layers)

@@ -1,5 +1,6 @@
 """Turns an exported program into a TTIR module, with its weights left outside."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,14 +15,21 @@ from xdsl.ir import Attribute, Block
 from tilewright.dtypes import I64, Spec
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.torch.export import Exported
+from tilewright.frontends.parametric import parameter_sizes, parametric
+from tilewright.frontends.torch.dynamic import Parameters
+from tilewright.frontends.torch.export import TRACING, Exported, traced_inputs
 from tilewright.frontends.torch.finders import Finder, still_tied, tied_route
 from tilewright.frontends.torch.importer import WRAPPED, Importer, Missing
+from tilewright.frontends.torch.symbols import as_condition, meaning, size_of, sizes_of
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.ir.functions import MAIN, argument_tag, make_function
+from tilewright.ir.parameters.assumptions import Assumptions, assuming
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
+from tilewright.runtime.structure import with_sizes
 from tilewright.runtime.weights import TorchWeight, mark_changed
 
 _PLACES_SHOWN = 3
@@ -61,8 +69,47 @@ def _assign(root: Any, target: str, tensor: torch.Tensor) -> None:
     setattr(root.get_submodule(path), name, tensor)
 
 
+def _requirements(parameters: Parameters, symbols: Mapping[Any, Any]) -> Iterator[Expression]:
+    """What the trace took for granted beyond the ranges."""
+    environment = parameters.environment
+    asserted = (each for group in environment.deferred_runtime_asserts.values() for each in group)
+    for guard in (*environment.guards, *asserted):
+        if (holds := environment.replace(guard.expr)).free_symbols <= symbols.keys():
+            yield as_condition(holds, symbols)
+
+
 def convert(exported: Exported) -> Imported:
+    """Where the shapes are dynamic, it gives parametric TTIR."""
+    parameters = exported.parameters
+
+    def at(sizes: Mapping[str, Any]) -> Imported:
+        with meaning({parameters.environment: {each: sizes[name] for each, (name, _) in parameters.symbols.items()}}):
+            return _convert(exported)
+
+    def again(sizes: Mapping[str, int]) -> Imported:
+        with TRACING:
+            return at(sizes)
+
+    if not parameters.symbols:
+        return at({})
+    assumptions, sizes = Assumptions(parameters.ranges), parameter_sizes(parameters.ranges)
+    with assuming(assumptions):
+        symbols = {each: sizes[name] for each, (name, _) in parameters.symbols.items()}
+        for holds in _requirements(parameters, symbols):
+            assumptions.require(holds, "the model was traced on that condition")
+        with meaning({parameters.environment: symbols}):
+            shapes = [sizes_of(x.shape) for x in traced_inputs(exported.program, exported.signature).values()]
+    return parametric(assumptions, at, again, shapes, exported.signature.inputs)
+
+
+def _convert(exported: Exported) -> Imported:
     program, signature = exported.program, exported.signature
+    specs = {name: spec_of_tensor(x) for name, x in traced_inputs(program, signature).items()}
+    signature = replace(
+        signature,
+        inputs=tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs),
+        results=with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := size_of(size)) else "value", n]),
+    )
     block = Block([end := func.ReturnOp()])
     tags: list[dict[str, Attribute]] = []
 

@@ -6,13 +6,20 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.symbols import add_meanings, as_condition, is_size, size_of, sizes_of
+from tilewright.ir.parameters import sizes as parameter_sizes
+from tilewright.ir.parameters.assumptions import in_force
+from tilewright.ir.parameters.expression import PARAMETER, Expression, parameter
+from tilewright.ir.parameters.operators import OPERATORS
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic
 
 
 @cache
@@ -43,11 +50,20 @@ class Decomposer:
     def __call__(self, node: torch.fx.Node, op: OpOverload) -> tuple[torch.fx.GraphModule, list[torch.fx.Node]]:
         """A graph of simpler ops that stands for the op at this node, and the nodes to pass it."""
         leaves, tree = pytree.tree_flatten((node.args, dict(node.kwargs)))
-        operands = [leaf for leaf in leaves if isinstance(leaf, torch.fx.Node)]
-        examples = [operand.meta.get("val") for operand in operands]
-        if not all(isinstance(example, torch.Tensor) for example in examples):
-            raise UnsupportedError("an argument is a number that depends on a tensor's values")
-        layouts = [(example.shape, example.stride(), example.dtype) for example in examples]  # type: ignore[union-attr]
+        operands, layouts = [], list[Any]()
+        for position, leaf in enumerate(leaves):
+            if not isinstance(leaf, torch.fx.Node):
+                continue
+            if isinstance(example := leaf.meta.get("val"), torch.Tensor):
+                layouts.append((sizes_of(example.shape), sizes_of(example.stride()), example.dtype))
+            elif not is_size(example):
+                raise UnsupportedError("an argument is a number that depends on a tensor's values")
+            elif is_symbolic(size := size_of(example)):
+                layouts.append(size)
+            else:
+                leaves[position] = size
+                continue
+            operands.append(leaf)
         key = repr((op, tree, layouts, [... if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]))
         if key not in self._graphs:
             self._graphs[key] = _trace(_definition(op), leaves, tree, layouts)
@@ -65,12 +81,46 @@ def _without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(enabled)
 
 
+class _Tracing:
+    """Symbols of a trace's own for our parameters, so that what it decides about them cannot change the export."""
+
+    def __init__(self) -> None:
+        self.environment, self._sizes, self._symbols = ShapeEnv(duck_shape=False), dict[str, Any](), dict[Any, Any]()
+
+    def _parameter(self, name: str) -> Any:
+        size, example = parameter_sizes.size_of(parameter(name)), in_force().ranges[name].example
+        if name not in self._sizes and example > 1:
+            symbol = self.environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+            self._sizes[name], self._symbols[symbol] = self.environment.create_symintnode(symbol, hint=example), size
+        return self._sizes[name] if example > 1 else int(size)
+
+    def _size(self, expression: Expression) -> Any:
+        kind, operands, held = expression.data
+        if not operands:
+            return self._parameter(held) if kind == PARAMETER else held
+        function = {"min": torch.sym_min, "max": torch.sym_max}.get(kind) or OPERATORS[kind].fold
+        return function(*map(self._size, operands))
+
+    def example(self, layout: Any) -> Any:
+        if is_symbolic(layout) and not isinstance(layout, tuple):
+            return self._size(expression_of(layout))
+        shape, strides = ([self._size(expression_of(size)) for size in sizes] for sizes in layout[:2])
+        return torch.empty_strided(shape, strides, dtype=layout[2])
+
+    def finish(self) -> None:
+        if self._symbols:
+            add_meanings(self.environment, self._symbols)
+            for guard in self.environment.guards:
+                in_force().assume(as_condition(guard.expr, self._symbols))
+
+
 def traced(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphModule:
-    """``layouts`` has each argument's shape, strides and type."""
+    """``layouts`` has each argument's shape, strides and type; or for a number, its symbolic size."""
+    tracing = _Tracing()
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_onednn():
-            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
-                tensors = [torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
+            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=tracing.environment):
+                tensors = list(map(tracing.example, layouts))
             graph: torch.fx.GraphModule = make_fx(function, tracing_mode="fake")(*tensors)
             if any(
                 isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in graph.graph.nodes
@@ -78,6 +128,7 @@ def traced(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphMo
                 graph = make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*tensors)
     except Exception as error:  # torch raises many kinds
         raise UnsupportedError(f"torch cannot decompose it: {str(error).partition(chr(10))[0]}") from error
+    tracing.finish()
     graph.graph.eliminate_dead_code()
     return graph
 

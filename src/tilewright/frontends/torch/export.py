@@ -4,9 +4,10 @@ import functools
 import inspect
 import linecache
 import logging
+import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field
 from io import StringIO
@@ -18,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error, ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch.assignment import Assignments, left_as_it_was
+from tilewright.frontends.torch.dynamic import Parameters, flat_dims, parameters_of, traceable_shapes
 from tilewright.frontends.torch.importer import WRAPPED, is_users_source
 from tilewright.frontends.torch.mutation import declare_aliases, needs_functionalization
 from tilewright.frontends.torch.table import spec_of_tensor
@@ -38,6 +40,7 @@ class Exported:
     root: torch.nn.Module | None
     #: The tensor attributes that the model assigns, and whether the graph gives each one's new value.
     assigned: dict[str, bool] = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=Parameters)
 
 
 #: Tracing swaps state that is global to the process, so one thread at a time may do it.
@@ -57,10 +60,10 @@ def _closed_over(model: Callable[..., Any]) -> dict[str, torch.nn.Module]:
     return {name: each for name, each in found.items() if isinstance(each, torch.nn.Module)}
 
 
-def _stand_in(example: torch.Tensor) -> torch.Tensor:
+def _stand_in(example: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """A tensor of its own, so that two examples are never one. Its strides decide which ops give views."""
-    if torch._debug_has_internal_overlap(example) == 1:
-        return torch.empty(example.shape, dtype=example.dtype, device=example.device)
+    if torch._debug_has_internal_overlap(example) == 1 or shape != list(example.shape):
+        return torch.empty(shape, dtype=example.dtype, device=example.device)
     return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
 
 
@@ -73,14 +76,15 @@ class _Flat(torch.nn.Module):
         parameters: dict[str, Structure],
         positional: int,
         runs: list[tuple[Structure, dict[str, bool]]],
+        owner: Any,
     ) -> None:
         """Each run adds to ``runs``. That is no attribute, since export undoes changes to those."""
         super().__init__()
-        owner = getattr(model, "__self__", model)
         if isinstance(owner, torch.nn.Module):
             self.add_module(WRAPPED, owner)
         for name, module in _closed_over(model).items():
-            self.add_module(f"{name}_" if hasattr(self, name) or name == "call" else name, module)
+            if module is not owner:
+                self.add_module(f"{name}_" if hasattr(self, name) or name == "call" else name, module)
         # Otherwise export records only the source lines of methods named `forward`.
         torch.fx.proxy._register_stack_trace_anchor(model)
 
@@ -116,7 +120,7 @@ def _describe(arguments: dict[str, Any]) -> tuple[dict[str, Structure], tuple[In
         for path, leaf in leaves:
             try:
                 tensors.append(leaf if is_torch(leaf) else as_torch(dense(leaf.__array__()).copy()))
-                spec = spec_of_tensor(tensors[-1])
+                spec = spec_of_tensor(tensors[-1], fixed=True)
             except (UnsupportedError, TypeError) as reason:
                 raise UnsupportedError(f"the argument {path} cannot be compiled: {reason}") from None
             inputs.append(Input(path, spec.shape, spec.dtype.numpy))
@@ -136,27 +140,44 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def export(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Exported:
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any = None,
+    *,
+    owner: Any = None,
+) -> Exported:
+    """``owner`` is the module that a function runs, from which the paths of weights and ops are to start."""
     names = _positional_names(model, len(args))
     if twice := set(names) & set(kwargs):
         raise OptionError(f"the example gives {', '.join(sorted(twice))} both by position and by keyword")
     parameters, inputs, tensors = _describe(dict(zip(names, args, strict=True)) | kwargs)
     memory.require(sum(each._spec.bytes for each in inputs), "its arguments")
     runs: list[tuple[Structure, dict[str, bool]]] = []
-    flat = _Flat(model, parameters, len(args), runs)
+    flat = _Flat(model, parameters, len(args), runs, owner or getattr(model, "__self__", model))
 
-    examples = tuple(map(_stand_in, tensors))
+    dims = flat_dims(dynamic_shapes, parameters, tensors)
+    examples = tuple(map(_stand_in, tensors, traceable_shapes([each.shape for each in inputs], dims)))
+    varying = {"tensors": tuple(dims)} if any(dims) else None
     try:
         with _quiet(), torch.no_grad(), left_as_it_was(flat):
-            program = torch.export.export(flat, examples, strict=False)
+            program = torch.export.export(flat, examples, dynamic_shapes=varying, strict=False)
             declare_aliases(program.graph_module)
             program = _without_writes(program, torch.is_autocast_enabled("cpu"))
     except Error:
         raise
     except Exception as error:  # torch and the model raise many kinds
-        raise _explain(error) from error
+        raise _explain(error, [each.name for each in inputs]) from error
     results, assigned = runs[-1]
-    return Exported(program, Signature(parameters, len(args), inputs, results), flat, assigned)
+    signature = Signature(parameters, len(args), inputs, results)
+    return Exported(program, signature, flat, assigned, parameters_of(program, traced_inputs(program, signature), dims))
+
+
+def traced_inputs(program: ExportedProgram, signature: Signature) -> dict[str, torch.Tensor]:
+    examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    tensors = (x for name in program.graph_signature.user_inputs if isinstance(x := examples.get(name), torch.Tensor))
+    return dict(zip((each.name for each in signature.inputs), tensors, strict=True))
 
 
 def adopt(program: ExportedProgram) -> Exported:
@@ -181,14 +202,19 @@ def adopt(program: ExportedProgram) -> Exported:
     names = [listed[position] if position < len(listed) else f"arg{position}" for position in range(len(args))]
     parameters, inputs, _ = _describe(dict(zip(names, args, strict=True)) | kwargs)
     results, _ = structure.flatten(result, "the result")
-    return Exported(program, Signature(parameters, len(args), inputs, results), None)
+    signature = Signature(parameters, len(args), inputs, results)
+    return Exported(program, signature, None, {}, parameters_of(program, traced_inputs(program, signature), ()))
 
 
 def _without_writes(program: ExportedProgram, autocast: bool) -> ExportedProgram:
     return program.run_decompositions({}) if autocast or needs_functionalization(program.graph_module) else program
 
 
-def _explain(error: Exception) -> ExportError:
+def _explain(error: Exception, inputs: Sequence[str] = ()) -> ExportError:
+    if "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__:
+        said = re.sub(r"! For more information.*|\n\nThe error above occurred(.|\n)*", "", str(error)).strip()
+        said = re.sub(r"L\['\w+'\](\[0\])?\[(\d+)\]", lambda found: inputs[int(found[2])], said)
+        return ExportError(f"the model does not allow these dynamic_shapes: {said}")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_source(frame.filename)]
     where = ""
     if frames:

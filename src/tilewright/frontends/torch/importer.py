@@ -14,13 +14,16 @@ from torch.fx import GraphModule, Node
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Operation
 
+from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch import ops  # noqa: F401 (fills the table)
 from tilewright.frontends.torch.decompose import Decomposer
 from tilewright.frontends.torch.mutation import functional_form
+from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, size_of
 from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_tensor
+from tilewright.ir import ttir
 from tilewright.ir.locations import describe, located
-from tilewright.ir.tensor import Tensor, building, constant, full
+from tilewright.ir.tensor import Tensor, build, building, constant, full
 from tilewright.runtime.arrays import as_numpy
 
 WRAPPED = "wrapped"  # the attribute under which the exported module holds the user's
@@ -35,6 +38,7 @@ _TAKE_ITEMS = frozenset(
     named("""add sub rsub mul div floor_divide remainder pow eq ne lt le gt ge where masked_fill index_fill clamp
     clamp_min clamp_max fill full full_like new_full scalar_tensor _assert_scalar sym_constrain_range_for_size""")
 )
+_ASSERTIONS = frozenset(named("_assert_scalar sym_constrain_range sym_constrain_range_for_size"))
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,8 @@ class Importer:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(module)
             return constant(as_numpy(held)) if isinstance(held, torch.Tensor) else held
+        if is_size(number := node.meta.get("val")):
+            return _number(node, number)
         if node.target is operator.getitem:
             sequence, position = self._resolve(node.args)
             return sequence[position]
@@ -126,7 +132,7 @@ class Importer:
             if spec and not spec.size:
                 result = full(spec.shape, 0, spec.dtype)
             if spec and result is not None and result.shape != spec.shape:
-                raise UnsupportedError(f"this form would give the shape {list(result.shape)}, not {list(spec.shape)}")
+                result = _as_torch_spells_it(result, spec.shape)
             results.append(result.to(spec.dtype) if spec and result is not None else result)
         return results if several else results[0]
 
@@ -157,7 +163,23 @@ _UNKNOWN = object()  # a value that has no fixed type, so that its users cannot 
 
 def _is_item(node: Node) -> bool:
     """Whether the node is a number such as ``x.item()``, which stays a tensor here."""
-    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return isinstance(number := node.meta.get("val"), SYMBOLIC) and not is_size(number)
+
+
+def _number(node: Node, number: Any) -> Any:
+    """A number that follows from shapes has its formula, so the ops that compute it are not needed."""
+    users = [user for user in node.users if not is_size(user.meta.get("val"))]
+    using = {getattr(user.target, "overloadpacket", None) for user in users}
+    if using <= _ASSERTIONS:  # the program checks what they say before it runs
+        return True
+    return (isinstance(number, torch.SymFloat) and using <= _TAKE_ITEMS and as_scalar(number)) or size_of(number)
+
+
+def _as_torch_spells_it(result: Tensor, shape: Shape) -> Tensor:
+    """Two formulas of one size may differ."""
+    if result.rank != len(shape) or any(ours - theirs for ours, theirs in zip(result.shape, shape, strict=True)):
+        raise UnsupportedError(f"this form would give the shape {list(result.shape)}, not {list(shape)}")
+    return build(ttir.Reshape, [result], shape, [result.dtype], shape=shape)[0]
 
 
 def _stand_in(example: Any) -> Any:

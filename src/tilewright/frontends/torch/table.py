@@ -16,6 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewright.dtypes import BY_NUMPY_NAME, DType, Shape, Spec
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.symbols import example_of, sizes_of
 from tilewright.ir.tensor import Tensor
 
 aten: Any = torch.ops.aten
@@ -79,12 +80,11 @@ def to_torch(dtype: DType) -> torch.dtype:
     return result
 
 
-def spec_of_tensor(tensor: torch.Tensor) -> Spec:
+def spec_of_tensor(tensor: torch.Tensor, *, fixed: bool = False) -> Spec:
+    """With ``fixed``, a symbolic size gives way to that of the example."""
     if tensor.layout != torch.strided:
         raise UnsupportedError(f"the layout {tensor.layout} is not supported")
-    if not all(isinstance(size, int) for size in tensor.shape):
-        raise UnsupportedError("its shape is not fixed: it depends on values, or was exported as dynamic")
-    return Spec(tuple(tensor.shape), from_torch(tensor.dtype))
+    return Spec(tuple(map(example_of, tensor.shape)) if fixed else sizes_of(tensor.shape), from_torch(tensor.dtype))
 
 
 def named(names: str) -> list[OpOverloadPacket]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.dtypes import Shape
+from tilewright.dtypes import Shape, Size
+from tilewright.ir.parameters.sizes import is_symbolic, larger, smaller
 
 
 def require(condition: object, reason: str) -> None:
@@ -64,7 +65,7 @@ def reverse(shape: Shape, *, dimensions: Sequence[int]) -> Shape:
 
 
 def given(*, shape: Shape, **_: Any) -> Shape:
-    require(min(shape, default=0) >= 0, f"has a negative size in {list(shape)}")
+    require(all(size >= 0 for size in shape), f"has a negative size in {list(shape)}")
     return tuple(shape)
 
 
@@ -89,7 +90,7 @@ def reduction(shape: Shape, *, keep_dim: bool, dim_arg: Sequence[int] | None) ->
 
 
 def reshape(source: Shape, *, shape: Shape) -> Shape:
-    require(math.prod(source) == math.prod(given(shape=shape)), f"cannot turn {list(source)} into {list(shape)}")
+    require(not math.prod(source) - math.prod(given(shape=shape)), f"cannot turn {list(source)} into {list(shape)}")
     return tuple(shape)
 
 
@@ -110,6 +111,16 @@ def slice_ranges(shape: Shape, begins: Sequence[int], ends: Sequence[int], step:
     return [range(size)[b:e:s] for size, b, e, s in zip(shape, begins, ends, step, strict=True)]
 
 
+def slice_span(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
+    """The first index and the number of them, as Python slices."""
+    if step < 0 or not is_symbolic((size, start, stop, step)):
+        taken = range(size)[start:stop:step]
+        return taken.start, len(taken)
+    ends = 0 if start is None else start, size if stop is None else stop
+    first, last = (larger(end + size, 0) if end < 0 else smaller(end, size) for end in ends)
+    return first, larger((last - first + step - 1) // step, 0)
+
+
 def slice_static(shape: Shape, *, begins: Sequence[int], ends: Sequence[int], step: Sequence[int]) -> Shape:
     require(shape, "needs an input of rank 1 or more")
     require_count(len(shape), begins=begins, ends=ends, step=step)
@@ -121,7 +132,13 @@ def slice_static(shape: Shape, *, begins: Sequence[int], ends: Sequence[int], st
             raise ValueError(f"ends at {end}, outside dimension {dim} of size {size}")
         require(stride, f"has a step of 0 in dimension {dim}")
         require((last - first) * stride >= 0, f"cannot go from {begin} to {end} by {stride} in dimension {dim}")
-    return tuple(map(len, slice_ranges(shape, begins, ends, step)))
+    return tuple(map(_slice_count, shape, begins, ends, step))
+
+
+def _slice_count(size: Size, begin: Size, end: Size, step: int) -> Size:
+    if step > 0 and is_symbolic((size, begin, end)):  # they are known to be in range
+        return (end + size * (end < 0) - begin - size * (begin < 0) + step - 1) // step
+    return len(range(size)[begin:end:step])
 
 
 def pad(shape: Shape, *, padding: Sequence[int], **_: Any) -> Shape:

@@ -14,25 +14,29 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
 from tilewright.ir.diagnostics import diagnostic
+from tilewright.ir.parameters.evaluator import MOST_BITS, Evaluator
+from tilewright.ir.parameters.expression import Expression, literal, make, parameter
+from tilewright.ir.parameters.operators import define_operator
 from tilewright.kernels.declarations import CircularBuffer, Draft, RuntimeArg, Semaphore, Tensor
 from tilewright.kernels.language.source import callers
 
 _O = TypeVar("_O", bound=Operation)
 #: Python compiles at most 20 blocks within each other, and the simulator runs Python.
 MOST_DEPTH, MOST_OPS = 16, 50_000
-ARITHMETIC: dict[Callable[..., Any], Any] = {
-    operator.add: arith.AddiOp,
-    operator.sub: arith.SubiOp,
-    operator.mul: arith.MuliOp,
-    operator.floordiv: arith.DivSIOp,
-    operator.mod: arith.RemSIOp,
-    operator.and_: arith.AndIOp,
-    operator.or_: arith.OrIOp,
-    operator.xor: arith.XOrIOp,
-    operator.lshift: arith.ShLIOp,
-    operator.rshift: arith.ShRSIOp,
-    min: arith.MinSIOp,
-    max: arith.MaxSIOp,
+#: Each function's operator in a compile-time expression, and its op.
+ARITHMETIC: dict[Callable[..., Any], tuple[str, Any]] = {
+    operator.add: ("+", arith.AddiOp),
+    operator.sub: ("-", arith.SubiOp),
+    operator.mul: ("*", arith.MuliOp),
+    operator.floordiv: ("//", arith.DivSIOp),
+    operator.mod: ("%", arith.RemSIOp),
+    operator.and_: (define_operator("ttkernel.bit_and", operator.and_), arith.AndIOp),
+    operator.or_: (define_operator("ttkernel.bit_or", operator.or_), arith.OrIOp),
+    operator.xor: (define_operator("ttkernel.bit_xor", operator.xor), arith.XOrIOp),
+    operator.lshift: (define_operator("ttkernel.shift_left", lambda x, by: x << min(by, MOST_BITS)), arith.ShLIOp),
+    operator.rshift: (define_operator("ttkernel.shift_right", operator.rshift), arith.ShRSIOp),
+    min: ("min", arith.MinSIOp),
+    max: ("max", arith.MaxSIOp),
 }
 COMPARISONS = {operator.eq: "eq", operator.ne: "ne", operator.lt: "slt", operator.le: "sle"}
 COMPARISONS |= {operator.gt: "sgt", operator.ge: "sge"}
@@ -61,7 +65,10 @@ class Builder:
         self._draft, self._depth, self._count = draft, 0, 0
         #: The ops of the objects that the kernel's function made, and of its compile-time arguments.
         self.declared: dict[Any, ttkernel.Op] = {}
-        self._known: dict[SSAValue, int] = {}
+        #: What is known of a value is an expression of the compile-time arguments.
+        self._known: dict[SSAValue, Expression] = {}
+        self._arguments: dict[str, int] = {}
+        self._evaluate = Evaluator({})
 
     def error(self, message: str, hint: str = "") -> KernelError:
         lines = [message, *[f"  hint: {hint}"] * bool(hint), *callers(self.location)]
@@ -113,7 +120,10 @@ class Builder:
         if isinstance(x, Integral) and not isinstance(x, bool) and -(2**31) <= int(x) < 2**31:
             key = wanted, int(x)
             value = self.declared.setdefault(key, ttkernel.CompileTimeArg.make(key[1])).results[0]
-            self._known[value] = key[1]
+            if value not in self._known:
+                unique = wanted if wanted not in self._arguments else f"{wanted}_{len(self._arguments)}"
+                self._known[value], self._arguments[unique] = parameter(unique), key[1]
+                self._evaluate = Evaluator(self._arguments)
             return name(value, wanted)
         return self.named(x, wanted)
 
@@ -134,7 +144,7 @@ class Builder:
             raise self.error(f"{what} must be known when compiling", "compute it in the kernel's function")
         if type(x) in (tuple, list):
             return type(x)(map(self.known, x))
-        return self._known[x] if isinstance(x, SSAValue) else x
+        return self._evaluate(self._known[x]) if isinstance(x, SSAValue) else x
 
     def is_integer(self, x: Any) -> bool:
         return x.type in (i1, i32) if isinstance(x, SSAValue) else isinstance(x, Integral | Semaphore | RuntimeArg)
@@ -154,7 +164,7 @@ class Builder:
         if int(x) >= 2**31 and not as_bits:
             raise self.error(f"{x} would be negative, since integers are signed", "the largest is 2**31 - 1")
         wrapped = (int(x) + 2**31) % 2**32 - 2**31
-        self._known[value := self.add(arith.ConstantOp(IntegerAttr(wrapped, i32))).result] = wrapped
+        self._known[value := self.add(arith.ConstantOp(IntegerAttr(wrapped, i32))).result] = literal(wrapped)
         return value
 
     def truth(self, x: Any) -> SSAValue:
@@ -171,28 +181,35 @@ class Builder:
         except Exception as error:  # the user's expression
             raise self.error(f"{type(error).__name__}: {error}") from None
 
+    def _value(self, formula: Expression) -> int:
+        try:
+            return int(self._evaluate(formula))
+        except ValueError as reason:
+            raise self.error(f"this {reason}") from None
+
     def operate(self, function: Callable[..., Any], a: Any, b: Any) -> Any:
         """What compile-time arguments give stays a formula in the C++, though its value is known."""
-        a, b, result = self.named(a, ""), self.named(b, ""), None
+        a, b, formula = self.named(a, ""), self.named(b, ""), None
         if self.is_known((a, b)):
-            result = self.python(function, a, b)
-            operands = self.known((a, b))
-            fits = all(type(each) is int and 0 <= each < 2**31 for each in (*operands, result))
+            fits = all(type(each) is int and 0 <= each < 2**31 for each in self.known((a, b)))
             if not (fits and function in ARITHMETIC and any(isinstance(each, SSAValue) for each in (a, b))):
+                return self.python(function, a, b)
+            operands = (self._known[each] if isinstance(each, SSAValue) else literal(each) for each in (a, b))
+            if not 0 <= (result := self._value(formula := make(ARITHMETIC[function][0], *operands))) < 2**31:
                 return result
         elif function not in ARITHMETIC and function not in COMPARISONS:
             hints = {operator.truediv: "write //", operator.pow: "multiply, or shift"}
             hint = hints.get(function, "compare with == or <, and join the tests with or")
             raise self.error("this operator is only for values that are known when compiling", hint)
-        for x, literal in ((a, b), (b, a))[: 1 + (function in (operator.add, operator.mul))]:
-            if isinstance(x, SSAValue) and x.type == i32 and isinstance(literal, int):
-                if literal == _IDENTITIES.get(function):
+        for x, number in ((a, b), (b, a))[: 1 + (function in (operator.add, operator.mul))]:
+            if isinstance(x, SSAValue) and x.type == i32 and isinstance(number, int):
+                if number == _IDENTITIES.get(function):
                     return x
-                if literal == 0 and function is operator.mul:
+                if number == 0 and function is operator.mul:
                     return 0
         a, b = (self.integer(each, "an operand", as_bits=function in _ON_BITS) for each in (a, b))
-        op = arith.CmpiOp(a, b, COMPARISONS[function]) if function in COMPARISONS else ARITHMETIC[function](a, b)
+        op = arith.CmpiOp(a, b, COMPARISONS[function]) if function in COMPARISONS else ARITHMETIC[function][1](a, b)
         value: SSAValue = self.add(op).result
-        if result is not None:
-            self._known[value] = result
+        if formula is not None:
+            self._known[value] = formula
         return value

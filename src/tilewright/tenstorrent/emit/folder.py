@@ -1,6 +1,7 @@
-"""Writes an emitted program's two files, unless a user has written or edited what stands there."""
+"""Writes an emitted program's files, unless a user has written or edited what stands there."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import safetensors
@@ -22,14 +23,17 @@ def _is_our_weights(path: Path) -> bool:
         return False
 
 
-def write_folder(folder: Path, text: str, weights: Mapping[str, Array]) -> None:
-    source, tensors = folder / "model.py", folder / "weights.safetensors"
+def write_folder(folder: Path, texts: Mapping[str, str], weights: Mapping[str, Array]) -> None:
+    """``texts`` has each Python file, by its name."""
+    sources, tensors = {folder / name: text for name, text in texts.items()}, folder / "weights.safetensors"
     try:
-        require_replaceable(source)
+        for source in sources:
+            require_replaceable(source)
         require_replaceable(tensors, _is_our_weights)
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(source) as new_source, replacing(tensors) as new_tensors:
-            new_source.write_text(signed(source, text), encoding="utf-8")
-            write_tensors(new_tensors, weights, _WRITER)
+        with ExitStack() as stack:
+            for source, text in sources.items():
+                stack.enter_context(replacing(source)).write_text(signed(source, text), encoding="utf-8")
+            write_tensors(stack.enter_context(replacing(tensors)), weights, _WRITER)
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot write to {folder}: {getattr(error, 'strerror', None) or error}") from error

@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from tilewright.chips import Chip
 from tilewright.errors import OptionError
+from tilewright.graph.paths import enclosing, matching, require_match
 from tilewright.ir import ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import entries
@@ -19,7 +20,6 @@ from tilewright.ir.locations import at, module_path
 from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, L1, TILE, WIDTH, HeldAttr, Place, held_of
 from tilewright.options import Options
 from tilewright.tenstorrent.buffers import divide_up
-from tilewright.tenstorrent.choices import enclosing, matching, require_match
 from tilewright.tenstorrent.demands import Refusal, site_of
 from tilewright.tenstorrent.memory.lifetimes import buffer_of
 from tilewright.tenstorrent.memory.read import pin_of

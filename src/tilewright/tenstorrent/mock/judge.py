@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -37,6 +38,12 @@ class Rejection(NamedTuple):
 
 def _spec(value: Any) -> tuple[Any, str]:
     return spec_of(value).shape, spec_of(value).dtype.numpy.name
+
+
+def _job(module: ModuleOp, source: Source) -> dict[str, Any]:
+    on_host = {each.sym_name.data: list(map(_spec, returned(each))) for each in functions(module) if not is_entry(each)}
+    arguments = dict(zip(source.arguments, map(_spec, entries(module)[0].args), strict=False))
+    return {"text": source.text, "host": on_host, "arguments": arguments}
 
 
 class Judge:
@@ -104,12 +111,13 @@ class Judge:
         failure = self._ask({"text": launch.module(program, embedded=True)["kernel.py"], "tensors": tensors})
         return failure and gist(failure["message"])
 
+    def loop(self, text: str, programs: Mapping[str, tuple[ModuleOp, Source]]) -> Rejection | None:
+        """Runs a generation loop for a few steps, around its programs."""
+        failure = self._ask({"loop": text, "programs": {name: _job(*each) for name, each in programs.items()}})
+        return failure and Rejection("", "", "", gist(failure["message"]))
+
     def _run(self, module: ModuleOp, source: Source, *, measure: bool) -> Any:
-        on_host = {
-            each.sym_name.data: list(map(_spec, returned(each))) for each in functions(module) if not is_entry(each)
-        }
-        arguments = dict(zip(source.arguments, map(_spec, entries(module)[0].args), strict=False))
-        failure = self._ask({"text": source.text, "host": on_host, "arguments": arguments, "measure": measure})
+        failure = self._ask(_job(module, source) | {"measure": measure})
         if failure is None or "message" not in failure:
             return failure
         op = next((source.ops[line] for line in reversed(failure["lines"]) if line in source.ops), None)

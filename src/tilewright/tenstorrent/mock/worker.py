@@ -83,15 +83,14 @@ def _measure(run: Callable[[], object]) -> Any:
     }
 
 
-def _run(job: dict[str, Any], devices: list[Any]) -> Any:
-    model: Any = ModuleType("model")
-    exec(compile(job["text"], FILE, "exec"), vars(model))
-    if "tensors" in job:  # a kernel on its own
-        import ttnn
+def _executed(text: str) -> Any:
+    exec(compile(text, FILE, "exec"), vars(module := ModuleType("model")))
+    return module
 
-        devices[:] = devices or [ttnn.open_device(device_id=0)]
-        model.run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
-        return None
+
+def _program(job: dict[str, Any], devices: list[Any]) -> tuple[Any, dict[str, Any]]:
+    """Its module, and its arguments."""
+    model = _executed(job["text"])
     # The card never sees what the host computes, and on zeros a loop might not end.
     vars(model).update({name: partial(_instead, results) for name, results in job["host"].items()})
     model.upload, model.download = _allocated, _read_back  # converting gigabytes of zeros would show nothing
@@ -99,7 +98,34 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
         model.Traces.capture = model.Traces.release
     if not devices:
         devices.append(model.open_device())
-    arguments = {name: _zeros(*spec) for name, spec in job["arguments"].items()}
+    return model, {name: _zeros(*spec) for name, spec in job["arguments"].items()}
+
+
+def _generate(job: dict[str, Any], devices: list[Any]) -> None:
+    """With a prompt that is too long for the prefill alone, if the cache has room for one."""
+    loop, (decode, arguments), (prefill, _) = (
+        _executed(job["loop"]),
+        *(_program(job["programs"][name], devices) for name in ("decode", "prefill")),
+    )
+    devices[0].clear_program_cache()
+    generator = loop.Generator(
+        devices[0], {k: x for k, x in arguments.items() if k not in decode.INPUTS}, decode, prefill
+    )
+    (batch, tokens), steps = prefill.INPUTS["tokens"][0], min(3, loop.MAX_LENGTH - 1)
+    generator([[0] * min(tokens + 2, loop.MAX_LENGTH - steps)] * batch, steps)
+    generator.logits()
+
+
+def _run(job: dict[str, Any], devices: list[Any]) -> Any:
+    if "loop" in job:
+        return _generate(job, devices)
+    if "tensors" in job:  # a kernel on its own
+        import ttnn
+
+        devices[:] = devices or [ttnn.open_device(device_id=0)]
+        _executed(job["text"]).run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
+        return None
+    model, arguments = _program(job, devices)
     kept = getattr(model, "RESIDENT", {})
     on_card = {name: _allocated(arguments.pop(name), devices[0], *how) for name, how in kept.items()}
     devices[0].clear_program_cache()  # a cached program keeps its tables, and the scratch that it first had room for

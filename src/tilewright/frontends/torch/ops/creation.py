@@ -7,6 +7,7 @@ from tilewright.frontends.torch.ops.layout import diagonals
 from tilewright.frontends.torch.ops.promotion import as_type
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir.formulas import power
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Operand, Tensor, arange, full, where
 
 _UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
@@ -24,6 +25,8 @@ lowers(*named("full full_like new_full fill scalar_tensor"))(lambda call, *given
 
 
 def _progression(call: Call, start: Number, step: Number) -> Tensor:
+    if is_symbolic(start) and isinstance(step, int):
+        return arange(call.shape[0], start, step)  # type: ignore[arg-type]
     if not call.dtype.is_float or (isinstance(start, int) and isinstance(step, int)):
         return arange(call.shape[0], int(start), int(step))
     return arange(call.shape[0]).to(F64) * step + start

@@ -6,9 +6,10 @@ import torch
 
 from tilewright.dtypes import BOOL, F32, I64, DType
 from tilewright.frontends.torch.table import from_torch, to_torch
+from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Operand, Tensor, full
 
-_NUMBERS = {bool: BOOL, int: I64, float: F32}
+_NUMBERS = {bool: BOOL, int: I64, Symbolic: I64, float: F32}
 _KINDS = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2}
 
 

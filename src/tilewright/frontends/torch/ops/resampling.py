@@ -19,6 +19,7 @@ from tilewright.dtypes import BOOL, F32, I64, DType, Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.taps import Taps
+from tilewright.frontends.torch.symbols import example_of
 from tilewright.frontends.torch.table import Call, aten, lowers, named
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
@@ -131,7 +132,9 @@ def _rounds_factors(call: Call, x: Tensor) -> bool:
     """Whether eager's nearest kernel for this input ignores the factor of a size that stays the same or doubles."""
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.rank)
     example = call.node.all_input_nodes[0].meta["val"]
-    if layout is not None and x.shape[1] > 3 and example.is_contiguous(memory_format=layout):
+    sizes, strides = (tuple(map(example_of, each)) for each in (example.shape, example.stride()))
+    fixed = torch.empty_strided(sizes, strides, device="meta")
+    if layout is not None and x.shape[1] > 3 and fixed.is_contiguous(memory_format=layout):
         return True
     return x.rank == 4 and sum(call.shape[2:]) <= _SMALL_IMAGE
 

@@ -1,0 +1,83 @@
+"""Makes a `Program` of TTIR whose shapes are fixed. The compiler is imported only when the code cache cannot serve."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tilewright.cpu.machine import machine_for
+from tilewright.cpu.tuning_file import cpu_key, winners
+from tilewright.cpu_program import Build, CpuExecutable
+from tilewright.dtypes import I64, Spec
+from tilewright.errors import InvalidIRError
+from tilewright.options import Options, is_part
+from tilewright.program import Example, Program
+from tilewright.runtime import saved, structure
+from tilewright.runtime.limits import threads_for
+from tilewright.runtime.memory import Workspace
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilewright.frontends.imported import Imported
+
+
+def source_of(imported: "Imported") -> saved.Saved:
+    from tilewright.ir.text import to_text
+
+    return saved.Saved(to_text(imported.module, generic=True), imported.signature, {}, imported.weights)
+
+
+def _require_agreement(source: saved.Saved, arguments: list[Spec], results: list[Spec]) -> None:
+    """Native code trusts the sizes of its buffers, so they must be the ones that it was compiled for."""
+    signature = source.signature
+    specs = [*(each._spec for each in signature.inputs), *(weight.spec for weight in source.weights)]
+    written = [specs[position] if position in range(len(specs)) else None for position in signature.writes]
+    returned = structure.count(signature.results) + 2 * len(signature.checks)
+    takes_all = sum(map(structure.count, signature.parameters.values())) == len(signature.inputs)
+    fits = takes_all and len(results) >= returned and results[returned:] == written
+    if not fits or arguments != specs + [Spec((), I64)] * signature.seeded:
+        raise InvalidIRError("its signature and weights do not fit its TTIR")
+
+
+def _for_card(source: saved.Saved, options: Options, module: "ModuleOp", *, from_torch: bool) -> Program:
+    from tilewright.card_program import CardExecutable, Lowered
+    from tilewright.ir.functions import entries, returned
+    from tilewright.ir.types import spec_of
+
+    main = entries(module)[0]
+    _require_agreement(source, list(map(spec_of, main.args)), list(map(spec_of, returned(main))))
+    return Program(source, options, CardExecutable(Lowered(source, module, options)), from_torch=from_torch)
+
+
+def _build(source: saved.Saved, options: Options, threads: int) -> Build:
+    machine, given = machine_for(options.cpu), None
+    if options.schedule is not None:
+        from tilewright.frontends.mlir.schedules import schedule_text
+
+        given = schedule_text(options.schedule)
+    tuned = {} if options.tune is False else winners(cpu_key(machine, threads))
+    return Build(source.ttir, machine, given, tuned, options.weight_dtype)
+
+
+def assembled(
+    source: saved.Saved,
+    options: Options,
+    module: Callable[[], "ModuleOp"],
+    *,
+    from_torch: bool,
+    example: Example | None = None,
+    workspace: Workspace | None = None,
+) -> Program:
+    if options.chip is not None:
+        return _for_card(source, options, module(), from_torch=from_torch)
+    build = _build(source, options, threads := threads_for(options.threads))
+    image = build.image(module)
+    if not is_part():
+        build.require_kernels(image)
+    _require_agreement(source, image.arguments, image.results)
+    executable = CpuExecutable(build, image, threads, workspace)
+    program = Program(source, options, executable, from_torch=from_torch)
+    if not source.signature.fixed:
+        executable.prepare(program._weights)
+    if options.tune:
+        program._tune(options.tune, example)
+    return program

@@ -1,0 +1,119 @@
+"""Reads torch's symbolic sizes, which are SymPy expressions, as ours."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import reduce
+from typing import Any
+
+import torch
+
+from tilewright.dtypes import F64
+from tilewright.errors import UnsupportedError
+from tilewright.ir import ttir
+from tilewright.ir.formulas import power
+from tilewright.ir.parameters.expression import Expression, make
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic, larger, smaller
+from tilewright.ir.tensor import Tensor, apply, full
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+#: For each of torch's shape environments: what each symbol stands for, a parameter or its value.
+Meanings = dict[Any, Mapping[Any, Any]]
+
+_SUMS: dict[str, Callable[..., Any]] = {"Add": lambda *terms: sum(terms), "Mul": lambda *factors: math.prod(factors)}
+_ON_SIZES = _SUMS | {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+    "Min": lambda *sizes: reduce(smaller, sizes),
+    "Max": lambda *sizes: reduce(larger, sizes),
+}
+_ON_FLOATS = _SUMS | {
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "FloatPow": power,
+    "ToFloat": lambda x: x,
+    "OpaqueUnaryFn_sqrt": lambda x: apply(ttir.Sqrt, x),
+}
+_RELATIONS = {"Equality": "==", "Unequality": "!=", "LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">="}
+_RELATIONS |= {"StrictGreaterThan": ">", "And": "and", "Or": "or", "Not": "not"}
+_meanings: ContextVar[Meanings | None] = ContextVar("meanings", default=None)
+
+
+@contextmanager
+def meaning(meanings: Meanings) -> Iterator[None]:
+    token = _meanings.set(meanings)
+    try:
+        yield
+    finally:
+        _meanings.reset(token)
+
+
+def add_meanings(environment: Any, symbols: Mapping[Any, Any]) -> None:
+    meanings = _meanings.get()
+    assert meanings is not None
+    meanings[environment] = symbols
+
+
+def _symbols(value: Any) -> Mapping[Any, Any]:
+    return (_meanings.get() or {}).get(value.node.shape_env, {})
+
+
+def is_size(value: Any) -> bool:
+    """Whether it is a symbolic number that depends only on shapes, and not on a tensor's values."""
+    return isinstance(value, SYMBOLIC) and value.node.expr.free_symbols <= _symbols(value).keys()
+
+
+def interpreted(formula: Any, symbols: Mapping[Any, Any]) -> Any:
+    """What has no symbolic form here needs the sizes themselves."""
+    if formula.is_Symbol:
+        return symbols[formula]
+    if formula.is_integer and (function := _ON_SIZES.get(type(formula).__name__)):
+        return function(*(interpreted(each, symbols) for each in formula.args))
+    value = formula.subs({symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
+    return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
+
+
+def as_condition(formula: Any, symbols: Mapping[Any, Any]) -> Expression:
+    if (kind := _RELATIONS.get(type(formula).__name__)) is None:
+        return expression_of(int(bool(interpreted(formula, symbols))))
+    if formula.is_Relational and not all(each.is_integer for each in formula.args):
+        return expression_of(int(interpreted(formula, symbols)))
+    read = (lambda *given: expression_of(interpreted(*given))) if formula.is_Relational else as_condition
+    first, *others = (read(each, symbols) for each in formula.args)
+    return reduce(lambda a, b: make(kind, a, b), others, first) if others else make(kind, first)
+
+
+def size_of(value: Any) -> Any:
+    if not isinstance(value, SYMBOLIC):
+        return value
+    if not is_size(value):
+        raise UnsupportedError("its shape is not fixed: it depends on a tensor's values")
+    found = interpreted(value.node.expr, _symbols(value))
+    return float(found) if isinstance(value, torch.SymFloat) else found
+
+
+def example_of(size: Any) -> int:
+    return (
+        int(size.node.shape_env.guarding_hint_or_throw(size.node.expr)) if isinstance(size, torch.SymInt) else int(size)
+    )
+
+
+def sizes_of(values: Any) -> tuple[Any, ...]:
+    return tuple(map(size_of, values))
+
+
+def as_scalar(value: torch.SymFloat) -> Tensor | None:
+    """A float that depends on parameters, as ops that compute it."""
+    symbols = _symbols(value)
+
+    def built(formula: Any) -> Any:
+        if formula.is_integer or not formula.free_symbols:
+            return full((), interpreted(formula, symbols), F64)
+        return _ON_FLOATS[type(formula).__name__](*map(built, formula.args))
+
+    try:
+        return built(value.node.expr) if is_symbolic(list(symbols.values())) else None
+    except KeyError:
+        return None

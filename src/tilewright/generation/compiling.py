@@ -1,0 +1,92 @@
+"""From a Hugging Face model to a `Generator`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch.export import Dim
+
+from tilewright.assembly import source_of
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.torch import causal_lm
+from tilewright.frontends.torch.convert import convert
+from tilewright.frontends.torch.export import TRACING, export
+from tilewright.generation import state
+from tilewright.generation.generator import Generator
+from tilewright.options import Options
+from tilewright.runtime.locks import ForkSafeLock
+
+_KEPT = "_tilewright_generator"
+_LONGEST = 1 << 20  # for a model that names no context
+_keeping = ForkSafeLock()
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _require_causal(model: Any) -> None:
+    if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
+        hint = "load it with transformers.AutoModelForCausalLM"
+        raise UnsupportedError(f"{type(model).__name__} is not a causal language model\n  hint: {hint}")
+
+
+def _longest(model: Any, max_length: int | None) -> int:
+    context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _LONGEST
+    if max_length is None:
+        return context
+    if isinstance(max_length, bool) or not isinstance(max_length, int) or not 2 <= max_length <= context:
+        raise OptionError(f"max_length must be from 2 to the model's context of {context:,}, not {max_length!r}")
+    return max_length
+
+
+def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
+    _require_causal(model)
+    longest = _longest(model, max_length)
+    batch, tokens, capacity = (Dim(name, min=1) for name in state.SIZES)
+    with TRACING, _evaluating(model):
+        tried = causal_lm.tried_state(model, longest)
+        shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
+        shapes += [(2, x.shape[1], state.whole_tiles(2), x.shape[3]) for x in tried[state.CACHES :]]
+        dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
+        names = state.names(len(tried))
+
+        def step(**given: torch.Tensor) -> Any:
+            return causal_lm.step(model, longest, *given.values())
+
+        example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
+        imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
+    imported = state.in_place(imported)
+    source = source_of(imported)._replace(generator={"max_length": longest})
+    return Generator(source, options, imported.module, imported.again, model)
+
+
+class _Kept:
+    """Lives in its model's attributes, so that the two are freed together. A copy of the model starts with none."""
+
+    key: Any = None
+    generator: Generator | None = None
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+def kept(model: Any, options: Options) -> Generator:
+    _require_causal(model)
+    shapes = [(x.shape, x.dtype) for x in model.parameters()]
+    key = id(model), options, shapes, model.config._attn_implementation
+    with _keeping:
+        if not isinstance(held := vars(model).get(_KEPT), _Kept) or held.key != key:
+            held = vars(model)[_KEPT] = _Kept()
+            held.generator, held.key = compiled(model, None, options), key
+    assert held.generator is not None
+    return held.generator

@@ -1,0 +1,99 @@
+"""A compiled language model: call it, inspect it, save it."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from xdsl.dialects.builtin import ModuleOp
+
+from tilewright.dynamic_program import Variants
+from tilewright.errors import OptionError
+from tilewright.frontends.imported import Imported
+from tilewright.generation.decoding import Decoder
+from tilewright.generation.on_card import OnCard
+from tilewright.generation.on_cpu import OnCpu
+from tilewright.generation.steps import Steps
+from tilewright.options import Options
+from tilewright.pipeline import printed
+from tilewright.program import write
+from tilewright.runtime.files import as_path
+from tilewright.runtime.saved import Saved
+
+if TYPE_CHECKING:
+    from tilewright.report import Report
+
+
+class Generator:
+    """Made by `tilewright.compile_generator` and `tilewright.load`. It may be called from several threads at once."""
+
+    def __init__(
+        self,
+        source: Saved,
+        options: Options,
+        module: ModuleOp,
+        again: Callable[[Mapping[str, int]], Imported] | None = None,
+        model: Any = None,
+    ) -> None:
+        if refused := [name for name in ("trace", "schedule", "tune") if getattr(options, name)]:
+            raise OptionError(f"{refused[0]} is for a program, and a generator does not take it")
+        assert source.generator is not None
+        self._source, self._model, self._settings = source, model, source.generator
+        self._steps = Steps(Variants(source, options, module, again, False), int(self._settings["max_length"]))
+        self._backend = OnCpu(self._steps) if options.chip is None else OnCard(self._steps)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a prompt and its continuation together."""
+        return self._steps.max_length
+
+    @property
+    def _config(self) -> Any:
+        if self._model is not None:
+            return self._model.generation_config
+        return transformers.GenerationConfig.from_dict(self._settings["config"])
+
+    def __repr__(self) -> str:
+        return f"<tilewright.Generator(max_length={self.max_length})>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Generator":
+        return self  # as for a function
+
+    def __reduce__(self) -> Any:
+        raise OptionError("a generator cannot be pickled; write it with save(), and read it with tilewright.load()")
+
+    def __call__(self, input_ids: Any = None, **keywords: Any) -> Any:
+        """Takes and gives what the model's ``generate`` does, for greedy decoding and for sampling."""
+        decoder = Decoder(self._backend.session, self._config, self._steps.vocabulary, self.max_length)
+        return decoder.run(input_ids, keywords)
+
+    def ir(self, stage: str = "ttir") -> str:
+        """``"ttir"`` is the parametric step. The other stages are those of a decode step for one user."""
+        return printed(self._steps.variants.module.clone()) if stage == "ttir" else self._steps.longest.ir(stage)
+
+    def emit(self, folder: str | os.PathLike[str], *, batch: int = 1) -> None:
+        """For a card: writes ``generate.py``, which is the loop, ``prefill.py``, ``decode.py`` and the weights."""
+        if isinstance(batch, bool) or not isinstance(batch, int) or batch < 1:
+            raise OptionError(f"batch must be a positive whole number, not {batch!r}")
+        self._card.emit(as_path(folder), batch, self._config.eos_token_id)
+
+    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+        """For a card: `Program.report` of one user's decode step, with a cache of ``max_length``."""
+        return self._steps.longest.report(profile)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it, with the model's weights and generation config as they are now, for `tilewright.load`."""
+        settings = self._settings | {"config": json.loads(self._config.to_json_string())}
+        write(path, self._source._replace(generator=settings), self._steps.variants.options)
+
+    def refresh(self) -> None:
+        """As `Program.refresh`."""
+        for weight in self._source.weights:
+            weight.refresh()
+
+    @property
+    def _card(self) -> OnCard:
+        if not isinstance(self._backend, OnCard):
+            raise OptionError('this is for a card: compile with a target such as "n150"')
+        return self._backend

@@ -1,0 +1,49 @@
+"""Holds the weights of products in fewer bits. Const-eval rounds them once, and kernels widen them in registers."""
+
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from tilewright.dtypes import BF16, F32, I8
+from tilewright.graph.const_eval import weight_only
+from tilewright.graph.paths import chosen_for, require_paths
+from tilewright.graph.rewrite import Rules, kind_of, rewrite
+from tilewright.ir import ttir
+from tilewright.ir.formulas import round_to_even
+from tilewright.ir.functions import entries, weights
+from tilewright.ir.tensor import Tensor, apply, where
+from tilewright.options import ByPath
+
+
+def _in_bytes(weight: Tensor, contracted: int) -> tuple[Tensor, Tensor]:
+    """Each output's weights as whole multiples of one scale. If one is not finite, nor is the scale."""
+    scale = abs(weight.widen()).max(contracted, keep=True) / I8.highest
+    return round_to_even(weight.widen() / where(scale.eq(0), 1, scale)).to(I8), scale
+
+
+def _rules(fixed: set[SSAValue], choice: ByPath) -> Rules:
+    rules = Rules()
+
+    @rules.on(ttir.Matmul, ttir.Linear)
+    def narrowed(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **flags: Any) -> Tensor | None:
+        if weight.value not in fixed or x.value in fixed or weight.rank != 2 or weight.dtype.widened is not F32:
+            return None
+        wanted = chosen_for(out.value.owner, choice, "f32")  # type: ignore[arg-type]
+        if wanted == "bf16" and weight.dtype is F32:
+            return apply(kind_of(out), x, weight.to(BF16), *[bias] * bool(bias), dtype=out.dtype, **flags)
+        if wanted != "int8" or not weight.size:
+            return None
+        whole, scale = _in_bytes(weight, int(flags["transpose_b"]))
+        product = apply(ttir.Matmul, x, whole, dtype=F32, **flags) * scale.reshape(scale.size)
+        return (product + bias.to(F32) if bias else product).to(out.dtype)
+
+    return rules
+
+
+def narrow_weights(module: ModuleOp, choice: ByPath) -> ModuleOp:
+    for function in entries(module):
+        require_paths("weight_dtype", choice, function.walk())
+        fixed = {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
+        rewrite(function, _rules(fixed, choice))
+    return module

@@ -1,0 +1,50 @@
+"""Options that name ops by globs on their module paths."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from xdsl.ir import Operation
+
+from tilewright.errors import OptionError
+from tilewright.ir.locations import module_path
+from tilewright.options import ByPath, is_part
+
+
+def enclosing(op: Operation) -> list[str]:
+    """The path of the op's module, and of each that holds it."""
+    parts = module_path(op.location).split(".")
+    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+
+
+def matches(glob: str, names: Iterable[str]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for name in names)
+
+
+def matching(glob: str, names: Collection[str]) -> list[str]:
+    is_plain = not set(glob) & set("*?[")
+    return [glob] * (glob in names) if is_plain else [name for name in names if matches(glob, [name])]
+
+
+def require_match(option: str, globs: Iterable[str], names: Collection[str], hint: str = "") -> None:
+    for glob in globs:
+        if not matching(glob, names):
+            near = difflib.get_close_matches(glob, sorted(names), cutoff=0.4)
+            message = f"{option} names {glob!r}, which matches no op" + f"; try {', '.join(near)}" * bool(near)
+            if not is_part():
+                raise OptionError(message + f"\n  hint: {hint}" * bool(hint))
+            warnings.warn(f"in one graph of the model, {message}", stacklevel=2)
+
+
+def chosen_for(op: Operation, given: ByPath, default: Any) -> Any:
+    """Of the globs that match, the last counts."""
+    if not isinstance(given, dict):
+        return default if given is None else given
+    return next((given[glob] for glob in reversed(given) if matches(glob, enclosing(op))), default)
+
+
+def require_paths(option: str, given: ByPath, ops: Iterable[Operation]) -> None:
+    if isinstance(given, dict):
+        require_match(option, given, {path for op in ops for path in enclosing(op)} | {""})

@@ -1,0 +1,95 @@
+"""What is known of a program's parameters while its TTIR is built, and what has been taken for granted on the way."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import product
+from typing import NamedTuple
+
+from tilewright.ir.parameters.evaluator import Evaluator
+from tilewright.ir.parameters.expression import NUMBER, PARAMETER, Expression, literal, make
+from tilewright.ir.parameters.operators import OPERATORS
+
+LARGEST_DIMENSION = 2**31 - 1  # TTIR's attributes hold sizes in 32 bits
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_ANYTHING = -math.inf, math.inf
+
+
+class Range(NamedTuple):
+    least: int
+    most: int
+    example: int
+
+    def __str__(self) -> str:
+        return f"at least {self.least:,}" if self.most == LARGEST_DIMENSION else f"from {self.least:,} to {self.most:,}"
+
+
+class Assumptions:
+    """The ranges answer a question if they can. If not, the example does, and its answer becomes a condition."""
+
+    def __init__(self, ranges: Mapping[str, Range], symbols: Mapping[str, Expression] | None = None) -> None:
+        self.ranges, self.symbols = dict(ranges), symbols or {}
+        #: Takes the symbols and lambdas out of an expression.
+        self.fold = Evaluator({}, self.symbols).fold
+        self.example = Evaluator({name: each.example for name, each in ranges.items()})
+        #: The TTIR is right for the sizes that meet these. Others need it built again.
+        self.conditions: dict[Expression, None] = {}
+        #: The model itself is right only for the sizes that meet these, each for a reason.
+        self.requirements: dict[Expression, str] = {}
+        self._decided: dict[Expression, bool] = {}
+
+    def bounds(self, expression: Expression) -> tuple[float, float]:
+        kind, operands, held = expression.data
+        if kind in (NUMBER, PARAMETER):
+            return (held, held) if kind == NUMBER else self.ranges[held][:2] if held in self.ranges else _ANYTHING
+        ends = list(map(self.bounds, operands))
+        monotone = kind in ("+", "-", "*", "min", "max") or (kind == "//" and ends[1][0] > 0)
+        if not monotone or _ANYTHING in ends:
+            return _ANYTHING
+        corners = [OPERATORS[kind].fold(*corner) for corner in product(*ends)]
+        return min(corners), max(corners)
+
+    def is_certain(self, comparison: Expression) -> bool:
+        """Whether it has one answer throughout the ranges."""
+        kind, operands, _ = comparison.data
+        if kind not in _OPPOSITES:
+            return not comparison.names()
+        low, high = self.bounds(make("-", *operands))
+        return len({OPERATORS[kind].fold(each, 0) for each in (low, high, min(max(low, 0), high))}) == 1
+
+    def decide(self, comparison: Expression) -> bool:
+        if comparison not in self._decided:
+            holds = self._decided[comparison] = bool(self.example(comparison))
+            self.assume(comparison if holds else make(_OPPOSITES[comparison.data.kind], *comparison.data.operands))
+        return self._decided[comparison]
+
+    def settle(self, expression: Expression) -> int:
+        self.decide(make("==", expression, literal(value := int(self.example(expression)))))
+        return value
+
+    def assume(self, holds: Expression) -> None:
+        if not self.is_certain(holds):
+            self.conditions[holds] = None
+
+    def require(self, holds: Expression, because: str) -> None:
+        if not (self.is_certain(holds) and self.example(holds)):
+            self.requirements.setdefault(holds, because)
+
+
+_in_force: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
+
+
+def in_force() -> Assumptions:
+    if (found := _in_force.get()) is None:
+        raise ValueError("has a dynamic size, and this needs a fixed one")
+    return found
+
+
+@contextmanager
+def assuming(assumptions: Assumptions) -> Iterator[Assumptions]:
+    token = _in_force.set(assumptions)
+    try:
+        yield assumptions
+    finally:
+        _in_force.reset(token)

@@ -1,0 +1,197 @@
+"""A size that depends on parameters. It stands in for an integer, so one lowering serves fixed and dynamic shapes.
+
+Arithmetic keeps a canonical polynomial. Two sizes are ``==`` if they are so for all values: code that builds TTIR takes
+equality as leave for a short cut, and its general path is right for equal sizes too. Any other question, such as which
+is larger or what the value is, goes to the `Assumptions` in force.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from functools import lru_cache, reduce
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from tilewright.ir.parameters.assumptions import in_force
+from tilewright.ir.parameters.expression import LIST, NUMBER, Expression, literal, make
+
+#: A product of parameters, quotients and the like, in the order of their text.
+Monomial: TypeAlias = tuple[Expression, ...]
+
+
+def _terms(x: Any) -> dict[Monomial, int]:
+    return x.terms if isinstance(x, Symbolic) else {(): int(x)} if x else {}
+
+
+def _summed(terms: Iterable[tuple[Monomial, int]]) -> Any:
+    total: dict[Monomial, int] = {}
+    for monomial, k in terms:
+        total[monomial] = total.get(monomial, 0) + k
+    kept = {monomial: k for monomial, k in total.items() if k}
+    return Symbolic(kept) if any(kept) else kept.get((), 0)
+
+
+def _opaque(kind: str, *operands: Any) -> Any:
+    return Symbolic({(make(kind, *map(expression_of, operands)),): 1})
+
+
+def _product(a: Any, b: Any) -> Any:
+    pairs = ((m + n, j * k) for m, j in _terms(a).items() for n, k in _terms(b).items())
+    return _summed((tuple(sorted(monomial, key=lambda factor: factor.text)), k) for monomial, k in pairs)
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """What divides evenly comes out, and a quotient of a quotient is one quotient."""
+    if not (divisor := _terms(b)):
+        raise ZeroDivisionError
+    factors, by = max(divisor.items(), key=lambda term: len(term[0]))
+    even = _summed((rest, k // by) for m, k in _terms(a).items() if (rest := _without(m, factors)) is not None)
+    if not _terms(left := a - even * b):
+        return even
+    if isinstance(b, Symbolic) or b < 0:
+        return _opaque("//", a, b)
+    if not isinstance(left, Symbolic):
+        return even
+    if (common := math.gcd(b, *(k for monomial, k in left.terms.items() if monomial))) > 1:
+        return even + _summed((monomial, k // common) for monomial, k in left.terms.items()) // (b // common)
+    for (factor, *others), k in (term for term in left.terms.items() if term[0]):
+        if k == 1 and not others and factor.data.kind == "//":
+            top, bottom = map(size_of, factor.data.operands)
+            if isinstance(bottom, int) and bottom > 0:
+                return even + (top + (left - size_of(factor)) * bottom) // (bottom * b)
+    return even + _opaque("//", left, b)
+
+
+def _arithmetic(exact: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """The operator and its reflection. A float has no place in a size, so with one the size must be known."""
+
+    def apply(a: Any, b: Any) -> Any:
+        if all(isinstance(each, Symbolic | Integral) for each in (a, b)):
+            return exact(a, b)
+        return plain(*map(_settled, (a, b))) if isinstance(a, float) or isinstance(b, float) else NotImplemented
+
+    return apply, lambda a, b: apply(b, a)
+
+
+def _settled(x: Any) -> Any:
+    return int(x) if isinstance(x, Symbolic) else x
+
+
+def _ordering(kind: str, plain: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    return _arithmetic(lambda a, b: _compared(kind, a - b, plain), plain)[0]  # type: ignore[no-any-return]
+
+
+def _compared(kind: str, difference: Any, plain: Callable[[Any, Any], bool]) -> bool:
+    if not isinstance(difference, Symbolic):
+        return plain(difference, 0)
+    left = _summed(term for term in difference.terms.items() if term[0] and term[1] > 0)
+    return in_force().decide(make(kind, expression_of(left), expression_of(left - difference)))
+
+
+class Symbolic:
+    __slots__ = ("_hash", "terms")
+    __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic to this class
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms, self._hash = terms, hash(frozenset(terms.items()))
+
+    __add__, __radd__ = _arithmetic(lambda a, b: _summed((*_terms(a).items(), *_terms(b).items())), operator.add)
+    __sub__, __rsub__ = _arithmetic(lambda a, b: a + b * -1, operator.sub)
+    __mul__, __rmul__ = _arithmetic(_product, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(_quotient, operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b, operator.mod)
+    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)
+    __pow__, __rpow__ = _arithmetic(lambda a, b: math.prod([a] * n) if (n := int(b)) >= 0 else int(a) ** n, pow)
+    __lt__, __le__ = _ordering("<", operator.lt), _ordering("<=", operator.le)
+    __gt__, __ge__ = _ordering(">", operator.gt), _ordering(">=", operator.ge)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return larger(self, -self)
+
+    def __eq__(self, other: object) -> bool:
+        """But being zero is no short cut: an empty tensor has code of its own."""
+        if isinstance(other, Symbolic):
+            return self.terms == other.terms
+        return isinstance(other, int) and other == 0 and not self
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __bool__(self) -> bool:
+        return _compared("!=", self, operator.ne)
+
+    def __index__(self) -> int:
+        return in_force().settle(expression_of(self))
+
+    def __repr__(self) -> str:
+        return expression_of(self).text
+
+
+def _extreme(kind: str, a: Any, b: Any) -> Any:
+    if not isinstance(a - b, Symbolic):
+        return b if (a - b > 0) == (kind == "min") else a
+    low, high = in_force().bounds(expression_of(a - b))
+    if low >= 0 or high <= 0:
+        return b if (low >= 0) == (kind == "min") else a
+    return _opaque(kind, *sorted((a, b), key=str))
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """``min``, without deciding which."""
+    return _extreme("min", a, b)
+
+
+def larger(a: Any, b: Any) -> Any:
+    return _extreme("max", a, b)
+
+
+def is_symbolic(value: Any) -> bool:
+    """Of a size, or of a sequence of them."""
+    return Symbolic in map(type, value) if isinstance(value, tuple | list) else type(value) is Symbolic
+
+
+@lru_cache(maxsize=4096)
+def _expression_of(size: Symbolic) -> Expression:
+    total: Expression | None = None
+    for monomial, k in sorted(size.terms.items(), key=lambda t: (t[1] < 0, -len(t[0]), [f.text for f in t[0]])):
+        shown = abs(k) if total else k
+        term = reduce(lambda a, b: make("*", a, b), [*monomial, *[literal(shown)] * (shown != 1 or not monomial)])
+        total = make("+" if k > 0 else "-", total, term) if total else term
+    assert total
+    return total
+
+
+def expression_of(value: Any) -> Expression:
+    if isinstance(value, tuple | list):
+        return make(LIST, *map(expression_of, value))
+    return _expression_of(value) if isinstance(value, Symbolic) else literal(value)
+
+
+_EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
+_EXACT_TOO: dict[str, Callable[..., Any]] = {"neg": operator.neg, "ceildiv": lambda a, b: (a + b - 1) // b}
+
+
+@lru_cache(maxsize=4096)
+def size_of(expression: Expression) -> Any:
+    """An integer or a `Symbolic`, or a tuple of those, for an expression that has been folded."""
+    kind, operands, held = expression.data
+    if kind in (NUMBER, LIST):
+        return tuple(map(size_of, operands)) if kind == LIST else held
+    if kind == "ceildiv" and not (operands[1].data.kind == NUMBER and operands[1].data.held > 0):
+        return -(-size_of(operands[0]) // size_of(operands[1]))
+    exact = _EXACT.get(kind) or _EXACT_TOO.get(kind)
+    return exact(*map(size_of, operands)) if exact else Symbolic({(expression,): 1})

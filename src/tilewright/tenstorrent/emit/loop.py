@@ -1,0 +1,39 @@
+"""The text of ``generate.py``, the loop around a prefill and a decode step."""
+
+from collections.abc import Sequence
+from importlib import resources
+
+from tilewright.emit.layout import listing
+from tilewright.tenstorrent.emit.source import Source
+
+_HEAD = '''"""Text generation on a Tenstorrent card, written by Tilewright.
+
+device = generate.open_device()
+try:
+    new_tokens = generate.Generator(device)([prompt_tokens], max_new_tokens=32)
+finally:
+    ttnn.close_device(device)
+"""
+
+import importlib.util
+from pathlib import Path
+
+import torch
+'''
+_BODY = (resources.files("tilewright.tenstorrent.emit") / "generate.py.txt").read_text()
+
+
+def prepared_alike(prefill: Source, decode: Source) -> dict[str, str]:
+    names = {fingerprint: name for name, fingerprint in decode.fingerprints.items()}
+    return {name: names[fingerprint] for name, fingerprint in prefill.fingerprints.items() if fingerprint in names}
+
+
+def loop_text(prefill: Source, decode: Source, max_length: int, stop_tokens: Sequence[int]) -> str:
+    same = [f'"{ours}": "{theirs}"' for ours, theirs in prepared_alike(prefill, decode).items()]
+    lines = [
+        f"MAX_LENGTH = {int(max_length)}",
+        *listing("STOP_TOKENS = [", [str(int(token)) for token in stop_tokens], "]"),
+        "# The functions of prefill.py that prepare weights as one of decode.py does.",
+        *listing("SAME = {", same, "}"),
+    ]
+    return "\n".join([_HEAD, *lines, "", "", _BODY])
