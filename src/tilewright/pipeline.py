@@ -19,7 +19,7 @@ from tilewright.cpu.machine import Machine, host
 from tilewright.cpu.schedules import ChooseSchedules
 from tilewright.cpu.to_llvm import to_llvm
 from tilewright.cpu.vector_math import expand
-from tilewright.errors import InvalidIRError, OptionError
+from tilewright.errors import InvalidIRError, OptionError, UnsupportedError
 from tilewright.graph.const_eval import ConstEval
 from tilewright.graph.decompose import DECOMPOSITIONS, Decompose
 from tilewright.graph.fold import FoldConstants
@@ -187,7 +187,7 @@ def run_pass(name: str, module: ModuleOp) -> None:
     """Runs one pass of this machine's pipeline, which must come at the stage that the module is in."""
     stages = cpu_pipeline(host())
     number, found = next((n, each) for n, stage in enumerate(stages) for each in stage.passes if each.name == name)
-    legal = {"builtin", "func", *stages[number - 1].dialects.split(), *stages[number].dialects.split()}
+    legal = {"builtin", "func", "param", *stages[number - 1].dialects.split(), *stages[number].dialects.split()}
     legal -= {"linalg", "memref"} if "ttir" in legal else {"linalg", "schedule"} if name == Bufferize.name else set()
     for op in module.walk():
         undecomposed = name == ToLinalg.name and type(op) in DECOMPOSITIONS and type(op) not in LOWERINGS
@@ -195,8 +195,16 @@ def run_pass(name: str, module: ModuleOp) -> None:
         if op.name.partition(".")[0] not in legal or undecomposed or bufferized:
             hint = f"  hint: the passes come in this order: {', '.join(PASSES)}"
             raise diagnostic(InvalidIRError, op.location, f"the pass {name} does not take {op.name}\n{hint}")
-    with exclusively(), blaming(f"the input of the pass {name}", module.location):
+    with (
+        exclusively(),
+        blaming(f"the input of the pass {name}", module.location),
+        assuming(assumptions_of(module)) as assumed,
+    ):
+        if assumed.ranges and name not in (Simplify.name, Recognise.name):
+            raise UnsupportedError("its shapes are dynamic, and only simplify and recognise take those")
         found.apply(Context(), module)
+    if assumed.ranges:
+        declared(module, assumed)
 
 
 def printed(module: ModuleOp, *, generic: bool = False) -> str:

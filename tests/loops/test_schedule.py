@@ -11,7 +11,7 @@ from torch import nn, randn
 import tilewright as tw
 from tilewright.cpu import schedules
 from tilewright.ir import schedule
-from tilewright.ir.schedule import transform
+from tilewright.ir.keywords import with_settings as transform
 from tilewright.loops.nest import contraction
 
 

@@ -14,6 +14,7 @@ from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import as_written
 from tilewright.ir.functions import entries
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, apply, full
 
 SIMPLIFICATIONS = Rules()
@@ -27,7 +28,7 @@ def splat(x: Tensor) -> Number | None:
         x = moved.operands[0]
     made = made_by(x, ttir.Full, ttir.Constant)
     if made and made.op is ttir.Full:
-        return x.dtype.convert(made.settings["fill_value"])
+        return None if is_symbolic(value := made.settings["fill_value"]) else x.dtype.convert(value)
     return made.settings["value"].item() if made and x.size == 1 else None
 
 

@@ -32,7 +32,7 @@ def require_dimensions(dims: Sequence[int], rank: int, what: str) -> None:
 
 def declared_shapes(source: Source) -> list[Shape]:
     """Of the operands, as the file has them. A body written for scalars may be given whole tensors."""
-    return [shape_of(operand.type) for operand in source.op.operands]
+    return [shape_of(operand.type, partly=True) for operand in source.op.operands]
 
 
 def integer(source: Source, key: str, default: int | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ComplexType, SymbolRefAttr, TupleType
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
@@ -24,9 +24,10 @@ from tilewright.frontends.mlir.table import (
     require_operands,
     storage_type,
 )
+from tilewright.frontends.stablehlo.sizes import folded
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.diagnostics import blaming, diagnostic
-from tilewright.ir.functions import IN_PLACE, MAIN, argument_tag, make_function, tags_of
+from tilewright.ir.functions import IN_PLACE, argument_tag, make_function, tags_of
 from tilewright.ir.shapes import broadcast_together
 from tilewright.ir.tensor import Tensor, building, constant, cursor, full
 from tilewright.ir.ttcore import ArgumentType
@@ -47,10 +48,6 @@ _SEVERAL_CHIPS = re.compile(
 )
 
 
-def spec_of_type(type: Attribute) -> Spec:
-    return Spec(shape_of(type), storage_type(type))
-
-
 def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
     if isinstance(type, TupleType) != isinstance(value, tuple):
         raise ValueError(f"{what} a value that is not of the type {type}")
@@ -58,12 +55,15 @@ def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
         for each in zip(value, type.types, strict=True):
             _require_type(*each, what, any_shape)
         return
-    wanted, part = spec_of_type(type), value.real if isinstance(value, Complex) else value
+    wanted = Spec(shape_of(type, partly=True), storage_type(type))
+    part = value.real if isinstance(value, Complex) else value
     if isinstance(value, Complex) != isinstance(type.element_type, ComplexType) or part.dtype is not wanted.dtype:
         raise ValueError(
             f"{what} elements of {'complex ' * isinstance(value, Complex)}{part.dtype}, not {type.element_type}"
         )
-    if part.shape != wanted.shape and not (any_shape and not wanted.shape):
+    sizes = zip(part.shape, wanted.shape, strict=False)
+    fits = part.rank == len(wanted.shape) and not any(size is not None and found - size for found, size in sizes)
+    if not fits and not (any_shape and not wanted.shape):
         raise ValueError(f"{what} the shape {list(part.shape)}, not {list(wanted.shape)}")
 
 
@@ -146,7 +146,7 @@ class Importer:
             require_operands(READERS[name], operands)
             _require_regions(name, op.regions)
             previous = before.prev_op
-            built = READERS[name](Source(op, self), *operands)
+            built = folded(source := Source(op, self), operands) or READERS[name](source, *operands)
             results = built if isinstance(built, list) else [] if built is None else [built]
             if len(results) != len(op.results):
                 raise ValueError(f"has {len(results)} results, not {len(op.results)}")
@@ -179,7 +179,7 @@ class Importer:
         return results
 
     def elementwise(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
-        if any(op.regions or any(shape_of(result.type) for result in op.results) for op in region.walk()):
+        if any(op.regions or any(shape_of(result.type, partly=True) for result in op.results) for op in region.walk()):
             raise UnsupportedError("its body must work on scalars alone, with no control flow")
         before, self._on_whole_tensors = self._on_whole_tensors, True
         results = self.region(region, arguments)
@@ -216,7 +216,9 @@ class Importer:
             raise ValueError("compares values of different types")
         self._checks.append((check, actual, expected))
 
-    def run(self, function: func.FuncOp, tags: list[tuple[str, ArgumentType]], name: str = MAIN) -> Function:
+    def run(
+        self, function: func.FuncOp, tags: list[tuple[str, ArgumentType]], name: str, shapes: Sequence[Shape] | None
+    ) -> Function:
         label, end = f"@{function.sym_name.data}", self._block.last_op
         assert end is not None
         with blaming(label, function.location), building(end, function.location):
@@ -227,7 +229,8 @@ class Importer:
                 raise UnsupportedError(
                     "complex arguments and results are not supported; pass their real and imaginary parts"
                 )
-            specs = [spec_of_type(type) for type in function.function_type.inputs]
+            takes = function.function_type.inputs.data
+            specs = zip(shapes or map(shape_of, takes), map(storage_type, takes), strict=True)
             arguments = [Tensor(self._block.insert_arg(tensor_type(*spec), n)) for n, spec in enumerate(specs)]
             results = self.region(function.body, arguments)
             if len(results) != len(function.function_type.outputs):

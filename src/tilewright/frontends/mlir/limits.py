@@ -8,7 +8,9 @@ from xdsl.ir import Attribute
 
 from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.mlir.unknowns import are_open, evaluated
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
+from tilewright.ir.parameters.expression import Expression
 
 DEEPEST_NESTING = 64  # of regions, attributes and types; and, apart from those, of calls
 LARGEST_ALIAS = 1 << 24  # the characters that the aliases within an alias stand for
@@ -17,16 +19,28 @@ MOST_ELEMENTS = 1 << 36
 MOST_OPS = 500_000  # once calls are inlined
 
 
-def shape_of(type: Attribute) -> Shape:
+def _sizes(type: Any) -> tuple[Any, ...]:
+    written = tuple(None if size < 0 else size for size in type.get_shape())
+    if not isinstance(type.encoding, Expression):
+        return written
+    sizes = evaluated(type.encoding)
+    pairs = zip(written, sizes, strict=True) if isinstance(sizes, tuple) and len(sizes) == len(written) else None
+    if pairs is None or any(size < 0 or number not in (None, size) for number, size in pairs):
+        raise ValueError(f"has the type {type}, whose expression does not give its shape")
+    return tuple(sizes)
+
+
+def shape_of(type: Attribute, *, partly: bool = False) -> Shape:
+    """With ``partly``, where shapes are dynamic, a size that the type leaves open is None."""
     if not isinstance(type, TensorType):
         raise UnsupportedError(f"the type {type} is not supported; values must be tensors of a known rank")
-    ranked: Any = type
-    shape: Shape = ranked.get_shape()
-    if any(size < 0 for size in shape):
-        raise UnsupportedError(f"{type} has a dynamic size; export the program with a number for each ?")
+    shape = _sizes(type)
+    if None in shape and not (partly and are_open()):
+        raise UnsupportedError(f"{type} has a dynamic size that does not follow from the arguments' shapes")
     if len(shape) > HIGHEST_RANK:
         raise UnsupportedError(f"a rank of {len(shape)} is beyond the limit of {HIGHEST_RANK}")
-    if max(shape, default=0) > LARGEST_DIMENSION or math.prod(filter(None, shape)) > MOST_ELEMENTS:
+    numbers = [size for size in shape if isinstance(size, int)]
+    if max(numbers, default=0) > LARGEST_DIMENSION or math.prod(filter(None, numbers)) > MOST_ELEMENTS:
         raise UnsupportedError(
             f"{type} is beyond the limits of {LARGEST_DIMENSION:,} for a dimension and {MOST_ELEMENTS:,} elements"
         )

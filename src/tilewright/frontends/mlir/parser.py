@@ -26,6 +26,8 @@ from tilewright.frontends.mlir.literals import Held, Literal
 from tilewright.frontends.mlir.syntax import parse_short_form
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.locations import located
+from tilewright.ir.parameters.dialect import Param
+from tilewright.ir.parameters.expression import Expression
 from tilewright.ir.text import TextParser
 
 # Of these dialects, a graph has only the ops of `ir/control.py` in xDSL's own forms.
@@ -140,8 +142,9 @@ class _Parser(TextParser):
         self._resume_from(sizes.end())
         shape = [DYNAMIC_INDEX if size == "?" else int(size) for size in re.findall(r"\d+|\?", sizes[0])]
         type = TensorType(self.parse_type(), shape)
-        if self.parse_optional_punctuation(","):
-            self.parse_attribute()  # a layout on the card, which does not change the values
+        # Any other encoding is a layout on the card, which does not change the values.
+        if self.parse_optional_punctuation(",") and isinstance(encoding := self.parse_attribute(), Expression):
+            return TensorType(type.element_type, shape, encoding)
         return type
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
@@ -271,7 +274,7 @@ def parsed(part: Part, read: Callable[[], ModuleOp], position: Callable[[], int]
 def parse_source(part: Part) -> ModuleOp:
     """Each op's location is its place in the text, under the name that the text gives it."""
     context = Context(allow_unregistered=True)
-    for dialect in (Builtin, func.Func, _CONTROL):
+    for dialect in (Builtin, func.Func, _CONTROL, Param):
         context.load_dialect(dialect)
     parsers: list[_Parser] = []
 

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,8 +12,10 @@ from xdsl.dialects.builtin import ModuleOp, TupleType
 from xdsl.ir import Operation
 from xdsl.utils.exceptions import VerifyException
 
+from tilewright.dtypes import Shape
 from tilewright.errors import FileError, InvalidIRError, OptionError, UnsupportedError
 from tilewright.frontends.imported import Imported
+from tilewright.frontends.mlir.dynamic import import_dynamic, is_dynamic
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
 from tilewright.frontends.mlir.table import op_name, setting
@@ -124,11 +126,17 @@ def _tags(function: func.FuncOp) -> list[tuple[str, ArgumentType]]:
 
 
 def import_function(
-    function: func.FuncOp, scope: dict[str, func.FuncOp], max_iterations: int, name: str = MAIN, *, lift: bool = True
+    function: func.FuncOp,
+    scope: dict[str, func.FuncOp],
+    max_iterations: int,
+    name: str = MAIN,
+    *,
+    lift: bool = True,
+    shapes: Sequence[Shape] | None = None,
 ) -> Function:
     with blaming(f"@{function.sym_name.data}", function.location):
         tags = _tags(function)
-    return Importer(scope, max_iterations, lift).run(function, tags, name)
+    return Importer(scope, max_iterations, lift).run(function, tags, name, shapes)
 
 
 def _choose(modules: list[ModuleOp], entry: str | None, name: str) -> Definition:
@@ -156,9 +164,22 @@ def _structure(types: list[Any]) -> Structure:
     return ["tuple", "", list(range(len(types))), children]
 
 
-def as_program(source: func.FuncOp, scope: dict[str, func.FuncOp], max_iterations: int) -> Imported:
+def as_program(
+    source: func.FuncOp, scope: dict[str, func.FuncOp], max_iterations: int, name: str = MAIN, *, lift: bool = True
+) -> Imported:
     """The file holds no values for the arguments that it tags as weights, so the caller passes those too."""
-    function = import_function(source, scope, max_iterations)
+
+    def read(shapes: Sequence[Shape] | None) -> Imported:
+        return _with_signature(source, import_function(source, scope, max_iterations, name, lift=lift, shapes=shapes))
+
+    if not is_dynamic(source):
+        return read(None)
+    with blaming(f"@{source.sym_name.data}", source.location):
+        names = [name for name, _ in _tags(source)]
+    return import_dynamic(source, names, read)
+
+
+def _with_signature(source: func.FuncOp, function: Function) -> Imported:
     arguments, fixed = function.op.args[: len(source.args)], set(weights(function.op))
     names = [setting(tag[NAME]) for tag in tags_of(function.op)]
     inputs = tuple(

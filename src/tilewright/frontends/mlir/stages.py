@@ -12,7 +12,7 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from tilewright.errors import Error, InvalidIRError, UnsupportedError
 from tilewright.frontends.mlir.parser import Part, Places, parse_source, parsed, without_comments
-from tilewright.frontends.mlir.program import definitions, import_function
+from tilewright.frontends.mlir.program import as_program, definitions
 from tilewright.ir import schedule, upstream
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.functions import functions, is_entry
@@ -102,11 +102,12 @@ def read_parts(parts: list[Part]) -> tuple[ModuleOp | None, list[Error]]:
         found = definitions([parse_source(part) for part in parts])
     except Error as error:
         return None, [error]
-    built, errors = [], dict[str, Error]()
+    built, errors = list[Operation](), dict[str, Error]()
     for source, scope in found:
         try:
             if is_entry(source):
-                built.append(import_function(source, scope, DEFAULT_ITERATIONS, source.sym_name.data, lift=False).op)
+                module = as_program(source, scope, DEFAULT_ITERATIONS, source.sym_name.data, lift=False).module
+                built += [module.body.block.detach_op(op) for op in list(module.ops)]
         except Error as error:
             errors[str(error)] = error
     if not built and not errors:

@@ -21,7 +21,10 @@ from xdsl.ir import Attribute, Operation, Region
 from tilewright.dtypes import I64, DType, Shape
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.literals import Literal
+from tilewright.frontends.mlir.unknowns import evaluated
 from tilewright.ir.definition import decode
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.types import dtype_of
 from tilewright.runtime.arrays import Array
@@ -90,6 +93,8 @@ def setting(attribute: Any) -> Any:
         return attribute.root_reference.data
     if isinstance(attribute, builtin.UnitAttr):
         return True
+    if isinstance(attribute, Expression):
+        return evaluated(attribute)
     value = decode(attribute) if isinstance(attribute, Attribute) else attribute
     return setting(value) if isinstance(value, Attribute) and value is not attribute else value
 
@@ -105,6 +110,8 @@ class Source:
 
     op: Operation
     walker: Walker
+    #: Of its first result, where an operand says what the type leaves open.
+    given_shape: Shape | None = None
 
     @property
     def name(self) -> str:
@@ -123,7 +130,7 @@ class Source:
     @property
     def shape(self) -> Shape:
         """Of its first result."""
-        return shape_of(self._type)
+        return shape_of(self._type) if self.given_shape is None else self.given_shape
 
     @property
     def dtype(self) -> DType:
@@ -137,9 +144,11 @@ class Source:
 
 
 def _integers(key: str, values: Any) -> Any:
-    if not isinstance(values, list | tuple) or not all(isinstance(each, int | list | tuple) for each in values):
+    if not isinstance(values, list | tuple) or not all(
+        isinstance(each, int | Symbolic | list | tuple) for each in values
+    ):
         raise ValueError(f"needs a list of integers for {key}")
-    return tuple(each if isinstance(each, int) else _integers(key, each) for each in values)
+    return tuple(each if isinstance(each, int | Symbolic) else _integers(key, each) for each in values)
 
 
 def quantization(type: Any) -> str | None:
@@ -151,8 +160,9 @@ def quantization(type: Any) -> str | None:
 
 def storage_type(type: Any) -> DType:
     """The type that a tensor's elements are held in: for a complex one its parts', and for a quantized one integers."""
-    shape_of(type)
-    element = type.element_type
+    if not isinstance(type, builtin.TensorType):
+        shape_of(type)  # it says what is wrong
+    element: Any = type.element_type
     if stored := re.match(r"\s*(u?)s?i?(8|16|32)\b", quantization(type) or ""):
         signedness = builtin.Signedness.UNSIGNED if stored[1] else builtin.Signedness.SIGNLESS
         element = builtin.IntegerType(int(stored[2]), signedness)

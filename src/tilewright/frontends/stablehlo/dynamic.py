@@ -1,18 +1,21 @@
-"""The ops that take sizes as operands. The sizes must be constants, or follow from the result's type."""
+"""The ops that take sizes as operands. The sizes must follow from constants and shapes, or from the result's type."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import INTEGERS, require, require_kind, structure
+from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import movement
 from tilewright.frontends.stablehlo.convolution import convolution
 from tilewright.frontends.stablehlo.gather import gather, slice_at
+from tilewright.frontends.stablehlo.sizes import known_size
 from tilewright.graph.rewrite import made_by
-from tilewright.graph.simplify import splat
 from tilewright.ir import ttir
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.arrays import Array
 
@@ -23,17 +26,19 @@ _MOST_SIZES, _DEEPEST = 64, 8
 def _evaluated(x: Tensor, depth: int = _DEEPEST) -> Array | None:
     """The values of a short list that is put together from constants."""
     made = made_by(x, ttir.Full, ttir.Constant, ttir.Reshape, ttir.Broadcast, ttir.Concat, ttir.Typecast, *_ARITHMETIC)
-    if not made or not depth or x.size > _MOST_SIZES or x.dtype.is_float:
+    if not made or not depth or is_symbolic(x.shape) or x.size > _MOST_SIZES or x.dtype.is_float:
         return None
-    if (value := splat(x)) is not None:
-        return np.full(x.shape, value, x.dtype.numpy)
+    if (value := known_size(x)) is not None:
+        return np.fromiter([value] * x.size, object).reshape(x.shape)
     parts: list[Any] = [_evaluated(each, depth - 1) for each in made.operands] or [made.settings["value"]]
     if any(part is None for part in parts):
         return None
     if made.op is ttir.Concat:
         return np.concatenate(parts, made.settings["dim"])
     values: Array = _ARITHMETIC[made.op](*parts) if made.op in _ARITHMETIC else parts[0]
-    return (np.broadcast_to if made.op is ttir.Broadcast else np.reshape)(values, x.shape).astype(x.dtype.numpy)
+    values = (np.broadcast_to if made.op is ttir.Broadcast else np.reshape)(values, x.shape)
+    held = (each if is_symbolic(each) else int(x.dtype.convert(each)) for each in values.flat)
+    return np.fromiter(held, object).reshape(x.shape)
 
 
 def _known(x: Tensor, what: str, *shape: int) -> Any:
@@ -44,28 +49,29 @@ def _known(x: Tensor, what: str, *shape: int) -> Any:
     return tuple(values.tolist())
 
 
-def _require_result_shape(source: Source, shape: Tensor) -> None:
-    require(shape.shape == (len(source.shape),), f"needs {len(source.shape)} sizes")
-    if (values := _evaluated(shape)) is not None:
-        require(tuple(values) == source.shape, f"is given the sizes {values.tolist()}, not {list(source.shape)}")
+def _with_shape(source: Source, shape: Tensor) -> Source:
+    written = shape_of(source.op.results[0].type, partly=True)
+    require(shape.shape == (len(written),), f"needs {len(written)} sizes")
+    if (values := _evaluated(shape)) is None:
+        return source
+    fits = all(number in (None, size) and size >= 0 for number, size in zip(written, values, strict=True))
+    require(fits, f"is given the sizes {values.tolist()}, not {list(written)}")
+    return replace(source, given_shape=tuple(values.tolist()))
 
 
 @reads("stablehlo.dynamic_broadcast_in_dim")
 def dynamic_broadcast_in_dim(source: Source, x: Tensor, shape: Tensor) -> Tensor:
-    _require_result_shape(source, shape)
-    return movement.broadcast_in_dim(source, x)
+    return movement.broadcast_in_dim(_with_shape(source, shape), x)
 
 
 @reads("stablehlo.dynamic_reshape")
 def dynamic_reshape(source: Source, x: Tensor, shape: Tensor) -> Tensor:
-    _require_result_shape(source, shape)
-    return movement.reshape(source, x)
+    return movement.reshape(_with_shape(source, shape), x)
 
 
 @reads("stablehlo.dynamic_iota")
 def dynamic_iota(source: Source, shape: Tensor) -> Tensor:
-    _require_result_shape(source, shape)
-    return movement.iota(source)
+    return movement.iota(_with_shape(source, shape))
 
 
 @reads("stablehlo.dynamic_pad")
@@ -84,8 +90,10 @@ def dynamic_conv(source: Source, x: Tensor, kernel: Tensor, padding: Tensor) -> 
 
 
 @reads("stablehlo.real_dynamic_slice")
-def real_dynamic_slice(source: Source, x: Tensor, starts: Tensor, _limits: Tensor, strides: Tensor) -> Tensor:
+def real_dynamic_slice(source: Source, x: Tensor, starts: Tensor, limits: Tensor, strides: Tensor) -> Tensor:
     steps = _known(strides, "strides", x.rank)
+    if None in shape_of(source.op.results[0].type, partly=True):
+        return movement.sliced(x, _known(starts, "starts", x.rank), _known(limits, "limits", x.rank), steps)
     require(starts.shape == (x.rank,) == (len(source.shape),), f"needs {x.rank} starts, and a result of that rank")
     window = tuple(max((size - 1) * step + 1, 0) for size, step in zip(source.shape, steps, strict=True))
     spanned = slice_at(x, [starts.slice(0, dim, dim + 1).reshape() for dim in range(x.rank)], window)

@@ -88,7 +88,12 @@ def without_declarations(module: ModuleOp) -> ModuleOp:
 def declared(module: ModuleOp, assumptions: Assumptions) -> ModuleOp:
     """The module, with these in the place of what it declared."""
     ops = [
-        *(with_settings(Declare, name=name, **each._asdict()) for name, each in assumptions.ranges.items()),
+        *(
+            with_settings(
+                Declare, name=name, least=least, most=most if most < LARGEST_DIMENSION else None, example=example
+            )
+            for name, (least, most, example) in assumptions.ranges.items()
+        ),
         *(with_settings(Require, holds=holds, because=why or None) for holds, why in assumptions.requirements.items()),
         *(with_settings(Assume, holds=holds) for holds in assumptions.conditions),
     ]
