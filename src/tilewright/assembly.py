@@ -48,14 +48,14 @@ def _for_card(source: saved.Saved, options: Options, module: "ModuleOp", *, from
     return Program(source, options, CardExecutable(Lowered(source, module, options)), from_torch=from_torch)
 
 
-def _build(source: saved.Saved, options: Options, threads: int) -> Build:
+def _build(source: saved.Saved, options: Options, threads: int, layered: bool) -> Build:
     machine, given = machine_for(options.cpu), None
     if options.schedule is not None:
         from tilewright.frontends.mlir.schedules import schedule_text
 
         given = schedule_text(options.schedule)
     tuned = {} if options.tune is False else winners(cpu_key(machine, threads))
-    return Build(source.ttir, machine, given, tuned, options.weight_dtype)
+    return Build(source.ttir, machine, given, tuned, options.weight_dtype, layered)
 
 
 def assembled(
@@ -67,9 +67,10 @@ def assembled(
     example: Example | None = None,
     workspace: Workspace | None = None,
 ) -> Program:
+    """The variants of a dynamic program have a ``workspace``, which they share."""
     if options.chip is not None:
         return _for_card(source, options, module(), from_torch=from_torch)
-    build = _build(source, options, threads := threads_for(options.threads))
+    build = _build(source, options, threads := threads_for(options.threads), workspace is not None)
     image = build.image(module)
     if not is_part():
         build.require_kernels(image)

@@ -33,6 +33,8 @@ class Build:
     #: The text of each schedule that tuning has found, by its kernel's fingerprint.
     tuned: Mapping[str, str] = field(default_factory=dict)
     weight_dtype: ByPath = None
+    #: Whether layers that are alike are compiled once, as for the variants of a dynamic program.
+    layered: bool = False
 
     def module(self) -> "ModuleOp":
         from tilewright.ir.text import parse_ttir
@@ -67,7 +69,7 @@ class Build:
         """``module`` gives the TTIR more quickly than parsing does."""
 
         def key(tuned: Mapping[str, str]) -> str:
-            choices = winograd, self.weight_dtype, self.given and self.given[0], sorted(tuned.items())
+            choices = winograd, self.layered, self.weight_dtype, self.given and self.given[0], sorted(tuned.items())
             return cache.key(f"{choices}\n{self.ttir}", self.machine)
 
         def used(image: Image) -> Mapping[str, str]:
@@ -80,7 +82,7 @@ class Build:
             from tilewright.pipeline import compile_module
 
             graph = self._narrowed(module()) if module else self.module()
-            image = compile_module(graph, self.machine, self.chosen, winograd=winograd)
+            image = compile_module(graph, self.machine, self.chosen, winograd=winograd, layered=self.layered)
             cache.store(key(used(image)), image)
         return image
 
@@ -100,7 +102,7 @@ class Build:
     def text(self, stage: str) -> str:
         from tilewright.pipeline import stage_text
 
-        return stage_text(self.module(), stage, self.machine, self.chosen)
+        return stage_text(self.module(), stage, self.machine, self.chosen, layered=self.layered)
 
 
 class CpuExecutable:

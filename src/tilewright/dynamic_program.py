@@ -11,12 +11,13 @@ from typing import Any
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.assembly import assembled, source_of
+from tilewright.dtypes import Shape
 from tilewright.errors import CallError, InvalidIRError, UnsupportedError
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.parametric import Parametric, Sizes
 from tilewright.options import Options, in_part
-from tilewright.pipeline import exclusively, optimized_once, printed
+from tilewright.pipeline import exclusively, optimized_once, printed, uncollected
 from tilewright.program import Example, Program
 from tilewright.runtime import saved
 from tilewright.runtime.memory import Workspace
@@ -41,6 +42,10 @@ class Variants:
     @cached_property
     def imported(self) -> Parametric:
         return Parametric(self.module, self.source.signature, self.source.weights)
+
+    @cached_property
+    def sizes_for(self) -> Callable[[tuple[Shape, ...]], Sizes]:
+        return lru_cache(maxsize=_MOST_SHAPES)(self.imported.sizes_for)
 
     @cached_property
     def optimized(self) -> Parametric:
@@ -81,6 +86,7 @@ def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Ca
     lengths = lengths_of(variants.imported) if variants.options.chip else []
 
     @lru_cache(maxsize=MOST_VARIANTS)
+    @uncollected()
     def variant(sizes: Sizes, padded: bool) -> Program | None:
         try:
             with exclusively() if padded else nullcontext():
@@ -93,10 +99,8 @@ def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Ca
         program._turn = first._turn
         return program
 
-    sizes_for = lru_cache(maxsize=_MOST_SHAPES)(variants.imported.sizes_for)
-
     def caller(*shapes: tuple[int, ...]) -> Any:
-        sizes = sizes_for(shapes)
+        sizes = variants.sizes_for(shapes)
         padding = Padded(variants.imported, lengths, sizes) if lengths else None
         if padding and padding.is_sound and (program := variant(padding.bucket, True)):
             return padding.around(program)
@@ -127,6 +131,11 @@ class DynamicProgram(Program):
         finally:
             if self._signature.fixed and isinstance(caller, Program):
                 self._weights = caller._weights  # for `refresh`
+
+    def _serves(self, shapes: Sequence[Shape]) -> bool:
+        with suppress(CallError):
+            return bool(self._variants.sizes_for(tuple(shapes)))
+        return False
 
     def _with_weights(self, weights: Sequence[Weight]) -> "DynamicProgram":
         own = {weight.name: weight for weight in weights}

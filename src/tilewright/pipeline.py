@@ -24,6 +24,7 @@ from tilewright.graph.const_eval import ConstEval
 from tilewright.graph.decompose import DECOMPOSITIONS, Decompose
 from tilewright.graph.fold import FoldConstants
 from tilewright.graph.hoist import Hoist
+from tilewright.graph.layers import ShareLayers
 from tilewright.graph.recognise import Recognise
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
@@ -68,12 +69,15 @@ _LOOPS = "arith math cf scf memref"
 _LINALG = f"linalg tensor affine bufferization {_LOOPS}"
 
 
-def cpu_pipeline(machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False) -> list[Stage]:
+def cpu_pipeline(
+    machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False, layered: bool = False
+) -> list[Stage]:
+    """``layered`` compiles a deep model sooner, and fuses nothing from one layer into the next."""
     once = ConstEval(lambda op: isinstance(op, func.CallOp))
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [Simplify(), FoldConstants(_evaluate), Recognise()], _TTIR),
-        Stage("linalg", [Decompose(), ToLinalg(winograd)], _LINALG),
+        Stage("linalg", [Decompose(), *[ShareLayers()] * layered, ToLinalg(winograd)], _LINALG),
         Stage("fused", [Fuse(machine.panel_width, chosen), once], _LINALG),
         Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule param {_LINALG}"),
         Stage("vector", [ApplySchedule(expand), Bufferize()], f"vector {_LOOPS}"),
@@ -110,16 +114,21 @@ _compiling = ForkSafeLock()  # expressions are interned in one table
 
 
 @contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses the garbage collector, whose passes over the IR would take a third of the time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def exclusively() -> Iterator[None]:
-    """Also pauses the garbage collector, whose passes over the IR would take a third of the time."""
-    with _compiling:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
+    with _compiling, uncollected():
+        yield
 
 
 def _lower(module: ModuleOp, stages: list[Stage]) -> None:
@@ -145,10 +154,10 @@ def _evaluate(module: ModuleOp) -> Sequence[Array]:
     return Executable(_compile(module, host(), stages), threads=1)({}, {})
 
 
-def compile_module(module: ModuleOp, machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False) -> Image:
+def compile_module(module: ModuleOp, machine: Machine, chosen: Chosen = _DEFAULTS, **how: bool) -> Image:
     """Machine code for a TTIR module, which is used up."""
     with exclusively():
-        return _compile(module, machine, cpu_pipeline(machine, chosen, winograd=winograd))
+        return _compile(module, machine, cpu_pipeline(machine, chosen, **how))
 
 
 def optimized_once(parametric: ModuleOp) -> ModuleOp:
@@ -158,10 +167,10 @@ def optimized_once(parametric: ModuleOp) -> ModuleOp:
     return declared(module, assumptions)
 
 
-def scheduled(module: ModuleOp, machine: Machine, chosen: Chosen) -> ModuleOp:
+def scheduled(module: ModuleOp, machine: Machine, chosen: Chosen, *, layered: bool = False) -> ModuleOp:
     """Turns a TTIR module into kernels and their schedules."""
     with exclusively():
-        _lower(module, cpu_pipeline(machine, chosen, winograd=True)[:-1])
+        _lower(module, cpu_pipeline(machine, chosen, winograd=True, layered=layered)[:-1])
     return module
 
 
@@ -213,12 +222,14 @@ def printed(module: ModuleOp, *, generic: bool = False) -> str:
         return to_text(as_tt_mlir_spells_it(module), generic=generic)
 
 
-def stage_text(module: ModuleOp, stage: str, machine: Machine, chosen: Chosen = _DEFAULTS) -> str:
+def stage_text(
+    module: ModuleOp, stage: str, machine: Machine, chosen: Chosen = _DEFAULTS, *, layered: bool = False
+) -> str:
     """A TTIR module, which is used up, as it is at a later stage."""
     if stage not in STAGES:
         raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(STAGES)}")
     with exclusively():
-        _lower(module, cpu_pipeline(machine, chosen, winograd=True)[: STAGES.index(stage) + 1])
+        _lower(module, cpu_pipeline(machine, chosen, winograd=True, layered=layered)[: STAGES.index(stage) + 1])
         if stage not in ("llvm", "asm"):
             return printed(module)
         text = to_llvm(module, machine).text

@@ -65,6 +65,9 @@ class Program:
         """Runs the program. Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays."""
         return self._run(self._executable, args, kwargs)
 
+    def _serves(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        return all(each.shape == shape for each, shape in zip(self.inputs, shapes, strict=True))
+
     def _logged(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: Log) -> Any:
         return self._run(partial(self._cpu, log=log), args, kwargs)
 

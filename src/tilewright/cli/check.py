@@ -1,12 +1,12 @@
 """``tilewright check``."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from tilewright.cli import flags
-from tilewright.cli.sources import open_source
+from tilewright.cli.sources import open_generator, open_source
 from tilewright.cli.terminal import show_json, step
 from tilewright.program import Program
 
@@ -35,7 +35,15 @@ def placement(program: Program) -> tuple[dict[str, Any], str]:
 
 @flags.with_keywords(target="n150")
 def check(
-    name: flags.SourceName, shape: flags.ShapeText = None, as_json: flags.Json = False, *, keywords: dict[str, Any]
+    name: flags.SourceName,
+    shape: flags.ShapeText = None,
+    max_length: Annotated[
+        int | None,
+        typer.Option("--generate", metavar="LENGTH", help="Check an hf: source's generation loop, for so many tokens."),
+    ] = None,
+    as_json: flags.Json = False,
+    *,
+    keywords: dict[str, Any],
 ) -> None:
     """Have real ttnn validate a program on its mock device. TTNN_PYTHON names a Python that has ttnn."""
     from tilewright.chips import chip_for
@@ -46,11 +54,12 @@ def check(
         raise typer.BadParameter("check is for a card", param_hint="--target")
     with Judge(chip.architecture) as judge:
         with step(f"loading {name}"):
-            source = open_source(name, sizes)
+            source = open_source(name, sizes) if max_length is None else None
         with step("compiling"):
-            program = source.compile(**keywords)
+            made = source.compiled(**keywords) if source else open_generator(name, max_length, keywords)
         with step("running on the mock device"):
-            rejection = program._card.check(judge)
+            rejection = made._card.check(judge)
+    program = made if isinstance(made, Program) else made._steps.longest
     facts, summary = placement(program)
     if as_json:
         show_json({"accepted": rejection is None, "rejection": rejection and rejection._asdict()} | facts)

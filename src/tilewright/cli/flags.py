@@ -12,7 +12,7 @@ import typer
 from tilewright.chips import BOARDS, chip_for
 from tilewright.dtypes import Shape
 from tilewright.errors import OptionError
-from tilewright.options import CPUS, DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
+from tilewright.options import CPU_WEIGHT_DTYPES, CPUS, DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
 
 _FLAGS = {"true": True, "false": False}
 
@@ -64,7 +64,9 @@ _KEYWORDS: dict[str, tuple[Any, Any]] = {
         DEFAULT_ITERATIONS,
     ),
     "device": (Annotated[str | None, typer.Option(help="ttnn or sim; by default, a card if there is one.")], None),
-    "weight_dtype": _by_path("weight_dtype", "The format of a card's weights"),
+    "weight_dtype": _by_path(
+        "weight_dtype", f"The format of the weights; on the CPU {', '.join(CPU_WEIGHT_DTYPES)}, and on a card"
+    ),
     "activation_dtype": _by_path("activation_dtype", "The format of its activations"),
     "math_fidelity": _by_path("math_fidelity", "The phases of its multiplier"),
     "fp32_accumulation": _by_path("fp32_accumulation", "Whether it sums in f32"),

@@ -1,5 +1,7 @@
 """Hugging Face models by name, with seeded example inputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,13 +44,33 @@ def example_inputs(model: Any, shape: Shape | None = None) -> dict[str, torch.Te
     return inputs
 
 
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # the hub's client raises many kinds
+        raise FileError(f"cannot load {what}: {str(error).partition(chr(10))[0]}") from error
+
+
+def load_causal(name: str) -> Any:
+    with _loading(f"hf:{name}"):
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def load_tokenizer(name: str | None) -> Any:
+    if not name:
+        raise OptionError("the generator's model has no name; give --tokenizer")
+    with _loading(f"the tokenizer of {name}"):
+        return transformers.AutoTokenizer.from_pretrained(name.removeprefix("hf:"))
+
+
 def load_pretrained(
     name: str, shape: Shape | None = None, *, weights: bool = True
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """The architecture that the model's config names, in f32 and with no cache. Without ``weights`` it is on meta."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
+    with _loading(f"hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name)
         config.use_cache = False
         architecture = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
@@ -58,6 +80,4 @@ def load_pretrained(
             with torch.device("meta"):
                 build = getattr(architecture, "from_config", None) or architecture._from_config
                 model = build(config, dtype=torch.float32).eval()
-    except Exception as error:  # the hub's client raises many kinds
-        raise FileError(f"cannot load hf:{name}: {str(error).partition(chr(10))[0]}") from error
     return model, {name: x.to(model.device) for name, x in example_inputs(model, shape).items()}

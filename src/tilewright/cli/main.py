@@ -10,6 +10,7 @@ import typer
 from tilewright.cli.bench import bench
 from tilewright.cli.check import check
 from tilewright.cli.compile import compile
+from tilewright.cli.generate import generate
 from tilewright.cli.kernel import kernel
 from tilewright.cli.opt import opt
 from tilewright.cli.report import report
@@ -19,7 +20,7 @@ from tilewright.cli.tune import tune
 from tilewright.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, compile, check, report, bench, tune, kernel):
+for _command in (run, compile, check, report, bench, tune, generate, kernel):
     app.command()(_command)
 app.command(
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, options_metavar="[FILE] [OPTIONS]"

@@ -5,13 +5,16 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright import api
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError
 from tilewright.options import FOR_THE_CPU, PLANNING, PRECISIONS, Options
 from tilewright.program import Program
+
+if TYPE_CHECKING:
+    from tilewright.generation.generator import Generator
 
 _KINDS = "a .mlir, .pt2 or .tw file, file.py:function, or hf:NAME"
 _MLIR = (".mlir", ".mlirbc")  # the reader says what to do with bytecode
@@ -39,12 +42,22 @@ class Source:
             raise OptionError(f"{self.model} is not a PyTorch model, so there is nothing to compare it with")
         return self.model.module() if hasattr(self.model, "graph_signature") else self.model
 
+    def compiled(self, **keywords: Any) -> "Program | Generator":
+        if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":
+            return api.compile(self.model, self.args, self.kwargs, **keywords)
+        found: Program | Generator
+        if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
+            found = api.load_for(self.model, options_in(keywords))
+        else:
+            found = api.load_with(
+                self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)}
+            )
+        return found
+
     def compile(self, **keywords: Any) -> Program:
-        if isinstance(self.model, Path) and self.model.suffix.lower() == ".tw":
-            if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
-                return api.load_for(self.model, options_in(keywords))
-            return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
-        return api.compile(self.model, self.args, self.kwargs, **keywords)
+        if not isinstance(program := self.compiled(**keywords), Program):
+            raise OptionError(f"{self.model} holds a generator, which is for the commands generate and check")
+        return program
 
 
 def _existing(name: str) -> Path:
@@ -104,3 +117,18 @@ def open_source(name: str, shape: Shape | None = None, *, weights: bool = True) 
     if path.suffix.lower() not in (*_MLIR, ".tw"):
         raise FileError(f"cannot tell what {name} is; a source is {_KINDS}")
     return Source(path)
+
+
+def open_generator(name: str, max_length: int | None, keywords: Mapping[str, Any]) -> "Generator":
+    if name.startswith("hf:"):
+        try:
+            from tilewright.cli.hub import load_causal
+        except ModuleNotFoundError as error:
+            raise OptionError(f"{name} needs {error.name}: install the extra [hf]") from error
+        options = options_in(keywords).to_json()
+        return api.compile_generator(load_causal(name.removeprefix("hf:")), max_length, **options)
+    if max_length is not None:
+        raise OptionError("--max-length is for hf: sources; a saved generator has its own")
+    if not name.lower().endswith(".tw") or isinstance(found := open_source(name).compiled(**keywords), Program):
+        raise FileError(f"{name} is not a generator; give hf:NAME, or a .tw file that one was saved to")
+    return found

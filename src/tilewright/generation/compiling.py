@@ -66,7 +66,7 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
         example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
         imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
     imported = state.in_place(imported)
-    source = source_of(imported)._replace(generator={"max_length": longest})
+    source = source_of(imported)._replace(generator={"max_length": longest, "name": model.name_or_path})
     return Generator(source, options, imported.module, imported.again, model)
 
 

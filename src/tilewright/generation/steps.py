@@ -7,6 +7,7 @@ from typing import Protocol
 
 from tilewright.dynamic_program import MOST_VARIANTS, Variants
 from tilewright.generation import state
+from tilewright.pipeline import uncollected
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array
 
@@ -28,6 +29,7 @@ class Start(Protocol):
     def __call__(self, prompts: Sequence[Sequence[int]], most_new: int) -> AbstractContextManager[Session]: ...
 
 
+@uncollected()
 def _program(variants: Variants, batch: int, tokens: int, capacity: int) -> Program:
     imported = variants.at(tuple(zip(state.SIZES, (batch, tokens, capacity), strict=True)))
     if not imported.signature.writes:  # it was imported again

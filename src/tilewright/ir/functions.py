@@ -17,6 +17,8 @@ NAME = "ttir.name"
 IN_PLACE = "tilewright.in_place"
 #: On an argument: how a card holds it. It stays there between calls, and so does its new value.
 RESIDENT = "tilewright.resident"
+#: On a function that stands for several layers: their module path, with ``*`` for the number.
+LAYER = "tilewright.layer"
 _WEIGHT = "tilewright.weight"
 _SUBROUTINE = "tilewright.subroutine"
 

@@ -60,6 +60,13 @@ def module_path(location: Attribute) -> str:
     return location.desc.data if isinstance(location, NameLoc) else ""
 
 
+def with_path(location: LocationAttr, old: str, new: str) -> LocationAttr:
+    """With another start to its module path."""
+    if isinstance(location, NameLoc) and location.desc.data.startswith(old):
+        return NameLoc(StringAttr(new + location.desc.data.removeprefix(old)), location.location)
+    return location
+
+
 def main_path(location: Attribute) -> str:
     """For an op that may do the work of several: the first module path among them, or else the first place."""
     parts = list(location.locations) if isinstance(location, FusedLoc) else [location]  # type: ignore[call-overload]

@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from tilewright.dtypes import DType
-from tilewright.ir.definition import TEXT
-from tilewright.ir.functions import functions, is_entry, is_routine, replace_function, tags_of, weights
+from tilewright.ir.definition import TEXT, decode
+from tilewright.ir.functions import LAYER, functions, is_entry, is_routine, replace_function, tags_of, weights
 from tilewright.ir.locations import fused
 from tilewright.ir.schedule import Chosen
 from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, rewrite
@@ -21,6 +21,7 @@ from tilewright.loops.nest import Call, Flow, Nest, Step, Window, contraction
 from tilewright.loops.pack import PanelWidth, pack
 from tilewright.loops.plan import read_plan
 from tilewright.loops.read import read
+from tilewright.loops.splice import Layer, spliced
 from tilewright.loops.write import write
 
 #: On a module: the fingerprints that its kernels had before their schedules changed the packing.
@@ -120,7 +121,7 @@ class Fuse(ModulePass):
         return found
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outliner, seen = _Outliner(), set[str]()
+        outliner, seen, layers = _Outliner(), set[str](), dict[str, Layer]()
         for function in filter(is_routine, functions(op)):
             if any(isinstance(each, scf.WhileOp | scf.IndexSwitchOp) for each in function.body.block.ops):
                 continue
@@ -129,8 +130,12 @@ class Fuse(ModulePass):
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
             groups = self._groups(flow, fixed, outliner, seen)
             steps: list[Step] = [outliner.call(each) if isinstance(each, Group) else each for each in groups]
-            name, tags = function.sym_name.data, tags_of(function)
-            replace_function(function, write(replace(flow, steps=steps), name, public=is_entry(function), tags=tags))
+            name, tags, flow = function.sym_name.data, tags_of(function), spliced(replace(flow, steps=steps), layers)
+            if LAYER in function.attributes:
+                layers[name] = Layer(decode(function.attributes[LAYER]), flow)
+                function.detach()
+            else:
+                replace_function(function, write(flow, name, public=is_entry(function), tags=tags))
         op.body.block.add_ops(outliner.functions.values())
         if seen:
             op.attributes[SUPERSEDED] = TEXT.encode(" ".join(sorted(seen)))

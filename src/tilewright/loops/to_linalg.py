@@ -15,8 +15,10 @@ from tilewright.ir.control import is_plumbing, outside_values, scalar_source
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import (
+    LAYER,
     as_subroutine,
     entries,
+    functions,
     in_place_tags,
     plain_tags,
     replace_function,
@@ -24,15 +26,23 @@ from tilewright.ir.functions import (
     updates,
 )
 from tilewright.ir.types import spec_of
+from tilewright.loops.affine import variables
 from tilewright.loops.expr import Array
 from tilewright.loops.lower.control import loop_function, switch_function
 from tilewright.loops.lower.table import LOWERINGS, Builder
-from tilewright.loops.nest import Call, Flow, Window, new_array
+from tilewright.loops.nest import Call, Flow, Nest, Window, new_array
 from tilewright.loops.write import write
 
 
 def _flat(array: Array) -> Array:
     return array.reshape(array.size)
+
+
+def _called(b: Builder, callee: str, operands: Sequence[Array]) -> list[Array]:
+    results = [new_array(*spec_of(result)) for result in b.op.results]
+    windows = tuple(Window(each.storage, 0, each.size) for each in operands)
+    b.flow.steps.append(Call(callee, windows, tuple(each.storage for each in results), b.op.location))
+    return results
 
 
 class _Lowering:
@@ -58,6 +68,8 @@ class _Lowering:
             return [new_array(*spec) for spec in specs]
         if isinstance(op, scf.WhileOp | scf.IndexSwitchOp):
             return self._control(b, op, arrays)
+        if isinstance(op, func.CallOp):
+            return _called(b, op.callee.string_value(), [arrays[value] for value in op.operands])
         if not isinstance(op, TableOp) or type(op) not in LOWERINGS:
             raise UnsupportedError("it has no lowering to loops")
         built = LOWERINGS[type(op)](b, *(value and arrays[value] for value in op.arguments), **op.settings)
@@ -99,12 +111,19 @@ class _Lowering:
         else:
             branches = [subroutine("branch", region.block, own, None) for region in op.regions]
             whole = switch_function(f"switch_{len(self.functions)}", op, branches)
-        operands = tuple(Window(arrays[value].storage, 0, arrays[value].size) for value in (*own, *passed))
-        results = [new_array(*spec_of(result)) for result in op.results]
-        b.flow.steps.append(
-            Call(self._add(whole).sym_name.data, operands, tuple(each.storage for each in results), op.location)
-        )
-        return results
+        return _called(b, self._add(whole).sym_name.data, [arrays[value] for value in (*own, *passed)])
+
+    def layer(self, function: func.FuncOp) -> func.FuncOp:
+        """Each result is an array of its own, so that a caller can name it."""
+        flow = self.flow(function.args, list(function.body.block.ops)[:-1], returned(function))
+        made = {storage for step in flow.steps for storage in step.writes}
+        for number, array in enumerate(flow.results):
+            if array.storage not in made and array.size:
+                flow.results[number] = new_array((array.size,), array.dtype)
+                flow.steps.append(Nest(flow.results[number], array.at_offset(*variables((array.size,)))))
+            made.discard(array.storage)
+        flow.arguments, flow.results = list(map(_flat, flow.arguments)), list(map(_flat, flow.results))
+        return as_subroutine(write(flow, function.sym_name.data, tags=plain_tags(function)))
 
 
 @dataclass(frozen=True)
@@ -114,6 +133,8 @@ class ToLinalg(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         lowering = _Lowering(self.winograd and not any(map(updates, entries(op))))  # an update cannot be made twice
+        for function in (each for each in functions(op) if LAYER in each.attributes):
+            replace_function(function, lowering.layer(function))
         for function in entries(op):
             flow = lowering.flow(function.args, list(function.body.block.ops)[:-1], returned(function))
             replace_function(function, write(flow, function.sym_name.data, public=True, tags=plain_tags(function)))

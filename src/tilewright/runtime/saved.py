@@ -6,8 +6,9 @@ It holds no pickle and no machine code. docs/saved-programs.md describes each ve
 import hashlib
 import json
 import os
+import weakref
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,6 +90,7 @@ class _StoredWeight:
     serial: int = field(default_factory=new_serial_number)
     #: The weight of a program that writes it, which from then on differs from the file's.
     kept: Array | None = None
+    _last: Callable[[], Array | None] = field(default_factory=lambda: lambda: None)
 
     def stamp(self) -> Hashable:
         return self.serial
@@ -97,8 +99,9 @@ class _StoredWeight:
         """Nothing outside the program can reach these values."""
 
     def tensor(self) -> Array:
-        if self.kept is not None:
-            return self.kept
+        """Programs that read it as it is share one copy."""
+        if (held := self._last() if self.kept is None else self.kept) is not None:
+            return held
         memory.require(self.spec.bytes, "its weights")
         try:
             array: Array = self.file.get_tensor(self.key)
@@ -108,6 +111,7 @@ class _StoredWeight:
             _raw(array)
         ) != self.crc32:
             raise FileError(f"{self.path} is damaged: the weight {self.name} does not match its checksum")
+        self._last = weakref.ref(array)
         return array
 
 

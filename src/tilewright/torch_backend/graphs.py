@@ -1,6 +1,7 @@
-"""One graph of Dynamo's: compiled for each set of shapes that it meets, and split around what cannot be compiled."""
+"""One graph of Dynamo's: compiled for the shapes that it meets, and split around what cannot be compiled."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tilewright.ir.locations import at
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.torch_backend.gradients import with_eager_backward
+from tilewright.torch_backend.sizes import FIXED, Varying
 from tilewright.torch_backend.variant import ORIGIN, Variant
 
 _MOST_VARIANTS = 64
@@ -26,13 +28,6 @@ _MODE_SWITCHES = (
     "_enter_inference_mode",
     "_exit_inference_mode",
 )
-
-
-def _key(argument: Any) -> Hashable:
-    if not isinstance(argument, torch.Tensor):
-        return repr(argument) if isinstance(argument, bool | int | float) else id(argument)
-    strides = argument.stride() if argument.layout == torch.strided else argument.layout
-    return argument.shape, strides, argument.dtype, argument.device, type(argument)
 
 
 def _obstacle(node: Node) -> str | None:
@@ -57,15 +52,23 @@ class CompiledGraph(torch.nn.Module):
         super().__init__()
         self._graph, self._options, self._warn = graph, options, warn
         self._variants: dict[Hashable, Callable[..., Any]] = {}
+        self._varying: Varying | None = None
         self._lock = ForkSafeLock()
 
-    def forward(self, *args: Any) -> Any:
-        key = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), *map(_key, args)
+    def _variant(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
+        key = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), varying.key(args)
         with self._lock:
-            variant = self._variants.pop(key, None) or self._compile(args)
+            variant = self._variants.pop(key, None) or self._compile(args, varying)
             self._variants[key] = variant
             if len(self._variants) > _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
+        return variant
+
+    def forward(self, *args: Any) -> Any:
+        varying = self._varying = self._varying or Varying.of(self._graph, args)
+        variant = self._variant(args, varying)
+        if varying.dims and isinstance(variant, Variant) and not variant.serves(args):  # export fixed more than Dynamo
+            variant = self._variant(args, FIXED)
         if not isinstance(variant, Variant):
             return variant(*args)
         try:
@@ -78,16 +81,19 @@ class CompiledGraph(torch.nn.Module):
             self._warn(str(reason))
         return self._graph(*args)
 
-    def _compile(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def _compile(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         calls = [node for node in self._graph.graph.nodes if node.op.startswith("call_")]
         eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node))}
         if transform := next(
             (node for node in calls if "_functorch" in str(getattr(node.target, "__module__", ""))), None
         ):
             eager = {"": f"a whole graph, since it uses torch.func ({_name(transform)})"}
+        if not eager and varying.dims:
+            with suppress(ExportError, UnsupportedError):  # with fixed shapes it may export, or will say why not
+                return Variant(self._graph, args, self._options, varying)
         if not eager:
             try:
-                return Variant(self._graph, args, self._options)
+                return Variant(self._graph, args, self._options, FIXED)
             except MissingOpsError as error:
                 eager = {each.node.meta.get("custom", {}).get(ORIGIN): str(each.node.target) for each in error.missing}
             except (ExportError, UnsupportedError) as error:

@@ -1,15 +1,17 @@
-"""A Dynamo graph compiled for one set of shapes.
+"""A Dynamo graph compiled once: for one set of shapes, or for all that Dynamo has left symbolic.
 
 Dynamo passes parameters as arguments, and uses one graph for every module of the same kind. So the code is compiled
 once, and bound to each set of parameters that it meets, for as long as they live.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.export import Dim
 from torch.fx import GraphModule, Interpreter
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
@@ -21,21 +23,28 @@ from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime.weights import TorchWeight, Weight
 from tilewright.torch_backend.layouts import Layouts, are_plain
+from tilewright.torch_backend.sizes import FIXED, Varying, is_weight
 
 ORIGIN = "tilewright.origin"
+_MOST_LAYOUTS = 64
 
 
 class _Holder(torch.nn.Module):
     """The graph as a model that owns its weights."""
 
-    def __init__(self, graph: GraphModule, args: Sequence[Any], inputs: list[int], weights: dict[str, int]) -> None:
+    def __init__(
+        self, graph: GraphModule, args: Sequence[Any], inputs: list[int], weights: dict[str, int], varying: Varying
+    ) -> None:
         super().__init__()
         for name, position in weights.items():
             self.register_buffer(name, args[position].detach())
 
+        others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]  # the export outlives the tensors
+
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             given = dict(zip(inputs, tensors, strict=True)) | {at: getattr(self, name) for name, at in weights.items()}
-            return Interpreter(graph).run(*(given.get(position, arg) for position, arg in enumerate(args)))
+            given |= {position: given[at].shape[dim] for position, (at, dim) in varying.numbers.items()}
+            return Interpreter(graph).run(*(given.get(position, arg) for position, arg in enumerate(others)))
 
         self.run = run
 
@@ -43,26 +52,27 @@ class _Holder(torch.nn.Module):
         return self.run(tensors)
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
-    """Whether it is a module's parameter or buffer, both of which Dynamo marks."""
-    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
-
-
 class Variant:
-    def __init__(self, graph: GraphModule, args: Sequence[Any], options: Options) -> None:
+    def __init__(self, graph: GraphModule, args: Sequence[Any], options: Options, varying: Varying) -> None:
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         tensors = [position for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        self._inputs = [position for position in tensors if not _is_weight(args[position])]
-        self._weights = {f"weight_{names[position]}": position for position in tensors if _is_weight(args[position])}
-        holder = _Holder(graph, args, self._inputs, self._weights)
+        self._inputs = [position for position in tensors if not is_weight(args[position])]
+        self._weights = {f"weight_{names[position]}": position for position in tensors if is_weight(args[position])}
+        holder = _Holder(graph, args, self._inputs, self._weights, varying)
+        dims = [dict.fromkeys(varying.dims.get(position, ()), Dim.AUTO) for position in self._inputs]
         for node in graph.graph.nodes:  # export copies this to each op that the node becomes
             node.meta["custom"] = node.meta.get("custom", {}) | {ORIGIN: node.name}
         with TRACING:
             with preserve_node_meta():
-                exported = export(holder, tuple(args[position] for position in self._inputs), {})
+                exported = export(holder, tuple(args[position] for position in self._inputs), {}, dims)
             imported = convert(exported)
-            plain = all(args[position].is_contiguous() for position in tensors) and are_plain(exported.program.graph)
-            self._layouts = None if plain and not imported.signature.writes else Layouts(graph, args)
+            environment = exported.parameters.environment
+            with environment.suppress_guards() if environment else nullcontext():
+                plain = all(args[position].is_contiguous() for position in tensors) and are_plain(
+                    exported.program.graph
+                )
+        self._graph, self._is_plain = graph, plain and not imported.signature.writes
+        self._layouts: dict[Hashable, Layouts] = {}
         self.is_pure = not (imported.signature.writes or imported.signature.seeded)
         with in_part():
             self._first = api.from_imported(
@@ -89,12 +99,23 @@ class Variant:
         self._programs[identity] = program
         return program
 
+    def serves(self, args: Sequence[Any]) -> bool:
+        return self._first._serves([tuple(args[position].shape) for position in self._inputs])
+
+    def _layouts_for(self, args: Sequence[Any]) -> Layouts:
+        if (found := self._layouts.get(key := FIXED.key(args))) is None:
+            with TRACING:
+                found = Layouts(self._graph, args)
+            self._layouts = dict([*self._layouts.items(), (key, found)][-_MOST_LAYOUTS:])
+        return found
+
     def __call__(self, *args: Any) -> Any:
         program = self._programs.get(self._identity(args))
         if program is None:
             program = self._remember(args, self._first._with_weights(self._bind(self._first._source.weights, args)))
+        layouts = None if self._is_plain else self._layouts_for(args)
         results = program(*(args[position] for position in self._inputs))
-        if self._layouts is None:
+        if layouts is None:
             return results
         leaves, tree = pytree.tree_flatten(results)
-        return pytree.tree_unflatten(self._layouts.restore(leaves, args), tree)
+        return pytree.tree_unflatten(layouts.restore(leaves, args), tree)

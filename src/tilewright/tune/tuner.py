@@ -74,7 +74,10 @@ class Tuner:
 
     def _searches(self, times: dict[str, KernelTime]) -> dict[str, Search]:
         build, total = self.start.build, sum(each.seconds for each in times.values())
-        module, earlier = scheduled(build.module(), build.machine, build.chosen), tuning_file.stored(self._cpu)
+        module, earlier = (
+            scheduled(build.module(), build.machine, build.chosen, layered=build.layered),
+            tuning_file.stored(self._cpu),
+        )
         main, named = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
         fixed = {arg for arg in main.args if arg.first_use and arg.index not in self.arguments}
         calls = {

@@ -1,0 +1,120 @@
+"""Makes one function of the layers that are alike, so that the passes up to fusion take time for only one of them."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilewright.graph.const_eval import weight_only
+from tilewright.ir import ttir
+from tilewright.ir.definition import TableOp
+from tilewright.ir.functions import LAYER, argument_tag, entries, make_function, weights
+from tilewright.ir.locations import located, module_path, with_path
+from tilewright.ir.ttcore import ArgumentType
+from tilewright.ir.types import spec_of
+
+_LAYER = re.compile(r"(.*?\.|)\d+(?=\.|$)")
+#: Fusion folds these into whatever reads them, so each function that needs one gets a copy.
+_FREE = (ttir.Full, ttir.Arange, ttir.Constant, ttir.Reshape, ttir.Broadcast, ttir.Permute, ttir.SliceStatic)
+_FEWEST_LAYERS, _FEWEST_OPS = 3, 8
+
+
+class _Layer(NamedTuple):
+    path: str
+    #: Its own ops, and those with the free ones that they need.
+    own: list[Operation]
+    ops: list[Operation]
+    taken: list[SSAValue]
+    given: list[SSAValue]
+
+
+def _path(op: Operation) -> str:
+    """That of the outermost numbered module around it."""
+    found = _LAYER.match(module_path(op.location))
+    return found[0] if found else ""
+
+
+def _users(value: SSAValue) -> Iterator[Operation]:
+    for use in value.uses:
+        yield from _users(use.operation.results[0]) if isinstance(use.operation, _FREE) else [use.operation]
+
+
+def _layer(path: str, own: list[Operation]) -> _Layer:
+    ops, taken, members = dict[Operation, None](), dict[SSAValue, None](), set(own)
+
+    def add(op: Operation) -> None:
+        for value in (value for value in op.operands if value.owner not in ops):
+            add(value.owner) if isinstance(value.owner, _FREE) else taken.setdefault(value)
+        ops[op] = None
+
+    for op in own:
+        add(op)
+    given: list[SSAValue] = [each for op in own for each in op.results if not members.issuperset(_users(each))]
+    return _Layer(path, own, list(ops), list(taken), given)
+
+
+def _structure(layer: _Layer, fixed: set[SSAValue]) -> Hashable:
+    values = (*layer.taken, *(result for op in layer.ops for result in op.results))
+    number = {value: position for position, value in enumerate(values)}.__getitem__
+    ops = ((type(op), *op.properties.items(), *map(spec_of, op.results), *map(number, op.operands)) for op in layer.ops)
+    return *((spec_of(value), value in fixed) for value in layer.taken), *ops, *map(number, layer.given)
+
+
+def _function(layer: _Layer, fixed: set[SSAValue], name: str) -> func.FuncOp:
+    """Its ops' paths have ``*`` for the layer's number."""
+    block, pattern = Block(arg_types=[value.type for value in layer.taken]), re.sub(r"\d+$", "*", layer.path)
+    copies: dict[SSAValue, SSAValue] = dict(zip(layer.taken, block.args, strict=True))
+    for op in layer.ops:
+        block.add_op(copy := op.clone(copies))
+        copy.location = with_path(op.location, layer.path, pattern)
+    tags = [argument_tag("", ArgumentType.PARAMETER) if value in fixed else {} for value in layer.taken]
+    function = make_function(name, block, [copies[value] for value in layer.given], tags=tags)
+    function.attributes[LAYER] = StringAttr(pattern)
+    return function
+
+
+def _call(layer: _Layer, callee: func.FuncOp) -> None:
+    call = func.CallOp(callee.sym_name.data, layer.taken, [value.type for value in layer.given])
+    call.location, block = located(layer.path), layer.own[0].parent
+    assert block is not None
+    block.insert_op_before(call, layer.own[0])
+    for old, new in zip(layer.given, call.results, strict=True):
+        old.replace_all_uses_with(new)
+
+
+def _tidy(block: Block, layers: Sequence[_Layer]) -> None:
+    replaced = {op for layer in layers for op in layer.own}
+    for op in reversed(list(block.ops)):
+        if op in replaced or (isinstance(op, _FREE) and not op.results[0].first_use):
+            block.erase_op(op)
+
+
+class ShareLayers(ModulePass):
+    name = "share-layers"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in entries(op):
+            block = function.body.block
+            ops = [each for each in list(block.ops)[:-1] if not isinstance(each, _FREE)]
+            if not all(isinstance(each, TableOp) for each in ops):
+                continue
+            fixed = {*weights(function), *(result for each in weight_only(function, bool) for result in each.results)}
+            runs = ((path, list(run)) for path, run in groupby(ops, _path))
+            layers = [_layer(path, run) for path, run in runs if path and len(run) >= _FEWEST_OPS]
+            structures = [_structure(layer, fixed) for layer in layers]
+            counts, made = Counter(structures), dict[Hashable, func.FuncOp]()
+            shared = [pair for pair in zip(layers, structures, strict=True) if counts[pair[1]] >= _FEWEST_LAYERS]
+            for layer, structure in shared:
+                if structure not in made:
+                    made[structure] = _function(layer, fixed, f"layer_{len(made)}")
+            for layer, structure in reversed(shared):  # a layer's call must exist before what it takes is replaced
+                _call(layer, made[structure])
+            _tidy(block, [layer for layer, _ in shared])
+            op.body.block.insert_ops_before(list(made.values()), function)
