@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from tilewright.ir.locations import at
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.torch_backend.gradients import with_eager_backward
-from tilewright.torch_backend.sizes import FIXED, Varying
+from tilewright.torch_backend.sizes import Varying
 from tilewright.torch_backend.variant import ORIGIN, Variant
 
 _MOST_VARIANTS = 64
@@ -56,9 +57,13 @@ class CompiledGraph(torch.nn.Module):
         self._lock = ForkSafeLock()
 
     def _variant(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
-        key = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), varying.key(args)
+        cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         with self._lock:
-            variant = self._variants.pop(key, None) or self._compile(args, varying)
+            if (variant := self._variants.pop(key := (cast, varying.key(args)), None)) is None:
+                variant = self._compile(args, varying)
+                if isinstance(variant, Variant) and variant.varying.floats != varying.floats:
+                    self._varying = replace(self._varying or varying, floats=variant.varying.floats)
+                    key = cast, replace(varying, floats=variant.varying.floats).key(args)
             self._variants[key] = variant
             if len(self._variants) > _MOST_VARIANTS:
                 del self._variants[next(iter(self._variants))]
@@ -68,7 +73,7 @@ class CompiledGraph(torch.nn.Module):
         varying = self._varying = self._varying or Varying.of(self._graph, args)
         variant = self._variant(args, varying)
         if varying.dims and isinstance(variant, Variant) and not variant.serves(args):  # export fixed more than Dynamo
-            variant = self._variant(args, FIXED)
+            variant = self._variant(args, self._varying.fixed())
         if not isinstance(variant, Variant):
             return variant(*args)
         try:
@@ -81,6 +86,15 @@ class CompiledGraph(torch.nn.Module):
             self._warn(str(reason))
         return self._graph(*args)
 
+    def _most_general(self, args: tuple[Any, ...], varying: Varying) -> Variant:
+        """What does not export as it is may with its floats fixed, or then with its shapes too."""
+        *attempts, last = varying, (floats := varying.with_fixed_floats(self._graph, args)), floats.fixed()
+        for attempt, following in zip(attempts, (floats, last), strict=True):
+            with suppress(ExportError, UnsupportedError):
+                if attempt != following:
+                    return Variant(self._graph, args, self._options, attempt)
+        return Variant(self._graph, args, self._options, last)
+
     def _compile(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         calls = [node for node in self._graph.graph.nodes if node.op.startswith("call_")]
         eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node))}
@@ -88,12 +102,9 @@ class CompiledGraph(torch.nn.Module):
             (node for node in calls if "_functorch" in str(getattr(node.target, "__module__", ""))), None
         ):
             eager = {"": f"a whole graph, since it uses torch.func ({_name(transform)})"}
-        if not eager and varying.dims:
-            with suppress(ExportError, UnsupportedError):  # with fixed shapes it may export, or will say why not
-                return Variant(self._graph, args, self._options, varying)
         if not eager:
             try:
-                return Variant(self._graph, args, self._options, FIXED)
+                return self._most_general(args, varying)
             except MissingOpsError as error:
                 eager = {each.node.meta.get("custom", {}).get(ORIGIN): str(each.node.target) for each in error.missing}
             except (ExportError, UnsupportedError) as error:

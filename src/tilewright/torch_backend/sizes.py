@@ -1,11 +1,12 @@
-"""Which sizes of a graph's arguments Dynamo has left symbolic."""
+"""Which sizes and numbers among a graph's arguments may vary without another export."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
@@ -17,12 +18,22 @@ def _symbol(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else None
 
 
+def _is_float(node: Node, arg: Any) -> bool:
+    """Dynamo wraps a float that it takes to be dynamic in a tensor."""
+    is_scalar = isinstance(arg, torch.Tensor) and arg.shape == () and arg.dtype is torch.float64
+    return is_scalar and all(user.target == "item" for user in node.users)
+
+
 @dataclass(frozen=True)
 class Varying:
-    #: By position: the dimensions of each tensor that vary.
+    """Each field goes by the arguments' positions."""
+
+    #: The dimensions of each tensor that vary.
     dims: dict[int, list[int]] = field(default_factory=dict)
     #: Dynamo passes each symbol as a number too. For those: the tensor and the dimension that have the same size.
     numbers: dict[int, tuple[int, int]] = field(default_factory=dict)
+    #: The wrapped floats whose values are compiled in, since an op such as dropout takes only a constant.
+    floats: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, graph: GraphModule, args: Sequence[Any]) -> "Varying":
@@ -34,8 +45,32 @@ class Varying:
                     if symbol is not None:
                         found.dims.setdefault(position, []).append(dim)
                         places.setdefault(symbol, (position, dim))
-        found.numbers.update({n: places[_symbol(each)] for n, each in enumerate(examples) if _symbol(each) in places})
+        for position, symbol in enumerate(map(_symbol, examples)):
+            if symbol is not None and symbol not in places and args[position] > 1:  # `tensors` gives it a tensor
+                found.dims[position], places[symbol] = [0], (position, 0)
+            if symbol in places:
+                found.numbers[position] = places[symbol]
         return found
+
+    def fixed(self) -> "Varying":
+        return Varying(floats=self.floats)
+
+    def with_fixed_floats(self, graph: GraphModule, args: Sequence[Any]) -> "Varying":
+        pairs = enumerate(zip(graph.graph.find_nodes(op="placeholder"), args, strict=True))
+        return replace(self, floats=frozenset(position for position, pair in pairs if _is_float(*pair)))
+
+    def tensors(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
+        """What a program takes. A number that is no tensor's size becomes that of an empty one."""
+        return {
+            position: arg if isinstance(arg, torch.Tensor) else torch.empty(max(arg, 0), 0)
+            for position, arg in enumerate(args)
+            if position in self.dims
+            or (isinstance(arg, torch.Tensor) and not is_weight(arg) and position not in self.floats)
+        }
+
+    def unwrapped(self, args: Sequence[Any]) -> list[Any]:
+        """With each fixed float as a number that has ``item``."""
+        return [np.float64(arg.item()) if position in self.floats else arg for position, arg in enumerate(args)]
 
     def key(self, args: Sequence[Any]) -> Hashable:
         """Equal for calls that one compiled program may serve."""
@@ -43,13 +78,13 @@ class Varying:
 
     def _key(self, position: int, arg: Any) -> Hashable:
         if not isinstance(arg, torch.Tensor):
-            return None if position in self.numbers else repr(arg) if isinstance(arg, bool | int | float) else id(arg)
+            is_size = position in self.numbers and arg > 0
+            return None if is_size else repr(arg) if isinstance(arg, bool | int | float) else id(arg)
+        if position in self.floats:
+            return repr(arg.item())
         shape, strides = arg.shape, arg.stride() if arg.layout == torch.strided else arg.layout
         if position in self.dims:  # of its strides, only their order stays the same
             sizes = (None if dim in self.dims[position] else size for dim, size in enumerate(shape))
             order = sorted(range(arg.ndim), key=lambda dim: -arg.stride(dim))
             return *sizes, *order, arg.permute(order).is_contiguous() or strides, arg.dtype, arg.device, type(arg)
         return shape, strides, arg.dtype, arg.device, type(arg)
-
-
-FIXED = Varying()

@@ -23,7 +23,7 @@ from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime.weights import TorchWeight, Weight
 from tilewright.torch_backend.layouts import Layouts, are_plain
-from tilewright.torch_backend.sizes import FIXED, Varying, is_weight
+from tilewright.torch_backend.sizes import Varying, is_weight
 
 ORIGIN = "tilewright.origin"
 _MOST_LAYOUTS = 64
@@ -39,7 +39,8 @@ class _Holder(torch.nn.Module):
         for name, position in weights.items():
             self.register_buffer(name, args[position].detach())
 
-        others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]  # the export outlives the tensors
+        # The export outlives the tensors.
+        others = [None if isinstance(arg, torch.Tensor) else arg for arg in varying.unwrapped(args)]
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             given = dict(zip(inputs, tensors, strict=True)) | {at: getattr(self, name) for name, at in weights.items()}
@@ -56,15 +57,15 @@ class Variant:
     def __init__(self, graph: GraphModule, args: Sequence[Any], options: Options, varying: Varying) -> None:
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         tensors = [position for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        self._inputs = [position for position in tensors if not is_weight(args[position])]
+        self.varying, inputs = varying, varying.tensors(args)
         self._weights = {f"weight_{names[position]}": position for position in tensors if is_weight(args[position])}
-        holder = _Holder(graph, args, self._inputs, self._weights, varying)
-        dims = [dict.fromkeys(varying.dims.get(position, ()), Dim.AUTO) for position in self._inputs]
+        holder = _Holder(graph, args, list(inputs), self._weights, varying)
+        dims = [dict.fromkeys(varying.dims.get(position, ()), Dim.AUTO) for position in inputs]
         for node in graph.graph.nodes:  # export copies this to each op that the node becomes
             node.meta["custom"] = node.meta.get("custom", {}) | {ORIGIN: node.name}
         with TRACING:
             with preserve_node_meta():
-                exported = export(holder, tuple(args[position] for position in self._inputs), {}, dims)
+                exported = export(holder, tuple(inputs.values()), {}, dims)
             imported = convert(exported)
             environment = exported.parameters.environment
             with environment.suppress_guards() if environment else nullcontext():
@@ -100,12 +101,12 @@ class Variant:
         return program
 
     def serves(self, args: Sequence[Any]) -> bool:
-        return self._first._serves([tuple(args[position].shape) for position in self._inputs])
+        return self._first._serves([tuple(x.shape) for x in self.varying.tensors(args).values()])
 
     def _layouts_for(self, args: Sequence[Any]) -> Layouts:
-        if (found := self._layouts.get(key := FIXED.key(args))) is None:
+        if (found := self._layouts.get(key := self.varying.fixed().key(args))) is None:
             with TRACING:
-                found = Layouts(self._graph, args)
+                found = Layouts(self._graph, self.varying.unwrapped(args))
             self._layouts = dict([*self._layouts.items(), (key, found)][-_MOST_LAYOUTS:])
         return found
 
@@ -114,7 +115,7 @@ class Variant:
         if program is None:
             program = self._remember(args, self._first._with_weights(self._bind(self._first._source.weights, args)))
         layouts = None if self._is_plain else self._layouts_for(args)
-        results = program(*(args[position] for position in self._inputs))
+        results = program(*self.varying.tensors(args).values())
         if layouts is None:
             return results
         leaves, tree = pytree.tree_flatten(results)
