@@ -68,8 +68,8 @@ Vectorize = _op("vectorize", stage=INT64, dim=INT64, width=FORMULA)
 # jammed into the loops within, where they share loads and keep one accumulator each.
 Unroll = _op("unroll", stage=INT64, dim=INT64, factor=FORMULA)
 # While a contraction works, it fetches what comes next: the next stretch of its `right` operand, and the `later`
-# stages' operands and result.
-Prefetch = _op("prefetch", stage=INT64, right=FORMULA(1), later=FORMULA(0))
+# stages' operands and result. With `ahead`, it fetches the right operand just so many terms before it reads them.
+Prefetch = _op("prefetch", stage=INT64, right=FORMULA(1), later=FORMULA(0), ahead=FORMULA(0))
 # The kernel treats denormal numbers as zero.
 FlushDenormals = _op("flush_denormals")
 

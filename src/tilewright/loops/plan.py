@@ -16,6 +16,7 @@ WIDEST = 512
 _MOST_COPIES = 256
 _MOST_LANES = 4096
 _MOST_LOOPS = 24
+_MOST_AHEAD = 1 << 16
 _MOST_TASKS = 1 << 31
 
 
@@ -28,6 +29,7 @@ class StagePlan:
     widths: dict[int, int] = field(default_factory=dict)
     unrolls: dict[int, int] = field(default_factory=dict)
     prefetch: frozenset[str] = frozenset()
+    ahead: int = 0
 
     def step(self, dim: int) -> int:
         return self.widths.get(dim, 1) * self.unrolls.get(dim, 1)
@@ -92,7 +94,9 @@ def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, setti
         stage.unrolls[dim] = settings["factor"]
     else:
         _require(contraction(nest), "needs a contraction")
+        _require(0 <= settings["ahead"] <= _MOST_AHEAD, f"can fetch from 0 to {_MOST_AHEAD:,} terms ahead")
         stage.prefetch = frozenset(what for what in ("right", "later") if settings[what])
+        stage.ahead = settings["ahead"]
     copies = math.prod(stage.unrolls.values())
     _require(copies <= _MOST_COPIES, f"would make {copies:,} copies of the body, and the most is {_MOST_COPIES}")
     _require(

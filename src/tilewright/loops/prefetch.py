@@ -69,4 +69,6 @@ class Prefetcher:
         within = flatten([at[dim] - spans[dim].start for dim in range(rank, len(spans))], reduced)
         pace = -(-width // passes)
         here = right.offset.substitute({dim: span.start for dim, span in enumerate(spans)} | dict(self.corner))
-        return _lines(right.array, here + depth * width + (done * depth + within) * pace, pace * self.piece())
+        return _lines(
+            right.array, here + (self.plan.ahead or depth) * width + (done * depth + within) * pace, pace * self.piece()
+        )

@@ -14,6 +14,7 @@ _TASK_PRODUCTS = 1 << 18
 _LONGEST_SUM = 1024  # products added in a row, before the sum is set aside
 _SHORTEST_SUM = 16
 _MOST_VECTORS = 6
+_STREAM_BYTES = int(__import__("os").environ.get("SB", 4096))
 _SHALLOW = 128  # with no more terms than this, moving a product's operands takes about as long as its arithmetic
 
 
@@ -104,6 +105,10 @@ def product_stage(draft: Draft, number: int, kernel: Kernel, tile: Registers, ro
         for what in wanted
         if offered[what]
     }
+    if flags and nest.panel and rows <= draft.value(tile.rows):
+        # A panel that is read once only streams. A whole stretch ahead, much of it would be another thread's.
+        terms = ceil(_STREAM_BYTES, nest.panel * found.right.dtype.bytes)
+        flags["ahead"] = draft.knob(f"ahead_{number}", terms, (ceil(terms, 4), ceil(terms, 2), terms * 2, terms * 4))
     if flags:
         draft.add(schedule.Prefetch, stage=number, **{"right": 0} | flags)
 
