@@ -55,9 +55,7 @@ def main():
     for length in random.Random(0).sample(range(3, 512), LENGTHS):
         extras.append(extra_seconds(program, example(1, length)))
         memory.append(psutil.Process().memory_info().rss >> 20)
-    print(
-        f"\nOver {LENGTHS} more lengths the extra is {statistics.median(extras):.2f} s, and at most {max(extras):.2f} s."
-    )
+    print(f"\nOver {LENGTHS} lengths the extra is {statistics.median(extras):.2f} s, and at most {max(extras):.2f} s.")
     print("Resident MiB after each 25:", *memory[24::25])
 
 

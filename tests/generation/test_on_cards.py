@@ -1,0 +1,66 @@
+"""Generation for a card: on the simulator against torch, and the emitted loop on real ttnn."""
+
+import os
+import runpy
+
+import pytest
+import torch
+from commands import report
+from generation.models import padded, small
+
+import tilewright as tw
+
+
+@pytest.fixture(scope="module")
+def model():
+    return small("llama", hidden_size=128, head_dim=64, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def generator(model):
+    return tw.compile_generator(model, target="n150", device="sim")
+
+
+def test_logits_at_each_step_of_a_fixed_text(generator, model):
+    text = padded(40, 37)
+
+    def forced(before, scores):
+        return torch.nn.functional.one_hot(text["input_ids"][:, before.shape[1]], scores.shape[1]).float()
+
+    prompts = {name: x[:, :20] for name, x in text.items()}
+    keywords = {
+        "max_new_tokens": 20,
+        "logits_processor": [forced],
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    ours, theirs = (torch.cat(each(**prompts, **keywords).logits) for each in (generator, model.generate))
+    assert min(torch.corrcoef(torch.stack(pair))[0, 1] for pair in zip(ours, theirs, strict=True)) > 0.99
+
+
+def test_the_card_chooses_what_its_logits_say(generator):
+    inputs = padded(9, 4)
+    logits = generator(**inputs, max_new_tokens=6, return_dict_in_generate=True, output_logits=True).logits
+    assert torch.equal(generator(**inputs, max_new_tokens=6)[:, 9:], torch.stack(logits, 1).argmax(-1))
+
+
+def test_the_emitted_folder(generator, tmp_path):
+    generator.emit(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "generate.py",
+        "prefill.py",
+        "decode.py",
+        "weights.safetensors",
+    }
+    assert runpy.run_path(str(tmp_path / "generate.py"))["MAX_LENGTH"] == 160
+    forward = (tmp_path / "decode.py").read_text().partition("def forward(")[2].partition("\n\n\n")[0]
+    assert all(call in forward for call in ("update_cache(", "attention_decode(", "argmax(", "plus_one("))
+    assert not any(call in forward for call in ("upload(", "download(", "host_"))
+    assert "scaled_dot_product_attention_decode" in str(generator.report().to_json())
+
+
+@pytest.mark.skipif(not os.environ.get("TTNN_PYTHON"), reason="needs ttnn")
+@pytest.mark.parametrize("board", ["n150", "p150"])
+def test_ttnn_accepts_the_loop(generator, board, tmp_path):
+    generator.save(tmp_path / "model.tw")
+    assert report(f"check {tmp_path}/model.tw --target {board}")["accepted"]
