@@ -70,10 +70,13 @@ class Held(NamedTuple):
     format: str
     layout: str = TILE
     place: Place = DRAM
+    #: The banks of DRAM that each hold some of its columns. With none, its pages are dealt round them all.
+    banks: int = 0
 
     def bytes(self, shape: Shape) -> int:
         if self.layout == TILE:
-            shape = (*shape[:-2], *(-(-size // TILE_SIDE) * TILE_SIDE for size in shape[-2:]))
+            units = TILE_SIDE, TILE_SIDE * (self.banks or 1)
+            shape = (*shape[:-2], *(-(-size // unit) * unit for size, unit in zip(shape[-2:], units, strict=False)))
         return math.prod(shape) * FORMATS[self.format].tile_bytes // TILE_SIDE**2
 
 
@@ -87,11 +90,11 @@ class HeldAttr(Data[Held]):
             return parser.parse_optional_identifier() or parser.parse_integer()
 
         format, layout, *place = parser.parse_comma_separated_list(parser.Delimiter.ANGLE, part)
-        return Held(format, layout, Place(*place))
+        return Held(format, layout, DRAM, *place[1:]) if place[0] == DRAM.kind else Held(format, layout, Place(*place))
 
     def print_parameter(self, printer: Printer) -> None:
-        format, layout, place = self.data
-        printer.print_string(f"<{', '.join(str(part) for part in (format, layout, *place) if part)}>")
+        format, layout, place, banks = self.data
+        printer.print_string(f"<{', '.join(str(part) for part in (format, layout, *place, banks) if part)}>")
 
 
 @lru_cache(maxsize=4096)
@@ -160,6 +163,8 @@ Gather = _op("gather", "input index", dim=INT64)
 
 # How the cores share a product: see `tenstorrent.demands.products.Tiling`.
 _TILING: dict[str, Any] = {"split": TEXT} | dict.fromkeys(("grid", "per_core", "block"), INT64_ARRAY)
+# A product of one row of tiles, in a step of generation. It takes as long as reading its weight does.
+_TILING["streams"] = FLAG(False)
 _TRANSPOSES: dict[str, Any] = dict.fromkeys(("transpose_a", "transpose_b"), FLAG(False))
 Linear = _op("linear", "a b bias?", **_TRANSPOSES, activation=TEXT(None), **_PRECISION, **_TILING)
 Softmax = _op("softmax", "input", dim=INT64, **_PRECISION)
@@ -167,6 +172,15 @@ LayerNorm = _op("layer_norm", "input weight? bias?", epsilon=_NUMBER, **_PRECISI
 RMSNorm = _op("rms_norm", "input weight? bias?", epsilon=_NUMBER, **_PRECISION)
 Attention = _op("scaled_dot_product_attention", "q k v attn_mask?", is_causal=FLAG, scale=_NUMBER, **_PRECISION)
 RotaryEmbedding = _op("rotary_embedding", "input cos sin", **_PRECISION)
+# A step of text generation. Queries and a token's keys or values are (1, users, heads, head size).
+UpdateCache = _op("paged_update_cache", "cache input positions")
+FillCache = _op("fill_cache", "cache input", batch_idx=INT64)
+# How the cores share it: see `tenstorrent.demands.decoding.Flash`.
+_FLASH: dict[str, Any] = {"grid": INT64_ARRAY, "cores_per_head": INT64, "chunk": INT64}
+DecodeAttention = _op("scaled_dot_product_attention_decode", "q k v positions", scale=_NUMBER, **_PRECISION, **_FLASH)
+PlusOne = _op("plus_one", "input")
+Argmax = _op("argmax", "input", dim=INT64, keepdim=FLAG)
+Copy = _op("copy", "target input")
 #: A tile kernel, as TTKernel text, and what it computes.
 GenericOp = _op("generic_op", "tensors*", program=TEXT, meaning=TEXT)
 
@@ -196,5 +210,9 @@ PINNED = "tilewright.pinned"
 PERSISTENT = "tilewright.persistent"
 
 UPLOADS = (ToDevice, Full, PrepareConvWeights, PrepareConvBias)
+#: These overwrite an argument that others may read, so they run after all the rest. Only the caller sees the results.
+COMMITS = (PlusOne, Copy)
+#: The result of each is its first operand's buffer, which is a resident argument's.
+IN_PLACE = (UpdateCache, FillCache, *COMMITS)
 
 TTNN = Dialect("ttnn", list(_OPS), [HeldAttr])

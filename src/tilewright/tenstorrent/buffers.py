@@ -92,7 +92,7 @@ class Buffer(NamedTuple):
     def at(self, place: Place) -> "Buffer":
         return self._replace(held=self.held._replace(place=place))
 
-    def like(self, name: str, shape: Shape | None = None, **held: object) -> "Buffer":
+    def like(self, name: int | str, shape: Shape | None = None, **held: object) -> "Buffer":
         """A temporary that differs from this buffer only as the arguments say."""
         return Buffer(name, shape or self.shape, self.held._replace(**held))  # type: ignore[arg-type]
 

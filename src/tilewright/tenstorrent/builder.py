@@ -5,6 +5,7 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.dtypes import I32, DType, Number, Shape
+from tilewright.graph.rewrite import made_by
 from tilewright.graph.simplify import splat
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import INT32_ARRAY, TableOp, as_written
@@ -30,9 +31,11 @@ def held(value: SSAValue) -> Held:
 
 
 class Builder:
-    def __init__(self, block: Block, fixed: set[SSAValue], options: Options) -> None:
+    def __init__(self, block: Block, fixed: set[SSAValue], options: Options, *, is_step: bool) -> None:
         assert options.chip is not None
         self.block, self.chip, self._options = block, options.chip, options
+        #: Whether the function has resident arguments, as a step of generation does, and whether it will be traced.
+        self.is_step, self.traced = is_step, bool(options.trace)
         #: What one op may use of L1, and what its scratch should keep to, so that tensors have the rest.
         self.l1_limit = l1_limit(options)
         self.scratch_budget = self.l1_limit // 3
@@ -115,6 +118,16 @@ class Builder:
         """The one that it has, for an op that takes either."""
         return next((each.layout for each in self.copies[x.value] if each), TILE)
 
+    def as_made(self, x: Tensor) -> SSAValue:
+        """With no conversion, if it was made on the card or stays there."""
+        how, first = next(iter(self.copies[x.value].items()), (None, None))
+        return first if how and first else self.card(x)
+
+    def before_reshape(self, x: Tensor) -> Tensor:
+        """For an op that reshapes its operand anyway."""
+        made = made_by(x, ttir.Reshape)
+        return made.operands[0] if made else x
+
     def card(self, x: Tensor, format: str | None = None, layout: str = TILE) -> SSAValue:
         wanted, copies = Held(format or self.format_of(x.dtype), layout), self.copies[x.value]
         if wanted not in copies:
@@ -131,8 +144,20 @@ class Builder:
                 copies[wanted] = self.insert(ttnn.Typecast, [self.card(x, first.format)], type)
         return copies[wanted]
 
-    def zeros(self, shape: Shape, dtype: DType) -> SSAValue:
-        type = card_type(shape, dtype, Held(self.format_of(dtype)))
+    def is_uploaded_once(self, x: Tensor) -> bool:
+        """Whether it is a weight that the host prepares."""
+        is_hosts = next(iter(self.copies[x.value]), True) is None
+        return x.value in self.fixed and is_hosts and self._options.const_eval in (None, "host")
+
+    def in_banks(self, x: Tensor, format: str) -> SSAValue:
+        """Such a weight, with its columns sharded over the banks of DRAM."""
+        wanted, copies = Held(format, banks=self.chip.dram_banks), self.copies[x.value]
+        if wanted not in copies:
+            copies[wanted] = self.insert(ttnn.ToDevice, [copies[None]], card_type(on_card(x.shape), x.dtype, wanted))
+        return copies[wanted]
+
+    def zeros(self, shape: Shape, dtype: DType, banks: int = 0) -> SSAValue:
+        type = card_type(shape, dtype, Held(self.format_of(dtype), banks=banks))
         if type not in self._zeros:
             self._zeros[type] = self.insert(ttnn.Full, [], type, fill_value=0.0)
         return self._zeros[type]

@@ -16,6 +16,11 @@ from tilewright.tenstorrent.buffers import Buffer, Kernel, divide_up
 FIT: dict[str, Any] = json.loads((resources.files("tilewright.tenstorrent") / "cost.json").read_text())
 # No profile has transfers. One is taken to cost a call and a pass over its bytes, which the host also converts.
 _TRANSFER_SECONDS, _TRANSFER_BYTES_PER_SECOND = 50e-6, 4e9
+#: The families of the products that stream a weight past one row of tiles, from interleaved DRAM or from its banks.
+STREAMED, FROM_BANKS = "streamed product", "banked product"
+# The share of DRAM's peak that each achieves as a whole: 190 and 240 of Wormhole's 288 GB/s, by section 4.6.1 of
+# tt-metal's tech_reports/LLMs/llms.md. It has no figures for Blackhole, which is taken to reach the same shares.
+_ACHIEVED = {STREAMED: 190 / 288, FROM_BANKS: 240 / 288}
 
 
 class Work(NamedTuple):
@@ -106,11 +111,23 @@ def cycles_of(parts: Mapping[str, Any]) -> Any:
     return parts["launch"] + _overlapped(parts["compute"], parts["dram"], parts["noc"])
 
 
+def _streaming(kernel: Kernel, chip: Chip) -> Estimate:
+    """The achieved bandwidth includes what overlapping loses, so only the longest part counts."""
+    rates = Work(*FIT["rates"]["product"])._replace(dram=1 / _ACHIEVED[kernel.family])
+    if kernel.family == FROM_BANKS:  # a core reads its bank in long bursts, and not tile by tile
+        rates = rates._replace(tiles=0, read=0, pages_read=0)
+    parts = parts_of(work_of(kernel, chip), rates)
+    cycles = parts["launch"] + max(parts["compute"], parts["dram"], parts["noc"])
+    return Estimate(cycles / SPEEDS[chip.architecture].hertz, max(parts, key=parts.__getitem__))
+
+
 def estimate(kernel: Kernel, chip: Chip) -> Estimate:
     """Without the gap before it, which is `dispatch_seconds`."""
     if kernel.is_transfer:
         moved = kernel.writes or kernel.reads[0]
         return Estimate(_TRANSFER_SECONDS + moved.bytes / _TRANSFER_BYTES_PER_SECOND, "host")
+    if kernel.family in _ACHIEVED:
+        return _streaming(kernel, chip)
     known = FIT["rates"]
     parts = parts_of(work_of(kernel, chip), Work(*known.get(form_of(kernel), known.get(kernel.family, known[""]))))
     return Estimate(cycles_of(parts) / SPEEDS[chip.architecture].hertz, max(parts, key=parts.__getitem__))

@@ -15,9 +15,11 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
-from tilewright.ir.functions import entries, weights
+from tilewright.ir.functions import entries, resident, weights
 from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.tenstorrent.decoding import DECODING
+from tilewright.tenstorrent.resident import INDICES, stays_as
 
 _NARROWEST = 3
 _LOWEST_SCORE = -(2.0**100)  # far below any score, and still finite once ttnn has divided it by the scale
@@ -222,6 +224,8 @@ def checked(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
     table, indices = operands if is_gather else operands[::-1]
     if made_by(indices, host.CheckedIndices) or not table.dtype.is_float or table.dtype.bits > 32 or not table.size:
         return None
+    if not is_gather and stays_as(indices, INDICES):
+        return None
     size = table.shape[settings.get("dim", 0)]
     indices = apply(host.CheckedIndices, indices, dtype=I32, size=size, user=kind_of(out).name)
     return apply(kind_of(out), *((table, indices) if is_gather else (indices, table)), dtype=out.dtype, **settings)
@@ -253,4 +257,6 @@ class Legalize(ModulePass):
         for function in entries(op):
             fixed = {*weights(function), *(result for each in weight_only(function, bool) for result in each.results)}
             rewrite(function, _weight_rules(fixed))
+            if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
+                rewrite(function, DECODING)
             rewrite(function, LEGALIZATIONS)

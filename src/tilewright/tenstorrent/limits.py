@@ -8,12 +8,15 @@ from xdsl.ir import Operation, SSAValue
 
 from tilewright.chips import Chip
 from tilewright.dtypes import BOOL, F16, I32, DType
-from tilewright.graph.rewrite import made_by
+from tilewright.graph.rewrite import made_by, used_once
 from tilewright.ir import host, shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Tensor
+from tilewright.ir.ttnn import TILE_SIDE, Held
+from tilewright.tenstorrent.decoding import MOST_USERS, DecodeAttention
 from tilewright.tenstorrent.generic import generic
 from tilewright.tenstorrent.lower import LOWERINGS
+from tilewright.tenstorrent.resident import INDICES, POSITIONS, is_new_value, is_start, stays_as
 
 MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _POOLS = (ttir.MaxPool2d, ttir.AvgPool2d)
@@ -21,6 +24,7 @@ _ON_INTEGERS = (ttir.Add, ttir.Subtract, ttir.Multiply, ttir.Maximum, ttir.Minim
 _ON_INTEGERS += (host.TileKernel,)  # type: ignore[assignment]
 _ON_INTEGERS += (ttir.Eq, ttir.Ne, ttir.Lt, ttir.Le, ttir.Gt, ttir.Ge, ttir.BitwiseAnd, ttir.BitwiseOr, ttir.BitwiseXor)  # type: ignore[assignment]
 _ON_BOOLS = (*MOVES, *ttir.PREDICATES, ttir.Where, ttir.Typecast, ttir.Maximum, ttir.Minimum, ttir.Max, ttir.Min)
+_STEPS = (*host.GENERATION, DecodeAttention)
 
 
 class Use(NamedTuple):
@@ -34,8 +38,10 @@ class Use(NamedTuple):
 
     @property
     def data(self) -> list[Tensor]:
-        """Its operands and its result, but for indices that the host has checked."""
-        return [x for x in (*self.operands, self.out) if x is not None and not made_by(x, host.CheckedIndices)]
+        """Its operands and its result, but for indices that the host has checked, and those of a generation step."""
+        tensors = [x for x in (*self.operands, self.out) if x is not None and not made_by(x, host.CheckedIndices)]
+        is_looked_up = self.op is ttir.Embedding and stays_as(self.operands[0], INDICES)
+        return [x for x in tensors if x.dtype is not I32] if is_looked_up or self.op in _STEPS else tensors
 
     def has(self, test: Callable[[DType], bool]) -> bool:
         return any(test(x.dtype) for x in self.data)
@@ -74,7 +80,42 @@ def _overhangs(use: Use) -> bool:
     return any((kernel - 1) * dilation >= size + sum(padding) for size, padding, kernel, dilation in axes)
 
 
+def _may_overwrite_cache(use: Use) -> bool:
+    cache = use.operands[0]
+    return stays_as(cache, Held("bf16")) and used_once(cache) and is_new_value(use.out, cache)
+
+
+def _is_fill_or_update(use: Use) -> bool:
+    _, values, positions = use.operands
+    users, heads, tokens, _ = values.shape
+    if is_start(positions):
+        return bool(tokens % TILE_SIDE == 0 and tokens <= use.out.shape[2])
+    return stays_as(positions, POSITIONS) and tokens == 1 and heads <= TILE_SIDE and users <= MOST_USERS
+
+
+def _may_count_in_place(use: Use) -> bool:
+    x = use.operands[0]
+    is_last = used_once(use.out) and is_new_value(use.out, x)
+    return use.settings["by"] == 1 and stays_as(x, POSITIONS, INDICES) and is_last
+
+
 LIMITS = [
+    Limit(
+        [host.WriteCache],
+        "ttnn writes a cache in place, so it must stay on the card and have no other reader",
+        lambda use: not _may_overwrite_cache(use),
+    ),
+    Limit(
+        [host.WriteCache],
+        "ttnn writes whole tiles from the start of a cache, or one token of at most 32 heads for each user",
+        lambda use: not _is_fill_or_update(use),
+    ),
+    Limit([host.Visible], "ttnn masks by position only within the fused attention of one token"),
+    Limit(
+        [host.Advance],
+        "ttnn counts only in ones, and in place, in a tensor that stays on the card",
+        lambda use: not _may_count_in_place(use),
+    ),
     Limit([host.CheckedIndices], "a card would read outside the table at an index that is out of range"),
     Limit(ttir.WRITES, "the cache stays on the host, where its owner sees the write"),
     Limit([ttir.Scatter], "ttnn's scatter does not promise the order of repeated indices, or check them"),
@@ -109,7 +150,7 @@ LIMITS = [
     Limit(
         None,
         "ttnn reshapes and permutes at most 8 dimensions, and its other ops take 6",
-        lambda use: max(x.rank for x in use.data) > (8 if use.op in (ttir.Reshape, ttir.Permute) else 6),
+        lambda use: max((x.rank for x in use.data), default=0) > (8 if use.op in (ttir.Reshape, ttir.Permute) else 6),
     ),
     Limit(
         [*ttnn.BINARY, ttir.Where],

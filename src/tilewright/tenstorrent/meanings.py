@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.dtypes import BOOL, F32, DType, Number, Shape
-from tilewright.ir import ttir, ttnn
+from tilewright.dtypes import BOOL, F32, I32, DType, Number, Shape
+from tilewright.ir import host, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.meaning import inlined
 from tilewright.ir.tensor import Tensor, apply, concat, full, rows_at
@@ -182,3 +182,27 @@ def attention(step: Step, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
     if step.rounds and settings["math_fidelity"] != "hifi3":
         (_, value), (query, key) = (rounding.phases(query, x, settings["math_fidelity"])[0] for x in (value, key))
     return apply(ttir.Attention, query, key, value, mask, is_causal=settings["is_causal"], scale=settings["scale"])
+
+
+@means(ttnn.DecodeAttention)
+def decode_attention(
+    step: Step, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, **settings: Any
+) -> Tensor:
+    users, _, length, _ = key.shape
+    mask = apply(host.Visible, positions.reshape(users), dtype=BOOL, shape=(users, 1, 1, length))
+    rows = query.reshape(users, query.shape[2], 1, query.shape[3])
+    return attention(step, rows, key, value, mask, **settings, is_causal=False).reshape(*step.shape)
+
+
+@means(ttnn.UpdateCache)
+def update_cache(step: Step, cache: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    users, heads, _, size = cache.shape
+    return apply(host.WriteCache, cache, rows.reshape(users, heads, 1, size), positions.reshape(users))
+
+
+MEANINGS |= {
+    ttnn.FillCache: lambda _, cache, x, batch_idx: apply(ttir.FillCache, cache, x, batch_offset=batch_idx),
+    ttnn.PlusOne: lambda _, x: x + 1,
+    ttnn.Argmax: lambda _, x, **__: apply(host.Greedy, x, dtype=I32),
+    ttnn.Copy: lambda _, target, x: x,
+}

@@ -38,7 +38,9 @@ def phases_of(function: func.FuncOp) -> dict[Operation, int]:
     for op in function.body.block.ops:
         latest = max((phases.get(value.owner, 0) for value in op.operands), default=0)
         phases[op] = latest if is_view(op) or latest % 2 == is_traced(op) else latest + 1
-    return phases
+    commits = [op for op in phases if isinstance(op, ttnn.COMMITS)]
+    last = max((phase for op, phase in phases.items() if op.results and op not in commits), default=0)
+    return phases | dict.fromkeys(commits, last + 1 + last % 2)
 
 
 def crosses_phases(op: Operation, phases: Mapping[Operation, int]) -> bool:

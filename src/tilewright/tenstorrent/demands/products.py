@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from tilewright.chips import PHASES
 from tilewright.ir import ttnn
-from tilewright.ir.ttnn import BLOCK, FORMATS, HEIGHT, WIDTH, Place
+from tilewright.ir.ttnn import BLOCK, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
 from tilewright.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
-from tilewright.tenstorrent.cost import estimate
+from tilewright.tenstorrent.cost import STREAMED, dispatch_seconds, estimate
+from tilewright.tenstorrent.demands.banks import BANKS, from_banks
 from tilewright.tenstorrent.demands.table import Refusal, Site, demands, require_interleaved, shards
 
 #: Each core takes whole rows of whole products of a batch.
@@ -20,7 +21,7 @@ _DEEPEST = 8  # tiles of the contracted dimension in a block
 class Tiling(NamedTuple):
     """Sizes are in tiles."""
 
-    #: `BATCH`, or the way in which the result would be sharded.
+    #: `BATCH`, `BANKS`, or the way in which the result would be sharded.
     split: str
     #: The rows and columns of cores that it may use.
     grid: tuple[int, int]
@@ -64,7 +65,7 @@ def _grid(site: Site, tiling: Tiling) -> tuple[int, int]:
 
 def _own_shards(site: Site, tiling: Tiling) -> Place | None:
     """A core writes its own shard, if it computes that in one block."""
-    if tiling.split == BATCH or _sizes(site).batch > 1 or tiling.block[:2] != tiling.per_core:
+    if tiling.split in (BATCH, BANKS) or _sizes(site).batch > 1 or tiling.block[:2] != tiling.per_core:
         return None
     rows, columns = _grid(site, tiling)
     if tiling.split == BLOCK and 1 in (rows, columns):  # ttnn would call it sharded by height or by width
@@ -104,17 +105,20 @@ def _kernel(site: Site, tiling: Tiling) -> Kernel:
         rounds, passes = divide_up(sizes.batch * rows, cores), (1, rows, 1)
     multiplies = rounds * math.prod(tiling.per_core) * sizes.depth * PHASES[settings["math_fidelity"]]
     reads = (a, b, bias) if bias else (a, b)
-    return Kernel("product", reads, out, scratch, cores=cores, multiplies=multiplies, passes=passes[: len(reads)])
+    family = STREAMED if settings["streams"] else "product"
+    return Kernel(family, reads, out, scratch, cores=cores, multiplies=multiplies, passes=passes[: len(reads)])
 
 
 def _tilings(site: Site) -> Iterator[Tiling]:
     chip, (batch, rows, columns, depth) = site.chip, _sizes(site)
     grid, steps = (chip.rows, chip.columns), [each for each in divisors(depth) if each <= _DEEPEST]
-    splits = {BLOCK: grid} | ({WIDTH: (1, chip.cores), HEIGHT: (chip.cores, 1)} if batch == 1 else {})
+    # Of the others, only the split into blocks reads a weight that is sharded in DRAM, a core's columns at once.
+    is_banked = bool(site.operands[1].held.banks)
+    splits = {BLOCK: grid} | ({WIDTH: (1, chip.cores), HEIGHT: (chip.cores, 1)} if batch == 1 and not is_banked else {})
     for split, (down, across) in splits.items():
         per_core = divide_up(rows, down), divide_up(columns, across)
         for height in divisors(per_core[0]):
-            for width in divisors(per_core[1]):
+            for width in per_core[1:] if is_banked else divisors(per_core[1]):
                 if height * width <= 256:  # no more would fit in L1
                     yield from (Tiling(split, grid, per_core, (height, width, step)) for step in steps)
     if (
@@ -139,6 +143,55 @@ def choose_tiling(site: Site, budget: int) -> Tiling:
     return min(_tilings(site), key=rank)
 
 
+def _tiled(site: Site, tiling: Tiling) -> list[Kernel]:
+    return site._replace(settings=tuple((dict(site.settings) | tiling._asdict()).items())).kernels()
+
+
+def _by_banks(site: Site) -> Iterator[Tiling]:
+    """The deepest steps first. The left operand's shards must be whole steps."""
+    chip, (_, _, columns, depth) = site.chip, _sizes(site)
+    for step in (each for each in reversed(divisors(depth)) if each <= _DEEPEST):
+        cores = max(each for each in divisors(depth // step) if each <= chip.cores)
+        block = 1, divide_up(columns, chip.dram_banks), step
+        yield Tiling(BANKS, (1, cores), (1, divide_up(columns, chip.cores)), block)
+
+
+def _with_banks(site: Site) -> Site:
+    a, *weights = site.operands
+    return site._replace(operands=(a, *(x and x.like(x.name, banks=site.chip.dram_banks) for x in weights)))
+
+
+def _streaming_from_banks(site: Site, budget: int, traced: bool) -> Tiling | None:
+    def seconds(kernels: list[Kernel]) -> float:
+        return sum(estimate(each, site.chip).seconds + dispatch_seconds(each, traced=traced) for each in kernels)
+
+    banked = _with_banks(site)
+    fitting = (each for each in _by_banks(site) if max(kernel.scratch for kernel in _tiled(banked, each)) <= budget)
+    tiling = next(fitting, None)
+    is_faster = tiling and seconds(_tiled(banked, tiling)) < seconds(_tiled(site, choose_tiling(site, budget)))
+    return tiling if is_faster else None
+
+
+@lru_cache(maxsize=1024)
+def choose_banked_tiling(site: Site, budget: int, *, traced: bool) -> Tiling | None:
+    """How to multiply by the weight once it is sharded in DRAM, or None if it should stay interleaved.
+
+    What is faster for one row of tiles decides for any number, so a prefill shares its decode step's copy.
+    """
+    (a, *weights), settings = site.operands, dict(site.settings)
+    if a.shape[-1] % TILE_SIDE or settings["transpose_a"] or settings["transpose_b"]:
+        return None
+    left, out = (x._replace(shape=(1, x.shape[-1])) for x in (a, site.out))
+    row = site._replace(operands=(left, *weights), out=out, settings=tuple((settings | {"streams": True}).items()))
+    tiling = _streaming_from_banks(row, budget, traced)
+    if tiling is None or settings["streams"]:
+        return tiling
+    banked = _with_banks(site)
+    if not any(_kernel(banked, each).scratch <= budget for each in _tilings(banked)):
+        return None
+    return choose_tiling(banked, budget)
+
+
 def _tiling(settings: dict[str, Any]) -> Tiling:
     return Tiling(*(settings[name] for name in Tiling._fields))
 
@@ -152,6 +205,9 @@ def result_shards(site: Site, *_: Buffer | None, **settings: Any) -> Place | Non
 def linear(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
     tiling = _tiling(settings)
     require_interleaved(b, bias)
+    if tiling.split == BANKS:
+        require_interleaved(a, site.out)
+        return from_banks(site, a, b, bias, **settings)
     if site.out.place.is_sharded and site.out.place != _own_shards(site, tiling):
         raise Refusal("its cores do not compute those shards")
     if a.place.is_sharded and not _takes_shards(site, tiling, a):

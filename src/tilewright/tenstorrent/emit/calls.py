@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tilewright.emit.torch_ops import type_name
@@ -9,9 +10,11 @@ from tilewright.ir import ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import DRAM, Held, held_of
 from tilewright.ir.types import spec_of
-from tilewright.tenstorrent.demands import site_of
+from tilewright.tenstorrent.demands import Site, site_of
+from tilewright.tenstorrent.demands.banks import BANKS, in_l1
 from tilewright.tenstorrent.demands.products import is_batched
 from tilewright.tenstorrent.emit.configs import Configs, call, dtype, scheme
+from tilewright.tenstorrent.emit.decoding import DECODING_CALLS
 from tilewright.tenstorrent.memory.lifetimes import is_view
 
 _PATHS = {
@@ -76,6 +79,13 @@ def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> 
     return call(f"ttnn.{name}", *positional, **keywords, **spelled)
 
 
+def _from_banks(op: TableOp, site: Site, operands: Sequence[str | None], configs: Configs) -> str:
+    """The shards in L1 have no names, so Python frees each when the call that takes it returns."""
+    left, right = map(configs.memory, in_l1(site))
+    product = _by_table(op, [call("ttnn.to_memory_config", operands[0], left), *operands[1:]], configs)
+    return call("ttnn.to_memory_config", f"{product[:-1]}, memory_config={right})", configs.memory(site.out))
+
+
 def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> str:
     """``operands`` has each one's Python, and None for an optional one that is absent."""
     kind, settings = type(op), op.settings
@@ -83,8 +93,12 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
         return call(op.name, *operands)
     (shape, element), held = spec_of(op.results[0]), held_of(op.results[0]) or Held("bf16")
     site = site_of(op, configs.chip)
-    is_placed = kind in _SHARDING or any(each.place != DRAM for each in site.buffers)
-    memory = configs.memory(site.out) if site.out and is_placed and not is_view(op) else None
+    if settings.get("split") == BANKS:
+        return _from_banks(op, site, operands, configs)
+    is_placed = kind in _SHARDING or held.banks or any(each.place != DRAM for each in site.buffers)
+    memory = (
+        configs.memory(site.out) if site.out and is_placed and not is_view(op) and kind not in ttnn.IN_PLACE else None
+    )
     if kind in (ttnn.Conv2d, ttnn.PrepareConvWeights, ttnn.PrepareConvBias):
         return _convolution(op, operands, configs, memory)
     special = {
@@ -115,5 +129,6 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
         ttnn.GenericOp: lambda *tensors: call(configs.launchers[settings["program"]], "device", *tensors),
         ttnn.Gather: lambda x, indices: call(op.name, x, str(settings["dim"]), indices),
     }
+    special |= {each: partial(spell, site, configs) for each, spell in DECODING_CALLS.items()}
     text: str = special[kind](*operands) if kind in special else _by_table(op, operands, configs)  # type: ignore[operator]
     return f"{text[:-1]}, memory_config={memory})" if memory else text

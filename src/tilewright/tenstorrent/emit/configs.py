@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tilewright.chips import Chip
-from tilewright.ir.ttnn import BLOCK, FIDELITIES, FORMATS, HEIGHT, WIDTH, Place
-from tilewright.tenstorrent.buffers import Buffer
+from tilewright.ir.ttnn import BLOCK, FIDELITIES, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
+from tilewright.tenstorrent.buffers import Buffer, divide_up
+from tilewright.tenstorrent.demands.banks import BANKS
 from tilewright.tenstorrent.demands.images import conv_grid, conv_window
 from tilewright.tenstorrent.demands.products import BATCH, Tiling, divisors
 
@@ -46,8 +47,18 @@ class Configs(NamedTuple):
         count, grid = place.rows * place.columns, f"ttnn.CoreCoord({self.chip.columns}, {self.chip.rows})"
         return self.constant(f"CORES_{count}", call("ttnn.num_cores_to_corerangeset", str(count), grid, row_wise=True))
 
+    def _in_banks(self, buffer: Buffer) -> str:
+        banks, (rows, columns) = buffer.held.banks, buffer.tile_grid
+        shape = rows * TILE_SIDE, divide_up(columns, banks) * TILE_SIDE
+        cores = self.constant("BANKS", f"ttnn.CoreRangeSet({{ttnn.CoreRange((0, 0), ({banks - 1}, 0))}})")
+        spec = call("ttnn.ShardSpec", cores, str(shape), "ttnn.ShardOrientation.ROW_MAJOR")
+        config = call("ttnn.MemoryConfig", scheme(WIDTH), "ttnn.BufferType.DRAM", spec)
+        return self.constant("DRAM_SHARDS_{}X{}".format(*shape), config)
+
     def memory(self, buffer: Buffer) -> str:
         place = buffer.place
+        if buffer.held.banks:
+            return self._in_banks(buffer)
         if not place.is_sharded:
             return self.constant(place.kind.upper(), f"ttnn.{place.kind.upper()}_MEMORY_CONFIG")
         spec = call("ttnn.ShardSpec", self._cores(place), str(buffer.shard_shape), "ttnn.ShardOrientation.ROW_MAJOR")
@@ -62,6 +73,11 @@ class Configs(NamedTuple):
 
     def matmul(self, settings: dict[str, Any], *, is_batched: bool) -> str:
         split, (rows, columns), per_core, (height, width, step) = (settings.pop(name) for name in Tiling._fields)
+        del settings["streams"]
+        if split == BANKS:
+            sizes = {"in0_block_w": step, "per_core_M": 1, "per_core_N": per_core[1]}
+            name, activation = "ttnn.MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig", settings.pop("activation")
+            return self.constant("MATMUL", call(name, **sizes, fused_activation=_activation(activation)))
         room = 4 if settings["fp32_dest_acc_en"] else 8  # tiles in half of Dst
         across = max(each for each in divisors(width) if each <= room)
         down = max(each for each in divisors(height) if each * across <= room) if across == width else 1

@@ -27,6 +27,7 @@ Lines = list[tuple[str, Operation | None]]
 Terms = dict[SSAValue, str]
 _SUFFIXES = {ttnn.ToDevice: "on_card", ttnn.FromDevice: "on_host", ttnn.ToLayout: "laid_out", ttnn.Typecast: "cast"}
 _SUFFIXES[ttnn.ToMemoryConfig] = "moved"
+_SUFFIXES |= dict.fromkeys(ttnn.IN_PLACE, "new")
 
 
 def as_tuple(items: Sequence[str]) -> str:

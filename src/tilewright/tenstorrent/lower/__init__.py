@@ -9,7 +9,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from tilewright.graph.const_eval import weight_only
-from tilewright.ir import ttir
+from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import (
     entries,
@@ -27,14 +27,21 @@ from tilewright.options import Options
 from tilewright.tenstorrent.builder import Builder, held, on_card
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from tilewright.tenstorrent.lower import products, transformer, elementwise, movement  # noqa: F401  # isort: skip
+from tilewright.tenstorrent.lower import products, transformer, elementwise, movement, decoding  # noqa: F401  # isort: skip
 from tilewright.tenstorrent.lower.table import LOWERINGS as LOWERINGS
+from tilewright.tenstorrent.memory.lifetimes import overwritten_by
 
 
 def _lower(b: Builder, op: TableOp) -> SSAValue:
     out, operands = Tensor(op.results[0]), [value and Tensor(value) for value in op.arguments]
     tried = (lowering(b, out, *operands, **op.settings) for lowering in LOWERINGS[type(op)])
     return b.reshape(next(value for value in tried if value is not None), on_card(out.shape))
+
+
+def _left_in(b: Builder, argument: SSAValue, x: Tensor) -> SSAValue:
+    """A resident argument's new value goes in its buffer, which a trace can then take again."""
+    value = b.card(x, held(argument).format, held(argument).layout)
+    return value if overwritten_by(value) is argument else b.insert(ttnn.Copy, [argument, value], argument.type)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class ToTTNN(ModulePass):
             type = card_type(on_card(x.shape), x.dtype, kept[x.value]) if x.value in kept else x.value.type
             block.insert_arg(type, len(block.args))
         fixed = {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
-        b = Builder(block, fixed, self.options)
+        b = Builder(block, fixed, self.options, is_step=bool(kept))
         b.copies = {old: {kept.get(old): new} for old, new in zip(function.args, block.args, strict=True)}
         for op in function.body.block.ops:
             b.stand_for(op)
@@ -64,9 +71,9 @@ class ToTTNN(ModulePass):
             elif isinstance(op, func.CallOp):
                 block.add_op(call := op.clone({value: b.host(Tensor(value)) for value in op.operands}))
                 b.copies |= {old: {None: new} for old, new in zip(op.results, call.results, strict=True)}
-        stays = {result: kept.get(function.args[position]) for result, position in updates(function).items()}
+        stays = {result: block.args[n] for result, n in updates(function).items() if function.args[n] in kept}
         results = [
-            b.card(x, how.format, how.layout) if (how := stays.get(number)) else b.host(x)
+            _left_in(b, stays[number], x) if number in stays else b.host(x)
             for number, x in enumerate(map(Tensor, returned(function)))
         ]
         lowered = make_function(function.sym_name.data, block, results, public=True, tags=tags_of(function))

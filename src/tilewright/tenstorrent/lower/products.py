@@ -1,5 +1,6 @@
 """Products and the ops on images, with the activation that follows where ttnn can fuse it."""
 
+import math
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -12,7 +13,7 @@ from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, Held
 from tilewright.tenstorrent.buffers import Buffer
 from tilewright.tenstorrent.builder import Builder, held
 from tilewright.tenstorrent.demands.images import choose_pool_split, choose_sharing
-from tilewright.tenstorrent.demands.products import choose_tiling
+from tilewright.tenstorrent.demands.products import choose_banked_tiling, choose_tiling
 from tilewright.tenstorrent.demands.table import as_buffer
 from tilewright.tenstorrent.lower.table import LOWERINGS, lowers
 
@@ -29,8 +30,19 @@ def linear(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | No
     if _wants_bias(b) and bias is None and weight.rank == 2:
         offsets = b.zeros((1, out.shape[-1]), out.dtype)
     operands, settings = [b.card(x), b.weight(weight), offsets], settings | b.compute
-    site = b.site(ttnn.Linear, [as_buffer(*each) for each in enumerate(operands)], out, settings)
-    return b.make(ttnn.Linear, operands, out, **settings, **choose_tiling(site, b.scratch_budget)._asdict())
+    buffers, may_stream = [as_buffer(*each) for each in enumerate(operands)], b.is_step and weight.rank == 2
+    if may_stream and weight.value in b.fixed and math.prod(out.shape[:-2]) == 1 and out.shape[-2] <= TILE_SIDE:
+        settings["streams"] = True
+    site, tiling = b.site(ttnn.Linear, buffers, out, settings), None
+    if may_stream and all(b.is_uploaded_once(each) for each in (weight, bias) if each):
+        tiling = choose_banked_tiling(site, b.scratch_budget, traced=b.traced)
+    if tiling:  # ttnn would read an interleaved bias as if it were sharded too, and say nothing
+        operands[1] = b.in_banks(weight, b.precision.weight_dtype)
+        if bias:
+            operands[2] = b.in_banks(bias, b.format_of(bias.dtype))
+        elif offsets:
+            operands[2] = b.zeros((1, out.shape[-1]), out.dtype, b.chip.dram_banks)
+    return b.make(ttnn.Linear, operands, out, **settings, **(tiling or choose_tiling(site, b.scratch_budget))._asdict())
 
 
 def _window(kernel: Shape, settings: dict[str, Any]) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Replay:
         #: For each value so far, the one that owns its buffer.
         self._owners: dict[SSAValue, SSAValue] = {argument: argument for argument in function.args}
         self._live: dict[SSAValue, Allocation | None] = dict.fromkeys(function.args)
+        self._overwritten: set[SSAValue] = set()
         for op in function.body.block.ops:
             self._replay(op)
 
@@ -75,6 +76,8 @@ class Replay:
         for value in op.operands:
             if value not in self._owners:
                 raise self._fail(op, "comes before its operand")
+            if self._owners[value] in self._overwritten:
+                raise self._fail(op, "uses a tensor that has been overwritten")
             if self._owners[value] not in self._live:
                 raise self._fail(op, "uses a tensor that has been freed")
         self._owners |= {result: result for result in op.results}
@@ -88,6 +91,8 @@ class Replay:
             self._owners[op.results[0]] = self._owners[op.operands[0]]
         elif isinstance(op, TableOp):
             self._live[op.results[0]] = self._call(op)
+            if isinstance(op, ttnn.IN_PLACE):
+                self._overwritten.add(self._owners[op.operands[0]])
         elif isinstance(op, func.ReturnOp):
             kept = {self._owners[value] for value in op.operands}
             for value in self._live:

@@ -35,9 +35,17 @@ def buffer_of(value: SSAValue) -> SSAValue:
     return value
 
 
+def overwritten_by(value: SSAValue) -> SSAValue:
+    """The argument whose place it has taken, or else itself."""
+    while isinstance(value.owner, ttnn.IN_PLACE):
+        value = value.owner.operands[0]
+    return value
+
+
 def is_transient(value: SSAValue) -> bool:
     """Whether the call that makes it must free it."""
-    return isinstance(value.owner, Operation) and ttnn.PERSISTENT not in value.owner.attributes
+    owner = overwritten_by(value).owner
+    return isinstance(owner, Operation) and ttnn.PERSISTENT not in owner.attributes
 
 
 class Deallocate(ModulePass):

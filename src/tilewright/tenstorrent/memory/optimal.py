@@ -50,7 +50,7 @@ class _Model:
         graph, model, ways = self.graph, self.model, {}
         for each in graph.ops[number].inputs:
             model.add(self.position[each] < self.position[number])
-        phases = [op.phase for op in graph.ops] if graph.ops[-1].phase else []
+        phases = [op.phase for op in graph.ops] if any(op.phase for op in graph.ops) else []
         for phase in phases[number : number + 1]:
             first = sum(each < phase for each in phases)
             model.add_linear_constraint(self.position[number], first, first + phases.count(phase) - 1)

@@ -120,6 +120,7 @@ class PinLayouts(ModulePass):
             return
         ops = [each for each in main.body.block.ops if isinstance(each, TableOp)]
         wanted = _wanted([each for each in ops if held_of(each.results[0])], layouts)
+        wanted = {each: place for each, place in wanted.items() if not isinstance(each, ttnn.IN_PLACE)}
         phases = phases_of(main) if self.options.trace else {}
         for each in ops:
             if phases and wanted.get(each, "dram") != "dram" and crosses_phases(each, phases):

@@ -78,7 +78,8 @@ class _Reader:
         return None
 
     def _is_persistent(self, op: Operation) -> bool:
-        return bool(self.phases and ttnn.held_of(op.results[0])) and crosses_phases(op, self.phases)
+        has_buffer = ttnn.held_of(op.results[0]) and not isinstance(op, ttnn.IN_PLACE)
+        return bool(self.phases and has_buffer) and crosses_phases(op, self.phases)
 
     def _places(self, number: int) -> tuple[Sequence[Place], str | None]:
         op, site = self.ops[number], self.sites[number]
@@ -110,9 +111,8 @@ class _Reader:
         operands = tuple(positions.get(self.source(value)) for value in getattr(op, "arguments", ()))
         seconds = host_seconds(op) if isinstance(op, func.CallOp) else 0.0
         public = op.name, name_of(op), inputs, tuple(self.users[number]), sizes
-        return Op(
-            *public, site, seconds, operands, self.shards[-1], why, self.phases.get(op, 0), self._is_persistent(op)
-        )
+        phase = self.phases.get(op, int(isinstance(op, ttnn.COMMITS)))
+        return Op(*public, site, seconds, operands, self.shards[-1], why, phase, self._is_persistent(op))
 
 
 def graph_of(function: func.FuncOp, options: Options) -> Graph:
