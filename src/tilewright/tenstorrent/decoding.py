@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from tilewright.dtypes import Shape
+from tilewright.dtypes import BOOL, Shape
+from tilewright.graph.decompose.table import decomposes
 from tilewright.graph.rewrite import Rules, kind_of, made_by
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
@@ -12,14 +13,25 @@ from tilewright.ir.tensor import Tensor, apply
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.tenstorrent.resident import POSITIONS, is_start, stays_as
 
-#: Queries of (1, users, heads, head size), each over its user's cache up to the position. The host never gets one.
+#: Queries of (1, users, heads, head size), each over its user's cache up to the position.
 DecodeAttention = define(
     "host.decode_attention", "query key value positions", lambda query, *_, **__: query, 1, scale=FLOAT32
 )
 
 DECODING = Rules({ttir.Reshape: [*SIMPLIFICATIONS[ttir.Reshape]]})
-#: Attention takes a core for each user. No card has fewer than these.
-MOST_USERS = 32
+
+
+def seen_from(positions: Tensor, cache: Tensor) -> Tensor:
+    users, _, length, _ = cache.shape
+    return apply(host.Visible, positions.reshape(users), dtype=BOOL, shape=(users, 1, 1, length))
+
+
+@decomposes(DecodeAttention)
+def on_host(out: Tensor, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, *, scale: float) -> Tensor:
+    rows = query.reshape(*query.shape[1:3], 1, query.shape[3])
+    return apply(ttir.Attention, rows, key, value, seen_from(positions, key), is_causal=False, scale=scale).reshape(
+        *out.shape
+    )
 
 
 def _positions(mask: Tensor | None) -> Tensor | None:
@@ -60,10 +72,7 @@ def one_token(
     (users, heads, tokens, depth), positions = query.shape, _positions(mask)
     if mask is None or positions is None or not stays_as(positions, POSITIONS) or sink is not None:
         return None
-    fits = (
-        tokens == 1 and mask.shape == (users, 1, 1, key.shape[2]) and key.shape == value.shape and users <= MOST_USERS
-    )
-    if not fits or not key.size or out.dtype.bits > 32 or host.SHOULD_HOIST in out.value.owner.attributes:  # type: ignore[union-attr]
+    if tokens != 1 or mask.shape != (users, 1, 1, key.shape[2]) or key.shape != value.shape or not key.size:
         return None
     wider, longer = {3: (0, -depth % TILE_SIDE)}, {2: (0, -key.shape[2] % TILE_SIDE)}
     rows, caches = query.reshape(1, users, heads, depth).pad(wider), (x.pad(wider | longer) for x in (key, value))

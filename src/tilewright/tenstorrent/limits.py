@@ -13,7 +13,9 @@ from tilewright.ir import host, shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TILE_SIDE, Held
-from tilewright.tenstorrent.decoding import MOST_USERS, DecodeAttention
+from tilewright.tenstorrent.buffers import l1_capacity
+from tilewright.tenstorrent.decoding import DecodeAttention
+from tilewright.tenstorrent.demands.decoding import update_scratch
 from tilewright.tenstorrent.generic import generic
 from tilewright.tenstorrent.lower import LOWERINGS
 from tilewright.tenstorrent.resident import INDICES, POSITIONS, is_new_value, is_start, stays_as
@@ -87,10 +89,18 @@ def _may_overwrite_cache(use: Use) -> bool:
 
 def _is_fill_or_update(use: Use) -> bool:
     _, values, positions = use.operands
-    users, heads, tokens, _ = values.shape
+    _, heads, tokens, _ = values.shape
     if is_start(positions):
         return bool(tokens % TILE_SIDE == 0 and tokens <= use.out.shape[2])
-    return stays_as(positions, POSITIONS) and tokens == 1 and heads <= TILE_SIDE and users <= MOST_USERS
+    return stays_as(positions, POSITIONS) and tokens == 1 and heads <= TILE_SIDE
+
+
+def _has_too_many_users(use: Use) -> bool:
+    users, *_, size = use.operands[1].shape
+    if use.op is DecodeAttention:
+        return bool(users > use.chip.cores)
+    is_crowded = users > use.chip.cores or update_scratch(users + 1, size) > l1_capacity(use.chip)  # with its shard
+    return is_crowded and not is_start(use.operands[2])
 
 
 def _may_count_in_place(use: Use) -> bool:
@@ -109,6 +119,11 @@ LIMITS = [
         [host.WriteCache],
         "ttnn writes whole tiles from the start of a cache, or one token of at most 32 heads for each user",
         lambda use: not _is_fill_or_update(use),
+    ),
+    Limit(
+        [host.WriteCache, DecodeAttention],
+        "ttnn's decode ops need a core for each user, and room in L1 for them all",
+        _has_too_many_users,
     ),
     Limit([host.Visible], "ttnn masks by position only within the fused attention of one token"),
     Limit(

@@ -14,6 +14,7 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.meaning import inlined
 from tilewright.ir.tensor import Tensor, apply, concat, full, rows_at
 from tilewright.tenstorrent import rounding
+from tilewright.tenstorrent.decoding import seen_from
 
 _F = TypeVar("_F", bound=Callable[..., Tensor])
 MEANINGS: dict[type[TableOp], Callable[..., Tensor]] = {}
@@ -188,9 +189,7 @@ def attention(step: Step, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
 def decode_attention(
     step: Step, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, **settings: Any
 ) -> Tensor:
-    users, _, length, _ = key.shape
-    mask = apply(host.Visible, positions.reshape(users), dtype=BOOL, shape=(users, 1, 1, length))
-    rows = query.reshape(users, query.shape[2], 1, query.shape[3])
+    rows, mask = query.reshape(*query.shape[1:3], 1, query.shape[3]), seen_from(positions, key)
     return attention(step, rows, key, value, mask, **settings, is_causal=False).reshape(*step.shape)
 
 

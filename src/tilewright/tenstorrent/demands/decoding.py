@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.chips import PHASES
 from tilewright.ir import ttnn
-from tilewright.ir.ttnn import HEIGHT, TILE, TILE_SIDE, Place
+from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE, TILE_SIDE, Place
 from tilewright.tenstorrent.buffers import ROW_ALIGNMENT, Buffer, Kernel, alignment, divide_up, in_tiles, round_up
 from tilewright.tenstorrent.demands.layouts import NOTES
 from tilewright.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved, resized
@@ -30,6 +30,11 @@ def by_user(rows: Buffer) -> Buffer:
     return rows.like("by user", place=Place(HEIGHT, rows.shape[1], 1))
 
 
+def update_scratch(users: int, head_size: int) -> int:
+    """Every core has room for every user's tiles, and a tile for the positions."""
+    return (6 + users) * in_tiles(head_size) * FORMATS["bf16"].tile_bytes + FORMATS["i32"].tile_bytes
+
+
 @demands(ttnn.UpdateCache)
 def update_cache(site: Site, cache: Buffer, rows: Buffer, positions: Buffer) -> list[Kernel]:
     """For each head, a core takes apart the tiles that hold the position, and writes them back with the new row."""
@@ -37,10 +42,11 @@ def update_cache(site: Site, cache: Buffer, rows: Buffer, positions: Buffer) -> 
     require_interleaved(rows)
     shards, users = by_user(rows), rows.shape[1]
     touched = _written(cache, users, TILE_SIDE)
-    scratch = (6 + users) * in_tiles(cache.shape[3]) * cache.tile_bytes + positions.tile_bytes
     return [
         Kernel("shard", (rows,), shards),
-        Kernel("cache", (touched, shards), touched, scratch, frees=(shards,), cores=users),
+        Kernel(
+            "cache", (touched, shards), touched, update_scratch(users, cache.shape[3]), frees=(shards,), cores=users
+        ),
     ]
 
 
