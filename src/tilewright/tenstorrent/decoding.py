@@ -53,15 +53,8 @@ def over_the_new_tokens(
     new = [each.operands[1] for each in writes if each and is_start(each.operands[2])]
     if [x.shape[2] for x in new] != [query.shape[2]] * 2 or mask.shape[3] != key.shape[2]:
         return None
-    return apply(
-        ttir.Attention,
-        query,
-        new[0].to(key.dtype),
-        new[1].to(value.dtype),
-        None,
-        sink,
-        **settings | {"is_causal": True},
-    )
+    keys, values = (x.to(key.dtype) for x in new)
+    return apply(ttir.Attention, query, keys, values, None, sink, is_causal=True, scale=settings["scale"])
 
 
 @DECODING.on(ttir.Attention)

@@ -22,7 +22,7 @@ def _function(x: Tensor) -> func.FuncOp | None:
 
 def _tag(x: Tensor, name: str) -> Held | int | None:
     function = _function(x)
-    tag = tags_of(function)[function.args.index(x.value)].get(name) if function else None  # type: ignore[arg-type]
+    tag = tags_of(function)[function.args.index(x.value)].get(name) if function else None
     return None if tag is None else decode(tag)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from tilewright.emit.torch_ops import type_name
@@ -102,6 +101,7 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
     if kind in (ttnn.Conv2d, ttnn.PrepareConvWeights, ttnn.PrepareConvBias):
         return _convolution(op, operands, configs, memory)
     special = {
+        **dict.fromkeys(DECODING_CALLS, lambda *tensors: DECODING_CALLS[kind](site, configs, *tensors)),
         ttnn.ToDevice: lambda x: call("upload", x, "device", dtype(held.format), layout(held.layout)),
         ttnn.FromDevice: lambda x: call("download", x, str(shape), type_name(element)),
         ttnn.ToLayout: lambda x: call(op.name, x, layout(held.layout)),
@@ -129,6 +129,5 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
         ttnn.GenericOp: lambda *tensors: call(configs.launchers[settings["program"]], "device", *tensors),
         ttnn.Gather: lambda x, indices: call(op.name, x, str(settings["dim"]), indices),
     }
-    special |= {each: partial(spell, site, configs) for each, spell in DECODING_CALLS.items()}
     text: str = special[kind](*operands) if kind in special else _by_table(op, operands, configs)  # type: ignore[operator]
     return f"{text[:-1]}, memory_config={memory})" if memory else text
