@@ -1,7 +1,9 @@
 """Generation for a card: on the simulator against torch, and the emitted loop on real ttnn."""
 
+import json
 import os
 import runpy
+import subprocess
 
 import pytest
 import torch
@@ -64,3 +66,30 @@ def test_the_emitted_folder(generator, tmp_path):
 def test_ttnn_accepts_the_loop(generator, board, tmp_path):
     generator.save(tmp_path / "model.tw")
     assert report(f"check {tmp_path}/model.tw --target {board}")["accepted"]
+
+
+SCRIPT = """
+import json, sys, ttnn, generate
+prompt, text = json.loads(sys.argv[1])
+device = generate.open_device()
+loop = generate.Generator(device)
+loop.start([prompt])
+found = []
+for tokens in [None, *text]:
+    loop.step(tokens and [tokens])
+    found.append(loop.logits()[0].tolist())
+json.dump([found, loop([prompt], 3)], open("found.json", "w"))
+ttnn.close_device(device)
+"""
+
+
+@pytest.mark.skipif(not os.environ.get("TT_METAL_SIMULATOR"), reason="needs Tenstorrent's simulator, for Wormhole")
+def test_the_emitted_loop_on_tenstorrents_simulator(generator, model, tmp_path):
+    generator.emit(tmp_path)
+    text = padded(134)["input_ids"]  # the prompt is longer than the prefill
+    given = json.dumps([text[0, :130].tolist(), text[0, 130:].tolist()])
+    subprocess.run([os.environ["TTNN_PYTHON"], "-c", SCRIPT, given], cwd=tmp_path, check=True)
+    logits, tokens = json.loads((tmp_path / "found.json").read_text())
+    pairs = zip(torch.tensor(logits), model(text).logits[0, 129:].detach(), strict=True)
+    assert min(torch.corrcoef(torch.stack(pair))[0, 1] for pair in pairs) > 0.99
+    assert tokens == model.generate(text[:, :130], max_new_tokens=3)[:, 130:].tolist()

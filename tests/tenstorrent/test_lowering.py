@@ -46,4 +46,5 @@ def test_every_op_has_a_row():
     covered = {f"ttnn.{op}" for case in ALL.values() for op in case.ops.split()}
     conversions = ttnn.FromDevice, ttnn.ToLayout, ttnn.ToMemoryConfig, ttnn.Deallocate, *ttnn.UPLOADS
     covered.add(ttnn.GenericOp.name)  # it has no golden function, and its tests are in tests/tiles
+    covered |= {op.name for op in (*ttnn.IN_PLACE, ttnn.DecodeAttention, ttnn.Argmax)}  # see test_decoding.py
     assert covered == {op.name for op in ttnn.TTNN.operations if op not in conversions}

@@ -3,7 +3,7 @@
 from xdsl.ir import Dialect
 
 from tilewright.ir import shapes
-from tilewright.ir.definition import INT32_ARRAY, INT64, TEXT, define
+from tilewright.ir.definition import FLOAT32, INT32_ARRAY, INT64, TEXT, define
 
 #: The indices as int32. A card reads wherever an index points, so the host fails the call if one is out of range.
 CheckedIndices = define("host.checked_indices", "indices", lambda shape, **_: shape, 1, size=INT64, user=TEXT)
@@ -23,6 +23,10 @@ Visible = define("host.visible", "positions", shapes.visible, 1, shape=INT32_ARR
 Advance = define("host.advance", "positions", shapes.broadcast_together, 1, by=INT64)
 #: A column with the index of each row's largest logit. On a card, a tie or a NaN may give another index than torch's.
 Greedy = define("host.greedy", "logits", shapes.greedy)
+#: For a card: queries of (1, users, heads, head size), each over its user's cache up to the position.
+DecodeAttention = define(
+    "host.decode_attention", "query key value positions", lambda query, *_, **__: query, 1, scale=FLOAT32
+)
 GENERATION = (WriteCache, Visible, Advance, Greedy)
 
 Host = Dialect("host", [TileKernel, *GENERATION], [])

@@ -8,15 +8,10 @@ from tilewright.graph.decompose.table import decomposes
 from tilewright.graph.rewrite import Rules, kind_of, made_by
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
-from tilewright.ir.definition import FLOAT32, define
+from tilewright.ir.host import DecodeAttention
 from tilewright.ir.tensor import Tensor, apply
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.tenstorrent.resident import POSITIONS, is_start, stays_as
-
-#: Queries of (1, users, heads, head size), each over its user's cache up to the position.
-DecodeAttention = define(
-    "host.decode_attention", "query key value positions", lambda query, *_, **__: query, 1, scale=FLOAT32
-)
 
 DECODING = Rules({ttir.Reshape: [*SIMPLIFICATIONS[ttir.Reshape]]})
 

@@ -11,10 +11,10 @@ from tilewright.dtypes import BOOL, F16, I32, DType
 from tilewright.graph.rewrite import made_by, used_once
 from tilewright.ir import host, shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
+from tilewright.ir.host import DecodeAttention
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TILE_SIDE, Held
 from tilewright.tenstorrent.buffers import l1_capacity
-from tilewright.tenstorrent.decoding import DecodeAttention
 from tilewright.tenstorrent.demands.decoding import update_scratch
 from tilewright.tenstorrent.generic import generic
 from tilewright.tenstorrent.lower import LOWERINGS

@@ -4,10 +4,10 @@ from xdsl.ir import SSAValue
 
 from tilewright.ir import host, ttnn
 from tilewright.ir.definition import as_written
+from tilewright.ir.host import DecodeAttention
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR
 from tilewright.tenstorrent.builder import Builder, held
-from tilewright.tenstorrent.decoding import DecodeAttention
 from tilewright.tenstorrent.demands.decoding import choose_flash
 from tilewright.tenstorrent.demands.table import as_buffer
 from tilewright.tenstorrent.lower.table import lowers
