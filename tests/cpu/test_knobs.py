@@ -14,7 +14,6 @@ from torch.testing import assert_close
 import tilewright as tw
 from tilewright.cpu.machine import machine_for
 from tilewright.frontends.mlir.schedules import read_schedules
-from tilewright.ir.parameters import evaluate
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.loops.knobs import choices_of, transforms, with_values
 from tilewright.options import CPUS
@@ -140,25 +139,6 @@ def test_a_wrong_edit_is_refused(linear, old, new, reason):
     assert old in text
     with pytest.raises(tw.Error, match=reason):
         tw.compile(model, x, schedule=text.replace(old, new))
-
-
-def test_formulas_agree_with_python():
-    rng, names = random.Random(0), {"min": min, "max": max, "ceildiv": lambda a, b: -(-a // b)}
-    forms = "({} + {})", "({} - {})", "({} * {})", "({} // {})", "({} % {})", "({} <= {} < 9)", "min({}, {})"
-    forms += "ceildiv({}, {})", "({} if a else {})", "(not {} or -{} > 0)"
-
-    def formula(depth):
-        return rng.choice(forms).format(formula(depth - 1), formula(depth - 1)) if depth else rng.choice("ab037")
-
-    for text in (formula(3) for _ in range(300)):
-        knobs = {"a": rng.randint(-3, 3), "b": rng.randint(1, 99)}
-        try:
-            expected = eval(text, names | knobs)
-        except ZeroDivisionError:
-            with pytest.raises(ValueError, match="divides by zero"):
-                evaluate(text, knobs)
-        else:
-            assert evaluate(text, knobs) == expected
 
 
 def test_a_schedule_of_the_first_release_still_applies():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.ir import ttir
+from tilewright.ir.parameters.sizes import same
 from tilewright.ir.tensor import Tensor, apply
 
 
@@ -36,9 +37,9 @@ def dot_general(
 ) -> Tensor:
     """The result has the type of ``a``, and the batch dimensions, then the others of ``a``, then those of ``b``."""
     free_a, free_b = _free(a, batch_a, contract_a, "left"), _free(b, batch_b, contract_b, "right")
-    if _sizes(a, batch_a) != _sizes(b, batch_b):
+    if not same(_sizes(a, batch_a), _sizes(b, batch_b)):
         raise ValueError(f"has the batch sizes {_sizes(a, batch_a)} and {_sizes(b, batch_b)}, which differ")
-    if _sizes(a, contract_a) != _sizes(b, contract_b):
+    if not same(_sizes(a, contract_a), _sizes(b, contract_b)):
         raise ValueError(f"contracts {_sizes(a, contract_a)} with {_sizes(b, contract_b)}")
     (left, transpose_a), (right, transpose_b) = (
         _matrices(a, batch_a, free_a, contract_a),

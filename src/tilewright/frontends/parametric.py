@@ -45,7 +45,7 @@ def parametric(
         try:
             imported = at(sizes)
         except (Error, TypeError, ValueError, AttributeError):  # a true fault of the model is met again
-            assumptions.conditions.clear()
+            assumptions.forget()
             imported = at({name: int(size) for name, size in sizes.items()})
     signature = replace(
         imported.signature,

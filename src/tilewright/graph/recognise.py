@@ -67,12 +67,16 @@ def _unshaped(x: Tensor) -> Tensor:
     return x
 
 
+def _count(x: Tensor, dims: tuple[int, ...]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
 def _reduction(x: Tensor, op: type[TableOp]) -> tuple[Tensor, tuple[int, ...]] | None:
     if made := made_by(x := _unshaped(x), op):
         return made.operands[0], shapes.axes(made.settings["dim_arg"], made.operands[0].rank)
     quotient = made_by(x, ttir.Div) if op is ttir.Mean else None
     summed = _reduction(quotient.operands[0], ttir.Sum) if quotient and quotient.operands[0].shape == x.shape else None
-    return summed if quotient and summed and splat(quotient.operands[1]) == summed[0].size // max(x.size, 1) else None
+    return summed if quotient and summed and splat(quotient.operands[1]) == _count(*summed) else None
 
 
 def _reduced(x: Tensor | None, op: type[TableOp]) -> tuple[Tensor, tuple[int, ...]] | None:
@@ -214,7 +218,7 @@ def _weighted(weights: Tensor, value: Tensor) -> Tensor | None:
         return _attention(source, weights.shape, value)
     normal, order = made.operands[0], made.settings["permutation"]
     fixed = next(dim for dim, origin in enumerate(order) if dim != origin)
-    if order[-1] != normal.rank - 1 or math.prod(normal.shape[:fixed]) % max(math.prod(weights.shape[:-2]), 1):
+    if order[-1] != normal.rank - 1 or math.prod(normal.shape[:fixed]) % (math.prod(weights.shape[:-2]) or 1):
         return None
     result = _attention(normal, weights.shape, value)
     return result and result.reshape(*normal.shape[:-1], value.shape[-1]).permute(*order).reshape(*result.shape)

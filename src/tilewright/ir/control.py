@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, I32, I64
 from tilewright.ir.definition import INT64, INT64_ARRAY
+from tilewright.ir.parameters.sizes import same
 from tilewright.ir.tensor import Tensor, building, cursor, full
 from tilewright.ir.types import element_type
 
@@ -36,9 +37,10 @@ def _region(state: State, end: Operation, operands: Callable[[State], Sequence[S
 
 
 def _require_same(given: State, wanted: State, what: str) -> list[SSAValue]:
-    if [(x.shape, x.dtype) for x in given] != [(x.shape, x.dtype) for x in wanted]:
+    pairs = list(zip(given, wanted, strict=False))
+    if len(given) != len(wanted) or not all(x.dtype is y.dtype and same(x.shape, y.shape) for x, y in pairs):
         raise ValueError(f"needs {what} to have the same types")
-    return [x.value for x in given]
+    return [x.reshape(*y.shape).value for x, y in pairs]
 
 
 def while_loop(
@@ -65,14 +67,14 @@ def while_loop(
 
 
 def _without(loop: scf.WhileOp, unchanged: list[bool]) -> State:
-    initial, kept = list(loop.operands), [n for n, same in enumerate(unchanged) if not same]
+    initial, kept = list(loop.operands), [n for n, stays in enumerate(unchanged) if not stays]
     for region in loop.regions:
         block = region.block
         end: Any = block.last_op
         skipped = len(end.operands) - len(initial)
         end.operands = [*end.operands[:skipped], *(end.operands[skipped + n] for n in kept)]
-        for argument, same, outside in reversed(list(zip(block.args, unchanged, initial, strict=True))):
-            if same:
+        for argument, stays, outside in reversed(list(zip(block.args, unchanged, initial, strict=True))):
+            if stays:
                 argument.replace_all_uses_with(outside)
                 block.erase_arg(argument)
     regions = [loop.detach_region(0), loop.detach_region(0)]

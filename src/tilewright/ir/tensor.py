@@ -133,8 +133,8 @@ class Tensor:
         ranked = self.with_rank(len(shape))
         if ranked.shape == shape:
             return ranked
-        times = tuple(1 if have == want else want for have, want in zip(ranked.shape, shape, strict=True))
-        return apply(ttir.Broadcast, ranked, broadcast_dimensions=times)
+        times = tuple(want if have == 1 or have - want else 1 for have, want in zip(ranked.shape, shape, strict=True))
+        return apply(ttir.Broadcast, ranked, broadcast_dimensions=times).reshape(*shape)
 
     def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As Python slices, with a positive step."""

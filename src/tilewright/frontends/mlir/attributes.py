@@ -6,6 +6,7 @@ from typing import Any
 from tilewright.dtypes import Shape
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source
+from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Tensor
 
 FLOATS, INTEGERS = ("float",), ("signed", "unsigned")
@@ -41,6 +42,13 @@ def integer(source: Source, key: str, default: int | None = None) -> int:
     return int(value)
 
 
+def size(source: Source, key: str) -> int:
+    """An integer that may depend on parameters."""
+    value: int = source.settings[key]
+    require(isinstance(value, int | Symbolic), f"needs an integer for {key}")
+    return value
+
+
 def dimension(source: Source, key: str, rank: int) -> int:
     dim = integer(source, key)
     require(dim in range(rank), f"has no dimension {dim} at rank {rank}")
@@ -50,7 +58,8 @@ def dimension(source: Source, key: str, rank: int) -> int:
 def sizes(source: Source, key: str, count: int, default: int | None = None) -> Shape:
     """An integer for each of ``count`` dimensions. With a default, the list may be absent or empty."""
     values: Shape = source.integers(key) if default is None else source.integers(key, ()) or (default,) * count
-    require(len(values) == count and all(isinstance(n, int) for n in values), f"needs {count} integers for {key}")
+    fits = len(values) == count and all(isinstance(n, int | Symbolic) for n in values)
+    require(fits, f"needs {count} integers for {key}")
     return values
 
 

@@ -187,10 +187,14 @@ class Importer:
         shape = broadcast_together(*(argument.shape for argument in arguments))
         return [result.expand(*shape) for result in results]
 
-    def call(self, name: str, arguments: Sequence[Any]) -> list[Any]:
+    def body(self, name: str) -> Region:
         if name not in self._functions or not self._functions[name].body.blocks:
             raise ValueError(f"calls @{name}, which the file does not define")
-        return self.region(self._functions[name].body, arguments)
+        _require_regions("func.func", [self._functions[name].body])
+        return self._functions[name].body
+
+    def call(self, name: str, arguments: Sequence[Any]) -> list[Any]:
+        return self.region(self.body(name), arguments)
 
     def constant(self, values: Array, shape: Shape) -> Tensor:
         dtype = BY_NUMPY_NAME[values.dtype.name]

@@ -139,5 +139,7 @@ def custom_call(source: Source, *operands: Any) -> Any:
         return _check(source, target, _CHECK_CALLS, *operands)
     if f"@{target}" not in READERS:
         raise UnsupportedError(f"the target @{target} is code outside the file, and cannot be compiled")
+    shapes = source.integers("indices_of_shape_operands", ())  # of its results, which its reader works out
+    operands = tuple(each for number, each in enumerate(operands) if number not in shapes)
     require_operands(READERS[f"@{target}"], operands)
     return READERS[f"@{target}"](source, *operands)

@@ -53,6 +53,9 @@ class Walker(Protocol):
     def elementwise(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Applies a region that is written for scalars to whole tensors."""
 
+    def body(self, name: str) -> Region:
+        """Of a function in the file."""
+
     def call(self, name: str, arguments: Sequence[Any]) -> list[Any]: ...
 
     def constant(self, values: Array, shape: Shape) -> Tensor:

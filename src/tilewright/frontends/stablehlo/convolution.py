@@ -106,8 +106,8 @@ def _convolve(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) -> T
         return result.reshape(result.shape[0], *result.shape[2:])
     if len(axes) > 3 or (len(axes) == 3 and any(axis.spacing > 1 for axis in axes)):
         return _one_rank_lower(x, kernel, axes, groups)
-    if any(axis.spread > 1 or min(axis.low, axis.high) < 0 for axis in axes):
-        if len(axes) == 2 and all(axis.stride == 1 and min(axis.low, axis.high) >= 0 for axis in axes):
+    if any(axis.spread > 1 or axis.low < 0 or axis.high < 0 for axis in axes):
+        if len(axes) == 2 and all(axis.stride == 1 and axis.low >= 0 and axis.high >= 0 for axis in axes):
             return _transposed(x, kernel, axes, groups)
         x, axes = _spread(x, axes), [Axis(axis.stride, spacing=axis.spacing) for axis in axes]
     stride, low, high, _, spacing = zip(*axes, strict=True)

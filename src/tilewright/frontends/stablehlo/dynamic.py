@@ -9,9 +9,11 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import INTEGERS, require, require_kind, structure
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
-from tilewright.frontends.stablehlo import movement
+from tilewright.frontends.stablehlo import movement, random, sort, windows
+from tilewright.frontends.stablehlo.bodies import Group
 from tilewright.frontends.stablehlo.convolution import convolution
 from tilewright.frontends.stablehlo.gather import gather, slice_at
+from tilewright.frontends.stablehlo.reductions import inputs_and_starts
 from tilewright.frontends.stablehlo.sizes import known_size
 from tilewright.graph.rewrite import made_by
 from tilewright.ir import ttir
@@ -92,9 +94,39 @@ def dynamic_conv(source: Source, x: Tensor, kernel: Tensor, padding: Tensor) -> 
 @reads("stablehlo.real_dynamic_slice")
 def real_dynamic_slice(source: Source, x: Tensor, starts: Tensor, limits: Tensor, strides: Tensor) -> Tensor:
     steps = _known(strides, "strides", x.rank)
-    if None in shape_of(source.op.results[0].type, partly=True):
+    written, end = shape_of(source.op.results[0].type, partly=True), made_by(limits, ttir.Add)
+    require(starts.shape == (x.rank,) == (len(written),), f"needs {x.rank} starts, and a result of that rank")
+    if None not in written:
+        window = tuple(max((size - 1) * step + 1, 0) for size, step in zip(written, steps, strict=True))
+    elif end and end.operands[0] == starts and _evaluated(starts) is None:
+        window = _known(end.operands[1], "sizes", x.rank)
+    else:
         return movement.sliced(x, _known(starts, "starts", x.rank), _known(limits, "limits", x.rank), steps)
-    require(starts.shape == (x.rank,) == (len(source.shape),), f"needs {x.rank} starts, and a result of that rank")
-    window = tuple(max((size - 1) * step + 1, 0) for size, step in zip(source.shape, steps, strict=True))
     spanned = slice_at(x, [starts.slice(0, dim, dim + 1).reshape() for dim in range(x.rank)], window)
     return movement.sliced(spanned, (0,) * x.rank, window, steps)
+
+
+@reads("@stablehlo.dynamic_reduce_window")
+def dynamic_reduce_window(source: Source, *operands: Tensor) -> Group:
+    require(len(operands) >= 7 and source.settings["called_computations"], "needs inputs, five lists and a body")
+    *data, taps, strides, base_dilations, dilations, padding = operands
+    body, rank = source.walker.body(source.settings["called_computations"][0]), data[0].rank
+    lists = [_known(each, "window", rank) for each in (taps, strides, dilations, base_dilations)]
+    axes = windows.axes_from(lists, _known(padding, "padding", rank, 2), rank)
+    return windows.reduced_windows(source, body, *inputs_and_starts(body, data), axes)
+
+
+@reads("@stablehlo.dynamic_top_k")
+def dynamic_top_k(source: Source, x: Tensor, count: Tensor) -> Group:
+    return sort.top_k(source, x, count=_known(count.reshape(count.size), "k", 1)[0])
+
+
+@reads("@stablehlo.dynamic_approx_top_k")
+def dynamic_approximate_top_k(source: Source, first: Tensor, second: Tensor, *others: Tensor) -> Group:
+    *operands, count = first, second, *others
+    return sort.approximate_top_k(source, *operands, count=_known(count.reshape(count.size), "k", 1)[0])
+
+
+@reads("@stablehlo.dynamic_rng_bit_generator")
+def dynamic_rng_bit_generator(source: Source, state: Tensor, shape: Tensor) -> Group:
+    return random.rng_bit_generator(source, state, shape=_known(shape, "shape", shape.size))

@@ -31,7 +31,7 @@ def _positions(shape: Shape, starts: Mapping[int, Tensor], batch: Shape, window:
     """Where each element of each window lies in the flattened shape. The starts broadcast to ``batch``."""
     strides, rank = strides_of(shape), len(batch) + len(window)
     terms = [(start * strides[dim]).reshape(*start.shape, *(1,) * len(window)) for dim, start in starts.items()]
-    terms += [arange(n, step=strides[dim]).along(len(batch) + dim, rank) for dim, n in enumerate(window) if n > 1]
+    terms += [arange(n, step=strides[dim]).along(len(batch) + dim, rank) for dim, n in enumerate(window) if n != 1]
     return (sum(terms[1:], terms[0]) if terms else full((), 0, I64)).expand(*batch, *window)
 
 
@@ -41,7 +41,7 @@ def _windows(x: Tensor, starts: Mapping[int, Tensor], batch: Shape, window: Shap
         return full((*batch, *window), 0, x.dtype)
     if not starts:
         return x.pad({dim: (0, size - x.shape[dim]) for dim, size in enumerate(window)}).expand(*batch, *window)
-    split = 1 + max(dim for dim in range(x.rank) if dim in starts or window[dim] < x.shape[dim])
+    split = 1 + max(dim for dim in range(x.rank) if dim in starts or window[dim] != x.shape[dim])
     table = x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
     rows = _positions(x.shape[:split], starts, batch, window[:split])
     return rows_at(table, rows).reshape(*batch, *window)
@@ -75,7 +75,7 @@ def gather(operand: Tensor, indices: Tensor, numbers: dict[str, Any], slice_size
     starts = {
         dim: _clamped(indices.slice(-1, n, n + 1).reshape(*batch), operand.shape[dim] - window[dim])
         for n, dim in enumerate(indexed)
-        if window[dim] < operand.shape[dim]
+        if window[dim] != operand.shape[dim]
     }
     for dim, partner in zip(batched, paired, strict=True):
         starts[dim] = arange(operand.shape[dim]).along(partner - (partner > vector), len(batch))
@@ -94,8 +94,8 @@ def _starts(x: Tensor, given: Sequence[Tensor], window: Shape) -> dict[int, Tens
     _require_fit(window, x)
     scalars = len(given) == x.rank and all(not each.shape and each.dtype.kind in INTEGERS for each in given)
     require(scalars, f"needs {x.rank} starts that are each one integer")
-    room = [have - size for have, size in zip(x.shape, window, strict=True)]
-    return {dim: _clamped(start, room[dim]) for dim, start in enumerate(given) if room[dim] and splat(start) != 0}
+    free = (dim for dim in range(x.rank) if window[dim] != x.shape[dim] and splat(given[dim]) != 0)
+    return {dim: _clamped(given[dim], x.shape[dim] - window[dim]) for dim in free}
 
 
 def slice_at(x: Tensor, starts: Sequence[Tensor], window: Shape) -> Tensor:

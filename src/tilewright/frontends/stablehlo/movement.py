@@ -15,6 +15,7 @@ from tilewright.frontends.mlir.attributes import (
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.graph.simplify import splat
 from tilewright.ir import shapes
+from tilewright.ir.parameters.sizes import is_symbolic, larger
 from tilewright.ir.tensor import Tensor, arange, concat, full, where
 
 
@@ -22,7 +23,7 @@ def broadcast_into(x: Tensor, dims: Sequence[int], shape: Shape) -> Tensor:
     """``dims`` gives the place of each of the operand's dimensions in the result."""
     require_dimensions(dims, len(shape), "broadcast_dimensions")
     placed = dict(zip(dims, x.shape, strict=True))
-    fits = all(size in (1, shape[dim]) for dim, size in placed.items())
+    fits = all(size == 1 or not size - shape[dim] for dim, size in placed.items())
     require(fits, f"cannot broadcast {list(x.shape)} to {list(shape)} along {list(dims)}")
     ordered = x.permute(*sorted(range(x.rank), key=dims.__getitem__))
     return ordered.reshape(*(placed.get(dim, 1) for dim in range(len(shape)))).expand(*shape)
@@ -106,19 +107,19 @@ def padded(x: Tensor, value: Tensor, low: Sequence[int], high: Sequence[int], in
     """Puts a scalar around and between the elements. A negative ``low`` or ``high`` crops."""
     require(not value.shape and value.dtype is x.dtype, "needs a padding value that is one element of the same type")
     require(len(low) == len(high) == len(interior) == x.rank, f"needs paddings for {x.rank} dimensions")
-    require(min(interior, default=0) >= 0, "needs interior padding that is not negative")
+    require(all(gap >= 0 for gap in interior), "needs interior padding that is not negative")
     widths = list(zip(x.shape, low, high, interior, strict=True))
-    shape = tuple(size + before + after + max(size - 1, 0) * gap for size, before, after, gap in widths)
-    require(min(shape, default=0) >= 0, "crops more than there is")
+    shape = tuple(size + before + after + larger(size - 1, 0) * gap for size, before, after, gap in widths)
+    require(all(size >= 0 for size in shape), "crops more than there is")
     if not x.size or 0 in shape:
         return value.expand(*shape)
     known = splat(value)
-    if known is None and any(width > 0 for width in (*low, *high, *interior)):
+    if known is None and any(is_symbolic(width) or width > 0 for width in (*low, *high, *interior)):
         inside = padded(full(x.shape, True, BOOL), full((), False, BOOL), low, high, interior)
         return where(inside, padded(x, full((), 0, x.dtype), low, high, interior), value)
     filler, edges = 0 if known is None else known, {}
     for dim, (size, before, after, gap) in enumerate(widths):
-        if gap and size > 1:
+        if gap and size != 1:
             spread = x.unsqueeze(dim + 1).pad({dim + 1: (0, gap)}, filler)
             x, after = spread.reshape(*shapes.with_size(x.shape, dim, size * (gap + 1))), after - gap
         edges[dim] = before, after

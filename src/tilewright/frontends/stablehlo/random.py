@@ -61,10 +61,11 @@ def _threefry(state: list[Tensor], shape: Shape, wide: bool) -> tuple[list[Tenso
 
 
 @reads("stablehlo.rng_bit_generator")
-def rng_bit_generator(source: Source, state: Tensor) -> list[Tensor]:
+def rng_bit_generator(source: Source, state: Tensor, *, shape: Shape | None = None) -> list[Tensor]:
     algorithm = word(source, "rng_algorithm", ("DEFAULT", "PHILOX", "THREE_FRY"))
     require(state.shape in ((2,), (3,)) and state.dtype.bits == 64, "needs a state of two or three 64-bit integers")
-    shape, dtype = shape_of(source.op.results[-1].type), storage_type(source.op.results[-1].type)
+    shape = shape_of(source.op.results[-1].type) if shape is None else shape
+    dtype = storage_type(source.op.results[-1].type)
     require(dtype.kind != "bool", "does not give i1")
     words = [f.bitcast(state, U64).slice(0, n, n + 1) for n in range(state.size)]
     words, values = (_threefry if algorithm == "THREE_FRY" else _philox)(words, shape, dtype.bits == 64)

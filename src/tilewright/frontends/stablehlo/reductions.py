@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, Region
 
 from tilewright.dtypes import BOOL
 from tilewright.frontends.mlir.table import Source, op_name, reads, storage_type
@@ -14,12 +14,13 @@ from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, concat
 
 _REDUCTIONS = {"sum": ttir.Sum, "prod": ttir.Prod, "max": ttir.Max, "min": ttir.Min}
+_IOTAS = ("stablehlo.iota", "stablehlo.dynamic_iota")
 _BOOL_REDUCTIONS = {"max": ttir.ReduceOr, "min": ttir.ReduceAnd}
 
 
-def inputs_and_starts(source: Source, operands: Sequence[Tensor]) -> tuple[Group, Group]:
+def inputs_and_starts(body: Region, operands: Sequence[Tensor]) -> tuple[Group, Group]:
     """The inputs and their initial values, in the types that the body takes."""
-    count, arguments = len(operands) // 2, source.op.regions[0].block.args
+    count, arguments = len(operands) // 2, body.block.args
     if (
         not count
         or len(operands) != 2 * count
@@ -44,7 +45,7 @@ def halving(group: Group, dims: Sequence[int], combine: Combine) -> Group:
     """Folds the dimensions by joining neighbours, which keeps their order."""
     shape = group[0].shape
     kept, count = [dim for dim in range(len(shape)) if dim not in dims], math.prod(shape[dim] for dim in dims)
-    group = [x.permute(*dims, *kept).reshape(count, *(shape[dim] for dim in kept)) for x in group]
+    group = [x.permute(*dims, *kept).reshape(int(count), *(shape[dim] for dim in kept)) for x in group]
     while (size := group[0].shape[0]) > 1:
         pairs = combine(slices(group, 0, 0, size - 1, 2), slices(group, 0, 1, size, 2))
         group = [concat([x, rest], 0) for x, rest in zip(pairs, slices(group, 0, size - size % 2, size), strict=True)]
@@ -54,7 +55,7 @@ def halving(group: Group, dims: Sequence[int], combine: Combine) -> Group:
 def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[int]) -> Group | None:
     """JAX's argmax and argmin: the first extreme or NaN, with its index."""
     places: Any = source.op.operands[1].owner
-    if len(inputs) != 2 or len(dims) != 1 or not isinstance(places, Operation) or op_name(places) != "stablehlo.iota":
+    if len(inputs) != 2 or len(dims) != 1 or not isinstance(places, Operation) or op_name(places) not in _IOTAS:
         return None
     x = inputs[0]
     if (
@@ -74,7 +75,7 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
 @reads("stablehlo.reduce")
 def reduce(source: Source, *operands: Tensor) -> Group:
     (inputs, starts), region, dims = (
-        inputs_and_starts(source, operands),
+        inputs_and_starts(source.op.regions[0], operands),
         source.op.regions[0],
         sorted(source.integers("dimensions")),
     )

@@ -82,7 +82,7 @@ def places(numbers: dict[str, Any], x: Tensor, indices: Tensor, updates: Tensor)
         extent = updates.shape[counting[dim]] if dim in counting else 1
         if extent > x.shape[dim] and x.size:
             raise ValueError(f"has updates of {extent} for a dimension of {x.shape[dim]}")
-        if extent > 1:
+        if extent not in (0, 1):
             offset += arange(extent, step=stride).along(counting[dim], updates.rank)
         if dim in started:
             start = indices.slice(-1, started.index(dim), started.index(dim) + 1)

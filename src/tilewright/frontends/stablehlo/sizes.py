@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tilewright.dtypes import BOOL
+from tilewright.dtypes import BOOL, I32, I64
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.mlir.attributes import word
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.mlir.unknowns import Learnt, are_open
 from tilewright.graph.rewrite import made_by
 from tilewright.ir import ttir
 from tilewright.ir.parameters.assumptions import in_force
-from tilewright.ir.parameters.expression import make
+from tilewright.ir.parameters.expression import IF, literal, make
 from tilewright.ir.parameters.operators import OPERATORS
 from tilewright.ir.parameters.sizes import expression_of, is_symbolic, larger, size_of, smaller
 from tilewright.ir.tensor import Tensor, full
@@ -28,21 +29,68 @@ def known_size(x: Any) -> Any:
         or not (made := made_by(x, ttir.Full, ttir.Typecast, ttir.Reshape))
     ):
         return None
-    if made.op is not ttir.Full:
-        return value if is_symbolic(value := known_size(made.operands[0])) or made.op is ttir.Reshape else None
-    return value if is_symbolic(value := made.settings["fill_value"]) else int(x.dtype.convert(value))
+    if made.op is ttir.Full:
+        return value if is_symbolic(value := made.settings["fill_value"]) else int(x.dtype.convert(value))
+    value = known_size(made.operands[0])
+    if made.op is ttir.Reshape or not is_symbolic(value):
+        return value if made.op is ttir.Reshape else None
+    low, high = in_force().bounds(expression_of(value))
+    if x.dtype in (I32, I64) or x.dtype.lowest <= low <= high <= x.dtype.highest:
+        return value
+    return _truth("!=", value, 0) if x.dtype is BOOL else None
+
+
+def _truth(kind: str, a: Any, b: Any) -> Any:
+    """1 or 0, which stays a formula unless the ranges settle it."""
+    if not is_symbolic(a - b):
+        return int(OPERATORS[kind].fold(a - b, 0))
+    comparison = make(kind, expression_of(a), expression_of(b))
+    return int(in_force().decide(comparison)) if in_force().is_certain(comparison) else size_of(comparison)
+
+
+def _sign(a: Any) -> Any:
+    return _truth(">", a, 0) - _truth("<", a, 0)
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    return None if not b else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+    """Towards zero."""
+    if not b or b < 0:
+        return -_quotient(a, -b) if b else None
+    return a // b + _truth("<", a, 0) * _truth("!=", _remainder(a, b), 0)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """With the sign of ``a``. Its formula keeps the operands as they are, for `_selected` to find."""
+    if not b:
+        return None
+    if not is_symbolic((a, b)):
+        return abs(a) % abs(b) * _sign(a)
+    if not is_symbolic(a % b) and not a % b:
+        return 0
+    top, negated, by = map(expression_of, (a, -a, abs(b)))
+    return size_of(make(IF, make(">=", top, literal(0)), make("%", top, by), make("neg", make("%", negated, by))))
+
+
+def _selected(test: Any, chosen: Any, otherwise: Any) -> Any:
+    """JAX spells ``//`` and ``%`` as corrections to the ops that round towards zero."""
+    for node in expression_of(test).walk():
+        if node.data.kind == IF and (floored := node.data.operands[1]).data.kind == "%":
+            a, b = map(size_of, floored.data.operands)
+            quotient, rest = _quotient(a, b), _remainder(a, b)
+            idioms = {
+                (_truth("!=", _sign(a), _sign(b)), quotient - 1, quotient): a // b,
+                (_truth("!=", _truth("<", rest, 0), _truth("<", b, 0)), rest + b, rest): a % b,
+            }
+            for (differs, *choices), value in idioms.items():
+                if expression_of([test, chosen, otherwise]) is expression_of(
+                    [differs * _truth("!=", rest, 0), *choices]
+                ):
+                    return value
+    return otherwise + test * (chosen - otherwise)
 
 
 def _compared(source: Source, a: Any, b: Any) -> Any:
-    kind = _DIRECTIONS[str(source.settings["comparison_direction"]).split()[-1]]
-    if not is_symbolic(a - b):
-        return OPERATORS[kind].fold(a - b, 0)
-    comparison = make(kind, expression_of(a), expression_of(b))
-    return in_force().decide(comparison) if in_force().is_certain(comparison) else size_of(comparison)
+    return _truth(_DIRECTIONS[word(source, "comparison_direction", list(_DIRECTIONS))], a, b)
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -51,12 +99,12 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "multiply": operator.mul,
     "negate": operator.neg,
     "divide": _quotient,
-    "remainder": lambda a, b: None if not b else a - _quotient(a, b) * b,
+    "remainder": _remainder,
     "minimum": smaller,
     "maximum": larger,
-    "sign": lambda a: (a > 0) - (a < 0),
+    "sign": _sign,
     "convert": lambda a: a,
-    "select": lambda test, a, b: a if a == b or test else b,
+    "select": _selected,
 }
 _ON_BOOLS: dict[str, Callable[..., Any]] = {
     "and": operator.mul,

@@ -6,6 +6,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, I32, I64
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import integer, require, structure
+from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.bodies import Group, formulas, same_shapes
 from tilewright.frontends.stablehlo.elementwise import total_order
@@ -35,7 +36,7 @@ def _by_key(source: Source, comparison: Tensor, dim: int) -> Tensor | None:
 def _bitonic(inputs: Group, dim: int, precedes: Callable[[Group, Group], Tensor]) -> Tensor:
     """The order by any comparator, from a sorting network. One loop runs its stages, over indices padded to 2ⁿ."""
     size, rank = inputs[0].shape[dim], inputs[0].rank
-    padded = 1 << (size - 1).bit_length()
+    padded = 1 << int(size - 1).bit_length()
     shape, place = shapes.with_size(inputs[0].shape, dim, padded), arange(padded).along(dim, rank)
 
     def stage(state: Group) -> Group:
@@ -70,7 +71,7 @@ def sort(source: Source, *operands: Tensor) -> Group:
         return results[0]
 
     comparison = precedes(inputs, inputs)
-    if inputs[0].shape[dim] < 2 or not inputs[0].size:
+    if inputs[0].shape[dim] == 1 or not inputs[0].size:
         return inputs
     order = _by_key(source, comparison, dim) or _bitonic(inputs, dim, precedes)
     return [apply(ttir.Gather, x, order, dim=dim) for x in inputs]
@@ -85,14 +86,15 @@ def _best(inputs: Group, dim: int, count: int, largest: bool) -> Group:
 
 
 @reads("chlo.top_k", "@mhlo.topk")
-def top_k(source: Source, x: Tensor) -> Group:
+def top_k(source: Source, x: Tensor, *, count: int | None = None) -> Group:
     require(x.rank, "needs an operand with a dimension")
-    places = arange(x.shape[-1], dtype=I32).expand(*x.shape)
-    return _best([x, places], x.rank - 1, integer(source, "k", source.shape[-1]), largest=True)
+    if count is None:
+        count = integer(source, "k") if "k" in source.settings else source.shape[-1]
+    return _best([x, arange(x.shape[-1], dtype=I32).expand(*x.shape)], x.rank - 1, count, largest=True)
 
 
 @reads("@ApproxTopK")
-def approximate_top_k(source: Source, *operands: Tensor) -> Group:
+def approximate_top_k(source: Source, *operands: Tensor, count: int | None = None) -> Group:
     """Exact. The operands are the inputs, then a scalar for each."""
     inputs, scalars = list(operands[: len(operands) // 2]), operands[len(operands) // 2 :]
     same_shapes(inputs, "inputs")
@@ -102,4 +104,6 @@ def approximate_top_k(source: Source, *operands: Tensor) -> Group:
     made = made_by(comparison, ttir.Lt, ttir.Gt)
     if not made or made.operands != pairs[:2]:
         raise UnsupportedError("its comparator must be one comparison of the first input")
-    return _best(inputs, dim, source.shape[dim], largest=made.op is ttir.Gt)
+    count = shape_of(source.op.results[0].type, partly=True)[dim] if count is None else count
+    require(count is not None, "needs a result whose type says how many it takes")
+    return _best(inputs, dim, count, largest=made.op is ttir.Gt)

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from xdsl.ir import Region
+
 from tilewright.dtypes import I64
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.bodies import Combine, Group, combiner, neutral, simple_kind
@@ -11,6 +13,7 @@ from tilewright.frontends.stablehlo.movement import padded
 from tilewright.frontends.stablehlo.reductions import inputs_and_starts, is_neutral, slices
 from tilewright.frontends.stablehlo.scatter import scatter_flat
 from tilewright.ir import ttir
+from tilewright.ir.parameters.sizes import ceiling, is_symbolic
 from tilewright.ir.tensor import Tensor, apply, arange, full, where
 
 _SCANS = {"sum": ttir.Cumsum, "prod": ttir.Cumprod}
@@ -29,13 +32,18 @@ class Axis(NamedTuple):
 
     @property
     def is_idle(self) -> bool:
-        return (self.taps, self.stride, self.low, self.high, self.holes) == (1, 1, 0, 0, 0)
+        settings = self.taps, self.stride, self.low, self.high, self.holes
+        return not is_symbolic(settings) and settings == (1, 1, 0, 0, 0)
 
 
-def axes_of(source: Source, rank: int, padding: Any = None) -> list[Axis]:
+def axes_of(source: Source, rank: int) -> list[Axis]:
     keys = "window_dimensions", "window_strides", "window_dilations", "base_dilations"
     lists = [source.integers(keys[0]), *(source.integers(key, (1,) * rank) for key in keys[1:])]
-    padding = padding or source.integers("padding", ((0, 0),) * rank)
+    return axes_from(lists, source.integers("padding", ((0, 0),) * rank), rank)
+
+
+def axes_from(lists: list[Any], padding: Any, rank: int) -> list[Axis]:
+    """The lists are the windows' sizes, strides and dilations, then the input's dilations."""
     if any(len(each) != rank for each in (*lists, padding)) or any(size < 1 for each in lists for size in each):
         raise ValueError(f"needs {rank} positive window sizes, strides and dilations, and as many paddings")
     return [
@@ -46,7 +54,7 @@ def axes_of(source: Source, rank: int, padding: Any = None) -> list[Axis]:
 
 def _is_small(axes: list[Axis]) -> bool:
     """A small window is folded tap by tap, in order, which is one kernel and rounds as the reference does."""
-    return math.prod(axis.taps for axis in axes) <= _MOST_TAPS
+    return not is_symbolic(taps := math.prod(axis.taps for axis in axes)) and taps <= _MOST_TAPS
 
 
 def _count(group: Group, dim: int, axis: Axis) -> int:
@@ -62,7 +70,7 @@ def _fold_windows(group: Group, dim: int, axis: Axis, combine: Combine) -> Group
     """By doubling: each element of ``group`` folds ``width`` taps, and a window takes the widths that it needs."""
     count, total, done, width = _count(group, dim, axis), None, 0, 1
     while done < axis.taps:
-        if axis.taps & width:
+        if int(axis.taps) & width:
             piece = _tap(group, dim, axis, done, count)
             total, done = combine(total, piece) if total else piece, done + width
         if done < axis.taps:
@@ -73,6 +81,8 @@ def _fold_windows(group: Group, dim: int, axis: Axis, combine: Combine) -> Group
 
 
 def _windows(group: Group, fills: Group, axes: list[Axis], combine: Combine) -> Group:
+    if not _is_small(axes) and (scanned := _scan_by_doubling(group, _moving(axes), combine)):
+        return scanned
     widths = [[getattr(axis, side) for axis in axes] for side in ("low", "high", "holes")]
     group = [padded(x, fill, *widths) for x, fill in zip(group, fills, strict=True)]
     if _is_small(axes):
@@ -90,14 +100,36 @@ def _scan(x: Tensor, kind: str, moving: dict[int, Axis]) -> Tensor | None:
     size = x.shape[dim]
     if others or kind not in _SCANS or (axis.taps, axis.stride, axis.spacing, axis.holes) != (size, 1, 1, 0):
         return None
-    if (axis.low, axis.high) == (0, size - 1):
+    if not is_symbolic(axis.low) and (axis.low, axis.high) == (0, size - 1):
         return apply(_SCANS[kind], x.flip(dim), dim=dim).flip(dim)
     return apply(_SCANS[kind], x, dim=dim) if (axis.low, axis.high) == (size - 1, 0) else None
 
 
+def _scan_by_doubling(group: Group, moving: dict[int, Axis], combine: Combine) -> Group | None:
+    """For any body, along a dimension whose size varies."""
+    (dim, axis), *others = moving.items()
+    size = group[0].shape[dim]
+    if others or not is_symbolic(size) or (axis.taps, axis.stride, axis.spacing, axis.holes) != (size, 1, 1, 0):
+        return None
+    backwards = axis.high == size - 1
+    if (axis.high, axis.low)[:: -1 if backwards else 1] != (0, size - 1):
+        return None
+    place = arange(size).along(dim, group[0].rank)
+    for step in (1 << level for level in range((ceiling(size) - 1).bit_length())):
+        beside = [x.pad({dim: (-step, step) if backwards else (step, -step)}) for x in group]
+        joined = combine(group, beside) if backwards else combine(beside, group)
+        alone = place + step >= size if backwards else place < step
+        group = [where(alone, old, new) for old, new in zip(group, joined, strict=True)]
+    return group
+
+
+def _moving(axes: list[Axis]) -> dict[int, Axis]:
+    return {dim: axis for dim, axis in enumerate(axes) if not axis.is_idle}
+
+
 def _max_pool(x: Tensor, moving: dict[int, Axis]) -> Tensor | None:
     def fits(dim: int, axis: Axis) -> bool:
-        padding_is_small = 0 <= min(axis.low, axis.high) <= max(axis.low, axis.high) <= axis.taps // 2
+        padding_is_small = all(0 <= width <= axis.taps // 2 for width in (axis.low, axis.high))
         return (
             padding_is_small and not axis.holes and (axis.taps - 1) * axis.spacing < x.shape[dim] + axis.low + axis.high
         )
@@ -113,7 +145,7 @@ def _max_pool(x: Tensor, moving: dict[int, Axis]) -> Tensor | None:
 
 def pooled(x: Tensor, kind: str, axes: list[Axis], combine: Combine) -> Tensor:
     """Folds each window by a simple body, from its neutral value."""
-    moving, start = {dim: axis for dim, axis in enumerate(axes) if not axis.is_idle}, neutral(kind, x.dtype)
+    moving, start = _moving(axes), neutral(kind, x.dtype)
     if kind == "max" and x.size and (largest := _max_pool(x, moving)):
         return largest
     if not _is_small(axes) and (scanned := _scan(x, kind, moving)):
@@ -123,14 +155,18 @@ def pooled(x: Tensor, kind: str, axes: list[Axis], combine: Combine) -> Tensor:
     return _windows([x], [full((), abs(start) if kind == "sum" else start, x.dtype)], axes, combine)[0]
 
 
-@reads("stablehlo.reduce_window")
-def reduce_window(source: Source, *operands: Tensor) -> Group:
-    (inputs, starts), region = inputs_and_starts(source, operands), source.op.regions[0]
-    x, combine = inputs[0], combiner(source, region)
-    axes, kind = axes_of(source, x.rank), simple_kind(source, region, x.dtype)
+def reduced_windows(source: Source, body: Region, inputs: Group, starts: Group, axes: list[Axis]) -> Group:
+    x, combine = inputs[0], combiner(source, body)
+    kind = simple_kind(source, body, x.dtype)
     if kind and is_neutral(starts[0], kind):
         return [pooled(x, kind, axes, combine)]
     return combine(starts, _windows(inputs, starts, axes, combine))
+
+
+@reads("stablehlo.reduce_window")
+def reduce_window(source: Source, *operands: Tensor) -> Group:
+    inputs, starts = inputs_and_starts(body := source.op.regions[0], operands)
+    return reduced_windows(source, body, inputs, starts, axes_of(source, inputs[0].rank))
 
 
 @reads("stablehlo.select_and_scatter")

@@ -30,6 +30,12 @@ _ON_SIZES = _SUMS | {
     "Min": lambda *sizes: reduce(smaller, sizes),
     "Max": lambda *sizes: reduce(larger, sizes),
 }
+_ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
+    "FloorToInt": operator.floordiv,
+    "CeilToInt": lambda a, b: (a + b - 1) // b if b > 0 else -(-a // b),
+    "TruncToInt": lambda a, b: a // b if a * b >= 0 else -(-a // b),
+}
+_EXACT_FACTOR = 1 << 22  # times a size of 31 bits, it still fits a float's 53
 _ON_FLOATS = _SUMS | {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     "FloatPow": power,
@@ -65,12 +71,27 @@ def is_size(value: Any) -> bool:
     return isinstance(value, SYMBOLIC) and value.node.expr.free_symbols <= _symbols(value).keys()
 
 
+def _ratio(formula: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+    """A float as a quotient of sizes, where rounding it to a whole number gives what exact arithmetic would."""
+    kind = type(formula).__name__
+    if kind == "IntTrueDiv":
+        return interpreted(formula.args[0], symbols), interpreted(formula.args[1], symbols)
+    divides = kind == "FloatTrueDiv" and formula.args[1].is_Number
+    factor, size = formula.args[::-1] if divides else formula.as_coeff_Mul()
+    size = size.args[0] if type(size).__name__ == "ToFloat" else size
+    top, bottom = float(factor).as_integer_ratio()[:: -1 if divides else 1]
+    is_exact = size.is_integer and max(abs(top), abs(bottom)) < _EXACT_FACTOR
+    return (interpreted(size, symbols) * top, bottom) if is_exact else None
+
+
 def interpreted(formula: Any, symbols: Mapping[Any, Any]) -> Any:
     """What has no symbolic form here needs the sizes themselves."""
     if formula.is_Symbol:
         return symbols[formula]
     if formula.is_integer and (function := _ON_SIZES.get(type(formula).__name__)):
         return function(*(interpreted(each, symbols) for each in formula.args))
+    if (rounded := _ROUNDINGS.get(type(formula).__name__)) and (ratio := _ratio(formula.args[0], symbols)):
+        return rounded(*ratio)
     value = formula.subs({symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
     return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
 

@@ -38,7 +38,7 @@ def count(source: Source, *, start: int, end: int, step: int, arange_dimension: 
     size = source.shape[dim]
     require(step, "has a step of 0")
     require(
-        size in ((end - start) // step, len(range(start, end, step))),
+        not size - (end - start) // step or size == len(range(start, end, step)),
         f"cannot count {size} from {start} to {end} by {step}",
     )
     return arange(size, start, step, source.dtype).along(dim, len(source.shape)).expand(*source.shape)
@@ -64,9 +64,11 @@ def layout_cast(source: Source, input: Tensor) -> Tensor:
 @spells("reshape")
 def reshape(source: Source, input: Tensor, *, shape: Shape) -> Tensor:
     require(shape.count(-1) <= 1, "can infer only one size, but its shape has -1 twice")
-    require(min(shape, default=0) >= -1, f"has a negative size in {list(shape)}")
+    require(all(size >= -1 for size in shape), f"has a negative size in {list(shape)}")
     reshaped = input.reshape(*source.shape)
-    fits = len(shape) == reshaped.rank and all(size in (-1, got) for size, got in zip(shape, source.shape, strict=True))
+    fits = len(shape) == reshaped.rank and all(
+        size == -1 or not size - got for size, got in zip(shape, source.shape, strict=True)
+    )
     require(fits, f"gives the shape {list(shape)}, not {list(source.shape)}")
     return reshaped.to(source.dtype)
 
@@ -125,9 +127,12 @@ def broadcast(source: Source, input: Tensor, *, broadcast_dimensions: Shape) -> 
 @spells("repeat")
 def repeat(source: Source, input: Tensor, *, repeat_dimensions: Shape) -> Tensor:
     shapes.require_count(input.rank, repeat_dimensions=repeat_dimensions)
-    require(min(repeat_dimensions, default=1) > 0, f"needs positive repeat_dimensions, not {list(repeat_dimensions)}")
+    require(
+        all(times > 0 for times in repeat_dimensions),
+        f"needs positive repeat_dimensions, not {list(repeat_dimensions)}",
+    )
     for dim, times in enumerate(repeat_dimensions):
-        if times > 1:
+        if times != 1:
             copies = input.unsqueeze(dim).expand(*input.shape[:dim], times, *input.shape[dim:])
             input = copies.reshape(*shapes.with_size(input.shape, dim, input.shape[dim] * times))
     return input
@@ -209,7 +214,7 @@ def slice_dynamic(source: Source, input: Tensor, begins: Tensor, ends: Tensor, *
         require(
             (taken - 1) * abs(stride) < size, f"cannot take {taken} by {stride} from dimension {dim} of size {size}"
         )
-        if taken < size or stride < 0:
+        if taken != size or stride < 0:
             begin = begins.slice(0, dim, dim + 1).to(I64)
             input = _taken(input, dim, where(begin < 0, begin + size, begin) + arange(taken, step=stride))
     return input

@@ -15,6 +15,7 @@ from xdsl.ir import Operation
 from tilewright.dtypes import F32, I64, DType, Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import READERS, Source, op_name, storage_type
+from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Tensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -22,9 +23,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 Window: TypeAlias = int | Shape
 Maybe: TypeAlias = Tensor | None
 _KINDS: dict[Any, tuple[Any, str]] = {
-    int: (int, "an integer"),
-    int | None: (int, "an integer"),
-    float: (int | float, "a number"),
+    int: (int | Symbolic, "an integer"),
+    int | None: (int | Symbolic, "an integer"),
+    float: (int | float | Symbolic, "a number"),
     float | None: (int | float, "a number"),
     bool: (bool, "true or false"),
     str: (str, "a word"),
@@ -108,9 +109,9 @@ def _destinations(source: Source) -> list[int]:
 def _attribute(source: Source, parameter: inspect.Parameter) -> Any:
     name, kind = parameter.name, parameter.annotation
     value = source.settings[name]
-    if kind in (Shape, Shape | None) or (kind == Window and not isinstance(value, int)):
-        values = (value,) if isinstance(value, int) else source.integers(name)
-        require(all(isinstance(each, int) for each in values), f"needs a list of integers for {name}")
+    if kind in (Shape, Shape | None) or (kind == Window and not isinstance(value, int | Symbolic)):
+        values = (value,) if isinstance(value, int | Symbolic) else source.integers(name)
+        require(all(isinstance(each, int | Symbolic) for each in values), f"needs a list of integers for {name}")
         return values
     if kind in _KINDS:
         require(isinstance(value, _KINDS[kind][0]), f"needs {_KINDS[kind][1]} for {name}")

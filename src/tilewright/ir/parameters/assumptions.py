@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from fractions import Fraction
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.ir.parameters.evaluator import Evaluator
 from tilewright.ir.parameters.expression import NUMBER, PARAMETER, Expression, literal, make
@@ -25,6 +26,22 @@ class Range(NamedTuple):
         return f"at least {self.least:,}" if self.most == LARGEST_DIMENSION else f"from {self.least:,} to {self.most:,}"
 
 
+def _linear(expression: Expression, k: Fraction) -> dict[Any, Fraction]:
+    """``k`` times it, as a sum of terms. A dividend with its divisor stands for the fraction that a quotient drops."""
+    kind, operands, _ = expression.data
+    by = operands[-1].data.held if operands and operands[-1].data.kind == NUMBER else None
+    if kind in ("+", "-"):
+        total = _linear(operands[0], k)
+        for term, factor in _linear(operands[1], k if kind == "+" else -k).items():
+            total[term] = total.get(term, 0) + factor
+        return total
+    if kind == "*" and by is not None:
+        return _linear(operands[0], k * by)
+    if kind == "//" and by is not None and by > 0:
+        return _linear(operands[0], k / by) | {(operands[0], by): -k}
+    return {expression: k}
+
+
 class Assumptions:
     """The ranges answer a question if they can. If not, the example does, and its answer becomes a condition."""
 
@@ -40,10 +57,26 @@ class Assumptions:
         self._decided: dict[Expression, bool] = {}
 
     def bounds(self, expression: Expression) -> tuple[float, float]:
+        """Terms cancel, even through a quotient: ``n - n // 2`` is known not to be negative."""
+        low = high = Fraction(0)
+        plain = self._interval(expression)
+        for term, k in _linear(expression, Fraction(1)).items():
+            ends = (0, 1 - Fraction(1, term[1])) if isinstance(term, tuple) else self._interval(term)
+            if math.inf in map(abs, ends):
+                return plain
+            low, high = low + min(k * end for end in ends), high + max(k * end for end in ends)
+        return max(math.ceil(low), plain[0]), min(math.floor(high), plain[1])
+
+    def _interval(self, expression: Expression) -> tuple[Any, Any]:
         kind, operands, held = expression.data
-        if kind in (NUMBER, PARAMETER):
-            return (held, held) if kind == NUMBER else self.ranges[held][:2] if held in self.ranges else _ANYTHING
-        ends = list(map(self.bounds, operands))
+        if kind == NUMBER:
+            return held, held
+        if kind == PARAMETER and held in self.ranges:
+            least, most, _ = self.ranges[held]
+            return least or int(make("!=", expression, literal(0)) in self.conditions), most
+        if kind in _OPPOSITES:
+            return 0, 1
+        ends = list(map(self._interval, operands))
         monotone = kind in ("+", "-", "*", "min", "max") or (kind == "//" and ends[1][0] > 0)
         if not monotone or _ANYTHING in ends:
             return _ANYTHING
@@ -71,6 +104,11 @@ class Assumptions:
     def assume(self, holds: Expression) -> None:
         if not self.is_certain(holds):
             self.conditions[holds] = None
+
+    def forget(self) -> None:
+        """For TTIR that is built afresh."""
+        self.conditions.clear()
+        self._decided.clear()
 
     def require(self, holds: Expression, because: str) -> None:
         if not (self.is_certain(holds) and self.example(holds)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, reduce
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ from tilewright.ir.parameters.expression import LIST, NUMBER, Expression, litera
 
 #: A product of parameters, quotients and the like, in the order of their text.
 Monomial: TypeAlias = tuple[Expression, ...]
+_ROOMY = 1 << 16
 
 
 def _terms(x: Any) -> dict[Monomial, int]:
@@ -132,7 +133,8 @@ class Symbolic:
         return self._hash
 
     def __bool__(self) -> bool:
-        return _compared("!=", self, operator.ne)
+        (monomial, _), *others = self.terms.items()
+        return all(_compared("!=", factor, operator.ne) for factor in ([self] if others else map(size_of, monomial)))
 
     def __index__(self) -> int:
         return in_force().settle(expression_of(self))
@@ -157,6 +159,21 @@ def smaller(a: Any, b: Any) -> Any:
 
 def larger(a: Any, b: Any) -> Any:
     return _extreme("max", a, b)
+
+
+def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """For two shapes that have to be equal. Where their formulas differ, that becomes an assumption."""
+    return len(a) == len(b) and not any(x - y for x, y in zip(a, b, strict=True))
+
+
+def ceiling(size: Any) -> int:
+    """A number that the size does not exceed, for code that takes a round for each of its bits."""
+    if not isinstance(size, Symbolic):
+        return int(size)
+    known, expression = in_force(), expression_of(size)
+    top = int(min(known.bounds(expression)[1], max(known.example(expression), _ROOMY)))
+    known.assume(make("<=", expression, literal(top)))
+    return top
 
 
 def is_symbolic(value: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape, Size
-from tilewright.ir.parameters.sizes import is_symbolic, larger, smaller
+from tilewright.ir.parameters.sizes import is_symbolic, larger, same, smaller
 
 
 def require(condition: object, reason: str) -> None:
@@ -21,7 +21,7 @@ def require_rank(rank: int, **shapes: Shape | None) -> None:
 
 def require_shape(wanted: Sequence[int], **shapes: Shape | None) -> None:
     for name, shape in shapes.items():
-        if shape is not None and shape != tuple(wanted):
+        if shape is not None and not same(shape, wanted):
             raise ValueError(f"needs its {name.replace('_', ' ')} to have the shape {list(wanted)}, not {list(shape)}")
 
 
@@ -76,10 +76,10 @@ def of_value(*, value: Any) -> Shape:
 def broadcast_together(*shapes: Shape, **_: Any) -> Shape:
     result = []
     for dim in range(-max(map(len, shapes)), 0):
-        sizes = {shape[dim] for shape in shapes if len(shape) >= -dim} - {1}
-        if len(sizes) > 1:
+        first, *others = [shape[dim] for shape in shapes if len(shape) >= -dim and shape[dim] != 1] or [1]
+        if any(size - first for size in others):
             raise ValueError(f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}")
-        result.append(sizes.pop() if sizes else 1)
+        result.append(first)
     return tuple(result)
 
 
@@ -152,7 +152,7 @@ def concat(*shapes: Shape, dim: int) -> Shape:
     rest = with_size(shapes[0], dim, 0)
     for shape in shapes:
         require(len(shape) == len(rest), "needs inputs of one rank")
-        require(with_size(shape, dim, 0) == rest, f"needs equal sizes outside dimension {dim}")
+        require(same(with_size(shape, dim, 0), rest), f"needs equal sizes outside dimension {dim}")
     return with_size(shapes[0], dim, sum(shape[dim] for shape in shapes))
 
 
@@ -180,6 +180,6 @@ def matmul(a: Shape, b: Shape, bias: Shape | None = None, *, transpose_a: bool, 
     require(a and b and bias != (), "needs operands of rank 1 or more")
     *rows, inner_a = a[-2:][::-1] if transpose_a else a[-2:]
     inner_b, *columns = b[-2:][::-1] if transpose_b else b[-2:]
-    require(inner_a == inner_b, f"contracts {inner_a} with {inner_b}")
+    require(not inner_a - inner_b, f"contracts {inner_a} with {inner_b}")
     product = (*broadcast_together(a[:-2], b[:-2]), *rows, *columns) or (1,)
     return product if bias is None else broadcast_together(product, bias)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
+from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.shapes.basic import require, require_rank
 
 
 def per_dimension(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:
     """A stride, dilation or kernel size for each spatial dimension."""
-    return (setting,) * rank if isinstance(setting, int) else tuple(setting)
+    return (setting,) * rank if isinstance(setting, int | Symbolic) else tuple(setting)
 
 
 def paddings(setting: int | Sequence[int], rank: int) -> list[tuple[int, int]]:
@@ -25,14 +26,15 @@ def _require_window(rank: int, settings: dict[str, Any]) -> None:
         counts = (rank, 2 * rank) if name == "padding" else (rank,)
         if len(values) not in counts:
             raise ValueError(f"needs one integer or {' or '.join(map(str, counts))} for {name}, not {len(values)}")
-        require(min(values) >= least, f"needs {name} to be at least {least}, not {list(values)}")
+        require(all(value >= least for value in values), f"needs {name} to be at least {least}, not {list(values)}")
 
 
 def window_count(size: int, kernel: int, stride: int, dilation: int, padding: tuple[int, int], ceil: bool) -> int:
     reach = dilation * (kernel - 1) + 1
-    count = (size + sum(padding) - reach + (stride - 1 if ceil else 0)) // stride + 1
-    # In ceil mode, the last window must still start inside the input or its leading padding.
-    count -= ceil and (count - 1) * stride >= size + padding[0]
+    slack = sum(padding) - reach
+    if ceil:  # the last window is dropped unless it starts inside the input or its leading padding
+        slack = max(min(slack + stride - 1, padding[0] - 1), slack - 1)
+    count = (size + slack) // stride + 1
     require(count > 0, f"has a window of {reach} that does not fit in a padded size of {size + sum(padding)}")
     return count
 
@@ -97,7 +99,7 @@ def transposed_convolution(shape: Shape, weight: Shape, bias: Shape | None, *, g
             shape[1:-1], weight[2:], paddings(settings["padding"], 2), *steps, strict=True
         )
     ]
-    require(min(sizes) >= 0, f"has so much padding that its output would be {sizes[0]} by {sizes[1]}")
+    require(all(size >= 0 for size in sizes), f"has so much padding that its output would be {sizes[0]} by {sizes[1]}")
     return (shape[0], *sizes, weight[1] * groups)
 
 

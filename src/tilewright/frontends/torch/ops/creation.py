@@ -7,7 +7,7 @@ from tilewright.frontends.torch.ops.layout import diagonals
 from tilewright.frontends.torch.ops.promotion import as_type
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir.formulas import power
-from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.parameters.sizes import larger
 from tilewright.ir.tensor import Operand, Tensor, arange, full, where
 
 _UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
@@ -25,9 +25,9 @@ lowers(*named("full full_like new_full fill scalar_tensor"))(lambda call, *given
 
 
 def _progression(call: Call, start: Number, step: Number) -> Tensor:
-    if is_symbolic(start) and isinstance(step, int):
-        return arange(call.shape[0], start, step)  # type: ignore[arg-type]
-    if not call.dtype.is_float or (isinstance(start, int) and isinstance(step, int)):
+    if not isinstance(start, float) and not isinstance(step, float):
+        return arange(call.shape[0], start, step)
+    if not call.dtype.is_float:
         return arange(call.shape[0], int(start), int(step))
     return arange(call.shape[0]).to(F64) * step + start
 
@@ -53,8 +53,8 @@ def linspace(call: Call, start: Operand, end: Operand, count: int, **_: Any) -> 
     start, end = (as_type(each, call.dtype).to(F64) for each in (start, end))
     if count == 1:
         return start.reshape(1)
-    place, step = arange(count).to(F64), (end - start) / (count - 1)
-    return where(place < count // 2, start + step * place, end - step * (count - 1 - place))
+    place, step = arange(count).to(F64), (end - start) / larger(count - 1, 1)
+    return where(place < larger(count // 2, 1), start + step * place, end - step * (count - 1 - place))
 
 
 @lowers(aten.logspace)

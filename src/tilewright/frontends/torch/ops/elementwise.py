@@ -15,6 +15,7 @@ from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Operand, Tensor, apply, maximum, minimum, where
 
 Formula = Callable[..., Tensor]
@@ -163,7 +164,7 @@ def formula(function: Formula, call: Call, *operands: Operand) -> Tensor:
 def scaling(function: Formula, call: Call, a: Operand, b: Operand) -> Tensor:
     """Eager multiplies or divides a half type by a scalar without rounding the scalar, though it rounds one to add."""
     dtype = _computed_in(call, a, b)
-    exact = b.size > 1 or b.dtype is dtype if isinstance(b, Tensor) else dtype.convert(b) == b
+    exact = b.size != 1 or b.dtype is dtype if isinstance(b, Tensor) else not is_symbolic(b) and dtype.convert(b) == b
     a = as_type(a, dtype)
     return function(a, as_type(b, dtype)) if exact else function(a.widen(), as_type(b, dtype.widened))
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, Number
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir.formulas import bitcast
-from tilewright.ir.shapes import with_size
+from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.shapes import slice_span, with_size
 from tilewright.ir.tensor import Tensor, arange, concat, full, where
 
 _SAME_VALUES = """alias alias_copy clone contiguous detach detach_copy lift_fresh lift_fresh_copy positive resolve_conj
@@ -113,7 +115,7 @@ def stack(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
 def spread_out(x: Tensor, dim: int, step: int) -> Tensor:
     """The elements ``step`` apart along the dimension, with zeros between them."""
     dim, size = dim % x.rank, x.shape[dim]
-    if step == 1 or size <= 1:
+    if step == 1 or size in (0, 1):
         return x
     spaced = x.unsqueeze(dim + 1).pad({dim + 1: (0, step - 1)}).reshape(*with_size(x.shape, dim, size * step))
     return spaced.slice(dim, 0, (size - 1) * step + 1)
@@ -123,12 +125,16 @@ def spread_out(x: Tensor, dim: int, step: int) -> Tensor:
 def slice_scatter(
     call: Call, x: Tensor, new: Tensor, dim: int, start: int | None, stop: int | None, step: int
 ) -> Tensor:
-    places = range(x.shape[dim])[start:stop:step]
-    if not places:
+    size = x.shape[dim]
+    first, count = slice_span(size, start, stop, step)
+    if not count:
         return x
-    new = new.to(x.dtype).expand(*with_size(x.shape, dim, len(places)))
-    first, end = places[0], places[-1] + 1
-    if end - first > len(places):
+    new, end = new.to(x.dtype).expand(*with_size(x.shape, dim, count)), first + (count - 1) * step + 1
+    if is_symbolic((size, first, end)) and count != size:  # a part on either side could be empty at some sizes
+        place = arange(size, -first).along(dim, x.rank)
+        written = (place >= 0) & (place < end - first) & (place % step).eq(0)
+        return where(written, spread_out(new, dim, step).pad({dim: (first, size - end)}), x)
+    if end - first != count:
         written = (arange(end - first) % step).eq(0).along(dim, x.rank)
         new = where(written, spread_out(new, dim, step), x.slice(dim, first, end))
     return concat([x.slice(dim, 0, first), new, x.slice(dim, end, None)], dim)
@@ -178,8 +184,10 @@ def triu(call: Call, x: Tensor, offset: int) -> Tensor:
 def roll(call: Call, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     x = x if dims else x.reshape(x.size)
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        cut = -shift % x.shape[dim]
-        x = concat([x.slice(dim, cut, None), x.slice(dim, 0, cut)], dim)
+        if is_symbolic(cut := -shift % x.shape[dim]):
+            x = take(x, dim, arange(x.shape[dim], -shift) % x.shape[dim])
+        else:
+            x = concat([x.slice(dim, cut, None), x.slice(dim, 0, cut)], dim)
     return x.reshape(*call.shape)
 
 

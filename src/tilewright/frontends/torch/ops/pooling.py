@@ -16,8 +16,9 @@ from tilewright.frontends.torch.table import Call, lowers, named
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.formulas import round_to_even
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, apply, apply_all, constant, full
+from tilewright.ir.tensor import Tensor, apply, apply_all, arange, constant, full, maximum, where
 
 
 @dataclass(frozen=True)
@@ -135,10 +136,24 @@ def _adaptive(size: int, count: int) -> Taps:
     return window_taps(starts, ends, ends - starts)
 
 
+def _adaptive_windows(x: Tensor, dim: int, count: int, filler: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For sizes that vary: a copy of the dimension for each window, filled outside it; then its start and its end."""
+    size, number = x.shape[dim], arange(count).along(dim, x.rank)
+    starts, ends = number * size / count, ((number + 1) * size + (count - 1)) / count
+    place = arange(size).along(dim + 1, x.rank + 1)
+    inside = (place >= starts.unsqueeze(dim + 1)) & (place < ends.unsqueeze(dim + 1))
+    return where(inside, x.unsqueeze(dim), filler), starts, ends
+
+
 def adaptive_avg_pool(rank: int, call: Call, x: Tensor, _sizes: Shape) -> Tensor:
     dims = range(x.rank - rank, x.rank)
     if all(call.shape[dim] == 1 for dim in dims):
         return x.mean(dims, keep=True)
+    if is_symbolic((*x.shape[-rank:], *call.shape[-rank:])):
+        for dim in (dim for dim in dims if x.shape[dim] != call.shape[dim]):
+            windows, starts, ends = _adaptive_windows(x.widen(), dim, call.shape[dim], 0)
+            x = windows.sum(dim + 1) / (ends - starts).to(windows.dtype)
+        return x
     if all(x.shape[dim] % call.shape[dim] == 0 for dim in dims):
         steps = [x.shape[dim] // call.shape[dim] for dim in dims]
         return _pool(ttir.AvgPool2d, x.widen(), [Window(step, step) for step in steps], ceil_mode=False)[0]
@@ -158,9 +173,13 @@ def adaptive_max_pool(rank: int, call: Call, x: Tensor, _sizes: Shape) -> list[T
     places, stride = full(x.shape, 0, I64), 1
     for dim in reversed(range(x.rank - rank, x.rank)):
         size, count = x.shape[dim], call.shape[dim]
-        index = constant(_adaptive(size, count).index)
-        windows, shape = take(x, dim, index), with_size(x.shape, dim, count)
-        winner = index.slice(1, 0, 1).along(dim, x.rank) + windows.reduce(ttir.Argmax, dim + 1)
+        shape = with_size(x.shape, dim, count)
+        if is_symbolic((size, count)):
+            windows, starts, _ = _adaptive_windows(x, dim, count, x.dtype.lowest)
+            winner = maximum(windows.reduce(ttir.Argmax, dim + 1), starts)
+        else:
+            windows = take(x, dim, index := constant(_adaptive(size, count).index))
+            winner = index.slice(1, 0, 1).along(dim, x.rank) + windows.reduce(ttir.Argmax, dim + 1)
         x, places = windows.max(dim + 1), apply(ttir.Gather, places, winner.expand(*shape), dim=dim) + winner * stride
         stride *= size
     return [x, places]

@@ -10,7 +10,8 @@ from tilewright.frontends.torch.table import Call, aten, lowers, prims
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.formulas import exp, isinf, isnan, log, log1p, power, sqrt
-from tilewright.ir.tensor import Tensor, apply, apply_all, arange, concat, maximum, minimum, where
+from tilewright.ir.parameters.sizes import ceiling, is_symbolic
+from tilewright.ir.tensor import Tensor, apply, apply_all, arange, full, maximum, minimum, where
 
 Dims: TypeAlias = int | Sequence[int] | None
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -87,7 +88,8 @@ def moments(x: Tensor, dims: Sequence[int], correction: Number = 0) -> tuple[Ten
     x = x.widen()
     mean = x.mean(dims, keep=True)
     centred = x - mean
-    freedom = max(math.prod(x.shape[dim] for dim in dims) - correction, 0)
+    count = math.prod(x.shape[dim] for dim in dims)
+    freedom = maximum(full((), count, x.dtype) - correction, 0) if is_symbolic(count) else max(count - correction, 0)
     return (centred * centred).sum(dims, keep=True) / freedom, mean
 
 
@@ -136,7 +138,7 @@ lowers(aten.cumprod.default)(partial(scan, ttir.Cumprod))
 
 
 def _doubling_steps(size: int) -> list[int]:
-    return [1 << level for level in range((size - 1).bit_length())]
+    return [1 << level for level in range((ceiling(size) - 1).bit_length())]
 
 
 @lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
@@ -152,11 +154,11 @@ def logcumsumexp(call: Call, x: Tensor, dim: int) -> Tensor:
 def running_extreme(beats: Callable[[Tensor, Tensor], Tensor], call: Call, x: Tensor, dim: int) -> list[Tensor]:
     """A scan by doubling: each step looks twice as far back."""
     best = as_vector(x)
-    size = best.shape[dim]
-    found = [best, arange(size).along(dim, best.rank).expand(*best.shape)]
-    for step in _doubling_steps(size):
-        earlier = [concat([each.slice(dim, 0, step), each.slice(dim, 0, size - step)], dim) for each in found]
-        stays = isnan(found[0]) | beats(found[0], earlier[0])
+    place = arange(best.shape[dim]).along(dim, best.rank)
+    found = [best, place.expand(*best.shape)]
+    for step in _doubling_steps(best.shape[dim]):
+        earlier = [each.pad({dim: (step, -step)}) for each in found]
+        stays = (place < step) | isnan(found[0]) | beats(found[0], earlier[0])
         found = [where(stays, own, other) for own, other in zip(found, earlier, strict=True)]
     return [each.reshape(*x.shape) for each in found]
 

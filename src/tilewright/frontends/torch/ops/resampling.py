@@ -23,8 +23,9 @@ from tilewright.frontends.torch.symbols import example_of
 from tilewright.frontends.torch.table import Call, aten, lowers, named
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
+from tilewright.ir.parameters.sizes import is_symbolic, larger
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, apply, constant, full, where
+from tilewright.ir.tensor import Tensor, apply, arange, constant, full, maximum, minimum, where
 
 Table = NDArray[Any]
 _Distance = TypeVar("_Distance", Tensor, Table)
@@ -118,6 +119,28 @@ def _resampled(x: Tensor, dim: int, taps: Taps) -> Tensor:
     return take(x, dim, constant(taps.index[:, 0]))
 
 
+def _resampled_by_formula(x: Tensor, dim: int, method: Callable[[Axis], Taps], axis: Axis) -> Tensor:
+    """For sizes that vary, the program computes what the tables would hold."""
+    size, count, real = axis.size, axis.count, axis.dtype
+    place, last = arange(count).to(real), size - 1
+    if axis.aligns_corners:
+        source = place * (full((), last, real) / larger(count - 1, 1))
+    else:
+        step = full((), 1 / axis.factor, real) if axis.factor else full((), size, real) / count
+        if method in (_NEAREST, _NEAREST_EXACT):
+            return take(x, dim, minimum(((place if method is _NEAREST else place + 0.5) * step).to(I64), last))
+        source = (place + 0.5) * step - 0.5
+    if method is _linear:
+        source = where(full((), size, I64).eq(count), place, maximum(source, 0))
+    left = minimum(floor(source), last)
+    t = clamp(source - left, 0, 1)
+    terms = []
+    for tap, weight in enumerate([1 - t, t]) if method is _linear else enumerate(_cubic_weights(t), -1):
+        values, weight = take(x.widen(), dim, clamp(left.to(I64) + tap, 0, last)), weight.along(dim, x.rank)
+        terms.append(where(weight.eq(0), 0, values * weight))
+    return sum(terms[1:], terms[0])
+
+
 def _axes(source: Shape, result: Shape, settings: Sequence[Any], dtype: DType) -> list[Axis]:
     """The settings are ``align_corners``, if the op has it, then the factors, in a list or one by one."""
     aligns = isinstance(settings[0], bool) and settings[0]
@@ -140,11 +163,15 @@ def _rounds_factors(call: Call, x: Tensor) -> bool:
 
 
 def upsample(method: Callable[[Axis], Taps], call: Call, x: Tensor, _size: object, *settings: Any) -> Tensor:
-    rounds = method is _NEAREST and _rounds_factors(call, x)
+    has_formula = method in (_NEAREST, _NEAREST_EXACT) or (method in (_linear, _cubic) and x.dtype.is_float)
     for dim, axis in reversed(list(enumerate(_axes(x.shape, call.shape, settings, x.dtype), 2))):
-        x = _resampled(
-            x, dim, method(replace(axis, factor=None) if rounds and axis.count / axis.size in (1, 2) else axis)
-        )
+        is_inexact = method is _NEAREST and axis.factor not in (None, 1, 2)
+        if is_inexact and not (axis.count - axis.size and axis.count - 2 * axis.size) and _rounds_factors(call, x):
+            axis = replace(axis, factor=None)
+        if has_formula and is_symbolic((axis.size, axis.count)):
+            x = _resampled_by_formula(x, dim, method, axis)
+        else:
+            x = _resampled(x, dim, method(replace(axis, size=int(axis.size), count=int(axis.count))))
     return x
 
 
@@ -154,10 +181,10 @@ def upsample_backward(method: Callable[[Axis], Taps], call: Call, grad: Tensor, 
     return grad
 
 
-_NEAREST = partial(_nearest, 0)
+_NEAREST, _NEAREST_EXACT = partial(_nearest, 0), partial(_nearest, 0.5)
 METHODS: dict[str, Callable[[Axis], Taps]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _NEAREST,
-    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": partial(_nearest, 0.5),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _NEAREST_EXACT,
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
     "_upsample_bilinear2d_aa": partial(_antialiased, 1, lambda d: 1 - d),
@@ -176,7 +203,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 def _folded_inside(position: Tensor, size: int, padding: int, aligns_corners: bool) -> Tensor:
-    if padding == _REFLECTION and size > 1:
+    if padding == _REFLECTION and size != 1:
         edge, span = (0, size - 1) if aligns_corners else (-0.5, size)
         travelled = abs(position - edge) % (2 * span)
         position = where(travelled > span, 2 * span - travelled, travelled) + edge
@@ -185,7 +212,7 @@ def _folded_inside(position: Tensor, size: int, padding: int, aligns_corners: bo
 
 def _neighbours(grid: Tensor, size: int, mode: int, padding: int, aligns: bool) -> list[tuple[Tensor, Tensor | float]]:
     """Along one dimension, the pixels that each point reads, and their weights."""
-    position = (grid + 1) * ((size - 1) / 2) if aligns else (grid + 1) * (size / 2) - 0.5
+    position = (grid + 1) * 0.5 * (size - 1) if aligns else (grid + 1) * 0.5 * size - 0.5
     if mode == _BICUBIC:
         weights = enumerate(_cubic_weights(position - floor(position)), -1)
         return [(_folded_inside(floor(position) + tap, size, padding, aligns), weight) for tap, weight in weights]

@@ -9,13 +9,14 @@ from tilewright.frontends.torch.ops.reductions import sorted_along
 from tilewright.frontends.torch.ops.scatter import OVERWRITE, put, scattered
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
+from tilewright.ir.parameters.sizes import ceiling
 from tilewright.ir.tensor import Operand, Tensor, apply, arange, concat, full, minimum, where
 
 
 def _insertion_points(rows: Tensor, values: Tensor, right: bool) -> Tensor:
     """A binary search that settles one bit of the answer at each step, from the highest."""
     size, count = rows.shape[-1], full(values.shape, 0, I64)
-    for step in (1 << level for level in reversed(range(size.bit_length()))):
+    for step in (1 << level for level in reversed(range(ceiling(size).bit_length()))):
         probe = minimum(count + step, size) - 1
         met = take(rows, 0, probe) if rows.rank == 1 else apply(ttir.Gather, rows, probe, dim=rows.rank - 1)
         count = where(met > values if right else met >= values, count, probe + 1)
