@@ -37,6 +37,8 @@ PADDABLE = {
     "positions": lambda x: x + TABLE[: x.shape[1]] + F.embedding(torch.arange(x.shape[1]), TABLE) / x.shape[1],
     "merged rows": lambda x: (x.flatten(0, 1).mean(0), x.flatten(0, 1).softmax(0).view_as(x)),
     "lookups": lambda x: (x.gather(1, x.argmax(1, keepdim=True)), x[torch.arange(2), x[..., 0].argmin(1)]),
+    "roll": lambda x: x.roll(1, 1),
+    "prepended": lambda x: ((y := torch.cat([x[:, :1] * 2, x], 1)).softmax(1), y.mean(1), y.diff(dim=1), y[:, -1]),
     "scan": lambda x: x.cumsum(1),
     "norm": lambda x: F.layer_norm(x, [4]).log_softmax(1),
 }
@@ -44,7 +46,7 @@ UNPADDABLE = {
     "flip": lambda x: x.flip(1),
     "sort": lambda x: x.sort(1).values,
     "join": lambda x: torch.cat([x, x], 1).cumsum(1).sum(1),
-    "roll": lambda x: x.roll(1, 1),
+    "appended": lambda x: torch.cat([x, x[:, :1]], 1),
     "interleaved": lambda x: x.flatten(1).cumsum(1).view_as(x),
     "convolution": lambda x: F.conv1d(x.mT, TABLE[:12].reshape(4, 4, 3), padding=1),
     "a flat argmax": lambda x: x.argmax(),
@@ -68,7 +70,7 @@ def assert_ignores_padding(program, function):
 
 @pytest.mark.parametrize("name", PADDABLE)
 def test_nan_in_the_padding_reaches_no_result(name, request):
-    only_whole(request, name, {"reductions", "products", "attention", "ends", "positions"})
+    only_whole(request, name, {"reductions", "products", "attention", "ends", "prepended"})
     assert_ignores_padding(padded_on_the_cpu(PADDABLE[name]), PADDABLE[name])
 
 
@@ -128,7 +130,7 @@ class Text(torch.nn.Module):
 
 @pytest.mark.parametrize("case", ["Bert", "Bert masked", "Llama", "Llama masked", "GPT2", "GPT2 masked"])
 def test_a_text_model_has_one_program_for_a_bucket(case, request, built):
-    only_whole(request, case, {"Bert masked"})
+    only_whole(request, case, {"Bert masked", "Llama"})
     name, *masked = case.split()
 
     def tokens(length):

@@ -1,8 +1,8 @@
 """Makes parametric TTIR right for inputs that are padded beyond their true lengths, whatever the padding holds.
 
 A dimension is *padded* if its size is a length, or a number times one: then element ``i`` is real where ``i`` modulo
-the padded length is below the true one. Most ops keep real elements apart from the rest. One that mixes along a padded
-dimension gets a mask, and any other is refused.
+the padded length is below the true one. A length plus a number is a length too. Most ops keep real elements apart from
+the rest. One that mixes along a padded dimension gets a mask, and any other is refused.
 """
 
 import math
@@ -17,7 +17,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import argument_tag, rebuilt, replace_function, returned, tags_of
-from tilewright.ir.parameters.expression import parameter
+from tilewright.ir.parameters.expression import PARAMETER, parameter
 from tilewright.ir.parameters.sizes import is_symbolic, size_of
 from tilewright.ir.tensor import Tensor, apply, arange, building, full, where
 from tilewright.ir.ttcore import ArgumentType
@@ -33,7 +33,7 @@ _IDENTITIES: dict[type, Callable[[Any], Number]] = {
 _HARMLESS = {*ttir.ELEMENTWISE, ttir.Permute, ttir.Broadcast, ttir.Constant}
 #: For these, the dimensions of the first operand that must not be padded.
 _MIXING: dict[type, Callable[..., Sequence[int]]] = {
-    **dict.fromkeys((ttir.Concat, ttir.Sort, ttir.Cumsum, ttir.Cumprod), lambda x, dim, **_: [dim]),
+    **dict.fromkeys((ttir.Sort, ttir.Cumsum, ttir.Cumprod), lambda x, dim, **_: [dim]),
     **dict.fromkeys((ttir.LayerNorm, ttir.RMSNorm), lambda x, normalized_shape, **_: range(-len(normalized_shape), 0)),
     ttir.Reverse: lambda x, dimensions: dimensions,
     ttir.Pad: lambda x, padding, **_: [number // 2 for number, width in enumerate(padding) if width != 0],
@@ -46,8 +46,16 @@ def _require(condition: object) -> None:
         raise UnsupportedError("an op would mix padding with real elements")
 
 
+def _is_length(size: Any) -> bool:
+    """Whether a dimension of this size has its real elements first, and then its padding."""
+    terms = [(factors, k) for factors, k in size.terms.items() if factors] if is_symbolic(size) else []
+    return [(len(factors), factors[0].data.kind, k) for factors, k in terms] == [(1, PARAMETER, 1)]
+
+
 def _length(size: Any) -> Any:
     """The length that a padded dimension is a multiple of."""
+    if _is_length(size):
+        return size
     (factors, _), *others = size.terms.items()
     _require(not others and len(factors) == 1 and not factors[0].data.operands)
     return size_of(factors[0])
@@ -64,7 +72,7 @@ class _Masker:
     def _real(self, shape: Shape, dims: Sequence[int]) -> Tensor | None:
         mask = None
         for dim in (dim for dim in dims if is_symbolic(shape[dim])):
-            real = arange(length := _length(shape[dim])) < self._true[length]
+            real = arange(length := _length(shape[dim])) < self._value(length)
             real = real.expand(shape[dim] // length, length).along(dim, len(shape))
             mask = real if mask is None else mask & real
         return mask
@@ -76,6 +84,8 @@ class _Masker:
 
     def _value(self, size: Any) -> Tensor:
         """A size that is used as a number."""
+        if size in self._true:
+            return self._true[size]
         total = full((), 0, I64)
         for factors, k in size.terms.items():
             _require(not any(factor.data.operands for factor in factors))
@@ -93,19 +103,16 @@ class _Masker:
         return apply(ttir.Attention, *map(Tensor, op.operands[:3]), mask, sink and Tensor(sink), **op.settings)
 
     def _slice(self, x: Tensor, out: Tensor, begins: Shape, ends: Shape, step: Shape) -> Tensor | None:
-        """Along a length it may take a start, or the last element."""
-        for dim, (size, begin, end) in enumerate(zip(x.shape, begins, ends, strict=True)):
-            if size in self._true and (begin, end) == (size - 1, size):
+        """Along a length it may take a run from a fixed place, or the last element."""
+        for dim, (size, begin, end, count) in enumerate(zip(x.shape, begins, ends, out.shape, strict=True)):
+            if _is_length(size) and is_symbolic(begin) and (begin, end) == (size - 1, size):
                 place = self._value(size - 1).expand(*shapes.with_size(x.shape, dim, 1))
                 x = apply(ttir.Gather, x, place, dim=dim)
                 _require(x.shape == out.shape)
                 return x
             if is_symbolic((size, begin, end)):
-                is_start = not is_symbolic((begin, end)) and size in self._true and min(begin, end) >= 0
-                fits = end == size or (not is_symbolic(size) and end - begin in self._true)
-                _require(
-                    step[dim] == 1 and (is_start or (fits and not is_symbolic(begin) and (end != size or begin == 0)))
-                )
+                is_run = all(_is_length(each) or not is_symbolic(each) for each in (size, count))
+                _require(step[dim] == 1 and not is_symbolic(begin) and begin >= 0 and (is_run or count == size))
         return None
 
     def _lookup(self, op: TableOp, position: int, dim: int) -> None:
@@ -114,7 +121,7 @@ class _Masker:
         others = zip(*(shapes.with_size(x.shape, dim, 0) for x in (table, index)), strict=True) if position else ()
         _require(all(a == b or not is_symbolic((a, b)) for a, b in others))
         if is_symbolic(size := table.shape[dim]):
-            index, true = index.to(I64), self._true[length := _length(size)]
+            index, true = index.to(I64), self._value(length := _length(size))
             op.operands[position] = where(index < 0, index, index / true * length + index % true).value
         self._mask(op, position, range(index.rank), 0)
 
@@ -127,7 +134,7 @@ class _Masker:
             value = settings["fill_value"]
             return self._value(value).to(out.dtype).expand(*out.shape) if is_symbolic(value) else None
         if kind is ttir.Arange:
-            _require(not is_symbolic((settings["start"], settings["step"])) and all(n in self._true for n in out.shape))
+            _require(not is_symbolic((settings["start"], settings["step"])) and all(map(_is_length, out.shape)))
         elif kind is ttir.Reshape:
             _require(_strides(x.shape) == _strides(out.shape))
         elif kind is ttir.SliceStatic:
@@ -144,15 +151,18 @@ class _Masker:
         elif kind in _IDENTITIES:
             dims = shapes.axes(settings["dim_arg"], x.rank)
             count = math.prod(x.shape[dim] for dim in dims)
-            _require(kind is not ttir.Argmax or count in self._true or not is_symbolic(count))
+            _require(kind is not ttir.Argmax or _is_length(count) or not is_symbolic(count))
             self._mask(op, 0, dims, _IDENTITIES[kind](x.dtype))
             if kind is ttir.Mean and is_symbolic(count):
                 total = Tensor(op.operands[0]).widen().sum(dims, settings["keep_dim"])
                 return (total / self._value(count).to(total.dtype)).to(out.dtype)
+        elif kind is ttir.Concat:
+            *before, last = (Tensor(value).shape[settings["dim"]] for value in op.operands)
+            _require(not is_symbolic(before) and (_is_length(last) or not is_symbolic(last)))
         elif kind in _MIXING:
             sizes = [x.shape[dim] for dim in _MIXING[kind](x, **settings)]
-            is_scan = kind in (ttir.Cumsum, ttir.Cumprod) and sizes[0] in self._true
-            _require(is_scan or not is_symbolic([*sizes, out.shape[settings["dim"]] if kind is ttir.Concat else 0]))
+            is_scan = kind in (ttir.Cumsum, ttir.Cumprod) and _is_length(sizes[0])
+            _require(is_scan or not is_symbolic(sizes))
         else:
             _require(kind in _HARMLESS)
         return None
@@ -162,8 +172,8 @@ def ignore_padding(function: func.FuncOp, lengths: Sequence[str], position: int)
     """The function comes to take each true length, as an argument from that position on."""
     block, tags = function.body.block, tags_of(function)
     sizes = [size_of(parameter(name)) for name in lengths]
-    for value in (*block.args, *returned(function)):
-        _require(all(size in sizes for size in Tensor(value).shape if is_symbolic(size)))
+    _require(all(size in sizes for x in block.args for size in Tensor(x).shape if is_symbolic(size)))
+    _require(all(_is_length(size) for x in returned(function) for size in Tensor(x).shape if is_symbolic(size)))
     added = [Tensor(block.insert_arg(tensor_type((), I64), position + number)) for number in range(len(lengths))]
     tags[position:position] = [argument_tag(name, ArgumentType.INPUT) for name in lengths]
     masker = _Masker(dict(zip(sizes, added, strict=True)))

@@ -138,7 +138,10 @@ class Tensor:
 
     def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As Python slices, with a positive step."""
-        first, count = shapes.slice_span(self.shape[dim], start, stop, step)
+        return self.narrow(dim, *shapes.slice_span(self.shape[dim], start, stop, step), step)
+
+    def narrow(self, dim: int, first: int, count: int, step: int = 1) -> Tensor:
+        """So many elements, which must be there. Nothing is clamped, so a size that varies keeps a plain formula."""
         if count == self.shape[dim]:
             return self
         if not count:

@@ -89,8 +89,8 @@ class _Unknowns:
 
     def _solved(self, difference: Any) -> bool:
         """For a difference that must be zero."""
-        own = [name for name in self.ranges if name not in self.declared.ranges]
-        for name in sorted(own[::-1], key=self._named.__contains__):
+        newest_first = [name for name in reversed(self.ranges) if name not in self.declared.ranges]
+        for name in sorted(newest_first, key=self._named.__contains__):
             size = size_of(parameter(name))
             for other in (size - difference, size + difference):
                 if name not in expression_of(other).names():

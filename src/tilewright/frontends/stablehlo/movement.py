@@ -68,7 +68,7 @@ def sliced(x: Tensor, starts: Shape, limits: Shape, strides: Shape) -> Tensor:
     for dim, (start, limit, stride) in enumerate(zip(starts, limits, strides, strict=True)):
         require(0 <= start <= limit <= x.shape[dim], f"cannot take {start}:{limit} of a size of {x.shape[dim]}")
         require(stride > 0, "needs positive strides")
-        x = x.slice(dim, start, limit, stride)
+        x = x.narrow(dim, start, (limit - start + stride - 1) // stride, stride)
     return x
 
 

@@ -82,7 +82,7 @@ def _best(inputs: Group, dim: int, count: int, largest: bool) -> Group:
     key = total_order(inputs[0]) if inputs[0].dtype.is_float else inputs[0]
     require(0 <= count <= key.shape[dim], f"cannot take {count} of {key.shape[dim]} elements")
     order = apply_all(ttir.Sort, [key], key.dtype, I64, dim=dim, descending=largest, stable=True)[1]
-    return [apply(ttir.Gather, x, order.slice(dim, 0, count), dim=dim) for x in inputs]
+    return [apply(ttir.Gather, x, order.narrow(dim, 0, count), dim=dim) for x in inputs]
 
 
 @reads("chlo.top_k", "@mhlo.topk")

@@ -111,8 +111,8 @@ def _scan_by_doubling(group: Group, moving: dict[int, Axis], combine: Combine) -
     size = group[0].shape[dim]
     if others or not is_symbolic(size) or (axis.taps, axis.stride, axis.spacing, axis.holes) != (size, 1, 1, 0):
         return None
-    backwards = axis.high == size - 1
-    if (axis.high, axis.low)[:: -1 if backwards else 1] != (0, size - 1):
+    backwards = is_symbolic(axis.high)
+    if ((axis.low, axis.high) if backwards else (axis.high, axis.low)) != (0, size - 1):
         return None
     place = arange(size).along(dim, group[0].rank)
     for step in (1 << level for level in range((ceiling(size) - 1).bit_length())):

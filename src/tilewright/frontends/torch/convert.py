@@ -83,6 +83,8 @@ def convert(exported: Exported) -> Imported:
     parameters = exported.parameters
 
     def at(sizes: Mapping[str, Any]) -> Imported:
+        for size in sizes.values():
+            bool(size)  # torch has taken it not to be 0, and with that assumed our formulas simplify as its own did
         with meaning({parameters.environment: {each: sizes[name] for each, (name, _) in parameters.symbols.items()}}):
             return _convert(exported)
 

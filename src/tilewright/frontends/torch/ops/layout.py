@@ -88,13 +88,13 @@ def slice_(call: Call, x: Tensor, dim: int, start: int | None, stop: int | None,
 
 @lowers(aten.select.int, aten.select_copy.int)
 def select(call: Call, x: Tensor, dim: int, index: int) -> Tensor:
-    return x.slice(dim, index, index + 1 or None).reshape(*call.shape)
+    return x.narrow(dim, index + x.shape[dim] * (index < 0), 1).reshape(*call.shape)
 
 
 @lowers(aten.split.Tensor, aten.split.sizes, *named("split_with_sizes split_with_sizes_copy chunk unsafe_split"))
 def split(call: Call, x: Tensor, _sizes: object, dim: int) -> list[Tensor]:
     sizes = [spec.shape[dim] for spec in call.results if spec]
-    return [x.slice(dim, end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [x.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)

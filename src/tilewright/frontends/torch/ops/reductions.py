@@ -180,12 +180,12 @@ def sort(call: Call, x: Tensor, dim: int, descending: bool, stable: bool | None 
 
 @lowers(aten.topk)
 def topk(call: Call, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
-    return [each.slice(dim, 0, k).reshape(*call.shape) for each in sorted_along(x, dim, largest)]
+    return [each.narrow(dim, 0, k).reshape(*call.shape) for each in sorted_along(x, dim, largest)]
 
 
 @lowers(aten.kthvalue.default)
 def kthvalue(call: Call, x: Tensor, k: int, dim: int, _keep: bool) -> list[Tensor]:
-    return [each.slice(dim, k - 1, k).reshape(*call.shape) for each in sorted_along(x, dim)]
+    return [each.narrow(dim, k - 1, 1).reshape(*call.shape) for each in sorted_along(x, dim)]
 
 
 def median(skips_nan: bool, call: Call, x: Tensor, dim: int | None = None, _keep: bool = False) -> Any:

@@ -121,9 +121,9 @@ def col2im(call: Call, x: Tensor, _size: Shape, *settings: Shape) -> Tensor:
 # What goes before a tensor along a dimension, to a given width. What goes after it is the mirror image.
 Margin = Callable[[Tensor, int, int], Tensor]
 MARGINS: dict[str, Margin] = {
-    "reflect": lambda x, dim, width: x.slice(dim, 1, width + 1).flip(dim),
-    "replicate": lambda x, dim, width: x.slice(dim, 0, 1).expand(*with_size(x.shape, dim, width)),
-    "circular": lambda x, dim, width: x.slice(dim, x.shape[dim] - width, None),
+    "reflect": lambda x, dim, width: x.narrow(dim, 1, width).flip(dim),
+    "replicate": lambda x, dim, width: x.narrow(dim, 0, 1).expand(*with_size(x.shape, dim, width)),
+    "circular": lambda x, dim, width: x.narrow(dim, x.shape[dim] - width, width),
 }
 
 
