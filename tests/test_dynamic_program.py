@@ -50,7 +50,7 @@ def test_layers_that_are_alike_are_compiled_once_and_keep_their_own_weights_and_
 
 def test_a_size_that_breaks_an_assumption_is_imported_again(tmp_path, recwarn):
     def model(x):
-        return torch.pdist(x)
+        return torch.nn.functional.adaptive_avg_pool1d(x.t(), 3)
 
     program = tw.compile(model, (torch.randn(5, 2),), dynamic_shapes=ROWS)
     assert_close(program(x := torch.randn(9, 2)), model(x))

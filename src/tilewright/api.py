@@ -186,7 +186,7 @@ def from_imported(
     return assembled(source, options, lambda: imported.module, from_torch=from_torch, example=example)
 
 
-def _program(source: saved.Saved, options: Options) -> Any:
+def _program(source: saved.Saved, options: Options) -> "Program | Generator":
     def module() -> "ModuleOp":
         from tilewright.ir.text import parse_ttir
 
@@ -204,7 +204,7 @@ def _program(source: saved.Saved, options: Options) -> Any:
     return Generator(source, options, module())
 
 
-def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]], Options]) -> Any:
+def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]], Options]) -> "Program | Generator":
     source = saved.load(as_path(path))
 
     if not set(source.options) <= set(OPTION_NAMES):
@@ -229,12 +229,12 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, device: st
     return load_with(path, {"threads": threads, "device": device})
 
 
-def load_with(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> Any:
+def load_with(path: str | os.PathLike[str], changes: Mapping[str, Any]) -> "Program | Generator":
     """With some options changed: those that are not None."""
     given = {name: value for name, value in changes.items() if value is not None}
     return _from_file(path, lambda stored: Options(**stored | given))
 
 
-def load_for(path: str | os.PathLike[str], options: Options) -> Any:
+def load_for(path: str | os.PathLike[str], options: Options) -> "Program | Generator":
     """With other options than those that it was saved with."""
     return _from_file(path, lambda _: options)

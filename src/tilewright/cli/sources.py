@@ -45,14 +45,9 @@ class Source:
     def compiled(self, **keywords: Any) -> "Program | Generator":
         if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":
             return api.compile(self.model, self.args, self.kwargs, **keywords)
-        found: Program | Generator
         if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
-            found = api.load_for(self.model, options_in(keywords))
-        else:
-            found = api.load_with(
-                self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)}
-            )
-        return found
+            return api.load_for(self.model, options_in(keywords))
+        return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
 
     def compile(self, **keywords: Any) -> Program:
         if not isinstance(program := self.compiled(**keywords), Program):

@@ -34,12 +34,12 @@ def _program(variants: Variants, batch: int, tokens: int, capacity: int) -> Prog
     imported = variants.at(tuple(zip(state.SIZES, (batch, tokens, capacity), strict=True)))
     if not imported.signature.writes:  # it was imported again
         imported = state.in_place(imported)
-    if tokens > 1:
-        state.only_caches(imported.module)
     if variants.options.chip:
+        state.on_card(imported.module)
         if tokens > 1:
             state.from_the_start(imported.module)
-        state.on_card(imported.module)
+    if tokens > 1:
+        state.only_caches(imported.module)
     return variants.program(imported, first=tokens == 1)
 
 

@@ -56,7 +56,7 @@ def transforms(sequence: schedule.Sequence, changed: Point | None = None) -> Ite
                 broken = f"{holds.text} is broken by {values or 'any knobs'}"
                 raise ValueError(": ".join(filter(None, [broken, settings["because"]])))
         if not isinstance(op, schedule.Constraint):
-            yield op, settings  # type: ignore[misc]
+            yield op, settings
 
 
 def _used(formula: Expression, symbols: Mapping[str, Expression]) -> list[str]:

@@ -26,7 +26,7 @@ from tilewright.ir.functions import (
     updates,
 )
 from tilewright.ir.types import spec_of
-from tilewright.loops.affine import variables
+from tilewright.loops.affine import variable
 from tilewright.loops.expr import Array
 from tilewright.loops.lower.control import loop_function, switch_function
 from tilewright.loops.lower.table import LOWERINGS, Builder
@@ -120,7 +120,7 @@ class _Lowering:
         for number, array in enumerate(flow.results):
             if array.storage not in made and array.size:
                 flow.results[number] = new_array((array.size,), array.dtype)
-                flow.steps.append(Nest(flow.results[number], array.at_offset(*variables((array.size,)))))
+                flow.steps.append(Nest(flow.results[number], array.at_offset(variable(0, array.size))))
             made.discard(array.storage)
         flow.arguments, flow.results = list(map(_flat, flow.arguments)), list(map(_flat, flow.results))
         return as_subroutine(write(flow, function.sym_name.data, tags=plain_tags(function)))

@@ -85,6 +85,6 @@ class Varying:
         shape, strides = arg.shape, arg.stride() if arg.layout == torch.strided else arg.layout
         if position in self.dims:  # of its strides, only their order stays the same
             sizes = (None if dim in self.dims[position] else size for dim, size in enumerate(shape))
-            order = sorted(range(arg.ndim), key=lambda dim: -arg.stride(dim))
+            order = sorted(range(arg.ndim), key=lambda dim: -arg.stride()[dim])
             return *sizes, *order, arg.permute(order).is_contiguous() or strides, arg.dtype, arg.device, type(arg)
         return shape, strides, arg.dtype, arg.device, type(arg)
