@@ -200,9 +200,9 @@ def test_an_exported_program():
     assert_close(program(x, src_mask=mask), model(x, src_mask=mask))
 
 
-def test_an_export_with_dynamic_shapes_is_refused():
+def test_an_export_with_dynamic_shapes_takes_other_sizes():
     exported = torch.export.export(nn.ReLU(), (randn(4, 3),), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-    assert "input" in refusal(tw.compile, exported)
+    assert_close(tw.compile(exported)(x := randn(7, 3)), x.relu())
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ class Text(torch.nn.Module):
 
 @pytest.mark.parametrize("case", ["Bert", "Bert masked", "Llama", "Llama masked", "GPT2", "GPT2 masked"])
 def test_a_text_model_has_one_program_for_a_bucket(case, request, built):
-    only_whole(request, case, {"Bert masked", "Llama"})
+    only_whole(request, case, {"Bert masked"})
     name, *masked = case.split()
 
     def tokens(length):

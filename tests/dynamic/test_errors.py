@@ -40,6 +40,13 @@ def test_a_condition_of_the_trace_is_checked():
         program(randn(5))
 
 
+def test_a_size_that_squeeze_would_drop_is_refused():
+    program = tw.compile(lambda x: x.squeeze(), (randn(4, 1, 3),), dynamic_shapes=[{0: Dim.AUTO}])
+    assert program(randn(2, 1, 3)).shape == (2, 3)
+    with pytest.raises(tw.Error, match="squeeze would give a result of another rank"):
+        program(randn(1, 1, 3))
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

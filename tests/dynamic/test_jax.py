@@ -69,7 +69,7 @@ IMAGES = {
     "residual": lambda x: convolved(x, 2, "SAME") + x.mean((1, 2), keepdims=True) + pooled(x, 0.0, lax.add, "SAME"),
     "resize": lambda x: jax.image.resize(x, (x.shape[0], 2 * x.shape[1], 5, 2), "linear"),
 }
-SAMPLE = {"divisions", "sizes as truths", "cumulative", "scan", "top k", "residual"}
+SAMPLE = {"divisions", "sizes as truths", "cumulative", "scan", "top k"}
 
 
 def exported(function, *specs, constraints=()):

@@ -52,6 +52,7 @@ SEQUENCES = {
     "pads": lambda x: (F.pad(x, (0, 0, 2, 1)), F.pad(x.mT, (1, 2), "replicate"), F.pad(x, (0, 0, 0, x.shape[0]))),
     "norms": lambda x: (F.layer_norm(x, [4]), F.group_norm(x.mT, 2), F.normalize(x, dim=1)),
     "attention": causal,
+    "cosines": lambda x: F.cosine_similarity(x, x[:1].flip(1), 1),
     "einsum": lambda x: torch.einsum("bik,bjk->bij", x, x),
     "interleave": lambda x: x.repeat_interleave(2, 1),
     "search": lambda x: torch.searchsorted(x.mT.sort().values.contiguous(), x.mT.contiguous()),
@@ -76,7 +77,7 @@ IMAGES = {
     "patches": lambda x: (F.unfold(x, 3), F.pixel_shuffle(torch.cat([x, x], 1), 2)),
     "grid": lambda x: F.grid_sample(x, x.permute(0, 2, 3, 1), padding_mode="reflection", align_corners=False),
 }
-SAMPLE = {"variance", "sizes as numbers", "ranges", "assignment", "bilinear", "adaptive pools", "bert"}
+SAMPLE = {"variance", "sizes as numbers", "ranges", "assignment", "nearest", "bert"}
 
 
 def check(model, make, dims, example, others, folder, request):
@@ -176,6 +177,7 @@ MODELS = {
     ),
     "wav2vec2": wav2vec2,
     "encoder": encoder,
+    "lstm": lambda: (nn.LSTM(4, 3, batch_first=True), lambda b: (randn(b, 3, 4),), [{0: DYNAMIC}], (2,), [(1,), (5,)]),
 }
 
 
@@ -196,6 +198,12 @@ def test_derived_dims_keywords_and_containers(tmp_path):
     loaded = reloaded(program, tmp_path)
     for size in 2, 5:
         assert_agrees(loaded, model, [randn(size), randn(2 * size)], extra={"x": randn(size + 1)})
+
+
+@pytest.mark.parametrize("dims", [[({0: AUTO}, None)], {"xs": ({0: AUTO}, None)}, [{0: AUTO}, None]])
+def test_starred_arguments(dims):
+    program = tw.compile(lambda *xs: xs[0] * xs[1], (randn(3, 2), randn(2)), dynamic_shapes=dims)
+    assert [each.shape for each in program.inputs] == [("arg0_0", 2), (2,)]
 
 
 def test_a_pt2_file(tmp_path):

@@ -132,7 +132,7 @@ class Parametric:
 
     def broken_assumption(self, sizes: Sizes) -> str | None:
         holds = self._first_broken(self.assumptions.conditions, sizes)
-        return holds and holds.text
+        return None if holds is None else holds.text
 
     def narrowing(self) -> str:
         """The assumptions that leave out more than the smallest sizes."""

@@ -89,7 +89,7 @@ class _Masker:
         total = full((), 0, I64)
         for factors, k in size.terms.items():
             _require(not any(factor.data.operands for factor in factors))
-            total += math.prod((self._true[size_of(factor)] for factor in factors), start=full((), k, I64))  # type: ignore[call-overload]
+            total += math.prod((self._true[size_of(factor)] for factor in factors), start=full((), k, I64))
         return total
 
     def _attention(self, op: TableOp, query: Tensor, key: Tensor, _: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -100,7 +100,7 @@ class _Masker:
             return None
         mask = real if mask is None else mask & real if mask.dtype is BOOL else where(real, mask, -math.inf)
         sink = op.arguments[4]
-        return apply(ttir.Attention, *map(Tensor, op.operands[:3]), mask, sink and Tensor(sink), **op.settings)
+        return apply(ttir.Attention, *map(Tensor, op.operands[:3]), mask, Tensor(sink) if sink else None, **op.settings)
 
     def _slice(self, x: Tensor, out: Tensor, begins: Shape, ends: Shape, step: Shape) -> Tensor | None:
         """Along a length it may take a run from a fixed place, or the last element."""
@@ -128,7 +128,7 @@ class _Masker:
     def replacement(self, op: TableOp) -> Tensor | None:
         """Or None, once any operands that need it are masked."""
         kind, settings, out = type(op), op.settings, Tensor(op.results[0])
-        x, *others = [value and Tensor(value) for value in op.arguments] or [out]
+        x, *others = [Tensor(value) if value else None for value in op.arguments] or [out]
         assert x is not None
         if kind is ttir.Full:
             value = settings["fill_value"]

@@ -122,8 +122,8 @@ def dynamic_top_k(source: Source, x: Tensor, count: Tensor) -> Group:
 
 
 @reads("@stablehlo.dynamic_approx_top_k")
-def dynamic_approximate_top_k(source: Source, first: Tensor, second: Tensor, *others: Tensor) -> Group:
-    *operands, count = first, second, *others
+def dynamic_approximate_top_k(source: Source, first: Tensor, *others: Tensor) -> Group:
+    *operands, count = [first, *others]
     return sort.approximate_top_k(source, *operands, count=_known(count.reshape(count.size), "k", 1)[0])
 
 

@@ -36,10 +36,10 @@ class Axis(NamedTuple):
         return not is_symbolic(settings) and settings == (1, 1, 0, 0, 0)
 
 
-def axes_of(source: Source, rank: int) -> list[Axis]:
+def axes_of(source: Source, rank: int, padding: Any = None) -> list[Axis]:
     keys = "window_dimensions", "window_strides", "window_dilations", "base_dilations"
     lists = [source.integers(keys[0]), *(source.integers(key, (1,) * rank) for key in keys[1:])]
-    return axes_from(lists, source.integers("padding", ((0, 0),) * rank), rank)
+    return axes_from(lists, padding or source.integers("padding", ((0, 0),) * rank), rank)
 
 
 def axes_from(lists: list[Any], padding: Any, rank: int) -> list[Axis]:

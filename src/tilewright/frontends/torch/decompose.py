@@ -29,8 +29,10 @@ def _torch_table() -> dict[Any, Callable[..., Any]]:
     return dict(_decomp.decomposition_table)
 
 
-def _definition(op: OpOverload) -> Callable[..., Any]:
-    # A composite's C++ definition is what eager runs, so it comes before the Python table.
+def _definition(op: OpOverload, layouts: list[Any]) -> Callable[..., Any]:
+    # A composite's C++ definition is what eager runs, so it comes before the Python table. But many take fixed sizes.
+    if any(is_symbolic(each[0] if isinstance(each, tuple) else each) for each in layouts) and op in _torch_table():
+        return _torch_table()[op]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
         op.name(), composite
@@ -66,7 +68,7 @@ class Decomposer:
             operands.append(leaf)
         key = repr((op, tree, layouts, [... if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]))
         if key not in self._graphs:
-            self._graphs[key] = _trace(_definition(op), leaves, tree, layouts)
+            self._graphs[key] = _trace(_definition(op, layouts), leaves, tree, layouts)
         return self._graphs[key], operands
 
 
@@ -98,7 +100,7 @@ class _Tracing:
         kind, operands, held = expression.data
         if not operands:
             return self._parameter(held) if kind == PARAMETER else held
-        function = {"min": torch.sym_min, "max": torch.sym_max}.get(kind) or OPERATORS[kind].fold
+        function: Any = {"min": torch.sym_min, "max": torch.sym_max}.get(kind) or OPERATORS[kind].fold
         return function(*map(self._size, operands))
 
     def example(self, layout: Any) -> Any:

@@ -49,6 +49,16 @@ def _leaves(structure: Structure, given: Any, path: str) -> Iterator[tuple[str, 
         yield from _leaves(child, given.get(key), f"{path}.{key}" if path else str(key))
 
 
+def without_star(given: Any, star: str, names: Sequence[str], first: int) -> Any:
+    """Torch's form has one entry for ``*star``, which takes the arguments from ``first`` on. Ours has one for each."""
+    rest = names[first:]
+    if isinstance(given, Mapping) and isinstance(given.get(star), tuple | list) and len(given[star]) == len(rest):
+        return {key: each for key, each in given.items() if key != star} | dict(zip(rest, given[star], strict=True))
+    group = given[first] if isinstance(given, tuple | list) and len(given) > first else None
+    is_nested = isinstance(group, tuple | list) and any(isinstance(each, Mapping | tuple | list) for each in group)
+    return [*given[:first], *group, *given[first + 1 :]] if group and is_nested and len(group) == len(rest) else given
+
+
 def flat_dims(given: Any, parameters: Mapping[str, Structure], tensors: Sequence[torch.Tensor]) -> list[Dims]:
     if isinstance(given, torch.export.ShapesCollection):
         return [_of_tensor(given[x], "a tensor", x.ndim) for x in tensors]
@@ -94,7 +104,8 @@ def parameters_of(program: ExportedProgram, tensors: Mapping[str, torch.Tensor],
     """``tensors`` are the graph's inputs, by name. Without ``dims``, only a range with a top counts as declared."""
     found = Parameters()
     for number, (name, tensor) in enumerate(tensors.items()):
-        for dim, size in ((dim, size) for dim, size in enumerate(tensor.shape) if isinstance(size, torch.SymInt)):
+        shape: Sequence[Any] = tensor.shape
+        for dim, size in ((dim, size) for dim, size in enumerate(shape) if isinstance(size, torch.SymInt)):
             found.environment, given = size.node.shape_env, dims[number].get(dim) if dims else None
             given = getattr(given, "root", given)
             for symbol in size.node.expr.free_symbols - found.symbols.keys():

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import Error, ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch.assignment import Assignments, left_as_it_was
-from tilewright.frontends.torch.dynamic import Parameters, flat_dims, parameters_of, traceable_shapes
+from tilewright.frontends.torch.dynamic import Parameters, flat_dims, parameters_of, traceable_shapes, without_star
 from tilewright.frontends.torch.importer import WRAPPED, is_users_source
 from tilewright.frontends.torch.mutation import declare_aliases, needs_functionalization
 from tilewright.frontends.torch.table import spec_of_tensor
@@ -104,12 +104,15 @@ class _Flat(torch.nn.Module):
         return self.call(iter(tensors))
 
 
-def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
+def _parameters(model: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        listed = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()
-        names = [each.name for each in listed if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+        return [*inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()]
     except (TypeError, ValueError):  # a function of torch's own has no signature
-        names = []
+        return []
+
+
+def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
+    names = [each.name for each in _parameters(model) if each.kind < each.VAR_POSITIONAL]
     return [names[position] if position < len(names) else f"arg{position}" for position in range(count)]
 
 
@@ -157,6 +160,9 @@ def export(
     runs: list[tuple[Structure, dict[str, bool]]] = []
     flat = _Flat(model, parameters, len(args), runs, owner or getattr(model, "__self__", model))
 
+    for first, each in enumerate(_parameters(model)):
+        if each.kind is each.VAR_POSITIONAL:
+            dynamic_shapes = without_star(dynamic_shapes, each.name, names, first)
     dims = flat_dims(dynamic_shapes, parameters, tensors)
     examples = tuple(map(_stand_in, tensors, traceable_shapes([each.shape for each in inputs], dims)))
     varying = {"tensors": tuple(dims)} if any(dims) else None

@@ -36,7 +36,7 @@ _ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
     "TruncToInt": lambda a, b: a // b if a * b >= 0 else -(-a // b),
 }
 _EXACT_FACTOR = 1 << 22  # times a size of 31 bits, it still fits a float's 53
-_ON_FLOATS = _SUMS | {
+_ON_FLOATS: dict[str, Callable[..., Any]] = _SUMS | {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     "FloatPow": power,
     "ToFloat": lambda x: x,

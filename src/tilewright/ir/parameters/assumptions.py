@@ -62,7 +62,7 @@ class Assumptions:
         plain = self._interval(expression)
         for term, k in _linear(expression, Fraction(1)).items():
             ends = (0, 1 - Fraction(1, term[1])) if isinstance(term, tuple) else self._interval(term)
-            if math.inf in map(abs, ends):
+            if any(end in _ANYTHING for end in ends):
                 return plain
             low, high = low + min(k * end for end in ends), high + max(k * end for end in ends)
         return max(math.ceil(low), plain[0]), min(math.floor(high), plain[1])

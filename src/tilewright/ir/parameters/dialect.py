@@ -81,7 +81,7 @@ def assumptions_of(module: Operation) -> Assumptions:
 
 def without_declarations(module: ModuleOp) -> ModuleOp:
     for op in [op for op in module.ops if isinstance(op, PARAM_OPS)]:
-        op.detach()
+        module.body.block.detach_op(op)
     return module
 
 

@@ -10,13 +10,15 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir.formulas import bitcast
-from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.parameters.assumptions import in_force
+from tilewright.ir.parameters.expression import literal, make
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic
 from tilewright.ir.shapes import slice_span, with_size
 from tilewright.ir.tensor import Tensor, arange, concat, full, where
 
 _SAME_VALUES = """alias alias_copy clone contiguous detach detach_copy lift_fresh lift_fresh_copy positive resolve_conj
     resolve_neg view_of device_put copy_strided _to_copy type_as convert_element_type"""
-_SAME_ORDER = """reshape reshape_as view_as _unsafe_view _reshape_alias flatten unflatten ravel squeeze squeeze_copy
+_SAME_ORDER = """reshape reshape_as view_as _unsafe_view _reshape_alias flatten unflatten ravel
     unsqueeze unsqueeze_copy collapse collapse_view split_dim"""
 
 
@@ -27,6 +29,15 @@ def same_values(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 @lowers(*named(_SAME_ORDER), aten.view.default, aten.view_copy.default)
 def reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
+    return x.reshape(*call.shape)
+
+
+@lowers(*named("squeeze squeeze_copy"))
+def squeeze(call: Call, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    """The trace keeps a dimension whose size varies, and does not note that eager would drop it at 1."""
+    asked = range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims
+    for size in filter(is_symbolic, (x.shape[dim] for dim in asked)):
+        in_force().require(make("!=", expression_of(size), literal(1)), "squeeze would give a result of another rank")
     return x.reshape(*call.shape)
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from tilewright.dtypes import Number
 from tilewright.frontends.torch.ops.indexing import take
-from tilewright.frontends.torch.ops.reductions import norm
+from tilewright.frontends.torch.ops.reductions import axes_of, norm
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
-from tilewright.ir.tensor import Tensor, apply, constant, matmul
+from tilewright.ir.shapes import broadcast_together
+from tilewright.ir.tensor import Tensor, apply, constant, matmul, maximum
 
 
 @lowers(aten.linear.default)
@@ -51,6 +52,14 @@ def bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | No
     half = apply(ttir.Matmul, b.widen(), weight.widen().reshape(outputs * rows, columns), transpose_b=True)
     whole = (half.reshape(*call.shape, rows) * a.widen().unsqueeze(-2)).sum(-1)
     return whole if bias is None else whole + bias.widen()
+
+
+@lowers(aten.cosine_similarity)
+def cosine_similarity(call: Call, a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
+    shape = broadcast_together(a.shape, b.shape)
+    a, b = (x.to(call.dtype).widen().expand(*shape) for x in (a, b))
+    a, b = (x / maximum(norm(x, 2, axes_of(x, dim), keep=True), eps) for x in (a, b))
+    return (a * b).sum(axes_of(a, dim))
 
 
 @lowers(aten._cdist_forward)
