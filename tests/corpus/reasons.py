@@ -90,11 +90,11 @@ SAME_MEANING = [
     (r"number of scales \((\d+)\).*axis \((\d+)", r"has {0} scales for an axis of size {1}"),
     (r"^zero point (\d+) is out", r"zero point {0}, outside"),
     (r"both be per-axis or both", r"both quantized for the tensor, or for one axis"),
+    (r"batch must be statically 1 when no batch_idx", r"needs a batch index for a batch of"),
 ]
 #: The types that no op takes are refused where they enter the function, before the op is reached.
 REFUSED_ON_ENTRY = [
     (r"must be an integer or floating point type", r"complex arguments"),
-    (r"must be statically .* got dynamic", r"has a dynamic size"),
 ]
 
 

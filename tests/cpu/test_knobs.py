@@ -115,7 +115,7 @@ def test_a_broken_constraint_is_named_with_its_line(linear, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ('factor = "rows"', 'factor = "tall"', "schedule.unroll uses tall, which no knob"),
+        ('factor = "rows"', 'factor = "tall"', "schedule.unroll uses tall, which nothing before it defines"),
         ('factor = "rows"', 'factor = "rows // 0"', "divides by zero"),
         ('factor = "rows"', 'factor = "rows +"', "cannot read the formula"),
         ('factor = "rows"', "factor = \"__import__('os').getpid()\"", "not arithmetic"),

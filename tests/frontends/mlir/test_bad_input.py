@@ -126,7 +126,7 @@ def test_names_that_are_not_ascii():
         (function(f'%0 = "ttir.constant"() {{value = opaque<"elided", "0xDEAD"> : {T}}} : () -> {T}'), "left out"),
         (function(type="tensor<2xf8E4M3FN>"), "f8E4M3FN is not supported; convert it to one of f64, f32"),
         (function(type="tensor<2xi4>"), "i4 is not supported; convert it"),
-        (function(type="tensor<?xf32>"), "export the program with a number for each ?"),
+        (function('%0 = "ttir.empty"() : () -> tensor<?xf32>'), "does not follow from the arguments' shapes"),
         (function(type="tensor<*xf32>"), "must be tensors of a known rank"),
         (function(type="tensor<2xcomplex<f32>>"), "pass their real and imaginary parts"),
         (function("%0 = stablehlo.constant dense<1.0> : f32"), "a constant needs a tensor type, not f32"),
