@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from xdsl.ir import BlockArgument
 from xdsl.passes import ModulePass
 
 from tilewright.cpu.codegen import assembly
-from tilewright.cpu.link import link
+from tilewright.cpu.link import Linker
 from tilewright.cpu.machine import Machine, host
 from tilewright.cpu.schedules import ChooseSchedules
 from tilewright.cpu.to_llvm import to_llvm
@@ -142,10 +143,11 @@ def _lower(module: ModuleOp, stages: list[Stage]) -> None:
 
 
 def _compile(module: ModuleOp, machine: Machine, stages: list[Stage]) -> Image:
-    main = entries(module)[0]
-    arguments, results = list(map(spec_of, main.args)), list(map(spec_of, returned(main)))
-    _lower(module, stages)
-    return link(module, machine, arguments, results)
+    arguments, results = (list(map(spec_of, values(entries(module)[0]))) for values in (attrgetter("args"), returned))
+    *earlier, last = stages
+    linker = Linker(machine)
+    _lower(module, [*earlier, last._replace(passes=[ApplySchedule(expand, linker.add), *last.passes[1:]])])
+    return linker.link(module, arguments, results)
 
 
 def _evaluate(module: ModuleOp) -> Sequence[Array]:

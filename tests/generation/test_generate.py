@@ -156,7 +156,9 @@ def test_a_saved_generator(generate, model, tmp_path):
 
 def test_a_generator_of_version_2_still_loads():
     generator = tw.load(Path(__file__).with_name("formats") / "generator-v2.tw")
-    assert generator(torch.tensor([[3, 1, 4, 1, 5]])).tolist() == [EXPECTED]
+    assert generator(torch.tensor([[3, 1, 4, 1, 5]])).tolist() == [
+        [3, 1, 4, 1, 5, 3, 6, 3, 3, 0, 3, 6, 3]
+    ]  # as the model's own generate gave
 
 
 def test_the_command(model, tmp_path):

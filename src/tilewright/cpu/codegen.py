@@ -4,7 +4,9 @@ Only the code generator runs. The kernels arrive vectorized, unrolled and hoiste
 time and no speed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -39,7 +41,21 @@ def assembly(text: str, machine: Machine) -> str:
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    code = bytes(_target(machine).emit_object(_parsed(f"{text}\n{_WRITABLE}")))
+    return _linkable(_target(machine).emit_object(_parsed(f"{text}\n{_WRITABLE}")), machine)
+
+
+def begin_object_code(text: str, machine: Machine) -> Callable[[], bytes]:
+    """LLVM works on a thread of its own, and needs no lock of Python's. The function waits for it."""
+    emit: Callable[[], bytes] = partial(_target(machine).emit_object, _parsed(f"{text}\n{_WRITABLE}"))
+    try:
+        emit = (pool := ThreadPoolExecutor(1)).submit(emit).result
+        pool.shutdown(wait=False)
+    except RuntimeError:  # the system has no more threads, or Python is exiting
+        pass
+    return lambda: _linkable(emit(), machine)
+
+
+def _linkable(code: bytes, machine: Machine) -> bytes:
     # LLVM ends the process when it cannot link a symbol, and a CPU with no f16 conversions needs these from a library.
     for name in ("__extendhfsf2", "__truncsfhf2"):
         if name.encode() in code and not llvm.address_of_symbol(name):

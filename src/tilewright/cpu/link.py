@@ -1,15 +1,18 @@
 """Makes an `Image` of the vector stage: its machine code, and what the runtime must know to call it."""
 
+import gc
 import hashlib
 import re
+from collections.abc import Callable
+from dataclasses import replace
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.cpu.codegen import object_code
+from tilewright.cpu.codegen import begin_object_code
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.support import support_code
-from tilewright.cpu.to_llvm import symbol, to_llvm
+from tilewright.cpu.to_llvm import LLVMModule, Writer, symbol
 from tilewright.dtypes import Spec
 from tilewright.graph.const_eval import PREPARED_BY, RESULT, SOURCES
 from tilewright.ir.definition import TEXT, decode
@@ -20,6 +23,7 @@ from tilewright.loops.fuse import SUPERSEDED
 from tilewright.loops.kernel import BYTES, EXTENTS, FINGERPRINT, FLOPS
 from tilewright.runtime.image import Entry, Image, Kernel, Preparation
 
+_PIECE_LINES = 2500  # each piece costs LLVM a few milliseconds more
 _DEFINITION = re.compile(r"^define [^@]*@(tw\.\w+)(.*?)^}|^@(tw\.\w+)(.*?)$", re.MULTILINE | re.DOTALL)
 _CALL_NUMBER = re.compile(r"(@tw_run.*), i64 \d+")
 _USE = re.compile(r"@(tw\.\w+)")
@@ -34,9 +38,8 @@ def _fingerprints(text: str) -> dict[str, str]:
     return digests
 
 
-def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: list[Spec]) -> Image:
-    """The specs are those of the TTIR function, whose types are only bytes by now."""
-    llvm = to_llvm(module, machine)
+def _described(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results: list[Spec]) -> Image:
+    """All but its code."""
     digests, named = _fingerprints(llvm.text), {function.sym_name.data: function for function in functions(module)}
 
     def kernels(name: str) -> list[str]:
@@ -65,7 +68,7 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
                 preparations[name, sources] = Preparation(entry(name, len(sources)), list(sources), [])
             preparations[name, sources].targets.append([position, decode(tag[RESULT])])
     return Image(
-        code=object_code(llvm.text, machine),
+        code=(),
         support=support_code(),
         main=entry(MAIN, count),
         used=[bool(argument.first_use) for argument in main.args[:count]],
@@ -80,3 +83,27 @@ def link(module: ModuleOp, machine: Machine, arguments: list[Spec], results: lis
         fingerprints=[each.fingerprint for each in listed]
         + decode(module.attributes.get(SUPERSEDED, TEXT.encode(""))).split(),
     )
+
+
+class Linker:
+    """Hands LLVM each piece of a program as soon as its kernels are built."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._writer = machine, Writer(machine)
+        self._pieces: list[Callable[[], bytes]] = []
+
+    def add(self, kernel: func.FuncOp) -> None:
+        self._writer.add(kernel)
+        if text := self._writer.piece(_PIECE_LINES):
+            self._pieces.append(begin_object_code(text, self._machine))
+
+    def link(self, module: ModuleOp, arguments: list[Spec], results: list[Spec]) -> Image:
+        """It empties the module. The specs are those of the TTIR function, whose types are only bytes by now."""
+        rest = self._writer.finish(module)
+        image = _described(module, self._writer.written, arguments, results)
+        self._pieces.append(begin_object_code(rest, self._machine))
+        if self._pieces[1:]:  # freeing a large program's IR takes about as long as its last piece
+            self._writer = Writer(self._machine)
+            module.body.detach_block(0)
+            gc.collect(0)
+        return replace(image, code=tuple(piece() for piece in self._pieces))

@@ -5,7 +5,7 @@ A kernel becomes ``void(ptr arguments, i64 first task, i64 end task, ptr scratch
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ from tilewright.ir.functions import functions, is_entry, is_routine
 from tilewright.ir.types import spec_of
 from tilewright.loops.apply_schedule import FLUSH_DENORMALS
 from tilewright.loops.arena import ALIGNMENT, aligned
+
+_INTERNAL, _KERNEL = "define internal ", "ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team"
 
 
 @dataclass
@@ -253,14 +255,17 @@ def _global(op: Any) -> str:
     return f'@{symbol(op.sym_name.data)} = private constant [{len(data)} x i8] c"{text}", align {ALIGNMENT}'
 
 
-def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
-    result, declarations = LLVMModule(), dict[str, str]()
-    parts = [
-        f'target triple = "{machine.triple}"',
-        *(_global(op) for op in module.ops if isinstance(op, memref.GlobalOp)),
-    ]
-    for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
-        name = function.sym_name.data
+class Writer:
+    """Writes a module a function at a time, so that LLVM can start on the first kernels while the others are built."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.written, self._machine = LLVMModule(), machine
+        self._declarations: dict[str, str] = {}
+        self._definitions: dict[str, str] = {}
+        self._taken = 0
+
+    def add(self, function: func.FuncOp) -> None:
+        name, result = function.sym_name.data, self.written
         if is_routine(function) or any(op.name == "cf.assert" for op in function.walk()):
             result.fallible.add(name)
         if is_routine(function):
@@ -269,10 +274,32 @@ def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
         else:
             loop = next(op for op in function.body.block.ops if isinstance(op, scf.ParallelOp))
             result.tasks[name] = math.prod(_counts(loop))
-            head = (
-                f"define internal void @{symbol(name)}(ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team)"
-            )
-            head += f" nounwind {machine.function_attributes}"
-        parts.append("\n".join([f"{head} {{", *_Function(result, declarations).body(function), "}"]))
-    result.text = "\n\n".join([*parts, *declarations.values(), DECLARATIONS])
-    return result
+            head = f"{_INTERNAL}void @{symbol(name)}({_KERNEL}) nounwind {self._machine.function_attributes}"
+        self._definitions[name] = "\n".join([f"{head} {{", *_Function(result, self._declarations).body(function), "}"])
+
+    def _text(self, parts: Iterable[str]) -> str:
+        head = f'target triple = "{self._machine.triple}"'
+        return "\n\n".join([head, *parts, *self._declarations.values(), DECLARATIONS])
+
+    def piece(self, fewest_lines: int) -> str | None:
+        """The kernels since the last piece, as a module of their own, if they have so many lines."""
+        fresh = list(self._definitions.values())[self._taken :]
+        if sum(each.count("\n") for each in fresh) < fewest_lines:
+            return None
+        self._taken = len(self._definitions)
+        return self._text(each.replace(_INTERNAL, "define ", 1) for each in fresh)
+
+    def finish(self, module: ModuleOp) -> str:
+        """Writes the rest, and gives what no piece has."""
+        for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
+            if function.sym_name.data not in self._definitions:
+                self.add(function)
+        data = [_global(op) for op in module.ops if isinstance(op, memref.GlobalOp)]
+        self.written.text = self._text([*data, *self._definitions.values()])
+        elsewhere = (f"declare void @{symbol(name)}({_KERNEL})" for name in list(self._definitions)[: self._taken])
+        return self._text([*data, *elsewhere, *list(self._definitions.values())[self._taken :]])
+
+
+def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
+    (writer := Writer(machine)).finish(module)
+    return writer.written

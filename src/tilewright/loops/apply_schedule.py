@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xdsl.context import Context
 from xdsl.dialects import func, memref
@@ -116,6 +116,8 @@ def _loops(name: str, kernel: Kernel, plan: Plan, expand: Expand) -> func.FuncOp
 class ApplySchedule(ModulePass):
     name = "apply-schedule"
     expand: Expand
+    #: Sees each kernel once it is loops.
+    built: Callable[[func.FuncOp], None] = field(default=lambda _: None)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         named = {function.sym_name.data: function for function in functions(op)}
@@ -127,5 +129,6 @@ class ApplySchedule(ModulePass):
                 plan = read_plan(sequence, kernel)
                 if not is_packed_for(plan, kernel):
                     raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
-            replace_function(named.pop(name), _loops(name, kernel, plan, self.expand))
+            replace_function(named.pop(name), function := _loops(name, kernel, plan, self.expand))
+            self.built(function)
             op.body.block.detach_op(sequence)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tilewright.dtypes import BY_NAME, Spec
@@ -46,7 +47,8 @@ class Preparation(NamedTuple):
 
 @dataclass(frozen=True)
 class Image:
-    code: bytes
+    #: Objects, which are loaded together.
+    code: tuple[bytes, ...]
     #: The object that holds the functions which the code calls.
     support: bytes
     main: Entry
@@ -67,10 +69,10 @@ class Image:
     fingerprints: list[str]
 
     def to_bytes(self) -> bytes:
-        fields = vars(self) | {"code": "", "support": self.support.hex()}
+        fields = vars(self) | {"code": list(map(len, self.code)), "support": self.support.hex()}
         for key in ("arguments", "results"):
             fields[key] = [[spec.shape, spec.dtype.name] for spec in getattr(self, key)]
-        return json.dumps(fields).encode() + b"\n" + self.code
+        return json.dumps(fields).encode() + b"\n" + b"".join(self.code)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Image":
@@ -82,4 +84,5 @@ class Image:
         fields["preparations"] = [Preparation(Entry(*entry), *rest) for entry, *rest in fields["preparations"]]
         fields["kernels"] = [Kernel(*each) for each in fields["kernels"]]
         fields["calls"] = [tuple(each) for each in fields["calls"]]
-        return cls(**fields | {"code": code, "support": bytes.fromhex(fields["support"])})
+        pieces = tuple(code[start:end] for start, end in pairwise(accumulate(fields["code"], initial=0)))
+        return cls(**fields | {"code": pieces, "support": bytes.fromhex(fields["support"])})

@@ -37,12 +37,13 @@ def start_llvm() -> None:
 class Library:
     """The code stays mapped for as long as this lives."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, *objects: bytes) -> None:
         start_llvm()
         target = llvm.Target.from_default_triple().create_target_machine(jit=True)
         # The code reaches its constants by short offsets, and llvmlite's memory manager maps them side by side.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target, use_lmm=True)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, symbol: str) -> int:

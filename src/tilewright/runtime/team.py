@@ -107,9 +107,9 @@ def _torch_threads(process: int) -> Any:
 
 
 class Runner:
-    def __init__(self, support: bytes, code: bytes) -> None:
+    def __init__(self, support: bytes, code: Sequence[bytes]) -> None:
         library = load_support(support)
-        self.library = Library(code)
+        self.library = Library(*code)
         self._address = library.address("tw_join")
         self._join, self._lead = _Join(self._address), _Join(library.address("tw_lead"))
         self._clock = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("tw_clock"))

@@ -14,7 +14,7 @@ _TASK_PRODUCTS = 1 << 18
 _LONGEST_SUM = 1024  # products added in a row, before the sum is set aside
 _SHORTEST_SUM = 16
 _MOST_VECTORS = 6
-_STREAM_BYTES = int(__import__("os").environ.get("SB", 4096))
+_STREAM_BYTES = 4096
 _SHALLOW = 128  # with no more terms than this, moving a product's operands takes about as long as its arithmetic
 
 
