@@ -23,8 +23,8 @@ from tilewright.cpu.machine import host
 from tilewright.cpu.roofline import roofline
 
 THREADS, TOKENS, TURNS, PASSAGES, PASSAGE = 2, 64, 7, 8, 512
-#: The bytes of a weight, and llama.cpp's nearest type.
-TYPES = {"f32": (4, "F32"), "bf16": (2, "BF16"), "int8": (1, "Q8_0")}
+#: The bytes of a weight, and the type of llama.cpp that it is raced against. Its F16 is faster than its BF16.
+TYPES = {"f32": (4, "F32"), "bf16": (2, "F16"), "int8": (1, "Q8_0")}
 PROMPTS = ("The capital of France is", "def fibonacci(n):", "Once upon a time, in a land far away, " * 6, "1, 2, 3,")
 
 
