@@ -15,7 +15,7 @@ from tilewright.dtypes import Shape
 from tilewright.errors import CallError, InvalidIRError, UnsupportedError
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.parametric import Parametric, Sizes
+from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.options import Options, in_part
 from tilewright.pipeline import exclusively, optimized_once, printed, uncollected
 from tilewright.program import Example, Program

@@ -10,9 +10,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.cpu.codegen import begin_object_code
+from tilewright.cpu.llvm_function import LLVMModule, symbol
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.support import support_code
-from tilewright.cpu.to_llvm import LLVMModule, Writer, symbol
+from tilewright.cpu.to_llvm import Writer
 from tilewright.dtypes import Spec
 from tilewright.graph.const_eval import PREPARED_BY, RESULT, SOURCES
 from tilewright.ir.definition import TEXT, decode

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.dtypes import I64, Shape
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.parametric import Parametric, Sizes
+from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.graph.padding import ignore_padding
 from tilewright.ir.functions import entries, returned
 from tilewright.ir.parameters.assumptions import Assumptions, assuming

@@ -1,35 +1,21 @@
 """Imports a model whose shapes vary. The front end's own lowerings run once, on symbolic sizes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, Error, UnsupportedError
+from tilewright.errors import Error
 from tilewright.frontends.imported import Imported
-from tilewright.ir.diagnostics import blaming
-from tilewright.ir.functions import entries
 from tilewright.ir.parameters.assumptions import Assumptions, assuming
-from tilewright.ir.parameters.dialect import assumptions_of, declared
-from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import Expression, parameter
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.dialect import declared
+from tilewright.ir.parameters.expression import parameter
 from tilewright.ir.parameters.sizes import is_symbolic, size_of
-from tilewright.ir.parameters.specialize import specialized
-from tilewright.ir.types import spec_of
-from tilewright.runtime.signature import Input, Signature
+from tilewright.runtime.signature import Input
 from tilewright.runtime.structure import with_sizes
-from tilewright.runtime.weights import Weight
 
 #: Imports the model with each parameter standing for a size, which may be symbolic.
 Import = Callable[[Mapping[str, Any]], Imported]
-#: Each parameter with its value, in the order of their declarations.
-Sizes = tuple[tuple[str, int], ...]
-_TRIED = (1, 2, 3, 5, 30, 100, 1000)  # steps beyond the example
 
 
 def parameter_sizes(names: Iterable[str]) -> dict[str, Any]:
@@ -54,111 +40,3 @@ def parametric(
         shapes=tuple(tuple(repr(size) if is_symbolic(size) else size for size in shape) for shape in shapes),
     )
     return Imported(declared(imported.module, assumptions), signature, imported.weights, again)
-
-
-@dataclass(frozen=True)
-class Parametric:
-    """Parametric TTIR, and how a call's shapes give its parameters their values."""
-
-    module: ModuleOp
-    signature: Signature
-    weights: Sequence[Weight]
-
-    @cached_property
-    def assumptions(self) -> Assumptions:
-        return assumptions_of(self.module)
-
-    @cached_property
-    def _dimensions(self) -> list[tuple[int, int, Expression]]:
-        """Each input's number, a dimension of it that varies, and its formula. Those of fewer parameters come first."""
-        with blaming("the signature", self.module.location):
-            found = [
-                (number, dim, self.assumptions.fold(parse(size)))
-                for number, shape in enumerate(self.signature.shapes)
-                for dim, size in enumerate(shape)
-                if isinstance(size, str)
-            ]
-        return sorted(found, key=lambda each: (len(each[2].names()), bool(each[2].data.operands)))
-
-    def _solved(self, formula: Expression, name: str, size: int, known: Mapping[str, int]) -> int | None:
-        """Torch allows only a multiple of a parameter, plus a number."""
-        start, second = (Evaluator({**known, name: value})(formula) for value in (0, 1))
-        value: int = (size - start) // (second - start or 1)
-        return value if Evaluator({**known, name: value})(formula) == size else None
-
-    def sizes_for(self, shapes: Sequence[Shape]) -> Sizes:
-        inputs, ranges = self.signature.inputs, self.assumptions.ranges
-        for each, shape, wanted in zip(inputs, shapes, self.signature.shapes, strict=True):
-            if len(shape) != len(wanted) or any(
-                a != b for a, b in zip(shape, wanted, strict=True) if isinstance(b, int)
-            ):
-                raise CallError(f"{each.name} must have the shape [{', '.join(map(str, wanted))}], not {list(shape)}")
-        values, sources = dict[str, int](), dict[str, str]()
-        for number, dim, formula in self._dimensions:
-            size, place = shapes[number][dim], f"dimension {dim} of {inputs[number].name}"
-            unknown = [name for name in formula.names() if name not in values]
-            if len(unknown) > 1:
-                raise UnsupportedError(f"{place} is {formula.text}, and no other size tells those parameters apart")
-            for name in unknown:
-                value = self._solved(formula, name, size, values)
-                if value is None or not ranges[name].least <= value <= ranges[name].most:
-                    form = "" if formula.text == name else f"it must be {formula.text}, and "
-                    raise CallError(f"{place} is {size:,}, but {form}{name} must be {ranges[name]}")
-                values[name], sources[name] = value, place
-            if (expected := Evaluator(values)(formula)) != size:
-                others = "; ".join(f"{name}, {ranges[name]}, is set by {sources[name]}" for name in formula.names())
-                raise CallError(f"{place} is {size:,}, but it must be {formula.text}, which is {expected:,}: {others}")
-        sizes = tuple((name, values.get(name, each.example)) for name, each in ranges.items())
-        if holds := self._first_broken(self.assumptions.requirements, sizes):
-            given = ", ".join(
-                f"{name} = {dict(sizes)[name]:,} ({sources.get(name, 'fixed')})" for name in holds.names()
-            )
-            raise CallError(
-                ": ".join(filter(None, [f"{holds.text} is broken by {given}", self.assumptions.requirements[holds]]))
-            )
-        return sizes
-
-    def _first_broken(self, conditions: Iterable[Expression], sizes: Sizes) -> Expression | None:
-        evaluate = self.evaluator(sizes)
-        for holds in conditions:
-            with suppress(ValueError):
-                if evaluate(holds):
-                    continue
-            return holds
-        return None
-
-    def evaluator(self, sizes: Sizes) -> Evaluator:
-        return Evaluator(dict(sizes), self.assumptions.symbols)
-
-    def broken_assumption(self, sizes: Sizes) -> str | None:
-        holds = self._first_broken(self.assumptions.conditions, sizes)
-        return None if holds is None else holds.text
-
-    def narrowing(self) -> str:
-        """The assumptions that leave out more than the smallest sizes."""
-        usual = Assumptions({name: each._replace(least=each.example) for name, each in self.assumptions.ranges.items()})
-        holds = (each for each in self.assumptions.conditions if not usual.is_certain(each))
-        ranges = usual.ranges.items()
-        tried = [tuple((name, min(each.least + more, each.most)) for name, each in ranges) for more in _TRIED]
-        return " and ".join(each.text for each in holds if any(self._first_broken([each], sizes) for sizes in tried))
-
-    def example(self, *, can_import_again: bool) -> Sizes:
-        """The user's, unless it had to be traced at other sizes and cannot be served."""
-        with suppress(CallError):
-            sizes = self.sizes_for([each.shape for each in self.signature.inputs])
-            if can_import_again or not self.broken_assumption(sizes):
-                return sizes
-        return tuple((name, each.example) for name, each in self.assumptions.ranges.items())
-
-    def at(self, sizes: Sizes, module: ModuleOp | None = None) -> Imported:
-        """``module`` is one with the same arguments, to use in the place of its own."""
-        evaluate, signature = self.evaluator(sizes), self.signature
-        fixed = specialized(module or self.module, evaluate)
-        arguments = zip(signature.inputs, entries(fixed)[0].args, strict=False)
-        signature = replace(
-            signature,
-            inputs=tuple(replace(each, shape=spec_of(argument).shape) for each, argument in arguments),
-            results=with_sizes(signature.results, lambda formula: ["value", evaluate(parse(formula))]),
-            shapes=(),
-        )
-        return Imported(fixed, signature, tuple(self.weights))
