@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from commands import tilewright
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
@@ -15,6 +16,7 @@ import tilewright as tw
 from tilewright import dynamic_program
 from tilewright.torch_backend import variant
 
+SAVED = Path(__file__).with_name("runtime") / "formats" / "v2.tw"
 ROWS = ({0: Dim("rows", min=1, max=64)},)
 
 
@@ -50,7 +52,7 @@ def test_layers_that_are_alike_are_compiled_once_and_keep_their_own_weights_and_
 
 def test_a_size_that_breaks_an_assumption_is_imported_again(tmp_path, recwarn):
     def model(x):
-        return torch.nn.functional.adaptive_avg_pool1d(x.t(), 3)
+        return torch.trace(x @ x.t())
 
     program = tw.compile(model, (torch.randn(5, 2),), dynamic_shapes=ROWS)
     assert_close(program(x := torch.randn(9, 2)), model(x))
@@ -73,8 +75,20 @@ def test_torch_compile_exports_for_all_shapes_at_once(monkeypatch, recwarn):
     assert counts[0] == counts[-1] > 0 and not [each for each in recwarn if "eagerly" in str(each.message)]
 
 
+def test_torch_compile_takes_a_number_that_is_no_size():
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x, k: x + k, backend="tilewright")
+    assert [compiled(torch.ones(3), k)[0] for k in (2, 3, 9, -5, 0)] == [3, 4, 10, -4, 1]
+
+
+def test_the_command_runs_other_sizes(tmp_path):
+    np.savez(tmp_path / "in.npz", x=np.ones((5, 2), np.float32), y=np.ones(10, np.float32))
+    assert tilewright(["run", str(SAVED), "-i", f"{tmp_path}/in.npz", "-o", f"{tmp_path}/out.npy"]).status == 0
+    assert np.load(tmp_path / "out.npy").tolist() == [[9, 11]] * 5
+
+
 def test_version_2_still_loads():
-    program = tw.load(Path(__file__).with_name("runtime") / "formats" / "v2.tw")
+    program = tw.load(SAVED)
     assert [each.shape for each in program.inputs] == [("rows", 2), ("rows * 2",)]
     for rows in (1, 3):
         x, y = np.arange(2 * rows, dtype=np.float32).reshape(rows, 2), np.ones(2 * rows, np.float32)

@@ -142,7 +142,7 @@ def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dyn
 
 
 @contextmanager
-def _needing(extra: str, what: str) -> Iterator[None]:
+def needing(extra: str, what: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
@@ -157,7 +157,7 @@ def compile_generator(model: Any, max_length: int | None = None, *, target: Any 
         max_length: The most tokens in a prompt and its continuation together; by default, the model's context.
         target: As for `compile`, whose other keywords it takes too.
     """
-    with _needing("hf", "a generator"):
+    with needing("hf", "a generator"):
         from tilewright.generation.compiling import compiled
 
     return compiled(model, max_length, options_from(options | {"target": target}))
@@ -166,13 +166,18 @@ def compile_generator(model: Any, max_length: int | None = None, *, target: Any 
 def generate(model: Any, input_ids: Any = None, **keywords: Any) -> Any:
     """Takes and gives what ``model.generate`` does, and also takes the keywords of `compile`.
 
-    The first call compiles a `Generator`, which is kept for as long as the model lives.
+    The first call compiles a `Generator`, which is kept until those keywords or the model's modules change.
     """
-    with _needing("hf", "a generator"):
-        from tilewright.generation.compiling import kept
+    try:
+        with needing("hf", "a generator"):
+            from tilewright.generation.keeping import kept
 
-    options = {name: keywords.pop(name) for name in OPTION_NAMES if name in keywords}
-    return kept(model, options_from(options))(input_ids, **keywords)
+        generator = kept(model, options_from({name: keywords.pop(name) for name in OPTION_NAMES if name in keywords}))
+    except BaseException:
+        if (streamer := keywords.get("streamer")) is not None:  # or whoever reads it would wait for ever
+            streamer.end()
+        raise
+    return generator(input_ids, **keywords)
 
 
 def from_imported(
@@ -197,8 +202,8 @@ def _program(source: saved.Saved, options: Options) -> "Program | Generator":
     from tilewright.dynamic_program import DynamicProgram, Variants
 
     if source.generator is None:
-        return DynamicProgram(Variants(source, options, module(), None, False))
-    with _needing("hf", "a generator"):
+        return DynamicProgram(Variants(source, options, module(), None, from_torch=False))
+    with needing("hf", "a generator"):
         from tilewright.generation.generator import Generator
 
     return Generator(source, options, module())

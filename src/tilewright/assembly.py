@@ -66,11 +66,11 @@ def assembled(
     from_torch: bool,
     example: Example | None = None,
     workspace: Workspace | None = None,
+    layered: bool = False,
 ) -> Program:
-    """The variants of a dynamic program have a ``workspace``, which they share."""
     if options.chip is not None:
         return _for_card(source, options, module(), from_torch=from_torch)
-    build = _build(source, options, threads := threads_for(options.threads), workspace is not None)
+    build = _build(source, options, threads := threads_for(options.threads), layered)
     image = build.image(module)
     if not is_part():
         build.require_kernels(image)

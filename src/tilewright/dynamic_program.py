@@ -67,6 +67,10 @@ class Variants:
         imported = self.again(dict(sizes))
         return replace(imported, weights=tuple(own.get(weight.name, weight) for weight in imported.weights))
 
+    def warn_if_saving_narrows(self) -> None:
+        if limits := self.imported.narrowing():
+            warnings.warn(f"the saved program will serve only the sizes where {limits}", stacklevel=3)
+
     def program(self, imported: Imported, *, first: bool = False, example: Example | None = None) -> Program:
         """Only the first is tuned, and must be the one that the user's schedules are for."""
         options = self.options if first or not self.options.tune else replace(self.options, tune=None)
@@ -78,6 +82,7 @@ class Variants:
                 from_torch=self.from_torch,
                 example=example,
                 workspace=self.workspace,
+                layered=True,
             )
 
 
@@ -150,6 +155,5 @@ class DynamicProgram(Program):
         return super().ir(stage)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if limits := self._variants.imported.narrowing():
-            warnings.warn(f"the saved program will serve only the sizes where {limits}", stacklevel=2)
+        self._variants.warn_if_saving_narrows()
         self._save(path, self._variants.source)

@@ -32,7 +32,7 @@ from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import entries, returned
 from tilewright.ir.locations import at
 from tilewright.ir.parameters.assumptions import assuming
-from tilewright.ir.parameters.dialect import assumptions_of, declared, without_declarations
+from tilewright.ir.parameters.dialect import PARAM_OPS, assumptions_of, declared, without_declarations
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import as_tt_mlir_spells_it
 from tilewright.ir.text import to_text
@@ -64,6 +64,7 @@ class Stage(NamedTuple):
 
 
 _DEFAULTS: Chosen = MappingProxyType({})
+_DYNAMIC = "its shapes are dynamic, and of the passes only simplify and recognise take those"
 _TTIR = "ttir host scf tensor arith"
 _TTNN = f"ttnn {_TTIR}"
 _LOOPS = "arith math cf scf memref"
@@ -133,6 +134,8 @@ def exclusively() -> Iterator[None]:
 
 
 def _lower(module: ModuleOp, stages: list[Stage]) -> None:
+    if any(isinstance(op, PARAM_OPS) for op in module.ops):
+        raise UnsupportedError(_DYNAMIC)
     for stage in stages:
         for each in stage.passes:
             each.apply(Context(), module)
@@ -212,7 +215,7 @@ def run_pass(name: str, module: ModuleOp) -> None:
         assuming(assumptions_of(module)) as assumed,
     ):
         if assumed.ranges and name not in (Simplify.name, Recognise.name):
-            raise UnsupportedError("its shapes are dynamic, and only simplify and recognise take those")
+            raise UnsupportedError(_DYNAMIC)
         found.apply(Context(), module)
     if assumed.ranges:
         declared(module, assumed)

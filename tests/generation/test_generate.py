@@ -79,6 +79,7 @@ def test_stop_tokens_and_streaming(generate, model):
     tokens = generate(**inputs, max_new_tokens=9, eos_token_id=stops, streamer=ours)
     assert torch.equal(tokens, model.generate(**inputs, max_new_tokens=9, eos_token_id=stops, streamer=theirs))
     assert tokens.shape[1] < free.shape[1] and ours == theirs
+    assert_same(generate, model, inputs, max_new_tokens=9, eos_token_id=stops)
 
 
 def test_an_interrupt_ends_the_stream_and_harms_nothing(generate, model):
@@ -86,6 +87,12 @@ def test_an_interrupt_ends_the_stream_and_harms_nothing(generate, model):
         generate(**padded(4), max_new_tokens=50, streamer=(streamer := Recorder(interrupt_at=3)))
     assert len(streamer) == 4 and streamer[-1] == "end"
     assert_same(generate, model, padded(6), max_new_tokens=3)
+
+
+def test_a_refused_option_ends_the_stream(generate):
+    with pytest.raises(tw.Error, match="int4"):
+        generate(**padded(4), weight_dtype="int4", streamer=(streamer := Recorder()))
+    assert streamer == ["end"]
 
 
 def test_calls_from_several_threads(generate, model):
@@ -121,6 +128,8 @@ def test_prefill_and_decode_share_their_weights(generate, model):
         (lambda: {"input_ids": torch.zeros(1, 0).long()}, {}, "not empty"),
         (lambda: {"input_ids": "text"}, {}, "must be integers"),
         (lambda: {name: x.flip(1) for name, x in padded(3, 2).items()}, {}, "padding_side"),
+        (lambda: {"input_ids": torch.ones(1, 2).bool()}, {}, "must be integers"),
+        (partial(padded, 3), {"prompt_lookup_num_tokens": 2}, "does not take prompt_lookup"),
         (partial(padded, 3), {"num_beams": 2}, "no beam search"),
         (partial(padded, 3), {"max_new_token": 2}, "max_new_token"),
         (partial(padded, 3), {"do_sample": True, "temperature": -1.0}, "temperature"),
@@ -140,8 +149,10 @@ def test_models_that_are_refused(model):
         tw.compile_generator(small("bloom"))
 
 
-def test_a_generator_is_freed_with_its_model():
+def test_a_generator_follows_its_models_modules_and_is_freed_with_it():
     tw.generate(model := small("gpt2", num_hidden_layers=1), **padded(1), max_new_tokens=1)
+    model.transformer.h[0].mlp.act = torch.nn.Tanh()
+    assert_same(partial(tw.generate, model), model, padded(1), max_new_tokens=2)
     alive = weakref.ref(model)
     del model
     gc.collect()

@@ -56,7 +56,7 @@ def check(
         with step(f"loading {name}"):
             source = open_source(name, sizes) if max_length is None else None
         with step("compiling"):
-            made = source.compiled(**keywords) if source else open_generator(name, max_length, keywords)
+            made = source.compile_any(**keywords) if source else open_generator(name, max_length, keywords)
         with step("running on the mock device"):
             rejection = made._card.check(judge)
     program = made if isinstance(made, Program) else made._steps.longest

@@ -95,7 +95,9 @@ def _converted(wanted: Input, found: _Found) -> Array:
     if array.dtype == np.dtype("V2") and dtype is BF16:  # what NumPy makes of ml_dtypes' bfloat16
         array = array.view(BF16.numpy)
     given = f"{found.place} is {array.dtype.name}{list(array.shape)}"
-    if array.shape != wanted.shape or not (array.dtype.kind in "biuf" or array.dtype == BF16.numpy):
+    sizes = zip(array.shape, wanted.shape, strict=False)  # the program judges those that may vary
+    fits = array.ndim == len(wanted.shape) and all(size == other or isinstance(other, str) for size, other in sizes)
+    if not fits or not (array.dtype.kind in "biuf" or array.dtype == BF16.numpy):
         raise CallError(f"the input {wanted.name} must be {wanted._spec}, but {given}")
     with np.errstate(all="ignore"):
         result = np.require(array, wanted.dtype, ("C", "W", "A"))  # writable, since the program may write it

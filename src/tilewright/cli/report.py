@@ -11,6 +11,7 @@ from tilewright.cli import flags
 from tilewright.cli.compile import write_text
 from tilewright.cli.sources import open_source
 from tilewright.cli.terminal import show_json, step
+from tilewright.program import Program
 
 
 @flags.with_keywords(target="n150")
@@ -37,7 +38,8 @@ def report(
         source = open_source(name, sizes, weights=False)
     with step("planning"):
         try:
-            lowered = source.compile(**keywords)._card
+            compiled = source.compile_any(**keywords)
+            lowered = (compiled if isinstance(compiled, Program) else compiled._steps.longest)._card
         except TooLargeError as error:
             assert error.lowered is not None
             lowered, refusal = error.lowered, error

@@ -42,7 +42,7 @@ class Source:
             raise OptionError(f"{self.model} is not a PyTorch model, so there is nothing to compare it with")
         return self.model.module() if hasattr(self.model, "graph_signature") else self.model
 
-    def compiled(self, **keywords: Any) -> "Program | Generator":
+    def compile_any(self, **keywords: Any) -> "Program | Generator":
         if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":
             return api.compile(self.model, self.args, self.kwargs, **keywords)
         if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
@@ -50,8 +50,8 @@ class Source:
         return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
 
     def compile(self, **keywords: Any) -> Program:
-        if not isinstance(program := self.compiled(**keywords), Program):
-            raise OptionError(f"{self.model} holds a generator, which is for the commands generate and check")
+        if not isinstance(program := self.compile_any(**keywords), Program):
+            raise OptionError(f"{self.model} holds a generator, which is for the commands generate, check and report")
         return program
 
 
@@ -116,14 +116,13 @@ def open_source(name: str, shape: Shape | None = None, *, weights: bool = True) 
 
 def open_generator(name: str, max_length: int | None, keywords: Mapping[str, Any]) -> "Generator":
     if name.startswith("hf:"):
-        try:
+        with api.needing("hf", name):
             from tilewright.cli.hub import load_causal
-        except ModuleNotFoundError as error:
-            raise OptionError(f"{name} needs {error.name}: install the extra [hf]") from error
+
         options = options_in(keywords).to_json()
         return api.compile_generator(load_causal(name.removeprefix("hf:")), max_length, **options)
     if max_length is not None:
         raise OptionError("--max-length is for hf: sources; a saved generator has its own")
-    if not name.lower().endswith(".tw") or isinstance(found := open_source(name).compiled(**keywords), Program):
+    if not name.lower().endswith(".tw") or isinstance(found := open_source(name).compile_any(**keywords), Program):
         raise FileError(f"{name} is not a generator; give hf:NAME, or a .tw file that one was saved to")
     return found

@@ -30,7 +30,7 @@ def arguments(source: Source, program: Program, files: Sequence[Path] = ()) -> t
         return source.args, source.kwargs
     signature, tensors = (
         program._signature,
-        iter(read_inputs(program._signature.inputs, files) if files else seeded(program)),
+        iter(read_inputs(program.inputs, files) if files else seeded(program)),
     )
     values = [(name, structure.rebuild(each, tensors)) for name, each in signature.parameters.items()]
     return tuple(value for _, value in values[: signature.positional]), dict(values[signature.positional :])
@@ -42,7 +42,7 @@ def named_results(result: Any) -> dict[str, Array]:
 
 def written_arguments(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Array]:
     """The arguments that a call writes, by name."""
-    tensors, writes = program._signature.bind(args, kwargs), program._signature.writes
+    tensors, writes = program._signature.tensors(args, kwargs), program._signature.writes
     return {each.name: as_numpy(tensors[n]) for n, each in enumerate(program.inputs) if n in writes}
 
 

@@ -45,7 +45,10 @@ def object_code(text: str, machine: Machine) -> bytes:
 
 
 def begin_object_code(text: str, machine: Machine) -> Callable[[], bytes]:
-    """LLVM works on a thread of its own, and needs no lock of Python's. The function waits for it."""
+    """LLVM works on a thread of its own, and needs no lock of Python's. The function waits for it.
+
+    llvmlite takes one call at a time, so this starts only once the piece before it is done.
+    """
     emit: Callable[[], bytes] = partial(_target(machine).emit_object, _parsed(f"{text}\n{_WRITABLE}"))
     try:
         emit = (pool := ThreadPoolExecutor(1)).submit(emit).result

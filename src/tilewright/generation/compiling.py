@@ -9,18 +9,15 @@ import transformers
 from torch.export import Dim
 
 from tilewright.assembly import source_of
-from tilewright.errors import OptionError, UnsupportedError
+from tilewright.errors import ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch import causal_lm
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.export import TRACING, export
 from tilewright.generation import state
 from tilewright.generation.generator import Generator
 from tilewright.options import Options
-from tilewright.runtime.locks import ForkSafeLock
 
-_KEPT = "_tilewright_generator"
 _LONGEST = 1 << 20  # for a model that names no context
-_keeping = ForkSafeLock()
 
 
 @contextmanager
@@ -34,7 +31,7 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _require_causal(model: Any) -> None:
+def require_causal(model: Any) -> None:
     if not isinstance(model, transformers.GenerationMixin) or model.config.is_encoder_decoder:
         hint = "load it with transformers.AutoModelForCausalLM"
         raise UnsupportedError(f"{type(model).__name__} is not a causal language model\n  hint: {hint}")
@@ -50,7 +47,7 @@ def _longest(model: Any, max_length: int | None) -> int:
 
 
 def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
-    _require_causal(model)
+    require_causal(model)
     longest = _longest(model, max_length)
     batch, tokens, capacity = (Dim(name, min=1) for name in state.SIZES)
     with TRACING, _evaluating(model):
@@ -64,29 +61,11 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
             return causal_lm.step(model, longest, *given.values())
 
         example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
-        imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
+        try:
+            imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
+        except ExportError as error:
+            reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
+            raise ExportError(f"{reason}{causal_lm.HINT}") from error
     imported = state.in_place(imported)
     source = source_of(imported)._replace(generator={"max_length": longest, "name": model.name_or_path})
     return Generator(source, options, imported.module, imported.again, model)
-
-
-class _Kept:
-    """Lives in its model's attributes, so that the two are freed together. A copy of the model starts with none."""
-
-    key: Any = None
-    generator: Generator | None = None
-
-    def __reduce__(self) -> Any:
-        return dict, ()
-
-
-def kept(model: Any, options: Options) -> Generator:
-    _require_causal(model)
-    shapes = [(x.shape, x.dtype) for x in model.parameters()]
-    key = id(model), options, shapes, model.config._attn_implementation
-    with _keeping:
-        if not isinstance(held := vars(model).get(_KEPT), _Kept) or held.key != key:
-            held = vars(model)[_KEPT] = _Kept()
-            held.generator, held.key = compiled(model, None, options), key
-    assert held.generator is not None
-    return held.generator

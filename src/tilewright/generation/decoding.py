@@ -10,7 +10,16 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from tilewright.errors import CallError, Error, OptionError, UnsupportedError
 from tilewright.generation.steps import Session, Start
 
-_LACKING = ("inputs_embeds", "past_key_values", "cache", "position_ids", "assistant_model", "custom_generate")
+_LACKING: tuple[str, ...] = (
+    "inputs_embeds",
+    "past_key_values",
+    "cache",
+    "position_ids",
+    "token_type_ids",
+    "custom_generate",
+)
+_LACKING += ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 _NOT_KEPT = ("output_attentions", "output_hidden_states")
 
 
@@ -23,9 +32,7 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
         super().__init__(transformers.PreTrainedConfig(vocab_size=vocabulary, max_position_embeddings=max_length))
         self.generation_config, self._start, self._is_looping = generation_config, start, False
 
-    def forward(
-        self, input_ids: Any = None, attention_mask: Any = None, token_type_ids: Any = None, **_: Any
-    ) -> NoReturn:
+    def forward(self, input_ids: Any = None, attention_mask: Any = None, logits_to_keep: int = 1, **_: Any) -> NoReturn:
         raise UnsupportedError(
             "a generator decodes greedily or by sampling; it has no beam search, assistant or guidance"
         )
@@ -39,7 +46,9 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
             if input_ids is not None:
                 input_ids = self._checked(input_ids)
             if (mask := keywords.get("attention_mask")) is not None:
-                keywords["attention_mask"] = torch.as_tensor(mask)
+                keywords["attention_mask"] = mask = torch.as_tensor(mask)
+            if input_ids is not None:  # before `generate` words the refusal in terms of its own default length
+                self._prompts(input_ids, mask, 0)
             return self.generate(input_ids, **keywords | {"use_cache": False})
         except (ValueError, TypeError) as error:
             if isinstance(error, Error) or self._is_looping:  # the user's own processors raise what they like
@@ -51,11 +60,17 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
 
     def _checked(self, given: Any) -> torch.Tensor:
         tokens = torch.as_tensor(given) if isinstance(given, torch.Tensor | np.ndarray | list) else None
-        if tokens is None or tokens.ndim != 2 or not tokens.numel() or tokens.is_floating_point():
-            found = type(given).__name__ if tokens is None else f"{tokens.dtype} {list(tokens.shape)}"
-            raise CallError(f"input_ids must be integers of the shape [batch, length], and not empty; it is {found}")
-        if tokens.shape[1] > (most := self.config.max_position_embeddings):
-            raise CallError(f"the prompt has {tokens.shape[1]:,} tokens, and the context is {most:,}")
+        if (
+            tokens is None
+            or tokens.ndim != 2
+            or not tokens.numel()
+            or tokens.dtype not in _INTEGERS
+            or not tokens.is_cpu
+        ):
+            found = (
+                type(given).__name__ if tokens is None else f"{tokens.dtype} {list(tokens.shape)} on {tokens.device}"
+            )
+            raise CallError(f"input_ids must be integers on the CPU, [batch, length] and not empty; it is {found}")
         return tokens
 
     def _prompts(self, tokens: torch.Tensor, mask: torch.Tensor | None, most_new: int) -> list[list[int]]:
@@ -68,7 +83,9 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
         prompts = [row[seen != 0].tolist() for row, seen in zip(tokens, mask, strict=True)]
         if strange := [each for row in prompts for each in row if not 0 <= each < self.config.vocab_size]:
             raise CallError(f"input_ids has the token {strange[0]}, and the vocabulary is {self.config.vocab_size:,}")
-        if (longest := max(map(len, prompts))) + most_new > (most := self.config.max_position_embeddings):
+        if (longest := max(map(len, prompts))) >= (most := self.config.max_position_embeddings):
+            raise CallError(f"the prompt has {longest:,} tokens, and the context is {most:,}, new tokens included")
+        if longest + most_new > most:
             raise CallError(
                 f"the prompt has {longest:,} tokens, so {most_new:,} more make {longest + most_new:,}, and the context "
                 f"is {most:,}\n  hint: ask for at most {most - longest:,} new tokens"
@@ -87,8 +104,6 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
         config, streamer = generation_config, given.get("streamer")
         if config.return_dict_in_generate and (wanted := [name for name in _NOT_KEPT if getattr(config, name)]):
             raise UnsupportedError(f"a generator does not take {wanted[0]}")
-        if (kinds := given.get("token_type_ids")) is not None:
-            raise UnsupportedError(f"a generator does not take token_type_ids ({list(kinds.shape)})")
         most_new = config.max_length - input_ids.shape[1]
         prompts = self._prompts(input_ids, given.get("attention_mask"), most_new)
         kept = {
@@ -105,8 +120,8 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
                     tokens = torch.from_numpy(session.tokens())
                 else:
                     tokens = self._chosen(session, input_ids, logits_processor, config, kept)
-                    chosen = tokens.numpy()
                 tokens = torch.where(going, tokens, config._pad_token_tensor) if pads else tokens
+                chosen = None if is_plain else tokens.clamp(0, self.config.vocab_size - 1).numpy()
                 input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
                 if streamer is not None:
                     streamer.put(tokens)

@@ -40,7 +40,9 @@ class Generator:
             raise OptionError(f"{refused[0]} is for a program, and a generator does not take it")
         assert source.generator is not None
         self._source, self._model, self._settings = source, model, source.generator
-        self._steps = Steps(Variants(source, options, module, again, False), int(self._settings["max_length"]))
+        self._steps = Steps(
+            Variants(source, options, module, again, from_torch=False), int(self._settings["max_length"])
+        )
         self._backend = OnCpu(self._steps) if options.chip is None else OnCard(self._steps)
 
     @property
@@ -80,10 +82,11 @@ class Generator:
 
     def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
         """For a card: `Program.report` of one user's decode step, with a cache of ``max_length``."""
-        return self._steps.longest.report(profile)
+        return self._card.steps.longest.report(profile)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it, with the model's weights and generation config as they are now, for `tilewright.load`."""
+        self._steps.variants.warn_if_saving_narrows()
         settings = self._settings | {"config": json.loads(self._config.to_json_string())}
         write(path, self._source._replace(generator=settings), self._steps.variants.options)
 

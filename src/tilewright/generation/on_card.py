@@ -71,7 +71,7 @@ class OnCard:
     """It keeps the loop that it used last, with that one's weights on the card. Calls take turns."""
 
     def __init__(self, steps: Steps) -> None:
-        self._steps, self._turn = steps, ForkSafeLock()
+        self.steps, self._turn = steps, ForkSafeLock()
         self._leave()
 
     def _leave(self) -> None:
@@ -105,7 +105,7 @@ class OnCard:
             if on_ttnn and self._card is None:
                 self._card = card.shared_card(module(decode))
                 self._card.users.add(self)
-            loop = card.executed(loop_text(*sources, self._steps.max_length, ()))
+            loop = card.executed(loop_text(*sources, self.steps.max_length, ()))
             self._model = loop.Generator(self._card and self._card.device, {}, module(decode), module(prefill))
         elif self._programs[0] is not prefill:
             self._model.use_prefill(module(prefill), prepared_alike(*sources))
@@ -117,8 +117,8 @@ class OnCard:
     @contextmanager
     def session(self, prompts: Sequence[Sequence[int]], most_new: int) -> Iterator[_Session]:
         batch, longest = len(prompts), max(map(len, prompts))
-        capacity = self._steps.capacity(longest + most_new)
-        programs = [self._steps.program(batch, tokens, capacity) for tokens in (bucket_for(longest, capacity), 1)]
+        capacity = self.steps.capacity(longest + most_new)
+        programs = [self.steps.program(batch, tokens, capacity) for tokens in (bucket_for(longest, capacity), 1)]
         with self._turn:
             with self.on_the_card():
                 self._load(*programs)
@@ -126,21 +126,21 @@ class OnCard:
             yield _Session(self, self._model)
 
     def _emitted(self, batch: int) -> tuple[Program, Program]:
-        capacity = self._steps.capacity(self._steps.max_length)
-        return self._steps.program(batch, min(_EMITTED_PREFILL, capacity), capacity), self._steps.program(
+        capacity = self.steps.capacity(self.steps.max_length)
+        return self.steps.program(batch, min(_EMITTED_PREFILL, capacity), capacity), self.steps.program(
             batch, 1, capacity
         )
 
     def emit(self, folder: Path, batch: int, stops: int | Sequence[int] | None) -> None:
         programs = self._emitted(batch)
         prefill, decode = (each._card.source for each in programs)
-        loop = loop_text(prefill, decode, self._steps.max_length, [stops] if isinstance(stops, int) else stops or ())
+        loop = loop_text(prefill, decode, self.steps.max_length, [stops] if isinstance(stops, int) else stops or ())
         weights = {decode.arguments[position]: read(weight) for position, weight in programs[1]._weights.items()}
         write_folder(folder, {"generate.py": loop, "prefill.py": prefill.text, "decode.py": decode.text}, weights)
 
     def check(self, judge: Judge, batch: int = 1) -> Rejection | None:
         """Each program alone, so that a rejection names its op, and then the loop."""
         prefill, decode = (each._card for each in self._emitted(batch))
-        text = loop_text(prefill.source, decode.source, self._steps.max_length, ())
+        text = loop_text(prefill.source, decode.source, self.steps.max_length, ())
         programs = {"decode": (decode.module, decode.source), "prefill": (prefill.module, prefill.source)}
         return decode.check(judge) or prefill.check(judge) or judge.loop(text, programs)

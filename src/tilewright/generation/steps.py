@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Protocol
 
 from tilewright.dynamic_program import MOST_VARIANTS, Variants
+from tilewright.frontends.buckets import bucket_for
 from tilewright.generation import state
 from tilewright.pipeline import uncollected
 from tilewright.program import Program
@@ -52,7 +53,7 @@ class Steps:
 
     def capacity(self, length: int) -> int:
         """Attention reads a whole cache, so one is at most twice as long as it must be."""
-        return min(max(1 << (length - 1).bit_length(), _SMALLEST_CACHE), state.whole_tiles(self.max_length))
+        return bucket_for(max(length, _SMALLEST_CACHE), state.whole_tiles(self.max_length))
 
     @property
     def longest(self) -> Program:

@@ -32,6 +32,11 @@ def weight_only(function: func.FuncOp, may_move: Callable[[Operation], bool]) ->
     return found
 
 
+def fixed_values(function: func.FuncOp) -> set[SSAValue]:
+    """The weights, and what depends on nothing else."""
+    return {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
+
+
 def _outline(ops: list[Operation], results: list[SSAValue], name: str) -> tuple[func.FuncOp, list[int]]:
     sources = list(dict.fromkeys(each for op in ops for each in op.operands if isinstance(each, BlockArgument)))
     block = Block(arg_types=[source.type for source in sources])

@@ -12,10 +12,10 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilewright.graph.const_eval import weight_only
+from tilewright.graph.const_eval import fixed_values
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import LAYER, argument_tag, entries, make_function, weights
+from tilewright.ir.functions import LAYER, argument_tag, entries, make_function
 from tilewright.ir.locations import located, module_path, with_path
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import spec_of
@@ -105,7 +105,7 @@ class ShareLayers(ModulePass):
             ops = [each for each in list(block.ops)[:-1] if not isinstance(each, _FREE)]
             if not all(isinstance(each, TableOp) for each in ops):
                 continue
-            fixed = {*weights(function), *(result for each in weight_only(function, bool) for result in each.results)}
+            fixed = fixed_values(function)
             runs = ((path, list(run)) for path, run in groupby(ops, _path))
             layers = [_layer(path, run) for path, run in runs if path and len(run) >= _FEWEST_OPS]
             structures = [_structure(layer, fixed) for layer in layers]

@@ -6,12 +6,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
 
 from tilewright.dtypes import BF16, F32, I8
-from tilewright.graph.const_eval import weight_only
+from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import Rules, kind_of, rewrite
 from tilewright.ir import ttir
 from tilewright.ir.formulas import round_to_even
-from tilewright.ir.functions import entries, weights
+from tilewright.ir.functions import entries
 from tilewright.ir.tensor import Tensor, apply, where
 from tilewright.options import ByPath
 
@@ -44,6 +44,6 @@ def _rules(fixed: set[SSAValue], choice: ByPath) -> Rules:
 def narrow_weights(module: ModuleOp, choice: ByPath) -> ModuleOp:
     for function in entries(module):
         require_paths("weight_dtype", choice, function.walk())
-        fixed = {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
+        fixed = fixed_values(function)
         rewrite(function, _rules(fixed, choice))
     return module

@@ -73,6 +73,8 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list
         return ["value", value], []
     if type(value).__module__ == "torch" and type(value).__name__ == "SymInt":
         return ["size", value], []
+    if type(value).__module__ == "torch" and type(value).__name__ in ("SymFloat", "SymBool"):
+        raise UnsupportedError(f"{path} is a float or a bool that depends on a dynamic size; return the size itself")
     if isinstance(value, enum.Enum):
         return ["member", _name(type(value)), value.name], []
     if isinstance(value, type):

@@ -10,12 +10,12 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from tilewright.dtypes import BOOL, I32
-from tilewright.graph.const_eval import weight_only
+from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
-from tilewright.ir.functions import entries, resident, weights
+from tilewright.ir.functions import entries, resident
 from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.tenstorrent.decoding import DECODING
@@ -255,7 +255,7 @@ class Legalize(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in entries(op):
-            fixed = {*weights(function), *(result for each in weight_only(function, bool) for result in each.results)}
+            fixed = fixed_values(function)
             rewrite(function, _weight_rules(fixed))
             if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
                 rewrite(function, DECODING)

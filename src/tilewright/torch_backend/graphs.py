@@ -70,8 +70,8 @@ class CompiledGraph(torch.nn.Module):
         return variant
 
     def forward(self, *args: Any) -> Any:
-        varying = self._varying = self._varying or Varying.of(self._graph, args)
-        variant = self._variant(args, varying)
+        self._varying = self._varying or Varying.of(self._graph, args)
+        variant = self._variant(args, varying := self._varying.for_call(args))
         if varying.dims and isinstance(variant, Variant) and not variant.serves(args):  # export fixed more than Dynamo
             variant = self._variant(args, self._varying.fixed())
         if not isinstance(variant, Variant):

@@ -55,6 +55,10 @@ class Varying:
     def fixed(self) -> "Varying":
         return Varying(floats=self.floats)
 
+    def for_call(self, args: Sequence[Any]) -> "Varying":
+        """A number below 1 cannot stand as a size."""
+        return self if all(args[position] > 0 for position in self.numbers) else self.fixed()
+
     def with_fixed_floats(self, graph: GraphModule, args: Sequence[Any]) -> "Varying":
         pairs = enumerate(zip(graph.graph.find_nodes(op="placeholder"), args, strict=True))
         return replace(self, floats=frozenset(position for position, pair in pairs if _is_float(*pair)))
@@ -62,7 +66,7 @@ class Varying:
     def tensors(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
         """What a program takes. A number that is no tensor's size becomes that of an empty one."""
         return {
-            position: arg if isinstance(arg, torch.Tensor) else torch.empty(max(arg, 0), 0)
+            position: arg if isinstance(arg, torch.Tensor) else torch.empty(arg, 0)
             for position, arg in enumerate(args)
             if position in self.dims
             or (isinstance(arg, torch.Tensor) and not is_weight(arg) and position not in self.floats)
@@ -78,8 +82,7 @@ class Varying:
 
     def _key(self, position: int, arg: Any) -> Hashable:
         if not isinstance(arg, torch.Tensor):
-            is_size = position in self.numbers and arg > 0
-            return None if is_size else repr(arg) if isinstance(arg, bool | int | float) else id(arg)
+            return None if position in self.numbers else repr(arg) if isinstance(arg, bool | int | float) else id(arg)
         if position in self.floats:
             return repr(arg.item())
         shape, strides = arg.shape, arg.stride() if arg.layout == torch.strided else arg.layout

@@ -17,7 +17,7 @@ from tilewright.runtime.arrays import difference
 _TRIED_TOKENS, _TRIED_CAPACITY = 5, 1024
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-3}  # halves get `_LOOSE`
 _LOOSE = 0.1
-_HINT = "\n  hint: tilewright.compile with dynamic_shapes takes the model's forward pass, with no cache"
+HINT = "\n  hint: tilewright.compile with dynamic_shapes takes the model's forward pass, with no cache"
 
 
 class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
@@ -69,9 +69,10 @@ def _tabulated(model: torch.nn.Module, capacity: int) -> Iterator[None]:
 
 def _masks(model: Any, positions: torch.Tensor, position_ids: torch.Tensor, capacity: int, longest: int) -> Any:
     config, full = model.config.get_text_config(), generation.visible(positions, position_ids.shape[1], capacity)
-    window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
+    is_declared = "sliding_window" in inspect.signature(type(config).__init__).parameters  # or the model ignores it
+    window, kinds = is_declared and config.sliding_window, set(getattr(config, "layer_types", None) or ())
     if unknown := kinds - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"the model has layers of the kind {min(unknown)}, which a generator lacks{_HINT}")
+        raise UnsupportedError(f"the model has layers of the kind {min(unknown)}, which a generator lacks{HINT}")
     masks = {"full_attention": full, "sliding_attention": full}
     if window and window < longest:
         masks["sliding_attention"] = full & (torch.arange(capacity) > position_ids[:, None, :, None] - window)
@@ -114,10 +115,10 @@ def tried_state(model: Any, longest: int) -> list[torch.Tensor]:
         raise
     except Exception as error:  # the model's code
         reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise UnsupportedError(f"{type(model).__name__} cannot use a cache of fixed size ({reason}){_HINT}") from error
+        raise UnsupportedError(f"{type(model).__name__} cannot use a cache of fixed size ({reason}){HINT}") from error
     if len(state) == 4 or difference([state[3]], [expected]) > _TOLERANCES.get(model.dtype, _LOOSE):
         raise UnsupportedError(
             f"{type(model).__name__} gives other logits from a cache of fixed size: it has state or a notion of "
-            f"position of its own{_HINT}"
+            f"position of its own{HINT}"
         )
     return list(state)

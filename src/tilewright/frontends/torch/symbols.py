@@ -110,7 +110,7 @@ def size_of(value: Any) -> Any:
     if not isinstance(value, SYMBOLIC):
         return value
     if not is_size(value):
-        raise UnsupportedError("its shape is not fixed: it depends on a tensor's values")
+        raise UnsupportedError("its shape is not fixed: it depends on values")
     found = interpreted(value.node.expr, _symbols(value))
     return float(found) if isinstance(value, torch.SymFloat) else found
 

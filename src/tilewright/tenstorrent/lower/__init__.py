@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
-from tilewright.graph.const_eval import weight_only
+from tilewright.graph.const_eval import fixed_values
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import (
@@ -19,7 +19,6 @@ from tilewright.ir.functions import (
     returned,
     tags_of,
     updates,
-    weights,
 )
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import card_type
@@ -58,7 +57,7 @@ class ToTTNN(ModulePass):
         for x in map(Tensor, function.args):
             type = card_type(on_card(x.shape), x.dtype, kept[x.value]) if x.value in kept else x.value.type
             block.insert_arg(type, len(block.args))
-        fixed = {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
+        fixed = fixed_values(function)
         b = Builder(block, fixed, self.options, is_step=bool(kept))
         b.copies = {old: {kept.get(old): new} for old, new in zip(function.args, block.args, strict=True)}
         for op in function.body.block.ops:
