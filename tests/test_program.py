@@ -441,7 +441,7 @@ def test_the_entry_of_a_module():
         ("ttir.neg", "ttir.novel", "ttir.novel"),
         ("-> tensor<2xf32>", "-> tensor<9xf32>", "9xf32"),
         ("(%x) :", "(%y) :", "y"),
-        ("2xf32", "?xf32", "?"),
+        ("2xf32", "*xf32", "known rank"),
         ("2xf32", "2xcomplex<f32>", "complex"),
         ("}\nfunc", "\nfunc", "<text>:7"),
     ],

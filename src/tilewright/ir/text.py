@@ -19,8 +19,16 @@ from tilewright.ir.ttcore import TTCore
 from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import HeldAttr
 
+_ESCAPES = {byte: f"\\{byte:02X}" for byte in (*range(0x20), ord('"'), *range(0x7F, 0x100))} | {ord("\\"): "\\\\"}
 
-class _Printer(Printer):
+
+class _AttributePrinter(Printer):
+    def print_bytes_literal(self, bytestring: bytes) -> None:
+        """xDSL's takes a call for each byte."""
+        self.print_string(f'"{bytestring.decode("latin-1").translate(_ESCAPES)}"')
+
+
+class _Printer(_AttributePrinter):
     """Spells each attribute once: types and locations repeat, and they are most of the text."""
 
     def __init__(self, stream: StringIO, generic: bool) -> None:
@@ -39,7 +47,8 @@ class _Printer(Printer):
             super().print_attribute(attribute)
             return
         if id(attribute) not in self._spellings:
-            self._spellings[id(attribute)] = attribute, str(attribute)
+            _AttributePrinter(stream := StringIO()).print_attribute(attribute)
+            self._spellings[id(attribute)] = attribute, stream.getvalue()
         self.print_string(self._spellings[id(attribute)][1])
 
 
