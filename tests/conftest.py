@@ -1,4 +1,4 @@
-"""Each run has a code cache of its own, and each test a seed."""
+"""Each run has a code cache of its own, each test a seed, and slow suites are sampled."""
 
 import pytest
 import torch
@@ -16,6 +16,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     settings.load_profile("whole" if config.getoption("--whole") else "sample")
+    config.addinivalue_line("markers", "sample(*names): without --whole, only the cases with these ids or values run")
+
+
+def pytest_runtest_setup(item):
+    if (sample := item.get_closest_marker("sample")) and not item.config.getoption("--whole"):
+        case = getattr(item, "callspec", None)
+        names = [each for each in (case.id, *case.params.values()) if isinstance(each, str)] if case else []
+        if not set(names) & set(sample.args):
+            pytest.skip("needs --whole")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,6 @@
 
 import warnings
 
-import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -13,11 +12,6 @@ class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.forward = function
-
-
-def only_whole(request, name, sample):
-    if name not in sample and not request.config.getoption("--whole"):
-        pytest.skip("needs --whole")
 
 
 def reloaded(program, folder):

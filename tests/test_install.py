@@ -45,6 +45,7 @@ def git_url(sources):
     return f"git+{sources.as_uri()}"
 
 
+@pytest.mark.sample("git_url")
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_installed_package_compiles_and_runs(package, sources, tmp_path):
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 20), torch.nn.GELU()), torch.randn(9, 8)

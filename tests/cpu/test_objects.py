@@ -82,6 +82,7 @@ def mixed(tmp_path_factory):
     return path, args, model(*args).detach()
 
 
+@pytest.mark.sample("x86-64", "avx512", "neon", "sve")
 @pytest.mark.parametrize(
     ("cpu", "instruction"),
     [

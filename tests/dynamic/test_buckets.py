@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from dynamic_programs import Function, assert_agrees, only_whole
+from dynamic_programs import Function, assert_agrees
 from torch import randn
 from torch.export import Dim
 
@@ -68,15 +68,15 @@ def assert_ignores_padding(program, function):
             torch.testing.assert_close(ours[tuple(map(slice, theirs.shape))], theirs, equal_nan=True)
 
 
+@pytest.mark.sample("reductions", "products", "attention", "ends", "prepended")
 @pytest.mark.parametrize("name", PADDABLE)
-def test_nan_in_the_padding_reaches_no_result(name, request):
-    only_whole(request, name, {"reductions", "products", "attention", "ends", "prepended"})
+def test_nan_in_the_padding_reaches_no_result(name):
     assert_ignores_padding(padded_on_the_cpu(PADDABLE[name]), PADDABLE[name])
 
 
+@pytest.mark.sample("sort", "convolution")
 @pytest.mark.parametrize("name", UNPADDABLE)
-def test_an_op_that_would_mix_in_the_padding_is_refused(name, request):
-    only_whole(request, name, {"sort", "convolution"})
+def test_an_op_that_would_mix_in_the_padding_is_refused(name):
     with pytest.raises(UnsupportedError, match="mix padding"):
         padded_on_the_cpu(UNPADDABLE[name])
 
@@ -128,9 +128,9 @@ class Text(torch.nn.Module):
         return self.model(ids, attention_mask=mask).last_hidden_state
 
 
+@pytest.mark.sample("Bert masked")
 @pytest.mark.parametrize("case", ["Bert", "Bert masked", "Llama", "Llama masked", "GPT2", "GPT2 masked"])
-def test_a_text_model_has_one_program_for_a_bucket(case, request, built):
-    only_whole(request, case, {"Bert masked"})
+def test_a_text_model_has_one_program_for_a_bucket(case, built):
     name, *masked = case.split()
 
     def tokens(length):

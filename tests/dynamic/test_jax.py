@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dynamic_programs import only_whole, reloaded
+from dynamic_programs import reloaded
 from jax import export, lax
 
 import tilewright as tw
@@ -84,17 +84,17 @@ def assert_agrees(program, function, *shapes):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.sample(*SAMPLE)
 @pytest.mark.parametrize("name", MATRICES)
-def test_matrices(name, request, tmp_path):
-    only_whole(request, name, SAMPLE)
+def test_matrices(name, tmp_path):
     program = tw.compile(exported(MATRICES[name], "b, n", constraints=["b <= 50", "n <= 50"]))
     assert_agrees(reloaded(program, tmp_path), MATRICES[name], (1, 1))
     assert_agrees(reloaded(tw.compile(program.ir()), tmp_path), MATRICES[name], (3, 5))
 
 
+@pytest.mark.sample(*SAMPLE)
 @pytest.mark.parametrize("name", IMAGES)
-def test_images(name, request, tmp_path):
-    only_whole(request, name, SAMPLE)
+def test_images(name, tmp_path):
     program = tw.compile(exported(IMAGES[name], "b, h, w, 2", constraints=["h >= 3", "w >= 3"]))
     assert_agrees(reloaded(program, tmp_path), IMAGES[name], (1, 3, 4, 2))
     assert_agrees(reloaded(tw.compile(program.ir()), tmp_path), IMAGES[name], (3, 10, 7, 2))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from dynamic_programs import Function, assert_agrees, only_whole, reloaded
+from dynamic_programs import Function, assert_agrees, reloaded
 from torch import nn, randn
 from torch.export import Dim
 
@@ -89,9 +89,9 @@ def check(model, make, dims, example, others, folder, request):
         assert_agrees(loaded, model, *make(*sizes))
 
 
+@pytest.mark.sample(*SAMPLE)
 @pytest.mark.parametrize("name", SEQUENCES)
 def test_sequences(name, request, tmp_path):
-    only_whole(request, name, SAMPLE)
     dims = [{0: DYNAMIC, 1: Dim.DYNAMIC(max=40)}]
     model = Function(SEQUENCES[name])  # torch's trace of a slice holds only where that is longer than 1
     check(
@@ -105,9 +105,9 @@ def test_sequences(name, request, tmp_path):
     )
 
 
+@pytest.mark.sample(*SAMPLE)
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(name, request, tmp_path):
-    only_whole(request, name, SAMPLE)
     dims, model = [{0: DYNAMIC, 2: DYNAMIC, 3: DYNAMIC}], Function(IMAGES[name])
     check(model, lambda b, h, w: (randn(b, 2, h, w),), dims, (2, 10, 12), [(1, 7, 7), (3, 16, 9)], tmp_path, request)
 
@@ -181,9 +181,9 @@ MODELS = {
 }
 
 
+@pytest.mark.sample(*SAMPLE)
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name, request, tmp_path):
-    only_whole(request, name, SAMPLE)
     model, *rest = MODELS[name]()
     check(model.eval(), *rest, tmp_path, request)
 

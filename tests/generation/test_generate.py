@@ -42,10 +42,9 @@ class Recorder(list):
         self.append("end")
 
 
+@pytest.mark.sample("gemma2")
 @pytest.mark.parametrize("kind", sorted(ARCHITECTURES.keys() - {"llama"}))
-def test_architectures(kind, request):
-    if kind != "gemma2" and not request.config.getoption("--whole"):
-        pytest.skip("sampled; --whole runs it")
+def test_architectures(kind):
     model = small(kind)
     assert_same(tw.compile_generator(model), model, padded(9, 2), max_new_tokens=8)
 

@@ -213,6 +213,7 @@ def test_a_long_chain_is_cut_and_f32_is_left_alone():
     )
 
 
+@pytest.mark.sample("p150")
 @needs_ttnn
 @pytest.mark.parametrize("board", BOARDS)
 def test_ttnn_accepts_them_and_the_plan_counts_their_buffers(block, board):

@@ -27,6 +27,7 @@ def test_it_matches_torch_under_each_schedule(path, schedules):
     assert passed and all(each["error"] is not None for each in passed)
 
 
+@pytest.mark.sample("binary", "matmul_multicast", "mixed_formats", "max_pool")
 @pytest.mark.parametrize("path", LIBRARY, ids=stem)
 def test_it_matches_torch_on_blackhole(path, schedules):
     assert report(f"kernel {path} --target p150 --schedules {schedules}")["passed"]
@@ -94,6 +95,7 @@ def _statement(place):
         return source.readlines()[int(line) - 1].strip()
 
 
+@pytest.mark.sample("matmul_multicast", "softmax", "upsample")
 @pytest.mark.parametrize("path", LIBRARY, ids=stem)
 def test_deleting_any_sync_call_is_reported(path):
     found = _deletions(path)

@@ -15,6 +15,7 @@ from tilewright.tenstorrent.mock.judge import Judge
 pytestmark = needs_ttnn
 
 
+@pytest.mark.sample("n150")
 @pytest.mark.parametrize("board", BOARDS)
 def test_the_mock_launches_every_kernel(board):
     with Judge(BOARDS[board].architecture) as judge:

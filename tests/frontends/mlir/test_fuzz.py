@@ -28,9 +28,8 @@ def test_sample(start):
     assert {"result", "InvalidIRError"} <= {outcome(mutated(number)) for number in range(start, start + _BATCH)}
 
 
-def test_all_mutations(request):
-    if not request.config.getoption("--whole"):
-        pytest.skip("needs --whole")
+@pytest.mark.sample()
+def test_all_mutations():
     rows = []
     while len(rows) < COUNT:
         command = [sys.executable, "-m", "frontends.mlir.mutations", str(len(rows)), str(COUNT)]

@@ -85,11 +85,13 @@ IMAGE_MODELS = [
 ]
 
 
+@pytest.mark.sample("BertModel", "DebertaV2Model", "GPT2LMHeadModel", "LlamaForCausalLM", "Gemma2ForCausalLM")
 @pytest.mark.parametrize(("architecture", "settings"), TEXT_MODELS, ids=[name for name, _ in TEXT_MODELS])
 def test_text_with_a_padding_mask(architecture, settings):
     assert_same_output(build(architecture, **settings), text(), text(padding=6))
 
 
+@pytest.mark.sample("ViTForImageClassification", "ResNetForImageClassification", "MobileNetV2Model")
 @pytest.mark.parametrize(("architecture", "settings"), IMAGE_MODELS, ids=[name for name, _ in IMAGE_MODELS])
 def test_images(architecture, settings):
     assert_same_output(build(architecture, **settings), image(), image())
