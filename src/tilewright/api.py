@@ -49,6 +49,8 @@ def compile(
     schedule: str | os.PathLike[str] | None = None,
     tune: float | str | bool | None = None,
     dynamic_shapes: Any = None,
+    mesh: Sequence[int] | str | int | None = None,
+    shard: Any = None,
 ) -> Program:
     """Compiles a model for the shapes and types of its example arguments.
 
@@ -56,7 +58,7 @@ def compile(
         model: A ``torch.nn.Module``, a function of tensors or an ``ExportedProgram``; or MLIR, as a path or as text.
         args: Example positional arguments. An ``ExportedProgram`` and MLIR need none.
         kwargs: Example keyword arguments.
-        target: ``"cpu"``, ``"n150"`` or ``"p150"``; or a chip description, its file, or an open ttnn device.
+        target: ``"cpu"``, ``"n150"``, ``"p150"`` or ``"n300"``; a chip description, its file, or an open ttnn device.
         threads: The threads that one call uses; by default, and at most, the cores that the process may use.
         entry: The function to take from MLIR; by default ``main``, else ``forward``, else the only public one.
         max_iterations: How often a ``while`` loop of an MLIR function may run before the call fails.
@@ -85,6 +87,10 @@ def compile(
         solver_seconds: How long ``"optimal"`` may search; by default 10.
         trace: Whether the program captures each run of device ops once, and replays it. No card has confirmed this.
         fuse_kernels: Whether chains of elementwise ops become generated kernels.
+        mesh: The rows and columns of chips; by default the board's, or those that an MLIR file is for.
+        shard: How the chips share the model: by ``"batch"``, or by ``"tensor"`` for linear layers and attention heads.
+            A pair has one for the rows and one for the columns.
+            A dict gives ``"tensor"`` or ``"none"`` for globs on module paths.
     """
     precisions = weight_dtype, activation_dtype, math_fidelity, fp32_accumulation
     options = Options(
@@ -103,13 +109,20 @@ def compile(
         cpu,
         schedule,
         tune,
+        mesh,
+        shard,
     )
     if dynamic_shapes is not None and (isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")):
         raise OptionError("dynamic_shapes is for a model that is yet to be traced; MLIR and an export have their own")
     if isinstance(model, str | os.PathLike):
+        from tilewright.frontends.mlir.meshes import MeshChoice
         from tilewright.frontends.mlir.program import import_mlir
 
-        return from_imported(import_mlir(model, entry, max_iterations), options, from_torch=False)
+        return from_imported(
+            import_mlir(model, entry, max_iterations, MeshChoice.of(options)), options, from_torch=False
+        )
+    if mesh is not None and options.chip is None:
+        raise OptionError("mesh is for a card or for MLIR with collectives, and this is a model for the CPU")
     if entry is not None:
         raise OptionError("entry names a function of an MLIR module, and this model is not one")
     args = (args,) if is_tensor(args) else args

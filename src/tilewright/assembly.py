@@ -1,13 +1,14 @@
 """Makes a `Program` of TTIR whose shapes are fixed. The compiler is imported only when the code cache cannot serve."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilewright.cpu.machine import machine_for
 from tilewright.cpu.tuning_file import cpu_key, winners
 from tilewright.cpu_program import Build, CpuExecutable
 from tilewright.dtypes import I64, Spec
-from tilewright.errors import InvalidIRError
+from tilewright.errors import InvalidIRError, OptionError
 from tilewright.options import Options, is_part
 from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
@@ -41,9 +42,14 @@ def _require_agreement(source: saved.Saved, arguments: list[Spec], results: list
 def _for_card(source: saved.Saved, options: Options, module: "ModuleOp", *, from_torch: bool) -> Program:
     from tilewright.card_program import CardExecutable, Lowered
     from tilewright.ir.functions import entries, returned
+    from tilewright.ir.mesh import mesh_of
     from tilewright.ir.types import spec_of
 
     main = entries(module)[0]
+    if (spanned := mesh_of(main)) and spanned != options.mesh_shape:
+        if options.mesh is not None:
+            raise OptionError(f"the program's collectives are for a mesh of {spanned[0]}×{spanned[1]}, and no other")
+        options = replace(options, mesh=spanned)
     _require_agreement(source, list(map(spec_of, main.args)), list(map(spec_of, returned(main))))
     return Program(source, options, CardExecutable(Lowered(source, module, options)), from_torch=from_torch)
 

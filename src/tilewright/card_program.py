@@ -12,7 +12,8 @@ from xdsl.dialects.builtin import ModuleOp
 from tilewright.cpu import cache as code_cache
 from tilewright.cpu.machine import host
 from tilewright.errors import OptionError, ResourceError
-from tilewright.ir.text import to_text
+from tilewright.ir.mesh import mesh_of
+from tilewright.ir.text import parse_ttir, to_text
 from tilewright.options import CARD_STAGES, PLANNING, Options
 from tilewright.pipeline import compile_module, exclusively, lower_for_card, planned, printed
 from tilewright.report import Report
@@ -64,7 +65,9 @@ class Lowered:
 
     @cached_property
     def source(self) -> Source:
-        return model_source(self.module, self._signature, self.chip, traced=bool(self.options.trace))
+        return model_source(
+            self.module, self._signature, self.chip, traced=bool(self.options.trace), mesh=self.options.mesh_shape
+        )
 
     @property
     def _unplanned_options(self) -> Options:
@@ -110,12 +113,14 @@ class Lowered:
 
     def per_op(self, arguments: dict[int, Array], weights: dict[int, Weight]) -> list[accuracy.OpError]:
         """A probe makes tensors of its own, which only DRAM is sure to have room for."""
+        if self.options.shard or mesh_of(parse_ttir(self._ttir)):
+            raise OptionError("errors by op are for a program that is not sharded; compile it for one chip")
         module = planned(self.unplanned, replace(self._unplanned_options, policy="dram"))
         ops, on_card = accuracy.computing_ops(module), self.uses_ttnn()
         image = compile_module(probed(module, ops, simulate=not on_card), host())
         results = [*Executable(image, threads_for(self.options.threads))(arguments, weights)]
         if on_card:
-            card = OnCard(model_source(module, self._signature, self.chip, ops))
+            card = OnCard(model_source(module, self._signature, self.chip, ops, mesh=self.options.mesh_shape))
             results += accuracy.through_ttnn(card, results, arguments, weights)
         return accuracy.compared(ops, results)
 

@@ -5,12 +5,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import FileError, OptionError
 
 ARCHITECTURES = ("wormhole_b0", "blackhole")
 FORMAT_VERSION = 1
+#: Rows and columns of chips.
+Mesh: TypeAlias = tuple[int, int]
+ONE_CHIP: Mesh = 1, 1
 
 
 class Speeds(NamedTuple):
@@ -20,6 +23,10 @@ class Speeds(NamedTuple):
 
 
 SPEEDS = {"wormhole_b0": Speeds(1.0e9, 288e9, 32), "blackhole": Speeds(1.35e9, 512e9, 64)}
+#: A read from DRAM starts at a multiple of this, and any other transfer at a multiple of `L1_ALIGNMENT`.
+DRAM_ALIGNMENT, L1_ALIGNMENT = {"wormhole_b0": 32, "blackhole": 64}, 16
+#: One Ethernet link between two chips, in each direction: 100 and 400 Gbit/s.
+LINK_BYTES_PER_SECOND = {"wormhole_b0": 12.5e9, "blackhole": 50e9}
 #: The multiplier's passes at each fidelity, and what one pass over two tiles takes.
 PHASES, CYCLES_PER_MULTIPLY = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}, 16
 #: The significant bits of each register that the multiplier takes in its first pass, and in all.
@@ -54,6 +61,9 @@ BOARDS = {
     "n150": Chip("n150", "wormhole_b0", 8, 8, 1_393_312, 12, 1_072_693_184),
     "p150": Chip("p150", "blackhole", 11, 10, 1_461_120, 8, 4_277_141_376),
 }
+#: The boards that have several chips: one of those, and their mesh. Dispatch takes a row of an n300's cores.
+MESH_BOARDS = {"n300": (Chip("n300", "wormhole_b0", 8, 7, 1_393_312, 12, 1_072_693_184), (1, 2))}
+TARGETS = BOARDS | {name: chip for name, (chip, _) in MESH_BOARDS.items()}
 
 
 def _from_json(data: Any, source: str) -> Chip:
@@ -106,7 +116,7 @@ def chip_for(target: Any) -> Chip | None:
         return _from_file(Path(target))
     if hasattr(target, "compute_with_storage_grid_size"):
         return _from_device(target)
-    if not isinstance(target, str) or target not in ("cpu", *BOARDS):
-        known = f"cpu, {', '.join(BOARDS)}, or a chip description in a .json file"
+    if not isinstance(target, str) or target not in ("cpu", *TARGETS):
+        known = f"cpu, {', '.join(TARGETS)}, or a chip description in a .json file"
         raise OptionError(f"there is no target {target!r}; the targets are: {known}")
-    return BOARDS.get(target)
+    return TARGETS.get(target)

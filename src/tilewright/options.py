@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from tilewright.chips import BOARDS, Chip, chip_for
+from tilewright.chips import MESH_BOARDS, ONE_CHIP, TARGETS, Chip, Mesh, chip_for
 from tilewright.errors import OptionError
 
 STAGES = ("ttir", "optimized", "linalg", "fused", "schedule", "vector", "llvm", "asm", "torch")
 CARD_STAGES = ("ttir", "optimized", "hoisted", "unplanned", "ttnn", "python", "simulated", "torch")
 PASSES = {
+    "unroll-mesh": "do the work of every chip of a mesh",
     "simplify": "CSE, dead code, identities, permutes, batch norm and masks",
     "fold-constants": "evaluate masks and small constants",
     "recognise": "find GELU, softmax, the norms and attention",
@@ -28,6 +29,8 @@ PASSES = {
 }
 DEFAULT_ITERATIONS = 100_000_000  # native code cannot be interrupted, so a loop that never ends must fail
 MOST_THREADS = 1024
+MOST_CHIPS = 64  # the simulator builds each chip's ops
+_SEMAPHORE_BYTES = 16 << 10  # each distinct collective keeps up to 128
 DEFAULT_SOLVER_SECONDS = 10.0
 POLICIES = ("auto", "dram", "greedy", "breadth-first", "optimal")
 #: The options that decide where tensors live and how the program is launched.
@@ -101,6 +104,33 @@ def seconds_of(name: str, given: Any) -> float:
     return _amount(name, seconds or given, "a time above 0, such as 90s or 5m")
 
 
+def mesh_from(given: Any) -> Mesh:
+    """From rows and columns, text such as ``1x2``, or the length of one row."""
+    spelled = (
+        re.fullmatch(r"\s*(?:(\d{1,6})\s*[x×,]\s*)?(\d{1,6})\s*", given.lower()) if isinstance(given, str) else None
+    )
+    sizes = [*map(int, spelled.groups("1"))] if spelled else [*given] if isinstance(given, list | tuple) else [given]
+    if len(sizes) not in (1, 2) or not all(
+        isinstance(n, Integral) and not isinstance(n, bool) and int(n) > 0 for n in sizes
+    ):
+        raise OptionError(f"mesh must be the rows and columns of chips, such as (1, 2), not {given!r}")
+    rows, columns = map(int, [1, *sizes][-2:])
+    if rows * columns > MOST_CHIPS:
+        raise OptionError(f"a mesh of {rows}×{columns} is beyond the limit of {MOST_CHIPS} chips")
+    return rows, columns
+
+
+def _sharding(given: Any) -> Any:
+    def along_one_axis(way: Any) -> Any:
+        if isinstance(way, Mapping):
+            return {glob: _choice("shard", way[glob] or "none", ("tensor", "none")) for glob in _names("shard", way)}
+        return _choice("shard", way or "none", ("batch", "tensor", "none"))
+
+    if isinstance(given, list | tuple) and len(given) != 2:
+        raise OptionError(f"shard takes one way, or one for the mesh's rows and one for its columns, not {given!r}")
+    return list(map(along_one_axis, given)) if isinstance(given, list | tuple) else along_one_axis(given)
+
+
 def _l1_cap(given: Any) -> float:
     cap = _amount("l1_cap", given, meaning := "a share of L1 above 0 and up to 1, or at least 1,024 bytes")
     if 1 < cap < 1024:
@@ -130,15 +160,17 @@ class Options:
     cpu: str | None = None
     schedule: Any = None
     tune: Any = None
+    mesh: Any = None
+    shard: Any = None
 
     def __post_init__(self) -> None:
         chip, plain = chip_for(self.target), dict[str, Any]()
         if chip is not None:
-            plain["target"] = chip.name if BOARDS.get(chip.name) == chip else chip.to_json()
+            plain["target"] = chip.name if TARGETS.get(chip.name) == chip else chip.to_json()
             if given := [name for name in self.to_json() if name in FOR_THE_CPU]:
                 raise OptionError(f"{given[0]} is for the CPU, and the target is a card")
         elif given := [
-            name for name in self.to_json() if name not in ("target", "threads", "weight_dtype", *FOR_THE_CPU)
+            name for name in self.to_json() if name not in ("target", "threads", "weight_dtype", "mesh", *FOR_THE_CPU)
         ]:
             raise OptionError(f"{given[0]} is for a card, and the target is the CPU")
         if (threads := self.threads) is not None:
@@ -159,6 +191,10 @@ class Options:
                 if not isinstance(value, Mapping):
                     raise OptionError(f"layouts takes a dict from names of ops to layouts, not {value!r}")
                 plain[name] = {glob: _layout(value[glob]) for glob in _names(name, value)}
+            elif name == "mesh":
+                plain[name] = list(mesh_from(value))
+            elif name == "shard":
+                plain[name] = _sharding(value)
             elif name == "l1_cap":
                 plain[name] = _l1_cap(value)
             elif name == "solver_seconds":
@@ -170,10 +206,20 @@ class Options:
                     raise OptionError(f"schedule takes a file's path or its text, not {type(value).__name__}")
                 plain[name] = os.fsdecode(value)
         vars(self).update(plain)
+        if self.shard is not None and self.mesh_shape == ONE_CHIP and self.mesh is None:
+            raise OptionError('shard needs several chips: give the target "n300", or a mesh such as (1, 2)')
 
     @property
     def chip(self) -> Chip | None:
-        return chip_for(self.target)
+        """What one chip offers a plan. The collectives that have run keep their semaphores in L1."""
+        chip = chip_for(self.target)
+        is_alone = chip is None or self.mesh_shape == ONE_CHIP
+        return chip if chip is None or is_alone else replace(chip, l1_bytes=chip.l1_bytes - _SEMAPHORE_BYTES)
+
+    @property
+    def mesh_shape(self) -> Mesh:
+        board = MESH_BOARDS.get(self.target) if isinstance(self.target, str) else None
+        return mesh_from(self.mesh) if self.mesh else board[1] if board else ONE_CHIP
 
     def to_json(self) -> dict[str, Any]:
         """The options that were given."""

@@ -26,6 +26,8 @@ from tilewright.graph.decompose import DECOMPOSITIONS, Decompose
 from tilewright.graph.fold import FoldConstants
 from tilewright.graph.hoist import Hoist
 from tilewright.graph.layers import ShareLayers
+from tilewright.graph.mesh.partition import Partition
+from tilewright.graph.mesh.unroll import UnrollMesh
 from tilewright.graph.recognise import Recognise
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
@@ -71,6 +73,10 @@ _LOOPS = "arith math cf scf memref"
 _LINALG = f"linalg tensor affine bufferization {_LOOPS}"
 
 
+def _graph_passes() -> list[ModulePass]:
+    return [Simplify(), FoldConstants(_evaluate), Recognise()]
+
+
 def cpu_pipeline(
     machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False, layered: bool = False
 ) -> list[Stage]:
@@ -78,7 +84,7 @@ def cpu_pipeline(
     once = ConstEval(lambda op: isinstance(op, func.CallOp))
     return [
         Stage("ttir", [], _TTIR),
-        Stage("optimized", [Simplify(), FoldConstants(_evaluate), Recognise()], _TTIR),
+        Stage("optimized", [UnrollMesh(), *_graph_passes()], _TTIR),
         Stage("linalg", [Decompose(), *[ShareLayers()] * layered, ToLinalg(winograd)], _LINALG),
         Stage("fused", [Fuse(machine.panel_width, chosen), once], _LINALG),
         Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule param {_LINALG}"),
@@ -97,11 +103,11 @@ def _fusion(options: Options) -> list[ModulePass]:
 def card_pipeline(options: Options) -> list[Stage]:
     chip, const_eval = options.chip, options.const_eval or "host"
     assert chip is not None
-    optimized = cpu_pipeline(host())[1]
+    shared = [Partition(options.mesh_shape, options.shard), Simplify()] if options.shard else []
     once = ConstEval(bool, is_upload if const_eval == "off" else bool)
     return [
         Stage("ttir", [], _TTIR),
-        Stage("optimized", [MarkNamed(options), *optimized.passes], _TTIR),
+        Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
         Stage("hoisted", [Legalize(), Hoist(partial(refusals, chip), const_eval)], _TTIR),
         Stage("unplanned", [ToTTNN(options), once, *_fusion(options)], _TTNN),
         Stage(

@@ -20,7 +20,6 @@ _CHOICES: dict[str, dict[str, Any]] = {
 }
 # Each has the values that ask for nothing, and why any other has no effect.
 _IGNORED = {
-    "mesh-shape": (("1,1", "1x1"), "programs are for one chip"),
     "system-desc-path": ((), "mock-system-desc-arch chooses the chip"),
 }
 
@@ -54,6 +53,7 @@ def _share(text: str) -> float:
 
 
 _READERS: dict[str, Callable[[str], Any]] = {"tensor-l1-usage-cap": _share, "override-output-layout": _layouts}
+_READERS["mesh-shape"] = str
 
 
 def backend_options(text: str) -> Options:
@@ -80,4 +80,5 @@ def backend_options(text: str) -> Options:
         policy=given.get("optimization-level"),
         l1_cap=given.get("tensor-l1-usage-cap"),
         layouts=given.get("override-output-layout"),
+        mesh=given.get("mesh-shape"),
     )

@@ -47,19 +47,20 @@ def check(
 ) -> None:
     """Have real ttnn validate a program on its mock device. TTNN_PYTHON names a Python that has ttnn."""
     from tilewright.chips import chip_for
+    from tilewright.tenstorrent.mock.environment import ttnn_package
     from tilewright.tenstorrent.mock.judge import Judge
 
     sizes, chip = flags.parse_shape(shape), chip_for(keywords["target"])
     if chip is None:
         raise typer.BadParameter("check is for a card", param_hint="--target")
-    with Judge(chip.architecture) as judge:
-        with step(f"loading {name}"):
-            source = open_source(name, sizes) if max_length is None else None
-        with step("compiling"):
-            made = source.compile_any(**keywords) if source else open_generator(name, max_length, keywords)
-        with step("running on the mock device"):
-            rejection = made._card.check(judge)
+    ttnn_package()  # its absence is told before the wait
+    with step(f"loading {name}"):
+        source = open_source(name, sizes) if max_length is None else None
+    with step("compiling"):
+        made = source.compile_any(**keywords) if source else open_generator(name, max_length, keywords)
     program = made if isinstance(made, Program) else made._steps.longest
+    with Judge(chip.architecture, program._card.options.mesh_shape) as judge, step("running on the mock device"):
+        rejection = made._card.check(judge)
     facts, summary = placement(program)
     if as_json:
         show_json({"accepted": rejection is None, "rejection": rejection and rejection._asdict()} | facts)

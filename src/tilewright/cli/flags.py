@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.chips import BOARDS, chip_for
+from tilewright.chips import TARGETS, chip_for
 from tilewright.dtypes import Shape
 from tilewright.errors import OptionError
 from tilewright.options import CPU_WEIGHT_DTYPES, CPUS, DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
@@ -46,7 +46,7 @@ def _by_path(name: str, what: str) -> tuple[Any, None]:
 # The keywords of `tilewright.compile`, with their defaults.
 _KEYWORDS: dict[str, tuple[Any, Any]] = {
     "target": (
-        Annotated[str, typer.Option(callback=known_target, help=f"cpu, {', '.join(BOARDS)} or a .json file.")],
+        Annotated[str, typer.Option(callback=known_target, help=f"cpu, {', '.join(TARGETS)} or a .json file.")],
         "cpu",
     ),
     "threads": (
@@ -93,6 +93,14 @@ _KEYWORDS: dict[str, tuple[Any, Any]] = {
         Annotated[bool | None, typer.Option("--fuse-kernels", help="Generate kernels for chains of elementwise ops.")],
         None,
     ),
+    "mesh": (Annotated[str | None, typer.Option(metavar="ROWSxCOLUMNS", help="The mesh of chips.")], None),
+    "shard": (
+        Annotated[
+            list[str] | None,
+            typer.Option(metavar="[GLOB=]WAY", help="How chips share the model: batch, tensor or batch,tensor."),
+        ],
+        None,
+    ),
     "cpu": (Annotated[str | None, typer.Option(help=f"The CPU to compile for: {', '.join(CPUS)}.")], None),
     "schedule": (
         Annotated[Path | None, typer.Option(metavar="FILE", help="Schedules, as --emit schedule prints them.")],
@@ -121,6 +129,8 @@ def with_keywords(**defaults: Any) -> Callable[[Callable[..., None]], Callable[.
             keywords = {name: given.pop(name) for name in _KEYWORDS}
             keywords |= {name: _per_path(keywords[name]) for name in PRECISIONS if keywords[name]}
             keywords["tune"] = _FLAGS.get(str(keywords["tune"]).lower(), keywords["tune"])
+            if ways := keywords["shard"] and _per_path(keywords["shard"]):
+                keywords["shard"] = ways.split(",") if isinstance(ways, str) and "," in ways else ways
             if keywords["layouts"]:
                 pairs = (each.rpartition("=") for each in keywords["layouts"])
                 keywords["layouts"] = {name or "*": layout for name, _, layout in pairs}

@@ -45,7 +45,14 @@ class Source:
     def compile_any(self, **keywords: Any) -> "Program | Generator":
         if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":
             return api.compile(self.model, self.args, self.kwargs, **keywords)
-        if keywords["target"] != "cpu" or keywords.keys() & {*PRECISIONS, *PLANNING, "hoist", "const_eval"}:
+        if keywords["target"] != "cpu" or keywords.keys() & {
+            *PRECISIONS,
+            *PLANNING,
+            "hoist",
+            "const_eval",
+            "mesh",
+            "shard",
+        }:
             return api.load_for(self.model, options_in(keywords))
         return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
 

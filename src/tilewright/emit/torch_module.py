@@ -16,6 +16,7 @@ from tilewright.emit.layout import INDENT, WIDTH, statement
 from tilewright.emit.torch_ops import EXPRESSIONS, Term, held_as, literal, type_name
 from tilewright.errors import UnsupportedError
 from tilewright.graph.decompose import DECOMPOSITIONS
+from tilewright.graph.mesh.unroll import unroll_mesh
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import ttir
@@ -210,6 +211,7 @@ def torch_module(module: ModuleOp, results: int, writes: Sequence[int], constant
     end = function.body.block.last_op
     assert end is not None
     end.operands = [*end.operands[:results], *returned(function)[len(end.operands) - len(writes) :]]
+    unroll_mesh(function)
     _spell_out(function)
     text = "\n".join(["class Model(torch.nn.Module):", *_forward(function, results, writes, constants)])
     imports, support = with_support(text)

@@ -9,6 +9,7 @@ import transformers
 from torch.export import Dim
 
 from tilewright.assembly import source_of
+from tilewright.chips import ONE_CHIP
 from tilewright.errors import ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch import causal_lm
 from tilewright.frontends.torch.convert import convert
@@ -48,6 +49,8 @@ def _longest(model: Any, max_length: int | None) -> int:
 
 def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     require_causal(model)
+    if options.shard is not None or options.mesh_shape != ONE_CHIP:
+        raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
     longest = _longest(model, max_length)
     batch, tokens, capacity = (Dim(name, min=1) for name in state.SIZES)
     with TRACING, _evaluating(model):

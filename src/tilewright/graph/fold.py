@@ -33,7 +33,11 @@ def _candidates(function: func.FuncOp) -> tuple[list[Operation], list[SSAValue]]
     """The ops that depend on no argument, and their results that are worth knowing."""
     fixed: dict[Operation, None] = {}
     for op in function.body.block.ops:
-        if isinstance(op, TableOp) and all(operand.owner in fixed for operand in op.operands):
+        if (
+            isinstance(op, TableOp)
+            and not isinstance(op, ttir.MESH_OPS)
+            and all(operand.owner in fixed for operand in op.operands)
+        ):
             fixed[op] = None
     used = (Tensor(r) for op in fixed for r in op.results if any(use.operation not in fixed for use in r.uses))
     computed = (x for x in used if splat(x) is None and not made_by(x, ttir.Constant, ttir.Arange))

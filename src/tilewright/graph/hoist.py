@@ -93,12 +93,13 @@ class Hoist(ModulePass):
 
     def _choose(self, ops: list[Operation], static: set[Operation], fixed: set[SSAValue]) -> set[Operation]:
         """Each op that is hoisted for a reason is given it."""
-        on_host = static if self.const_eval == "host" else set()
+        spanning = {op for op in ops if isinstance(op, ttir.MESH_OPS)}  # a host function sees one chip's values
+        on_host = static - spanning if self.const_eval == "host" else set()
 
         def varies(value: SSAValue) -> bool:
             return value not in fixed and value.owner not in static and not _is_literal(value.owner)
 
-        reasons = self.refusals([op for op in ops[:-1] if op not in on_host], varies)
+        reasons = self.refusals([op for op in ops[:-1] if op not in on_host and op not in spanning], varies)
         inputs = {op: list(filter(varies, _reads(op))) for op in ops if op not in static}
         reasons |= dict.fromkeys(
             (op for op in drawn_to_host(inputs, {op: None for op in inputs if op in reasons}, _is_cheap)), _FEWER_BYTES

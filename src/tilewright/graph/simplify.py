@@ -32,7 +32,7 @@ def splat(x: Tensor) -> Number | None:
     return made.settings["value"].item() if made and x.size == 1 else None
 
 
-@simplifies(*_MOVES)
+@simplifies(*_MOVES, ttir.MeshShard, ttir.AllGather, ttir.MeshPartition)
 def moved_fill(out: Tensor, x: Tensor, **_: Any) -> Tensor | None:
     made = made_by(x, ttir.Full)
     return made and full(out.shape, made.settings["fill_value"], out.dtype)

@@ -12,6 +12,7 @@ from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import entries
 from tilewright.ir.meaning import inlined
 from tilewright.ir.tensor import Tensor, building, full, where
+from tilewright.ir.ttcore import MeshesAttr
 from tilewright.ir.writes import restore_writes
 
 
@@ -42,6 +43,15 @@ _RESPELLINGS: dict[type[Operation], Callable[[Any], None]] = {
 }
 
 
+def _one_mesh(module: ModuleOp) -> None:
+    """Where its functions have different meshes, each op keeps its own."""
+    spanning = [op for op in module.walk() if isinstance(op, ttir.MESH_OPS)]
+    if len(meshes := {op.settings["mesh"] for op in spanning}) == 1:
+        module.attributes[MeshesAttr.name] = MeshesAttr("x".join(map(str, meshes.pop())))
+        for op in spanning:
+            del op.properties["mesh"]
+
+
 def as_tt_mlir_spells_it(module: ModuleOp) -> ModuleOp:
     """The module is used up: it is fit only to be printed."""
     for function in entries(module):
@@ -50,4 +60,5 @@ def as_tt_mlir_spells_it(module: ModuleOp) -> ModuleOp:
                 with building(op, op.location):
                     respell(op)
         restore_writes(function)
+    _one_mesh(module)
     return module

@@ -3,7 +3,7 @@
 from enum import auto
 
 from xdsl.dialects.utils import EnumAttribute
-from xdsl.ir import Dialect
+from xdsl.ir import Data, Dialect
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -25,6 +25,16 @@ class ReduceType(StrEnum):
     MIN = auto()
     PROD = auto()
     INVALID = auto()  # a scatter that overwrites
+
+
+class ShardType(StrEnum):
+    REPLICATE = auto()
+    DEVICES = auto()
+
+
+class ShardDirection(StrEnum):
+    FULL_TO_SHARD = auto()
+    SHARD_TO_FULL = auto()
 
 
 class _Bracketed:
@@ -52,7 +62,31 @@ class ReduceTypeAttr(_Bracketed, EnumAttribute[ReduceType]):  # type: ignore[mis
     name = "ttcore.reduce_type"
 
 
+@irdl_attr_definition
+class ShardTypeAttr(_Bracketed, EnumAttribute[ShardType]):  # type: ignore[misc]
+    name = "ttcore.shard_type"
+
+
+@irdl_attr_definition
+class ShardDirectionAttr(_Bracketed, EnumAttribute[ShardDirection]):  # type: ignore[misc]
+    name = "ttcore.shard_direction"
+
+
+@irdl_attr_definition
+class MeshesAttr(Data[str]):
+    """A module's one mesh, such as ``1x2``. It is only printed: a file's is read as text."""
+
+    name = "ttcore.meshes"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> str:
+        parser.raise_error("a mesh is read from each op that spans it")
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f'<[<"mesh" = {self.data}>]>')
+
+
 #: In an expression: how many tiles a size takes.
 define_operator("ttcore.tiles", lambda size: -(-size // TILE), INT)
 
-TTCore = Dialect("ttcore", [], [ArgumentTypeAttr, ReduceTypeAttr])
+TTCore = Dialect("ttcore", [], [ArgumentTypeAttr, ReduceTypeAttr, ShardTypeAttr, ShardDirectionAttr])

@@ -25,12 +25,20 @@ from tilewright.ir.definition import (
     SINT32,
     SINT64,
     TEXT,
+    UINT32,
     WINDOW,
     Setting,
     TableOp,
     define,
 )
-from tilewright.ir.ttcore import ReduceType, ReduceTypeAttr
+from tilewright.ir.ttcore import (
+    ReduceType,
+    ReduceTypeAttr,
+    ShardDirection,
+    ShardDirectionAttr,
+    ShardType,
+    ShardTypeAttr,
+)
 
 _IMAGE_FIELDS = ("batch_size", "input_height", "input_width")
 
@@ -238,6 +246,27 @@ PagedFillCache = _write("paged_fill_cache", "cache input page_table batch_idx_te
 PagedUpdateCache = _write(
     "paged_update_cache", "cache input update_index page_table?", shapes.paged_update_cache, share_cache=FLAG(False)
 )
+
+# Every chip of a mesh runs the function, on values of its own. tt-mlir states the mesh once, on the module.
+MeshShard = _op(
+    "mesh_shard",
+    "input",
+    shapes.mesh_shard,
+    shard_type=Setting(lambda kind: ShardTypeAttr(ShardType(kind))),
+    shard_direction=Setting(lambda way: ShardDirectionAttr(ShardDirection(way))),
+    shard_shape=INT64_ARRAY,
+    shard_dims=INT64_ARRAY,
+    mesh=INT64_ARRAY,
+)
+_CLUSTER: dict[str, Any] = {"cluster_axis": UINT32, "mesh": INT64_ARRAY}
+AllGather = _op("all_gather", "input", shapes.all_gather, all_gather_dim=SINT32, **_CLUSTER)
+AllReduce = _op("all_reduce", "input", shapes.all_reduce, reduce_type=_REDUCE_TYPE, **_CLUSTER)
+ReduceScatter = _op(
+    "reduce_scatter", "input", shapes.reduce_scatter, reduce_type=_REDUCE_TYPE, scatter_dim=SINT32, **_CLUSTER
+)
+MeshPartition = _op("mesh_partition", "input", shapes.mesh_partition, dim=SINT32, **_CLUSTER)
+COLLECTIVES = (AllGather, AllReduce, ReduceScatter, MeshPartition)
+MESH_OPS = (MeshShard, *COLLECTIVES)
 
 PREDICATES = {Eq, Ge, Gt, Le, Lt, Ne, Isfinite, LogicalAnd, LogicalNot, LogicalOr, LogicalXor, ReduceAnd, ReduceOr}
 

@@ -181,6 +181,14 @@ DecodeAttention = _op("scaled_dot_product_attention_decode", "q k v positions", 
 PlusOne = _op("plus_one", "input")
 Argmax = _op("argmax", "input", dim=INT64, keepdim=FLAG)
 Copy = _op("copy", "target input")
+# On the host: a tensor to a list of each chip's part, and back. Each axis of the mesh shares one of ``dims``, or none.
+Shard = _op("shard", "tensor", dims=INT64_ARRAY, mesh=INT64_ARRAY)
+Unshard = _op("unshard", "tensor", dims=INT64_ARRAY, mesh=INT64_ARRAY)
+_CLUSTER: dict[str, Any] = {"cluster_axis": INT64, "mesh": INT64_ARRAY}
+AllGather = _op("all_gather", "input", dim=INT64, **_CLUSTER)
+AllReduce = _op("all_reduce", "input", **_CLUSTER)
+ReduceScatter = _op("reduce_scatter", "input", dim=INT64, **_CLUSTER)
+MeshPartition = _op("mesh_partition", "input", dim=INT64, **_CLUSTER)
 #: A tile kernel, as TTKernel text, and what it computes.
 GenericOp = _op("generic_op", "tensors*", program=TEXT, meaning=TEXT)
 
@@ -209,6 +217,7 @@ PINNED = "tilewright.pinned"
 #: On an op: its result goes into or out of a trace, and so is never freed.
 PERSISTENT = "tilewright.persistent"
 
+ON_HOST = (Shard, Unshard)
 UPLOADS = (ToDevice, Full, PrepareConvWeights, PrepareConvBias)
 #: These overwrite an argument that others may read, so they run after all the rest. Only the caller sees the results.
 COMMITS = (PlusOne, Copy)

@@ -10,6 +10,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from tilewright.chips import ONE_CHIP
 from tilewright.errors import OptionError
 from tilewright.ir import ttnn
 from tilewright.ir.definition import decode
@@ -88,7 +89,12 @@ def _row(op: Operation, start: float, **known: Any) -> dict[str, Any]:
         "place": str(held.place) if held else "host",
         "why": "",
     }
-    return row | {"start_seconds": start, "estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0} | known
+    return (
+        row
+        | {"start_seconds": start, "estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0}
+        | {"collective_bytes": 0}
+        | known
+    )
 
 
 def _rows(timeline: _Timeline, measured: dict[int, float] | None) -> Iterator[tuple[Operation, dict[str, Any]]]:
@@ -116,6 +122,7 @@ def _rows(timeline: _Timeline, measured: dict[int, float] | None) -> Iterator[tu
             row |= {"dram_bytes": _dram_bytes(op, launches), "l1_bytes": max(each.l1_bytes for each in launches)}
             row |= {
                 "kernel_seconds": row["estimated_seconds"] - bounds["dispatch"],
+                "collective_bytes": sum(each.sent for each in kernels),
                 "is_fitted": all(map(is_fitted, kernels)),
             }
             if measured is not None and (found := [measured[number] for number in numbers if number in measured]):
@@ -177,6 +184,9 @@ def facts_of(
         "device_ops": len(summary.device_ops),
         "host_ops": len(summary.host_ops),
         "round_trips": summary.round_trips,
+        "mesh": list(options.mesh_shape),
+        "collectives": sum(bool(row["collective_bytes"]) for _, row in ops),
+        "collective_bytes": sum(row["collective_bytes"] for _, row in ops),
         "weight_bytes": summary.weight_bytes,
         "dram_peak_bytes": summary.weight_bytes + summary.activation_bytes,
         "dram_capacity_bytes": chip.dram_bytes,
@@ -198,6 +208,8 @@ def facts_of(
         facts["notes"].append(f"{worst['op']} needs {worst['l1_bytes']:,} bytes of L1 by itself; hoist it")
     elif totals["l1_peak_bytes"] > l1_limit(options) and options.l1_cap is not None:
         facts["notes"].append("some ops need more L1 than l1_cap allows, even with every tensor in DRAM")
+    if options.mesh_shape != ONE_CHIP and not any("mesh" in op.properties for op in module.walk()):
+        facts["notes"].append('every chip does all the work; shard="batch" or "tensor" shares it')
     if measured is not None and profile is not None:
         kernels = sum(bool(each.kernel and not each.kernel.is_transfer) for each in timeline.replay.launches)
         rows = [row for _, row in ops if "measured_seconds" in row]

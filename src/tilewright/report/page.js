@@ -33,6 +33,9 @@ function showSummary() {
     ["DRAM", size(facts.dram_peak_bytes), `of ${size(facts.dram_capacity_bytes)}; a call moves ${size(facts.dram_bytes)} of activations`],
     ["Ops on the card", String(facts.device_ops), `${facts.host_ops} on the host, ${facts.round_trips} round trips`],
   ];
+  if (facts.mesh[0] * facts.mesh[1] > 1) {
+    figures.push(["Each chip sends", size(facts.collective_bytes), `in ${facts.collectives} collectives, on a mesh of ${facts.mesh.join("×")}`]);
+  }
   const profile = facts.profile;
   if (profile) {
     const found = `${profile.matched_kernels} of ${profile.kernels} kernels, estimated at ${duration(profile.kernel_seconds)}`;

@@ -1,5 +1,6 @@
 """The report for a terminal."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,6 +63,11 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
         f"  DRAM     {size(facts['dram_peak_bytes'])} of {size(facts['dram_capacity_bytes'])}, of which weights are "
         f"{size(facts['weight_bytes'])}; a call moves {size(facts['dram_bytes'])} of activations"
     )
+    if math.prod(facts["mesh"]) > 1:
+        yield (
+            "  Mesh     {}×{} chips, with these figures for each; ".format(*facts["mesh"])
+            + f"each sends {size(facts['collective_bytes'])} in {facts['collectives']:,} collectives"
+        )
     yield f"  L1       at most {size(facts['l1_peak_bytes'])} of {size(facts['l1_limit_bytes'])} a core"
     yield f"           |{_l1_over_time(facts)}| over time"
     if profile := facts.get("profile"):

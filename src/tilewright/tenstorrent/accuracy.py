@@ -79,7 +79,11 @@ def through_ttnn(
     library, torch, seen = sys.modules["ttnn"], sys.modules["torch"], list[Array]()
 
     def record(number: int, tensor: Any) -> Any:
-        seen.append(as_numpy(library.to_torch(library.from_device(tensor)).as_subclass(torch.Tensor)))
+        seen.append(
+            as_numpy(
+                library.to_torch(library.get_device_tensors(library.from_device(tensor))[0]).as_subclass(torch.Tensor)
+            )
+        )
         return tensor
 
     def isolate(number: int, tensor: Any) -> Any:

@@ -3,14 +3,12 @@
 import math
 from typing import NamedTuple
 
-from tilewright.chips import Chip
+from tilewright.chips import DRAM_ALIGNMENT, L1_ALIGNMENT, Chip
 from tilewright.dtypes import Shape
 from tilewright.ir.ttnn import DRAM, FORMATS, TILE, TILE_SIDE, Held, Place
 
 #: The top of each core's L1, which an emitted program sets aside for ttnn's own small tables.
 L1_SMALL_BYTES = 32768
-#: A row in L1 starts at a multiple of this.
-ROW_ALIGNMENT = 16
 RESULT = "result"
 #: The families of the copies from and to the host, which launch nothing on the cores.
 UPLOAD, DOWNLOAD = "upload", "download"
@@ -30,7 +28,7 @@ def in_tiles(count: int) -> int:
 
 def alignment(chip: Chip) -> int:
     """Of each buffer. L1 takes DRAM's, so that either can be copied to the other."""
-    return 64 if chip.architecture == "blackhole" else 32
+    return DRAM_ALIGNMENT[chip.architecture]
 
 
 def l1_capacity(chip: Chip) -> int:
@@ -86,7 +84,7 @@ class Buffer(NamedTuple):
         if self.held.layout == TILE:
             size = (height * width // TILE_SIDE**2 if width else height) * self.tile_bytes
         else:
-            size = height * round_up((width or self.shape[-1]) * self.element_bytes, ROW_ALIGNMENT)
+            size = height * round_up((width or self.shape[-1]) * self.element_bytes, L1_ALIGNMENT)
         return round_up(size, alignment(chip))
 
     def at(self, place: Place) -> "Buffer":
@@ -117,6 +115,8 @@ class Kernel(NamedTuple):
     passes: tuple[float, ...] = ()
     #: What must be free below the lowest tensor before its result is allocated, or ttnn would pick another kernel.
     headroom: int = 0
+    #: For a collective: the bytes that each chip sends to the others.
+    sent: int = 0
 
     @property
     def is_transfer(self) -> bool:

@@ -49,6 +49,7 @@ class _Card:
     def __init__(self, module: Any) -> None:
         self.device = device = module.open_device()
         self.trace_bytes: int = module.TRACE_REGION_BYTES
+        self.mesh = getattr(module, "MESH", None)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         #: Programs over one model share what they upload, for as long as any of them holds it.
         self.prepared: weakref.WeakValueDictionary[Hashable, _Prepared] = weakref.WeakValueDictionary()
@@ -59,8 +60,10 @@ _open: weakref.WeakValueDictionary[int, _Card] = weakref.WeakValueDictionary()
 
 
 def shared_card(module: Any) -> _Card:
-    """Room for traces is set aside when a card is opened. If there is too little, the others upload again later."""
-    if 0 in _open and _open[0].trace_bytes < module.TRACE_REGION_BYTES:
+    """The mesh and the room for traces are fixed when a card is opened. If they change, the others upload again."""
+    if 0 in _open and (
+        _open[0].trace_bytes < module.TRACE_REGION_BYTES or _open[0].mesh != getattr(module, "MESH", None)
+    ):
         for other in list(_open[0].users):
             other._leave()
     return _open.get(0) or _open.setdefault(0, _Card(module))

@@ -9,13 +9,15 @@ from collections.abc import Mapping
 from importlib import resources
 from typing import Any, NamedTuple
 
-from tilewright.chips import CYCLES_PER_MULTIPLY, SPEEDS, Chip
+from tilewright.chips import CYCLES_PER_MULTIPLY, LINK_BYTES_PER_SECOND, SPEEDS, Chip
 from tilewright.ir.ttnn import DRAM, TILE, TILE_SIDE
 from tilewright.tenstorrent.buffers import Buffer, Kernel, divide_up
 
 FIT: dict[str, Any] = json.loads((resources.files("tilewright.tenstorrent") / "cost.json").read_text())
 # No profile has transfers. One is taken to cost a call and a pass over its bytes, which the host also converts.
 _TRANSFER_SECONDS, _TRANSFER_BYTES_PER_SECOND = 50e-6, 4e9
+# Nor has any a collective. One is taken to cost a handshake, and its bytes at the peak of one link.
+_COLLECTIVE_SECONDS = 20e-6
 #: The families of the products that stream a weight past one row of tiles, from interleaved DRAM or from its banks.
 STREAMED, FROM_BANKS = "streamed product", "banked product"
 # The share of DRAM's peak that each achieves as a whole: 190 and 240 of Wormhole's 288 GB/s, by section 4.6.1 of
@@ -43,7 +45,7 @@ class Work(NamedTuple):
 
 class Estimate(NamedTuple):
     seconds: float
-    #: The largest part: compute, dram, noc, launch or host.
+    #: The largest part: compute, dram, noc, launch, ethernet or host.
     bound: str
 
 
@@ -126,6 +128,8 @@ def estimate(kernel: Kernel, chip: Chip) -> Estimate:
     if kernel.is_transfer:
         moved = kernel.writes or kernel.reads[0]
         return Estimate(_TRANSFER_SECONDS + moved.bytes / _TRANSFER_BYTES_PER_SECOND, "host")
+    if kernel.sent:
+        return Estimate(_COLLECTIVE_SECONDS + kernel.sent / LINK_BYTES_PER_SECOND[chip.architecture], "ethernet")
     if kernel.family in _ACHIEVED:
         return _streaming(kernel, chip)
     known = FIT["rates"]

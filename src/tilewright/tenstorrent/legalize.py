@@ -19,6 +19,7 @@ from tilewright.ir.functions import entries, resident
 from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.tenstorrent.decoding import DECODING
+from tilewright.tenstorrent.meshes import collective_rules
 from tilewright.tenstorrent.resident import INDICES, stays_as
 
 _NARROWEST = 3
@@ -256,7 +257,7 @@ class Legalize(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in entries(op):
             fixed = fixed_values(function)
-            rewrite(function, _weight_rules(fixed))
+            rewrite(function, _weight_rules(fixed), collective_rules(function))
             if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
                 rewrite(function, DECODING)
             rewrite(function, LEGALIZATIONS)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewright.dtypes import BOOL, F32, I32, DType, Number, Shape
 from tilewright.ir import host, ttir, ttnn
+from tilewright.ir import mesh as spanning
 from tilewright.ir.definition import TableOp
 from tilewright.ir.meaning import inlined
 from tilewright.ir.tensor import Tensor, apply, concat, full, rows_at
@@ -85,6 +86,18 @@ MEANINGS |= {
     ttnn.Gather: lambda _, x, indices, dim: apply(ttir.Gather, x, indices, dim=dim),
     ttnn.Softmax: lambda _, x, dim, **__: apply(ttir.Softmax, x, dimension=dim),
     ttnn.Upsample: lambda _, x, scale_factor: apply(ttir.Upsample2d, x, scale_factor=scale_factor),
+}
+
+
+MEANINGS |= {
+    ttnn.Shard: lambda _, x, dims, mesh: spanning.sharded(x, dims, mesh),
+    ttnn.Unshard: lambda _, x, dims, mesh: spanning.unsharded(x, dims, mesh),
+    ttnn.AllGather: lambda _, x, dim, cluster_axis, mesh: spanning.all_gather(x, dim, cluster_axis, mesh),
+    ttnn.AllReduce: lambda _, x, cluster_axis, mesh: spanning.all_reduce(x, "sum", cluster_axis, mesh),
+    ttnn.ReduceScatter: lambda _, x, dim, cluster_axis, mesh: spanning.reduce_scatter(
+        x, "sum", dim, cluster_axis, mesh
+    ),
+    ttnn.MeshPartition: lambda _, x, dim, cluster_axis, mesh: spanning.partition(x, dim, cluster_axis, mesh),
 }
 
 

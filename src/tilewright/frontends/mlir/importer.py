@@ -2,14 +2,16 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ComplexType, SymbolRefAttr, TupleType
 from xdsl.ir import Block, Operation, Region, SSAValue
 
+from tilewright.chips import Mesh
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the table)
@@ -77,7 +79,7 @@ def _require_regions(name: str, regions: Sequence[Region]) -> None:
 
 def _unknown(name: str) -> str:
     if _SEVERAL_CHIPS.match(name):
-        return f"{name} spans several chips, and only programs for one can be compiled"
+        return f"{name} spans several chips, and is not among the collectives that can be compiled"
     return f"{name} is not an op that can be compiled"
 
 
@@ -92,9 +94,12 @@ class Function:
 
 
 class Importer:
-    def __init__(self, functions: dict[str, func.FuncOp], max_iterations: int, lift: bool) -> None:
+    def __init__(
+        self, functions: dict[str, func.FuncOp], max_iterations: int, lift: bool, mesh: Callable[[], Mesh]
+    ) -> None:
         """With ``lift``, a large constant becomes a weight."""
         self._functions, self.max_iterations, self._lift = functions, max_iterations, lift
+        self._mesh = cache(mesh)
         self._block = Block([func.ReturnOp()])
         self._values: ChainMap[SSAValue, Any] = ChainMap()
         self._written: dict[Tensor, Tensor] = {}
@@ -213,6 +218,10 @@ class Importer:
         self._require_top_level("a write")
         if old != new:
             self._written[old] = new
+
+    def mesh(self) -> Mesh:
+        self._require_top_level("an op that spans chips")
+        return self._mesh()
 
     def check(self, check: Check, actual: Tensor, expected: Tensor) -> None:
         self._require_top_level("a check")

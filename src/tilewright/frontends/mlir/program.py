@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from tilewright.errors import FileError, InvalidIRError, OptionError, Unsupporte
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.mlir.dynamic import import_dynamic, is_dynamic
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
+from tilewright.frontends.mlir.meshes import MeshChoice, mesh_for
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
 from tilewright.frontends.mlir.table import op_name, setting
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
@@ -27,6 +29,7 @@ from tilewright.runtime.signature import Input, Signature
 from tilewright.runtime.structure import Structure
 
 _BYTECODE = b"ML\xefR"
+_NO_CHOICE = MeshChoice()
 _CONTAINERS = ("builtin.module", "ttcore.device_module")
 SPLIT_MARKER = re.compile(r"^[ \t]*// *-----+[ \t]*$", re.MULTILINE)
 #: A function, and those that it can call.
@@ -133,10 +136,11 @@ def import_function(
     *,
     lift: bool = True,
     shapes: Sequence[Shape] | None = None,
+    mesh: MeshChoice = _NO_CHOICE,
 ) -> Function:
     with blaming(f"@{function.sym_name.data}", function.location):
         tags = _tags(function)
-    return Importer(scope, max_iterations, lift).run(function, tags, name, shapes)
+    return Importer(scope, max_iterations, lift, partial(mesh_for, function, mesh)).run(function, tags, name, shapes)
 
 
 def _choose(modules: list[ModuleOp], entry: str | None, name: str) -> Definition:
@@ -165,12 +169,20 @@ def _structure(types: list[Any]) -> Structure:
 
 
 def as_program(
-    source: func.FuncOp, scope: dict[str, func.FuncOp], max_iterations: int, name: str = MAIN, *, lift: bool = True
+    source: func.FuncOp,
+    scope: dict[str, func.FuncOp],
+    max_iterations: int,
+    name: str = MAIN,
+    *,
+    lift: bool = True,
+    mesh: MeshChoice = _NO_CHOICE,
 ) -> Imported:
     """The file holds no values for the arguments that it tags as weights, so the caller passes those too."""
 
     def read(shapes: Sequence[Shape] | None) -> Imported:
-        return _with_signature(source, import_function(source, scope, max_iterations, name, lift=lift, shapes=shapes))
+        return _with_signature(
+            source, import_function(source, scope, max_iterations, name, lift=lift, shapes=shapes, mesh=mesh)
+        )
 
     if not is_dynamic(source):
         return read(None)
@@ -200,11 +212,13 @@ def _with_signature(source: func.FuncOp, function: Function) -> Imported:
     return Imported(ModuleOp([function.op]), signature, tuple(function.weights))
 
 
-def import_mlir(source: str | os.PathLike[str], entry: str | None, max_iterations: int) -> Imported:
+def import_mlir(
+    source: str | os.PathLike[str], entry: str | None, max_iterations: int, mesh: MeshChoice = _NO_CHOICE
+) -> Imported:
     if not isinstance(max_iterations, int) or not 0 < max_iterations < 1 << 63:
         raise OptionError(f"max_iterations must be a positive whole number, not {max_iterations!r}")
     text, name = read_text(source)
-    return as_program(*_choose(parse(text, name), entry, name), max_iterations)
+    return as_program(*_choose(parse(text, name), entry, name), max_iterations, mesh=mesh)
 
 
 def tests_in(path: Path) -> list[Definition]:

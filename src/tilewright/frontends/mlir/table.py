@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Operation, Region
 
+from tilewright.chips import Mesh
 from tilewright.dtypes import I64, DType, Shape
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.literals import Literal
@@ -63,6 +64,9 @@ class Walker(Protocol):
 
     def write(self, old: Tensor, new: Tensor) -> None:
         """From here on, a use of ``old`` sees ``new``. If ``old`` is an argument, so does the caller."""
+
+    def mesh(self) -> Mesh:
+        """For an op that spans it."""
 
     def check(self, check: Check, actual: Tensor, expected: Tensor) -> None: ...
 

@@ -8,6 +8,7 @@ from tilewright.graph.decompose import (  # noqa: F401
     activations,
     attention,
     caches,
+    collectives,
     generation,
     images,
     indices,

@@ -4,5 +4,6 @@ They demand what tt-mlir's verifiers demand, so that it reads what we print.
 """
 
 from tilewright.ir.shapes.basic import *  # noqa: F403
+from tilewright.ir.shapes.meshes import *  # noqa: F403
 from tilewright.ir.shapes.transformer import *  # noqa: F403
 from tilewright.ir.shapes.windows import *  # noqa: F403

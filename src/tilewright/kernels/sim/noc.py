@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from tilewright.chips import DRAM_ALIGNMENT, L1_ALIGNMENT
 from tilewright.ir.ttkernel import PACK, UNPACK
 from tilewright.kernels.formats import FORMATS, decode_tiles, encode_rows, encode_tiles
 from tilewright.kernels.sim.buffers import Buffer
@@ -19,7 +20,6 @@ from tilewright.kernels.tensors import extent
 if TYPE_CHECKING:
     from tilewright.kernels.sim.machine import Core
 
-_ALIGNMENT, _DRAM_READ_ALIGNMENT = 16, {"wormhole_b0": 32, "blackhole": 64}
 _CYCLES_TO_START, _CYCLES_TO_DRAM, CYCLES_TO_A_CORE, _CYCLES_A_WORD = 40, 400, 100, 2
 
 
@@ -60,7 +60,7 @@ def _far_ends(
     t: Processor, place: InDram | OnCores, address: int, size: int, writes: bool, cores: int | None = None
 ) -> list[tuple[Dram | Buffer, int]]:
     from_dram = isinstance(place, InDram) and not writes
-    alignment = _DRAM_READ_ALIGNMENT[t.core.machine.chip.architecture] if from_dram else _ALIGNMENT
+    alignment = DRAM_ALIGNMENT[t.core.machine.chip.architecture] if from_dram else L1_ALIGNMENT
     if size < 1:
         raise t.fault(Hazard.BAD_TRANSFER, f"moves {size} bytes")
     if ((place.offset if isinstance(place, InDram) else place.address) - address) % alignment:

@@ -5,10 +5,10 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from tilewright.chips import PHASES
+from tilewright.chips import L1_ALIGNMENT, PHASES
 from tilewright.ir import ttnn
 from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE, TILE_SIDE, Place
-from tilewright.tenstorrent.buffers import ROW_ALIGNMENT, Buffer, Kernel, alignment, divide_up, in_tiles, round_up
+from tilewright.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, round_up
 from tilewright.tenstorrent.demands.layouts import NOTES
 from tilewright.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved, resized
 
@@ -77,7 +77,7 @@ def argmax(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
     require_interleaved(x, site.out)
     chip, line = site.chip, alignment(site.chip)
     stretch = round_up(divide_up(_row_bytes(site, x), chip.cores), line) + line
-    findings = 2 * 2 * ROW_ALIGNMENT * chip.cores  # an index and a value from each of a core's two readers
+    findings = 2 * 2 * L1_ALIGNMENT * chip.cores  # an index and a value from each of a core's two readers
     return [Kernel("argmax", (x,), site.out, 2 * stretch + findings + NOTES, cores=chip.cores)]
 
 

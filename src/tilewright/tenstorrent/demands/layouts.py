@@ -7,11 +7,10 @@ is in an empty L1, except where the leaner form would fail.
 import math
 from itertools import count
 
-from tilewright.chips import Chip
+from tilewright.chips import L1_ALIGNMENT, Chip
 from tilewright.ir import ttnn
 from tilewright.ir.ttnn import DRAM, FORMATS, ROW_MAJOR, TILE, TILE_SIDE
 from tilewright.tenstorrent.buffers import (
-    ROW_ALIGNMENT,
     Buffer,
     Kernel,
     alignment,
@@ -35,7 +34,7 @@ def row_bytes(x: Buffer, multiple: int = 1) -> int:
 
 
 def row_alignment(x: Buffer, chip: Chip) -> int:
-    return alignment(chip) if x.place == DRAM else ROW_ALIGNMENT
+    return alignment(chip) if x.place == DRAM else L1_ALIGNMENT
 
 
 def is_whole_tiles(x: Buffer) -> bool:
@@ -166,9 +165,9 @@ def reshape(site: Site, x: Buffer) -> list[Kernel]:
     if x.held.layout != ROW_MAJOR:
         return [Kernel("reshape", (x,), out, 2 * x.tile_bytes + _SEGMENT_BYTES * _segments(x, out) + NOTES)]
     source, target = row_bytes(x), row_bytes(out)
-    slots = 8 if source % ROW_ALIGNMENT or target % ROW_ALIGNMENT else 1
+    slots = 8 if source % L1_ALIGNMENT or target % L1_ALIGNMENT else 1
     # Both of a core's movers work if the one kind of row is a whole number of the other.
-    is_even = max(source, target) % min(source, target) == 0 and (target % ROW_ALIGNMENT == 0 or out.place != DRAM)
+    is_even = max(source, target) % min(source, target) == 0 and (target % L1_ALIGNMENT == 0 or out.place != DRAM)
     movers, reading, slot = 1 + is_even, 2 * (row_bytes(x, 64) + 64), row_bytes(out, 64) + 16
     slots = max(1, min(slots, (l1_capacity(site.chip) // movers - reading) // slot))
     return [Kernel("reshape", (x,), out, movers * (reading + slots * slot) + NOTES)]

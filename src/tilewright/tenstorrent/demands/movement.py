@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.chips import Chip
+from tilewright.chips import L1_ALIGNMENT, Chip
 from tilewright.dtypes import Shape
 from tilewright.ir import ttnn
 from tilewright.ir.ttnn import DRAM, ROW_MAJOR, TILE_SIDE
 from tilewright.tenstorrent.buffers import (
-    ROW_ALIGNMENT,
     Buffer,
     Kernel,
     alignment,
@@ -177,7 +176,7 @@ def pad(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
     """It holds up to 16 batches of rows in the lower half of L1, a row of padding, and perhaps a row to stage."""
     out, chip = site.out, site.chip
     require_interleaved(x, out)
-    batch = round_up(2048, row_bytes(out, ROW_ALIGNMENT))
+    batch = round_up(2048, row_bytes(out, L1_ALIGNMENT))
     batches = max(1, min(16, (chip.l1_bytes - _FIRMWARE) // 2 // batch))
     return [Kernel("pad", (x,), out, batches * batch + 2 * row_bytes(out, alignment(chip)))]
 

@@ -62,6 +62,7 @@ def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> 
         else:
             positional.append(operand)
     spelled: dict[str, object] = {}
+    settings.pop("mesh", None)  # it is the device's
     if kind is ttnn.Linear:
         spelled["program_config"] = configs.matmul(settings, is_batched=is_batched(site_of(op, configs.chip)))
     if kind in _POOLS:
@@ -104,6 +105,8 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
         **dict.fromkeys(DECODING_CALLS, lambda *tensors: DECODING_CALLS[kind](site, configs, *tensors)),
         ttnn.ToDevice: lambda x: call("upload", x, "device", dtype(held.format), layout(held.layout)),
         ttnn.FromDevice: lambda x: call("download", x, str(shape), type_name(element)),
+        ttnn.Shard: lambda x: call("shard", x, str(settings["dims"])),
+        ttnn.Unshard: lambda x: call("unshard", x, str(settings["dims"])),
         ttnn.ToLayout: lambda x: call(op.name, x, layout(held.layout)),
         ttnn.Typecast: lambda x: call(op.name, x, dtype(held.format)),
         ttnn.Reshape: lambda x: call(op.name, x, str(shape)),

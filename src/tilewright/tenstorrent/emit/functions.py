@@ -26,7 +26,7 @@ from tilewright.tenstorrent.phases import runs_of
 Lines = list[tuple[str, Operation | None]]
 Terms = dict[SSAValue, str]
 _SUFFIXES = {ttnn.ToDevice: "on_card", ttnn.FromDevice: "on_host", ttnn.ToLayout: "laid_out", ttnn.Typecast: "cast"}
-_SUFFIXES[ttnn.ToMemoryConfig] = "moved"
+_SUFFIXES |= {ttnn.ToMemoryConfig: "moved", ttnn.Shard: "shards", ttnn.Unshard: "whole"}
 _SUFFIXES |= dict.fromkeys(ttnn.IN_PLACE, "new")
 
 
@@ -46,7 +46,10 @@ def _definition(name: str, takes: Sequence[str], body: Lines, results: Sequence[
 
 
 class Writer:
-    def __init__(self, module: ModuleOp, chip: Chip, reserved: Sequence[str], probed: Sequence[Operation]) -> None:
+    def __init__(
+        self, module: ModuleOp, chip: Chip, reserved: Sequence[str], probed: Sequence[Operation], *, on_mesh: bool
+    ) -> None:
+        self._on_mesh = on_mesh
         self._functions = {function.sym_name.data: function for function in functions(module)}
         self._probed = {op: number for number, op in enumerate(probed)}
         self._constant_names, self.constants = Names(), dict[str, str]()
@@ -76,7 +79,8 @@ class Writer:
     def _call(self, op: Operation, terms: Terms, slot: int | None) -> str:
         """With a slot, what the op puts on the card is a trace's input."""
         if isinstance(op, func.CallOp):
-            return f"{op.callee.string_value()}({', '.join(terms[value] for value in op.operands)})"
+            callee, operands = op.callee.string_value(), [terms[value] for value in op.operands]
+            return call("once_a_shard", callee, *operands) if self._on_mesh and operands else call(callee, *operands)
         assert isinstance(op, TableOp)
         if slot is not None and isinstance(op, ttnn.ToDevice) and (held := ttnn.held_of(op.results[0])):
             return call("traces.upload", str(slot), terms[op.operands[0]], dtype(held.format), layout(held.layout))
@@ -125,7 +129,8 @@ class Writer:
         given_back, seen = [], set[SSAValue]()
         for value in returned(main):  # a result shares memory with nothing else
             is_shared = value in seen or not isinstance(value.owner, ttnn.FromDevice)
-            given_back.append(terms[value] + ".clone()" * (is_shared and not ttnn.held_of(value)))
+            term = f"first({terms[value]})" if self._on_mesh and not ttnn.held_of(value) else terms[value]
+            given_back.append(term + ".clone()" * (is_shared and not ttnn.held_of(value)))
             seen.add(value)
         return [
             *definitions,

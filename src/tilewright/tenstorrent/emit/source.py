@@ -9,7 +9,7 @@ from importlib import resources
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from tilewright.chips import Chip
+from tilewright.chips import ONE_CHIP, Chip, Mesh
 from tilewright.emit.layout import INDENT, WIDTH, listing, statement
 from tilewright.emit.torch_module import Names, with_support
 from tilewright.emit.torch_ops import type_name
@@ -28,10 +28,11 @@ from tilewright.tenstorrent.phases import trace_region_bytes
 
 _TEXTS = resources.files("tilewright.tenstorrent.emit")
 _RUNTIME = (_TEXTS / "runtime.py.txt").read_text().strip().split("\n\n\n")
+_MESH = (_TEXTS / "mesh.py.txt").read_text().strip().split("\n\n\n")
 _TRACES = (_TEXTS / "traces.py.txt").read_text().strip()
 _ALWAYS = ("open_device", "version_of", "Model")
-_RESERVED = re.findall(r"^(?:def|class) (\w+)", "\n".join([*_RUNTIME, _TRACES]), re.MULTILINE)
-_RESERVED += ["ttnn", "device", "prepared", "forward", "Path", "load_file", "probe", "traces"]
+_RESERVED = re.findall(r"^(?:def|class) (\w+)", "\n".join([*_RUNTIME, *_MESH, _TRACES]), re.MULTILINE)
+_RESERVED += ["ttnn", "device", "prepared", "forward", "Path", "load_file", "probe", "traces", "for_chip"]
 
 
 def _quoted(text: str) -> str:
@@ -49,14 +50,15 @@ class Source:
     fingerprints: dict[str, Hashable] = field(default_factory=dict)
 
 
-def _runtime_for(text: str) -> list[str]:
-    """The parts of the runtime that the text uses."""
-    parts = {re.split(r"[ (:]", part)[1]: part for part in _RUNTIME}
-    needed = set[str]()
-    for name, part in reversed(parts.items()):  # a part uses only those before it
-        if name in _ALWAYS or re.search(rf"(?<![\w.]){name}\(", text):
-            needed.add(name)
-            text += part
+def _runtime_for(text: str, *, on_mesh: bool) -> list[str]:
+    """The parts of the runtime that the text uses. The last is the class."""
+    *functions, model = _RUNTIME
+    if on_mesh:  # its parts take the places of those with the same names
+        functions = [part.replace("def for_card(", "def for_chip(") for part in functions] + _MESH
+    parts, needed = {re.split(r"[ (:]", part)[1]: part for part in (*functions, model)}, set[str]()
+    while more := [n for n in parts.keys() - needed if n in _ALWAYS or re.search(rf"(?<![\w.]){n}\(", text)]:
+        needed.update(more)
+        text += "".join(map(parts.__getitem__, more))
     return [part for name, part in parts.items() if name in needed]
 
 
@@ -79,10 +81,20 @@ def _stem(arguments: Sequence[str], sources: Sequence[int], prepared: SSAValue) 
 
 
 def model_source(
-    module: ModuleOp, signature: Signature, chip: Chip, probed: Sequence[Operation] = (), *, traced: bool = False
+    module: ModuleOp,
+    signature: Signature,
+    chip: Chip,
+    probed: Sequence[Operation] = (),
+    *,
+    traced: bool = False,
+    mesh: Mesh = ONE_CHIP,
 ) -> Source:
     """With ``probed``, the result of each of those ops passes through a function ``probe(number, tensor)``."""
-    main, writer, source = entries(module)[0], Writer(module, chip, _RESERVED, probed), Source()
+    main, writer, source = (
+        entries(module)[0],
+        Writer(module, chip, _RESERVED, probed, on_mesh=mesh != ONE_CHIP),
+        Source(),
+    )
     names, keys, tags = writer.names(), Names(), tags_of(main)
     terms: dict[SSAValue, str] = {}
     takes: dict[str, str] = {}
@@ -125,6 +137,7 @@ def model_source(
     needs["bytes of DRAM"] = sum(footprint(main))
     settings = [
         *listing("NEEDS = {", [f'"{what}": {count:_}' for what, count in needs.items()], "}"),
+        *[f"MESH = {mesh}  # rows and columns of chips, each of which needs the above"] * (mesh != ONE_CHIP),
         f"L1_SMALL_BYTES = {L1_SMALL_BYTES}",
         f"TRACE_REGION_BYTES = {trace_region_bytes(main) if traced else 0}",
         *listing("INPUTS = {", list(inputs), "}"),
@@ -144,7 +157,9 @@ def model_source(
         *listing("PREPARATIONS = (", steps, ")"),
     ]
     code = ["\n".join(line for line, _ in body) for body in bodies]
-    *runtime, model = _runtime_for("\n".join([*code, *on_host, _TRACES * traced, "upload() download()" * bool(kept)]))
+    *runtime, model = _runtime_for(
+        "\n".join([*code, *on_host, _TRACES * traced, "upload() download()" * bool(kept)]), on_mesh=mesh != ONE_CHIP
+    )
     if traced:
         model = f"{model.replace('class Model:', 'class UntracedModel:')}\n\n\n{_TRACES}"
     imports, support = with_support("\n".join(on_host))

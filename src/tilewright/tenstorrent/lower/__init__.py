@@ -21,12 +21,12 @@ from tilewright.ir.functions import (
     updates,
 )
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.ttnn import card_type
+from tilewright.ir.ttnn import card_type, held_of
 from tilewright.options import Options
 from tilewright.tenstorrent.builder import Builder, held, on_card
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from tilewright.tenstorrent.lower import products, transformer, elementwise, movement, decoding  # noqa: F401  # isort: skip
+from tilewright.tenstorrent.lower import products, transformer, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
 from tilewright.tenstorrent.lower.table import LOWERINGS as LOWERINGS
 from tilewright.tenstorrent.memory.lifetimes import overwritten_by
 
@@ -34,7 +34,8 @@ from tilewright.tenstorrent.memory.lifetimes import overwritten_by
 def _lower(b: Builder, op: TableOp) -> SSAValue:
     out, operands = Tensor(op.results[0]), [value and Tensor(value) for value in op.arguments]
     tried = (lowering(b, out, *operands, **op.settings) for lowering in LOWERINGS[type(op)])
-    return b.reshape(next(value for value in tried if value is not None), on_card(out.shape))
+    value = next(value for value in tried if value is not None)
+    return b.reshape(value, on_card(out.shape)) if held_of(value) else value
 
 
 def _left_in(b: Builder, argument: SSAValue, x: Tensor) -> SSAValue:
@@ -66,7 +67,7 @@ class ToTTNN(ModulePass):
                 b.copies[op.results[0]] = {}
             elif isinstance(op, TableOp):
                 value = _lower(b, op)
-                b.copies[op.results[0]] = {held(value): value}
+                b.copies[op.results[0]] = {held_of(value): value}
             elif isinstance(op, func.CallOp):
                 block.add_op(call := op.clone({value: b.host(Tensor(value)) for value in op.operands}))
                 b.copies |= {old: {None: new} for old, new in zip(op.results, call.results, strict=True)}

@@ -89,6 +89,8 @@ class Replay:
             if held_of(op.results[0]) != held_of(op.operands[0]):
                 raise self._fail(op, "is a view, and is not held as its operand is")
             self._owners[op.results[0]] = self._owners[op.operands[0]]
+        elif isinstance(op, ttnn.ON_HOST):
+            self._live[op.results[0]] = None
         elif isinstance(op, TableOp):
             self._live[op.results[0]] = self._call(op)
             if isinstance(op, ttnn.IN_PLACE):

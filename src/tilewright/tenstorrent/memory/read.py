@@ -54,7 +54,7 @@ class _Reader:
 
     def _site(self, op: Operation) -> Site | None:
         """With each tensor in DRAM, but for those that the user has placed."""
-        if not isinstance(op, TableOp):
+        if not isinstance(op, TableOp) or isinstance(op, ttnn.ON_HOST):
             return None
         places = [pin_of(value) or ttnn.DRAM for value in (*op.arguments, op.results[0])]
         return site_of(op, self.chip).placed(places[:-1], places[-1])

@@ -10,12 +10,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tilewright.chips import ONE_CHIP, Mesh
 from tilewright.errors import DeviceError
 from tilewright.tenstorrent.card import HOW_TO_GET_TTNN
 
 # Cluster descriptors of one board each. The masks name the rows or columns that are harvested.
 _BOARDS = {
-    "wormhole_b0": """
+    ("wormhole_b0", (1, 2)): """
+        arch: {0: wormhole_b0, 1: wormhole_b0}
+        chips: {0: [0, 0, 0, 0], 1: [1, 0, 0, 0]}
+        harvesting: {0: {noc_translation: true, harvest_mask: 65}, 1: {noc_translation: true, harvest_mask: 5}}
+        boards: [[{board_id: 72058994491072686}, {board_type: n300}, {chips: [0, 1]}]]
+        chips_with_mmio: [{0: 0}]
+        ethernet_connections: [[{chip: 0, chan: 8}, {chip: 1, chan: 0}], [{chip: 0, chan: 9}, {chip: 1, chan: 1}]]
+    """,
+    ("wormhole_b0", ONE_CHIP): """
         arch: {0: wormhole_b0}
         chips: {0: [0, 0, 0, 0]}
         harvesting: {0: {noc_translation: true, harvest_mask: 64}}
@@ -23,7 +32,7 @@ _BOARDS = {
         chips_with_mmio: [{0: 0}]
         ethernet_connections: []
     """,
-    "blackhole": """
+    ("blackhole", ONE_CHIP): """
         arch: {0: blackhole}
         chips: {}
         chip_unique_ids: {0: 1}
@@ -95,7 +104,7 @@ def interpreter() -> str:
     return os.environ.get("TTNN_PYTHON") or sys.executable
 
 
-def _package() -> Path:
+def ttnn_package() -> Path:
     find = "import importlib.util as u; u.find_spec('torch').origin; print(u.find_spec('ttnn').origin)"
     try:
         return Path(
@@ -109,9 +118,11 @@ def _package() -> Path:
 
 
 @contextmanager
-def mock_environment(architecture: str) -> Iterator[dict[str, str]]:
+def mock_environment(architecture: str, mesh: Mesh = ONE_CHIP) -> Iterator[dict[str, str]]:
     """The variables under which `interpreter` finds a mock of that board."""
-    package = _package()
+    if (architecture, mesh) not in _BOARDS:
+        raise DeviceError(f"there is no mock of {mesh[0]}×{mesh[1]} such chips; the one mock of a mesh is the n300's")
+    package = ttnn_package()
     with TemporaryDirectory(prefix="tilewright-mock-") as name:
         scratch = Path(name)
         (tools := scratch / "root/runtime/sfpi/compiler/bin").mkdir(parents=True)
@@ -120,7 +131,7 @@ def mock_environment(architecture: str) -> Iterator[dict[str, str]]:
         (tools / "empty.elf").write_bytes(_empty_program())
         (tools / "riscv-tt-elf-g++").write_text(_COMPILER)
         (tools / "riscv-tt-elf-g++").chmod(0o700)
-        (scratch / "board.yaml").write_text(textwrap.dedent(_BOARDS[architecture]))
+        (scratch / "board.yaml").write_text(textwrap.dedent(_BOARDS[architecture, mesh]))
         own = {key: value for key, value in os.environ.items() if not key.startswith(("TT_METAL_", "PYTHONPATH"))}
         yield (
             own

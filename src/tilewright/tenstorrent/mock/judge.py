@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, Self
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilewright.chips import ONE_CHIP, Mesh
 from tilewright.ir import ttkernel
 from tilewright.ir.functions import entries, functions, is_entry, returned
 from tilewright.ir.locations import describe
@@ -49,12 +50,12 @@ def _job(module: ModuleOp, source: Source) -> dict[str, Any]:
 class Judge:
     """One mock device, in a subprocess that is replaced if it crashes."""
 
-    def __init__(self, architecture: str) -> None:
-        self._architecture, self._resources = architecture, ExitStack()
+    def __init__(self, architecture: str, mesh: Mesh = ONE_CHIP) -> None:
+        self._board, self._resources = (architecture, mesh), ExitStack()
         self._worker: subprocess.Popen[str] | None = None
 
     def __enter__(self) -> Self:
-        self._environment = self._resources.enter_context(mock_environment(self._architecture))
+        self._environment = self._resources.enter_context(mock_environment(*self._board))
         self._log: IO[str] = self._resources.enter_context(TemporaryFile("a+", errors="replace"))
         self._resources.callback(self._stop)
         return self

@@ -28,6 +28,7 @@ def _instead(results: list[Any], *_: Any) -> Any:
 def _allocated(x: Any, device: Any, dtype: Any, layout: Any, memory_config: Any = None) -> Any:
     import ttnn
 
+    x = x[0] if isinstance(x, list) else x  # a mesh's shards
     shape, place = [1] * (2 - x.ndim) + list(x.shape), memory_config or ttnn.DRAM_MEMORY_CONFIG
     return ttnn.empty(shape, dtype=dtype, layout=layout, device=device, memory_config=place)
 

@@ -1,0 +1,74 @@
+"""Finds the mesh that a function of a file is for."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xdsl.dialects import func
+from xdsl.ir import Operation
+
+from tilewright.chips import ONE_CHIP, Mesh
+from tilewright.frontends.mlir.limits import shape_of
+from tilewright.frontends.mlir.table import op_name, setting
+from tilewright.options import Options, mesh_from
+
+
+class MeshChoice(NamedTuple):
+    """What the options say."""
+
+    given: Mesh | None = None
+    #: The target's own, for a file that says nothing.
+    board: Mesh | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> "MeshChoice":
+        return cls(options.mesh and options.mesh_shape, None if options.mesh_shape == ONE_CHIP else options.mesh_shape)
+
+
+def _declared(function: Operation) -> Mesh | None:
+    module = function.parent_op()
+    while module is not None:
+        for name in ("ttcore.meshes", "tt.meshes"):
+            if found := re.search(r'"\s*=\s*([\dx]+)', str(module.attributes.get(name, ""))):
+                return mesh_from(found[1])
+        module = module.parent_op()
+    return None
+
+
+def _implied(op: Operation) -> Iterator[tuple[object, int]]:
+    """Axes of the mesh, each with the chips that the op's types show it to have."""
+    settings = {key: setting(value) for key, value in (op.attributes | op.properties).items()}
+    if isinstance(own := settings.get("mesh"), tuple):
+        yield from enumerate(own)
+    elif op_name(op) == "ttir.mesh_shard":
+        dims, counts = settings.get("shard_dims"), settings.get("shard_shape")
+        if isinstance(dims, tuple) and isinstance(counts, tuple):
+            yield from (
+                (axis, counts[dim])
+                for axis, dim in enumerate(dims)
+                if dim in range(len(counts)) and dims.count(dim) == 1
+            )
+    elif (
+        op_name(op) in ("ttir.all_gather", "ttir.reduce_scatter", "ttir.mesh_partition") and op.operands and op.results
+    ):
+        sizes = zip(*(shape_of(x.type, partly=True) for x in (op.operands[0], op.results[0])), strict=False)
+        yield from (
+            (settings.get("cluster_axis"), max(pair) // min(pair)) for pair in sizes if all(pair) and pair[0] != pair[1]
+        )
+
+
+def mesh_for(function: func.FuncOp, choice: MeshChoice) -> Mesh:
+    """The option, else what the file states, else what its types imply, else the board's. Raises ValueError."""
+    declared = _declared(function)
+    if declared and choice.given and declared != choice.given:
+        raise ValueError(f"is in a module for a mesh of {declared[0]}×{declared[1]}, which the option mesh contradicts")
+    if known := choice.given or declared:
+        return known
+    spanning = [
+        op for op in function.walk() if op.get_attr_or_prop("cluster_axis") or op.get_attr_or_prop("shard_dims")
+    ]
+    sizes = dict(reversed([pair for op in spanning for pair in _implied(op)]))
+    used = {setting(op.get_attr_or_prop("cluster_axis")) for op in spanning} & {0, 1}
+    if choice.board is None and (not sizes or used - set(sizes)):
+        raise ValueError("spans a mesh whose size the file does not give; give it with the option mesh, such as 1x2")
+    return mesh_from([sizes.get(axis, chips) for axis, chips in enumerate(choice.board or (1, 1))])
