@@ -4,16 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.api import compile, compile_generator, generate, load
+    from tilewright.api import compile, compile_generator, compile_step, generate, load
     from tilewright.errors import Error
     from tilewright.generation.generator import Generator
     from tilewright.program import Program
     from tilewright.tenstorrent.memory.interface import Plan
+    from tilewright.training.step import Step
 
-__all__ = ["Error", "Generator", "Plan", "Program", "compile", "compile_generator", "generate", "load"]
+__all__ = [
+    "Error",
+    "Generator",
+    "Plan",
+    "Program",
+    "Step",
+    "compile",
+    "compile_generator",
+    "compile_step",
+    "generate",
+    "load",
+]
 
 _HOMES = {"Error": "errors", "Generator": "generation.generator", "Plan": "tenstorrent.memory.interface"}
-_HOMES |= {"Program": "program"} | dict.fromkeys(("compile", "compile_generator", "generate", "load"), "api")
+_HOMES |= {"Program": "program", "Step": "training.step"}
+_HOMES |= dict.fromkeys(("compile", "compile_generator", "compile_step", "generate", "load"), "api")
 
 
 def __getattr__(name: str) -> object:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tilewright.frontends.imported import Imported
     from tilewright.generation.generator import Generator
     from tilewright.tenstorrent.memory.interface import Plan, PolicyGraph
+    from tilewright.training.step import Step
 
 
 def compile(
@@ -160,6 +161,37 @@ def needing(extra: str, what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise OptionError(f"{what} needs {error.name}: install the extra [{extra}]") from None
+
+
+def compile_step(
+    model: Any,
+    loss_fn: Callable[..., Any],
+    optimizer: Any,
+    example: Sequence[Any],
+    *,
+    clip_grad_norm: float | None = None,
+    clip_grad_value: float | None = None,
+    memory_budget: int | str | None = None,
+    target: Any = "cpu",
+    **options: Any,
+) -> "Step":
+    """Compiles an iteration of training: ``loss_fn(model(x), y)``, its gradients and the optimizer's update.
+
+    Args:
+        model: A ``torch.nn.Module``.
+        loss_fn: Takes the model's result and the target, and gives one float.
+        optimizer: A ``torch.optim.SGD``, ``Adam`` or ``AdamW``.
+        example: ``(x, y)``. For a model of several arguments, all of those and then the target.
+        clip_grad_norm: The gradients together are scaled to at most this 2-norm.
+        clip_grad_value: Each of their elements is first kept within this of 0.
+        memory_budget: The most memory for activations and gradients: bytes, or text such as ``"200MiB"``.
+        target: As for `compile`, whose other keywords it takes too.
+    """
+    with needing("torch", "a step"):
+        from tilewright.training.compiling import compiled
+
+    chosen = options_from(options | {"target": target})
+    return compiled(model, loss_fn, optimizer, example, chosen, clip_grad_norm, clip_grad_value, memory_budget)
 
 
 def compile_generator(model: Any, max_length: int | None = None, *, target: Any = "cpu", **options: Any) -> "Generator":

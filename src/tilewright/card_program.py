@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from tilewright.cpu import cache as code_cache
 from tilewright.cpu.machine import host
 from tilewright.errors import OptionError, ResourceError
+from tilewright.ir.functions import entries, kept_weights
 from tilewright.ir.mesh import mesh_of
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.options import CARD_STAGES, PLANNING, Options
@@ -55,18 +56,20 @@ class Lowered:
 
     def __init__(self, saved: Saved, module: ModuleOp, options: Options) -> None:
         assert options.chip is not None
-        self._ttir, self._signature, self.options, self.chip = saved.ttir, saved.signature, options, options.chip
+        self._ttir, self.signature, self.options, self.chip = saved.ttir, saved.signature, options, options.chip
         if options.device == "ttnn":
             require_ttnn()
         self.unplanned = lower_for_card(module, options, "unplanned")
         self.module = planned(self.unplanned, options)
+        #: The positions of the weights that each call writes, and that stay on the card.
+        self.kept = frozenset(kept_weights(entries(self.module)[0], len(self.signature.inputs)))
         if reason := shortfall(self.module, self.chip):
             raise TooLargeError(reason, self)
 
     @cached_property
     def source(self) -> Source:
         return model_source(
-            self.module, self._signature, self.chip, traced=bool(self.options.trace), mesh=self.options.mesh_shape
+            self.module, self.signature, self.chip, traced=bool(self.options.trace), mesh=self.options.mesh_shape
         )
 
     @property
@@ -120,7 +123,7 @@ class Lowered:
         image = compile_module(probed(module, ops, simulate=not on_card), host())
         results = [*Executable(image, threads_for(self.options.threads))(arguments, weights)]
         if on_card:
-            card = OnCard(model_source(module, self._signature, self.chip, ops, mesh=self.options.mesh_shape))
+            card = OnCard(model_source(module, self.signature, self.chip, ops, mesh=self.options.mesh_shape))
             results += accuracy.through_ttnn(card, results, arguments, weights)
         return accuracy.compared(ops, results)
 
@@ -129,7 +132,7 @@ class CardExecutable:
     """Called as an `Executable` is, on a card or on the simulator."""
 
     def __init__(self, lowered: Lowered) -> None:
-        self.lowered = lowered
+        self.lowered, self.kept = lowered, lowered.kept
 
     @cached_property
     def _runner(self) -> Executable | OnCard:
@@ -141,4 +144,21 @@ class CardExecutable:
         return CardExecutable(self.lowered)
 
     def __call__(self, arguments: dict[int, Array], weights: dict[int, Weight]) -> Sequence[Array]:
-        return self._runner(arguments, weights)
+        """It gives no new values for the state that it keeps."""
+        if isinstance(self._runner, OnCard) or not self.kept:
+            return self._runner(arguments, weights)
+        state = {position: read(weights[position]) for position in self.kept}
+        results = self._runner(arguments | state, {n: each for n, each in weights.items() if n not in state})
+        count = len(results) - len(writes := self.lowered.signature.writes)
+        return [
+            *results[:count],
+            *(x for position, x in zip(writes, results[count:], strict=True) if position not in state),
+        ]
+
+    def load(self) -> None:
+        """Does now what the first call would do at length."""
+        _ = self._runner
+
+    def sync(self) -> None:
+        if isinstance(runner := vars(self).get("_runner"), OnCard) and self.kept:
+            runner.sync()

@@ -1,7 +1,7 @@
 """A program for a CPU: its machine code, from the cache or the compiler, and the calls of it."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -106,6 +106,9 @@ class Build:
 
 
 class CpuExecutable:
+    #: The positions of the state that it keeps to itself. A CPU works on the caller's own memory.
+    kept: Collection[int] = ()
+
     def __init__(self, build: Build, image: Image, threads: int, workspace: Workspace | None = None) -> None:
         self.build, self.image, self.threads = build, image, threads
         self._missing = lacking(build.machine)
@@ -114,6 +117,12 @@ class CpuExecutable:
     def unbound(self) -> "CpuExecutable":
         """The same code, for other weights."""
         return CpuExecutable(self.build, self.image, self.threads)
+
+    def load(self) -> None:
+        self.require_runnable()
+
+    def sync(self) -> None:
+        """There is nothing to bring back."""
 
     def require_runnable(self) -> Executable:
         if self._code is None:

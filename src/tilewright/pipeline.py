@@ -32,6 +32,7 @@ from tilewright.graph.recognise import Recognise
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import entries, returned
+from tilewright.ir.host import WeightGradient
 from tilewright.ir.locations import at
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import PARAM_OPS, assumptions_of, declared, without_declarations
@@ -85,7 +86,7 @@ def cpu_pipeline(
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [UnrollMesh(), *_graph_passes()], _TTIR),
-        Stage("linalg", [Decompose(), *[ShareLayers()] * layered, ToLinalg(winograd)], _LINALG),
+        Stage("linalg", [Decompose((WeightGradient,)), *[ShareLayers()] * layered, ToLinalg(winograd)], _LINALG),
         Stage("fused", [Fuse(machine.panel_width, chosen), once], _LINALG),
         Stage("schedule", [ChooseSchedules(machine, chosen)], f"schedule param {_LINALG}"),
         Stage("vector", [ApplySchedule(expand), Bufferize()], f"vector {_LOOPS}"),

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from tilewright.cpu_program import CpuExecutable
 from tilewright.errors import CallError, OptionError
 from tilewright.options import FOR_THE_CPU, Options
 from tilewright.runtime import memory, saved, structure
-from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, is_torch
+from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, is_torch, overlapping
 from tilewright.runtime.files import as_path
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
@@ -42,8 +41,10 @@ class Program:
         self._source, self._options, self._from_torch = source, options, from_torch
         signature = self._signature = source.signature
         weights = dict(enumerate(source.weights, len(signature.inputs)))
-        self._state = {position: weights.pop(position) for position in signature.writes if position in weights}
-        self._turn = ForkSafeLock() if self._state else nullcontext()
+        #: What the caller's side must write. The executable itself keeps the rest of the state.
+        self._writes = [position for position in signature.writes if position not in executable.kept]
+        self._state = {position: weights.pop(position) for position in self._writes if position in weights}
+        self._turn = ForkSafeLock() if self._state or executable.kept else nullcontext()
         self._weights = weights
         self._executable = executable
 
@@ -102,7 +103,7 @@ class Program:
                 for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
                     each.require(actual, expected)
             # Apart from updates in place, nothing is written until the call has succeeded.
-            for position, value in zip(signature.writes, results[len(results) - len(signature.writes) :], strict=True):
+            for position, value in zip(self._writes, results[len(results) - len(self._writes) :], strict=True):
                 if assign := getattr(self._state.get(position), "assign", None):
                     assign(as_torch(value))
                     continue
@@ -142,13 +143,15 @@ class Program:
         def name(position: int) -> str:
             return (self._state.get(position) or self._signature.inputs[position]).name
 
-        for written in self._signature.writes:
+        for written in self._writes:
             view = views[written]
             expanded = any(size > 1 and not step for size, step in zip(view.shape, view.strides, strict=True))
             if view.size and (expanded or not view.flags.writeable):
                 raise CallError(f"the model writes {name(written)}, so it cannot be read-only or an expanded view")
-        for written, other in product(self._signature.writes, views):
-            if written != other and np.shares_memory(views[written], views[other]):
+        writes = set(self._writes)
+        for pair in overlapping(views) if writes else ():
+            written, other = pair if pair[0] in writes else pair[::-1]
+            if written in writes:
                 raise CallError(f"the model writes {name(written)}, which overlaps {name(other)}; pass a copy of one")
 
     def ir(self, stage: str = "ttir") -> str:
@@ -197,6 +200,7 @@ class Program:
         gives them another name.
         """
         if kind == "python":
+            self._sync()
             self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self._signature.inputs))))
         elif kind == "object" and self._options.chip is None:
             from tilewright.standalone import emit_object
@@ -221,7 +225,13 @@ class Program:
 
     def _save(self, path: str | os.PathLike[str], source: saved.Saved) -> None:
         with self._turn:
+            self._sync()
             write(path, source, self._options, self._options.schedule and self._cpu.build.users_text)
+
+    def _sync(self) -> None:
+        """Brings the state that a card keeps back into the program's weights."""
+        with self._turn:
+            self._executable.sync()
 
     def refresh(self) -> None:
         """Takes up a write to a weight that torch does not record, such as one through ``.data`` or NumPy."""

@@ -19,6 +19,8 @@ IN_PLACE = "tilewright.in_place"
 RESIDENT = "tilewright.resident"
 #: On a function that stands for several layers: their module path, with ``*`` for the number.
 LAYER = "tilewright.layer"
+#: On an entry: the most bytes that its intermediate values may take. Some are computed again to keep within it.
+MEMORY_BUDGET = "tilewright.memory_budget"
 _WEIGHT = "tilewright.weight"
 _SUBROUTINE = "tilewright.subroutine"
 
@@ -90,6 +92,11 @@ def resident(function: func.FuncOp) -> dict[SSAValue, Any]:
     """The arguments that stay on a card, and how it holds each."""
     pairs = zip(function.args, tags_of(function), strict=True)
     return {argument: decode(tag[RESIDENT]) for argument, tag in pairs if RESIDENT in tag}
+
+
+def kept_weights(function: func.FuncOp, inputs: int) -> list[int]:
+    """The positions of the resident arguments that the program holds itself, where the caller passes so many inputs."""
+    return [position for position, tag in enumerate(tags_of(function)) if RESIDENT in tag and position >= inputs]
 
 
 def entries(module: ModuleOp) -> list[func.FuncOp]:

@@ -29,9 +29,23 @@ DecodeAttention = define(
 )
 GENERATION = (WriteCache, Visible, Advance, Greedy)
 
-Host = Dialect("host", [TileKernel, *GENERATION], [])
+#: The gradient of a convolution's weights, as (rows, columns, inputs of a group, outputs). The image is already padded.
+WeightGradient = define(
+    "host.conv2d_weight_gradient",
+    "image grad",
+    shapes.weight_gradient,
+    1,
+    kernel=INT32_ARRAY,
+    stride=INT32_ARRAY,
+    dilation=INT32_ARRAY,
+    groups=INT64,
+)
+
+Host = Dialect("host", [TileKernel, WeightGradient, *GENERATION], [])
 
 #: On a TTIR op: its author wants it on the host.
 SHOULD_HOIST = "ttir.should_hoist"
+#: On an op: a card computes it in f32 whatever its activations are, as it must for a small update to a weight to count.
+IN_F32 = "tilewright.in_f32"
 #: On a hoisted op: why.
 REASON = "tilewright.reason"

@@ -13,6 +13,7 @@ from tilewright.ir.functions import entries
 from tilewright.ir.meaning import inlined
 from tilewright.ir.tensor import Tensor, building, full, where
 from tilewright.ir.ttcore import MeshesAttr
+from tilewright.ir.windows import weight_gradient
 from tilewright.ir.writes import restore_writes
 
 
@@ -36,8 +37,14 @@ def _by_its_meaning(op: Any) -> None:
     op.parent.erase_op(op)
 
 
+def _as_a_product(op: Any) -> None:
+    op.results[0].replace_all_uses_with(weight_gradient(*map(Tensor, op.operands), **op.settings).value)
+    op.parent.erase_op(op)
+
+
 _RESPELLINGS: dict[type[Operation], Callable[[Any], None]] = {
     host.TileKernel: _by_its_meaning,
+    host.WeightGradient: _as_a_product,
     ttir.Conv3d: _even_padding,
     ttir.Attention: _added_mask,
 }

@@ -1,7 +1,7 @@
 """One view of NumPy arrays and torch tensors. Torch is used only if the caller has loaded it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,3 +66,22 @@ def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
         largest = np.abs(theirs[finite]).max(initial=0)
         worst = max(worst, float(np.abs(ours[finite] - theirs[finite]).max(initial=0) / (largest or 1)))
     return worst
+
+
+def overlapping(arrays: Mapping[int, Array]) -> Iterator[tuple[int, int]]:
+    """The pairs of keys whose arrays share memory. Only those whose ranges of addresses meet are compared."""
+
+    def bounds(array: Array) -> tuple[int, int]:
+        start = array.__array_interface__["data"][0]
+        if array.flags.c_contiguous:
+            return start, start + array.nbytes
+        reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+        return start + sum(min(each, 0) for each in reaches), start + sum(
+            max(each, 0) for each in reaches
+        ) + array.itemsize
+
+    reaching: list[tuple[int, int]] = []
+    for (start, end), key in sorted((bounds(array), key) for key, array in arrays.items() if array.size):
+        reaching = [each for each in reaching if each[0] > start]
+        yield from ((other, key) for _, other in reaching if np.shares_memory(arrays[other], arrays[key]))
+        reaching.append((end, key))

@@ -118,8 +118,19 @@ class OnCard:
         if hasattr(self._model, "release"):
             self._release = weakref.finalize(self, self._model._traces.release)
 
+    def _fetch(self) -> None:
+        if hasattr(self._model, "sync"):
+            self._model.sync()
+
+    def sync(self) -> None:
+        """Writes the state that the card keeps into the weights that it came from."""
+        with TURN, self._explaining():
+            self._fetch()
+
     def _leave(self) -> None:
         with suppress(Exception):  # the card may have failed
+            self._fetch()
+        with suppress(Exception):
             self._release()
         if self._card is not None:
             self._card.users.discard(self)

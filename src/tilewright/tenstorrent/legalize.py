@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from xdsl.context import Context
@@ -20,6 +21,7 @@ from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.tenstorrent.decoding import DECODING
 from tilewright.tenstorrent.meshes import collective_rules
+from tilewright.tenstorrent.patches import patch_rules
 from tilewright.tenstorrent.resident import INDICES, stays_as
 
 _NARROWEST = 3
@@ -251,11 +253,21 @@ def _weight_rules(fixed: set[SSAValue]) -> Rules:
     return rules
 
 
+def _comes_from(arguments: set[SSAValue], value: SSAValue) -> bool:
+    """Whether any of the arguments goes into it."""
+    pending, seen = [value] * bool(arguments), {value}
+    while pending and arguments.isdisjoint(seen):
+        pending += (fresh := set(getattr(pending.pop().owner, "operands", ())) - seen)
+        seen |= fresh
+    return not arguments.isdisjoint(seen)
+
+
 class Legalize(ModulePass):
     name = "legalize-for-ttnn"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in entries(op):
+            rewrite(function, patch_rules(partial(_comes_from, set(resident(function)))))
             fixed = fixed_values(function)
             rewrite(function, _weight_rules(fixed), collective_rules(function))
             if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes

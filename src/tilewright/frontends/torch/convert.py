@@ -1,6 +1,6 @@
 """Turns an exported program into a TTIR module, with its weights left outside."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
-from xdsl.ir import Attribute, Block
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from tilewright.dtypes import I64, Spec
 from tilewright.errors import UnsupportedError
@@ -29,8 +29,9 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
+from tilewright.runtime.signature import Signature
 from tilewright.runtime.structure import with_sizes
-from tilewright.runtime.weights import TorchWeight, mark_changed
+from tilewright.runtime.weights import TorchWeight, Weight, mark_changed
 
 _PLACES_SHOWN = 3
 _SEED_STEP = 0x632BE59BD9B4E019  # any large odd number keeps the ops' streams apart
@@ -54,6 +55,54 @@ class MissingOpsError(UnsupportedError):
             "\n  ".join([f"the model needs {len(by_op)} op{'s' * (len(by_op) > 1)} that cannot be compiled:", *lines])
             + '\n  hint: torch.compile(model, backend="tilewright") runs these eagerly and compiles the rest'
         )
+
+
+class Entry:
+    """The function that a model becomes, while it is built."""
+
+    def __init__(self) -> None:
+        self._block = Block([end := func.ReturnOp()])
+        self.end, self.tags = end, dict[SSAValue, dict[str, Attribute]]()
+        self._seeds: list[Tensor] = []
+
+    @property
+    def ops(self) -> list[Operation]:
+        return list(self._block.ops)[:-1]
+
+    def argument(self, name: str, spec: Spec, kind: ArgumentType) -> Tensor:
+        """The seed stays the last."""
+        value = self._block.insert_arg(tensor_type(*spec), len(self._block.args) - bool(self._seeds))
+        self.tags[value] = argument_tag(name, kind)
+        return Tensor(value)
+
+    def _fresh_seed(self) -> Tensor:
+        seeds = self._seeds
+        seeds.append(seeds[-1] + _SEED_STEP if seeds else self.argument("seed", Spec((), I64), ArgumentType.INPUT))
+        return seeds[-1]
+
+    def run(self, graph: torch.fx.GraphModule, values: Sequence[Any]) -> Any:
+        importer = Importer(self.end, self._fresh_seed)
+        results = importer.run(graph, values)
+        if importer.missing:
+            raise MissingOpsError(importer.missing)
+        return results
+
+    def finish(
+        self,
+        signature: Signature,
+        results: Sequence[Tensor],
+        writes: Sequence[tuple[Tensor, Tensor]],
+        weights: Sequence[Weight],
+    ) -> Imported:
+        """``writes`` has arguments, each with its new value."""
+        with building(self.end, UNKNOWN_LOC):
+            results = [*results, *(value.to(target.dtype).expand(*target.shape) for target, value in writes)]
+        self.end.detach()
+        positions, tags = {x: n for n, x in enumerate(self._block.args)}, [self.tags[x] for x in self._block.args]
+        function = make_function(MAIN, self._block, [x.value for x in results], public=True, tags=tags)
+        written = tuple(positions[target.value] for target, _ in writes)  # type: ignore[index]
+        signature = replace(signature, writes=written, seeded=bool(self._seeds))
+        return Imported(ModuleOp([function]), signature, tuple(weights))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -112,12 +161,8 @@ def _convert(exported: Exported) -> Imported:
         inputs=tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs),
         results=with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := size_of(size)) else "value", n]),
     )
-    block = Block([end := func.ReturnOp()])
-    tags: list[dict[str, Attribute]] = []
-
-    def argument(name: str, spec: Spec, kind: ArgumentType) -> Tensor:
-        tags.append(argument_tag(name, kind))
-        return Tensor(block.insert_arg(tensor_type(*spec), len(block.args)))
+    entry = Entry()
+    argument = entry.argument
 
     inputs = iter([argument(each.name, each._spec, ArgumentType.INPUT) for each in signature.inputs])
     outputs = program.graph_signature.output_specs
@@ -164,22 +209,8 @@ def _convert(exported: Exported) -> Imported:
             value = by_name[spec.target] = tied[id(find())]
         values.append(value)
 
-    seeds: list[Tensor] = []
-
-    def fresh_seed() -> Tensor:
-        seeds.append(seeds[-1] + _SEED_STEP if seeds else argument("seed", Spec((), I64), ArgumentType.INPUT))
-        return seeds[-1]
-
-    importer = Importer(end, fresh_seed)
-    results = importer.run(program.graph_module, values)
-    if importer.missing:
-        raise MissingOpsError(importer.missing)
+    results = entry.run(program.graph_module, values)
     paired = list(zip(outputs, results, strict=True))
     returned = [value for spec, value in paired if spec.kind == OutputKind.USER_OUTPUT and isinstance(value, Tensor)]
     writes = [(by_name[spec.target], value) for spec, value in paired if spec.target in by_name]
-    with building(end, UNKNOWN_LOC):
-        returned += [value.to(target.dtype).expand(*target.shape) for target, value in writes]
-    end.detach()
-    function = make_function(MAIN, block, [tensor.value for tensor in returned], public=True, tags=tags)
-    positions = tuple(block.args.index(target.value) for target, _ in writes)
-    return Imported(ModuleOp([function]), replace(signature, writes=positions, seeded=bool(seeds)), tuple(weights))
+    return entry.finish(signature, returned, writes, weights)

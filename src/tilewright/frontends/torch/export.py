@@ -116,7 +116,7 @@ def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
     return [names[position] if position < len(names) else f"arg{position}" for position in range(count)]
 
 
-def _describe(arguments: dict[str, Any]) -> tuple[dict[str, Structure], tuple[Input, ...], list[torch.Tensor]]:
+def describe(arguments: dict[str, Any]) -> tuple[dict[str, Structure], tuple[Input, ...], list[torch.Tensor]]:
     parameters, inputs, tensors = {}, [], []
     for name, value in arguments.items():
         parameters[name], leaves = structure.flatten(value, name)
@@ -131,7 +131,7 @@ def _describe(arguments: dict[str, Any]) -> tuple[dict[str, Structure], tuple[In
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Torch prints the partial graph and pages of advice when an export fails; our error says what matters."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -155,7 +155,7 @@ def export(
     names = _positional_names(model, len(args))
     if twice := set(names) & set(kwargs):
         raise OptionError(f"the example gives {', '.join(sorted(twice))} both by position and by keyword")
-    parameters, inputs, tensors = _describe(dict(zip(names, args, strict=True)) | kwargs)
+    parameters, inputs, tensors = describe(dict(zip(names, args, strict=True)) | kwargs)
     memory.require(sum(each._spec.bytes for each in inputs), "its arguments")
     runs: list[tuple[Structure, dict[str, bool]]] = []
     flat = _Flat(model, parameters, len(args), runs, owner or getattr(model, "__self__", model))
@@ -167,14 +167,14 @@ def export(
     examples = tuple(map(_stand_in, tensors, traceable_shapes([each.shape for each in inputs], dims)))
     varying = {"tensors": tuple(dims)} if any(dims) else None
     try:
-        with _quiet(), torch.no_grad(), left_as_it_was(flat):
+        with quiet(), torch.no_grad(), left_as_it_was(flat):
             program = torch.export.export(flat, examples, dynamic_shapes=varying, strict=False)
             declare_aliases(program.graph_module)
             program = _without_writes(program, torch.is_autocast_enabled("cpu"))
     except Error:
         raise
     except Exception as error:  # torch and the model raise many kinds
-        raise _explain(error, [each.name for each in inputs]) from error
+        raise explain(error, [each.name for each in inputs]) from error
     results, assigned = runs[-1]
     signature = Signature(parameters, len(args), inputs, results)
     return Exported(program, signature, flat, assigned, parameters_of(program, traced_inputs(program, signature), dims))
@@ -191,10 +191,10 @@ def adopt(program: ExportedProgram) -> Exported:
     from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
     try:
-        with _quiet():
+        with quiet():
             program = _without_writes(program, False)
     except Exception as error:
-        raise _explain(error) from error
+        raise explain(error) from error
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
     def leaves(specs: list[Any], kind: Any) -> list[Any]:
@@ -206,7 +206,7 @@ def adopt(program: ExportedProgram) -> Exported:
     result = pytree.tree_unflatten(leaves(graph.output_specs, OutputKind.USER_OUTPUT), call.out_spec)
     listed = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
     names = [listed[position] if position < len(listed) else f"arg{position}" for position in range(len(args))]
-    parameters, inputs, _ = _describe(dict(zip(names, args, strict=True)) | kwargs)
+    parameters, inputs, _ = describe(dict(zip(names, args, strict=True)) | kwargs)
     results, _ = structure.flatten(result, "the result")
     signature = Signature(parameters, len(args), inputs, results)
     return Exported(program, signature, None, {}, parameters_of(program, traced_inputs(program, signature), ()))
@@ -216,7 +216,7 @@ def _without_writes(program: ExportedProgram, autocast: bool) -> ExportedProgram
     return program.run_decompositions({}) if autocast or needs_functionalization(program.graph_module) else program
 
 
-def _explain(error: Exception, inputs: Sequence[str] = ()) -> ExportError:
+def explain(error: Exception, inputs: Sequence[str] = ()) -> ExportError:
     if "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__:
         said = re.sub(r"! For more information.*|\n\nThe error above occurred(.|\n)*", "", str(error)).strip()
         said = re.sub(r"L\['\w+'\](\[0\])?\[(\d+)\]", lambda found: inputs[int(found[2])], said)

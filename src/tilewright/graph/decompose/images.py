@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.dtypes import F32
 from tilewright.graph.decompose import subpixel
 from tilewright.graph.decompose.table import decomposes
-from tilewright.ir import shapes, ttir
+from tilewright.ir import host, shapes, ttir, windows
 from tilewright.ir.tensor import Tensor, concat, constant, where
 
 
@@ -20,6 +20,11 @@ def transposed_convolution(
     crops = [low for low, _ in shapes.paddings(settings["padding"], 2)]
     y = subpixel.transposed_convolution(x.widen(), weight.widen(), out.shape, strides, dilations, crops, groups)
     return (y if bias is None else y + bias.reshape(bias.size).to(y.dtype)).to(out.dtype)
+
+
+@decomposes(host.WeightGradient)
+def weight_gradient(out: Tensor, image: Tensor, grad: Tensor, **settings: Any) -> Tensor:
+    return windows.weight_gradient(image, grad, **settings)
 
 
 def _stretched(x: Tensor, dim: int, factor: int, linear: bool) -> Tensor:

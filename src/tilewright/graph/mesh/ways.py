@@ -125,6 +125,11 @@ def image_by_image(out: Tensor, *_: Tensor | None, **settings: Any) -> list[Way]
     return _each_of([0] if channels and not settings.get("flattened_compat_info") else [])
 
 
+@_splits(host.WeightGradient)
+def weight_gradient(out: Tensor, image: Tensor, grad: Tensor, **_: Any) -> list[Way]:
+    return [Way((0, 0), WHOLE, "sum")]
+
+
 @_splits(ttir.Embedding)
 def embedding(out: Tensor, indices: Tensor, table: Tensor) -> list[Way]:
     return _each_of(range(indices.rank))

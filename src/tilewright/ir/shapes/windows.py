@@ -103,6 +103,13 @@ def transposed_convolution(shape: Shape, weight: Shape, bias: Shape | None, *, g
     return (shape[0], *sizes, weight[1] * groups)
 
 
+def weight_gradient(image: Shape, grad: Shape, *, kernel: Shape, groups: int, **settings: Any) -> Shape:
+    require_groups(groups, input=image[-1], output=grad[-1])
+    shape = pool(image, kernel=kernel, padding=0, **settings)
+    require(shape[:-1] == grad[:-1], f"has a gradient of {list(grad)} for windows of {list(shape[:-1])}")
+    return *kernel, image[-1] // groups, grad[-1]
+
+
 def upsample(shape: Shape, *, scale_factor: int | Sequence[int], mode: str) -> Shape:
     require_rank(4, input=shape)
     _require_window(2, {"scale_factor": scale_factor})

@@ -1,10 +1,11 @@
 """Matrix products and convolutions. Both become a sum of products whose last dimension is the output channel."""
 
+import math
 from typing import Any
 
-from tilewright.dtypes import F32
-from tilewright.ir import shapes, ttir
-from tilewright.loops.affine import ZERO
+from tilewright.dtypes import F32, Shape
+from tilewright.ir import host, shapes, ttir
+from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.expr import Array, Expr
 from tilewright.loops.lower.movement import pad, permute
 from tilewright.loops.lower.table import Builder, Indices, lowers
@@ -70,3 +71,30 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
         if groups > 1:
             sums = permute(b, sums, permutation=(*range(1, rank + 2), 0, rank + 2))
     return _finish(b, sums.reshape(*shape), bias).reshape(*b.shape)
+
+
+@lowers(host.WeightGradient)
+def weight_gradient(
+    b: Builder, x: Array, grad: Array, *, stride: Shape, dilation: Shape, groups: int, **_: Any
+) -> Array:
+    """A sum over the pixels, which reads each window where it lies. Small weights get a sum for each image first."""
+    x, (*kernel, inputs, outputs), (batch, *pixels, _) = b.cast(x, b.dtype.widened), b.shape, grad.shape
+    parts = batch if math.prod(kernel) * inputs <= math.prod(pixels) else 1
+
+    def product(part: Affine, tap: Indices, input: Affine, output: Affine, r: Indices) -> Expr:
+        image = part + r[0]
+        at = (n * s + k * d for n, k, s, d in zip(r[1:], tap, stride, dilation, strict=True))
+        return x.at(image, *at, input) * grad.at(image, *r[1:], output).to(x.dtype)
+
+    each, terms = outputs // groups, (batch // parts, *pixels)
+    if inputs == 1 and outputs == groups > 1:
+        sums = b.reduce((parts, *kernel, outputs), terms, "add", lambda i, r: product(i[0], i[1:3], i[3], i[3], r))
+    else:
+        shape = parts, groups, *kernel, inputs, each
+        sums = b.reduce(
+            shape, terms, "add", lambda i, r: product(i[0], i[2:4], i[1] * inputs + i[4], i[1] * each + i[5], r)
+        )
+        sums = permute(b, sums, permutation=(0, 2, 3, 4, 1, 5)) if groups > 1 else sums
+    partial = sums.reshape(parts, math.prod(b.shape))
+    total = partial if parts == 1 else b.reduce(partial.shape[1:], (parts,), "add", lambda i, r: partial.at(*r, *i))
+    return b.cast(total, b.dtype).reshape(*b.shape)

@@ -15,7 +15,7 @@ from tilewright.emit.torch_module import Names, with_support
 from tilewright.emit.torch_ops import type_name
 from tilewright.graph.const_eval import preparation_of
 from tilewright.ir.definition import decode
-from tilewright.ir.functions import NAME, entries, functions, is_entry, resident, tags_of
+from tilewright.ir.functions import NAME, entries, functions, is_entry, kept_weights, resident, tags_of
 from tilewright.ir.locations import module_path
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature
@@ -30,9 +30,21 @@ _TEXTS = resources.files("tilewright.tenstorrent.emit")
 _RUNTIME = (_TEXTS / "runtime.py.txt").read_text().strip().split("\n\n\n")
 _MESH = (_TEXTS / "mesh.py.txt").read_text().strip().split("\n\n\n")
 _TRACES = (_TEXTS / "traces.py.txt").read_text().strip()
+_STATE = (_TEXTS / "state.py.txt").read_text().strip()
 _ALWAYS = ("open_device", "version_of", "Model")
 _RESERVED = re.findall(r"^(?:def|class) (\w+)", "\n".join([*_RUNTIME, *_MESH, _TRACES]), re.MULTILINE)
-_RESERVED += ["ttnn", "device", "prepared", "forward", "Path", "load_file", "probe", "traces", "for_chip"]
+_RESERVED += [
+    "ttnn",
+    "device",
+    "prepared",
+    "forward",
+    "Path",
+    "load_file",
+    "probe",
+    "traces",
+    "for_chip",
+    "StatelessModel",
+]
 
 
 def _quoted(text: str) -> str:
@@ -133,6 +145,7 @@ def model_source(
         f"{quoted[argument.index]}: ({dtype(held.format)}, {layout(held.layout)})"  # type: ignore[attr-defined]
         for argument, held in resident(main).items()
     ]
+    state = set(kept_weights(main, len(signature.inputs)))
     needs = {"columns of cores": chip.columns, "rows of cores": chip.rows, "bytes of L1 a core": chip.l1_bytes}
     needs["bytes of DRAM"] = sum(footprint(main))
     settings = [
@@ -143,8 +156,8 @@ def model_source(
         *listing("INPUTS = {", list(inputs), "}"),
         "# The inputs that are weights, and the arguments that a call writes.",
         *listing("PASSED_WEIGHTS = (", [quoted[n] for n in signature.fixed], ")"),
-        *listing("WRITTEN = (", [quoted[n] for n in signature.writes], ")"),
-        *["# The inputs that stay on the card: `run` takes and gives them as ttnn's tensors."] * bool(kept),
+        *listing("WRITTEN = (", [quoted[n] for n in signature.writes if n not in state], ")"),
+        *["# What stays on the card. Of these, `run` takes and gives the inputs as ttnn's tensors."] * bool(kept),
         *(listing("RESIDENT = {", kept, "}") if kept else ()),
         f"SEED = {quoted[-1] if signature.seeded else None}",
         f"RESULT_COUNT = {structure.count(signature.results)}",
@@ -162,6 +175,8 @@ def model_source(
     )
     if traced:
         model = f"{model.replace('class Model:', 'class UntracedModel:')}\n\n\n{_TRACES}"
+    if state:
+        model = f"{re.sub(r'(?m)^class Model(?=[:(])', 'class StatelessModel', model)}\n\n\n{_STATE}"
     imports, support = with_support("\n".join(on_host))
     imports.insert(imports.index("import torch"), "from pathlib import Path\n")
     head = [

@@ -127,7 +127,7 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
         _executed(job["text"]).run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
         return None
     model, arguments = _program(job, devices)
-    kept = getattr(model, "RESIDENT", {})
+    kept = {name: how for name, how in getattr(model, "RESIDENT", {}).items() if name in model.INPUTS}
     on_card = {name: _allocated(arguments.pop(name), devices[0], *how) for name, how in kept.items()}
     devices[0].clear_program_cache()  # a cached program keeps its tables, and the scratch that it first had room for
     run = partial(model.Model(devices[0], arguments).run, arguments | on_card)

@@ -10,6 +10,7 @@ from tilewright.frontends.torch.ops.random import dropped
 from tilewright.frontends.torch.ops.reductions import logsumexp
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
+from tilewright.ir.formulas import exp
 from tilewright.ir.tensor import Tensor, apply, matmul, where
 
 
@@ -75,3 +76,29 @@ def flash_attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *sett
     totals = logsumexp(_scores(query, key, mask, causal, scale), [-1], False)
     attended = attention(call, query, key, value, mask, dropout_rate, causal, scale=scale)
     return [attended, where(totals.eq(-math.inf), 0, totals)]
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def flash_attention_backward(
+    call: Call, grad: Tensor, *saved: Any, attn_mask: Tensor | None, scale: Any
+) -> list[Tensor]:
+    """The softmax is computed again whole, so that the forward pass need not give its totals."""
+    query, key, value, attended, _totals, _dropout_rate, causal = saved
+    grad, scale = grad.widen(), _scale(query, scale)
+    scores = _scores(query, key, attn_mask, causal, scale)
+    largest = scores.max(-1, keep=True)
+    powers = exp(scores - where(largest.eq(-math.inf), 0, largest))
+    total = powers.sum(-1, keep=True)
+    weights = powers * where(total.eq(0), 0, 1 / total)
+    keys, values = (_for_each_head(x, query).widen() for x in (key, value))
+    slopes = weights * (matmul(grad, values.transpose()) - (grad * attended.widen()).sum(-1, keep=True)) * scale
+
+    def shared(each: Tensor, x: Tensor) -> Tensor:
+        batch, heads, *rest = x.shape
+        return each if each.shape == x.shape else each.reshape(batch, heads, each.shape[1] // heads, *rest).sum(2)
+
+    return [
+        matmul(slopes, keys),
+        shared(matmul(slopes.transpose(), query.widen()), key),
+        shared(matmul(weights.transpose(), grad), value),
+    ]

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.dtypes import Shape
 from tilewright.frontends.torch.ops.layout import spread_out
 from tilewright.frontends.torch.table import Call, aten, lowers
-from tilewright.ir import ttir
+from tilewright.ir import host, ttir
 from tilewright.ir.tensor import Tensor, apply, full
 
 
@@ -138,10 +138,19 @@ def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, how: Geometry) -> T
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, how: Geometry) -> Tensor:
-    """A convolution of the image by the other tensor, which contracts the batch as if it were the channels."""
+    """In 3-D, a convolution of the image by the other tensor, which contracts the batch as if it were channels."""
     image, kernel = (x, grad) if how.extra is None else (grad, x)
     if not kernel.size:
         return full(weight.shape, 0, weight.dtype)
+    if x.rank == 3:
+        flat = _weight_gradient(grad.unsqueeze(2), x.unsqueeze(2), weight.unsqueeze(2), how.with_height())
+        return flat.reshape(*weight.shape)
+    if x.rank == 4:
+        spans = zip(kernel.shape[2:], how.stride, how.reach(weight), how.before, image.shape[2:], strict=True)
+        widths = [(low, (count - 1) * stride + reach + 1 - low - size) for count, stride, reach, low, size in spans]
+        padded = image.move(1, -1).pad(dict(enumerate(widths, 1)))
+        window: dict[str, Any] = {"kernel": weight.shape[2:], "stride": how.stride, "dilation": how.dilation}
+        return apply(host.WeightGradient, padded, kernel.move(1, -1), **window, groups=how.groups).permute(3, 2, 0, 1)
     image = _swap_within_groups(image.transpose(0, 1), how.groups).transpose(0, 1)
     exchanged = replace(how, stride=how.dilation, dilation=how.stride, extra=None)
     return _cropped(convolve(image, kernel.transpose(0, 1), None, exchanged).transpose(0, 1), weight.shape)

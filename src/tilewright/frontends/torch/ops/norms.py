@@ -91,3 +91,31 @@ def batch_norm_no_training(call: Call, x: Tensor, weight: Affine, bias: Affine, 
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_no_statistics(call: Call, x: Tensor, weight: Affine, bias: Affine, *settings: Any) -> Any:
     return native_batch_norm(call, x, weight, bias, None, None, *settings)
+
+
+def _standardized_backward(grad: Tensor, normal: Tensor, dims: Sequence[int]) -> Tensor:
+    """With respect to the input, but for the factor of its inverse deviation."""
+    count = math.prod(grad.shape[dim] for dim in dims)
+    return grad - grad.sum(dims, keep=True) / count - normal * ((grad * normal).sum(dims, keep=True) / count)
+
+
+@lowers(aten.native_layer_norm_backward)
+def layer_norm_backward(call: Call, grad: Tensor, x: Tensor, shape: Sequence[int], *saved: Any) -> list[Tensor]:
+    mean, scale, weight, _bias, _wanted = saved
+    rows, grad = x.rank - len(shape), grad.widen()
+    mean, scale = (each.to(grad.dtype).reshape(*x.shape[:rows], *(1,) * len(shape)) for each in (mean, scale))
+    normal = (x.widen() - mean) * scale
+    inner = _standardized_backward(grad * weight.to(grad.dtype) if weight else grad, normal, range(rows, x.rank))
+    return [inner * scale, *(each.sum(range(rows)) if rows else each for each in (grad * normal, grad))]
+
+
+@lowers(aten.native_batch_norm_backward)
+def batch_norm_backward(call: Call, grad: Tensor, x: Tensor, weight: Affine, *saved: Any) -> list[Tensor]:
+    running_mean, running_variance, mean, scale, training, eps, _wanted = saved
+    dims, grad = [0, *range(2, x.rank)], grad.widen()
+    mean, scale = (mean, scale) if training else (running_mean, rsqrt(running_variance.widen() + eps))
+    mean, scale = (each.to(grad.dtype).along(1, x.rank) for each in (mean, scale))
+    normal = (x.widen() - mean) * scale
+    inner = _standardized_backward(grad, normal, dims) if training else grad
+    factor = scale * weight.to(grad.dtype).along(1, x.rank) if weight else scale
+    return [inner * factor, *(each.sum(dims, keep=True).reshape(x.shape[1]) for each in (grad * normal, grad))]

@@ -1,24 +1,28 @@
 """Max, average and adaptive pools of 1 to 3 dimensions, and their gradients."""
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import astuple, dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import F64, I64, Shape
+from tilewright.dtypes import F32, F64, I64, Shape
 from tilewright.frontends.torch.ops.convolution import per_dimension
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.taps import Taps, window_taps
-from tilewright.frontends.torch.table import Call, lowers, named
+from tilewright.frontends.torch.table import Call, aten, lowers, named
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.formulas import round_to_even
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, apply, apply_all, arange, constant, full, maximum, where
+from tilewright.ir.tensor import Tensor, apply, apply_all, arange, constant, full, maximum, repeated, where
+from tilewright.ir.windows import image_of, overlapped, taps
+
+_MOST_TAPS = 64
 
 
 @dataclass(frozen=True)
@@ -107,10 +111,13 @@ def avg_pool(rank: int, call: Call, x: Tensor, *settings: Any) -> Tensor:
 def avg_pool_backward(rank: int, call: Call, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     kernel, stride, padding, _, counts_padding, divisor = settings
     grad = grad.widen() / (divisor or 1)
-    for dim, window in enumerate(_windows(rank, kernel, stride, padding), -rank):
-        taps = _averaging(x.shape[dim], grad.shape[dim], window, counts_padding, divides=divisor is None)
-        grad = taps.transposed(grad, dim, x.shape[dim])
-    return grad
+    grad = grad.move(channels := -rank - 1, -1)
+    for dim, window in enumerate(_windows(rank, kernel, stride, padding), x.rank - rank - 1):
+        size = x.shape[dim + 1]
+        shares = _averaging(size, grad.shape[dim], window, counts_padding, divides=divisor is None).weights.max(1)
+        share = grad * constant(shares.astype(grad.dtype.numpy)).along(dim, grad.rank)
+        grad = overlapped([share] * window.kernel, dim, window.stride, 1, window.padding, size)
+    return grad.move(-1, channels)
 
 
 def _planes(x: Tensor, rank: int) -> Tensor:
@@ -125,6 +132,34 @@ def unpool(rank: int, reduce: str, call: Call, values: Tensor, indices: Tensor) 
 
 def max_pool_backward(rank: int, call: Call, grad: Tensor, *others: Any) -> Tensor:
     return unpool(rank, "sum", call, grad, others[-1])
+
+
+def max_pool2d_backward(call: Call, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """Finds each window's maximum again, with no indices, so that it vectorizes and a card can run it."""
+    windows = _windows(2, *settings[:4])
+    kernel, stride, corner, dilation = zip(*map(astuple, windows), strict=True)
+    if math.prod(kernel) > _MOST_TAPS or is_symbolic(x.shape) or not _has_its_own_indices(call):
+        return max_pool_backward(2, call, grad, x, *settings)
+    image, slopes = (each.with_rank(4).move(1, -1) for each in (x, grad.widen()))
+    counts, size = slopes.shape[1:3], image.shape[1:3]
+    ends = (
+        (n - 1) * w.stride + (w.kernel - 1) * w.dilation + 1 - w.padding for n, w in zip(counts, windows, strict=True)
+    )
+    widths = [(low, end - n) for low, end, n in zip(corner, ends, size, strict=True)]
+    seen = taps(image.pad(dict(enumerate(widths, 1)), -math.inf), kernel, stride, dilation, counts)
+    largest, winner = reduce(maximum, seen), full((), len(seen) - 1, F32)
+    for number in reversed(range(len(seen) - 1)):
+        winner = where(seen[number].eq(largest) | seen[number].ne(seen[number]), number, winner)
+    parts = [where(winner.eq(number), slopes, 0) for number in range(len(seen))]
+    return image_of(parts, kernel, stride, dilation, corner, size).move(-1, 1).reshape(*x.shape)
+
+
+def _has_its_own_indices(call: Call) -> bool:
+    """Whether the indices are known to be of this same pool. Autograd's always are."""
+    _, x, *window, indices = call.node.args
+    pool = indices.args[0] if getattr(indices, "target", None) is operator.getitem else None  # type: ignore[union-attr]
+    is_pool = getattr(pool, "target", None) is aten.max_pool2d_with_indices.default
+    return is_pool and pool.args[0] is x and all(a == b for a, b in zip(pool.args[1:], window, strict=False))  # type: ignore[union-attr]
 
 
 def max_unpool(rank: int, call: Call, x: Tensor, indices: Tensor, *_: Any) -> Tensor:
@@ -164,6 +199,9 @@ def adaptive_avg_pool(rank: int, call: Call, x: Tensor, _sizes: Shape) -> Tensor
 
 def adaptive_avg_pool_backward(rank: int, call: Call, grad: Tensor, x: Tensor) -> Tensor:
     for dim in range(-rank, 0):
+        if (times := x.shape[dim] // grad.shape[dim]) * grad.shape[dim] == x.shape[dim]:
+            grad = repeated(grad.widen() / times, dim, times)
+            continue
         grad = _adaptive(x.shape[dim], grad.shape[dim]).transposed(grad.widen(), dim, x.shape[dim])
     return grad
 
@@ -200,3 +238,4 @@ POOLS: list[tuple[Any, str, Shape]] = [
 for _lowering, _names, _ranks in POOLS:
     for _rank in _ranks:
         lowers(*named(_names.format(n=_rank)))(partial(_lowering, _rank))
+lowers(aten.max_pool2d_with_indices_backward)(max_pool2d_backward)

@@ -1,0 +1,65 @@
+"""Gives each op of a trace its module and its source line. An op of the backward pass gets those of its forward op."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.fx import traceback
+from torch.overrides import TorchFunctionMode
+
+from tilewright.frontends.torch.importer import is_users_source
+
+
+def _users_line() -> str:
+    frame: Any = sys._getframe()
+    while frame and not is_users_source(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
+
+
+class Places(TorchFunctionMode):
+    """It also hands each op the stand-ins for the tensors that are traced, however the model came by those."""
+
+    def __init__(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._stand_ins, self._paths = stand_ins, [""]
+        #: By the sequence numbers of autograd's nodes.
+        self._places: dict[int, dict[str, Any]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        place = {"nn_module_stack": {"": (self._paths[-1],)}, "stack_trace": _users_line()}
+        traceback.get_current_meta().update(place)
+        args, kwargs = torch.utils._pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
+        first = torch.autograd._get_sequence_nr()
+        result = func(*args, **kwargs)
+        self._places |= dict.fromkeys(range(first, torch.autograd._get_sequence_nr()), place)
+        return result
+
+    @contextmanager
+    def following(self, model: torch.nn.Module) -> Iterator[None]:
+        paths = {id(module): path for path, module in model.named_modules()}
+
+        def entered(module: torch.nn.Module, _: Any) -> None:
+            self._paths.append(paths.get(id(module), self._paths[-1]))
+
+        def left(*_: Any) -> None:
+            self._paths.pop()
+
+        with ExitStack() as stack, self:
+            for module in model.modules():
+                stack.enter_context(module.register_forward_pre_hook(entered, prepend=True))
+                stack.enter_context(module.register_forward_hook(left, always_call=True))
+            yield
+
+    def for_backward(self, loss: torch.Tensor) -> None:
+        def entering(place: dict[str, Any]) -> Callable[[Any], None]:
+            return lambda _: traceback.get_current_meta().update(place)
+
+        pending, seen = [loss.grad_fn], set()
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [each for each, _ in node.next_functions]
+                node.register_prehook(entering(self._places.get(node._sequence_nr(), {})))

@@ -1,0 +1,1 @@
+"""A whole iteration of training as one program."""

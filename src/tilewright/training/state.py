@@ -1,0 +1,101 @@
+"""What a step reads and writes of a torch model and its optimizer."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.dtypes import Shape, Spec
+from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.runtime.signature import check
+from tilewright.runtime.weights import Weight, new_serial_number
+from tilewright.training.optimizers import STEP
+
+
+class OptimizerState:
+    """Torch makes a parameter's state at its first step. Until then, zeros are kept here."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer, self._zeros = optimizer, dict[tuple[torch.Tensor, str], torch.Tensor]()
+
+    def has(self, parameter: torch.Tensor, name: str) -> bool:
+        return self._optimizer.state.get(parameter, {}).get(name) is not None
+
+    def find(self, parameter: torch.Tensor, name: str) -> Any:
+        if self.has(parameter, name):
+            self._zeros.pop((parameter, name), None)
+            return self._optimizer.state[parameter][name]
+        if (parameter, name) not in self._zeros:
+            with torch.inference_mode(False):
+                like = torch.zeros((), dtype=torch.float32) if name == STEP else parameter.detach()
+                self._zeros[parameter, name] = torch.zeros_like(like)
+        return self._zeros[parameter, name]
+
+    def hand_over(self, used: Callable[[torch.Tensor], bool]) -> None:
+        """After a step, for the parameters that it has trained."""
+        for parameter, name in [key for key in self._zeros if used(key[0])]:
+            self._optimizer.state[parameter][name] = self._zeros.pop((parameter, name))
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How a card holds a tensor. In tiles, each 3×3 filter would be padded to 32×32, so filters become one matrix."""
+
+    shape: Shape
+
+    @property
+    def _is_filter(self) -> bool:
+        return len(self.shape) > 2 and max(self.shape[2:]) < TILE_SIDE
+
+    @property
+    def _order(self) -> Shape:
+        """The taps, the inputs and then the outputs, as a product with patches takes them."""
+        return (*range(2, len(self.shape)), 1, 0) if self._is_filter else tuple(range(len(self.shape)))
+
+    @property
+    def held(self) -> Shape:
+        return (torch.Size(self.shape[1:]).numel(), self.shape[0]) if self._is_filter else self.shape
+
+    def to_card(self, x: Any) -> Any:
+        """This and `from_card` take a torch tensor or a `Tensor`."""
+        return x.permute(*self._order).reshape(*self.held) if self._is_filter else x
+
+    def from_card(self, x: Any) -> Any:
+        if not self._is_filter:
+            return x
+        return x.reshape(*(self.shape[dim] for dim in self._order)).permute(
+            *map(self._order.index, range(len(self.shape)))
+        )
+
+
+class Staged:
+    """The host's copy of what a card keeps. It is made again when the user changes the model's own tensor."""
+
+    def __init__(self, source: Weight) -> None:
+        self._source, self._arrangement = source, Arrangement(source.spec.shape)
+        self.name, self.spec = source.name, Spec(self._arrangement.held, source.spec.dtype)
+        self._seen: Hashable = None
+        self._copy: Any = None
+        self._serial = 0
+
+    def tensor(self) -> Any:
+        if (stamp := self._source.stamp()) != self._seen or self._copy is None:
+            check(self.name, own := self._source.tensor(), self._source.spec)
+            with torch.inference_mode(False):
+                self._copy = self._arrangement.to_card(own.detach()).clone(memory_format=torch.contiguous_format)
+            self._seen, self._serial = stamp, new_serial_number()
+        return self._copy
+
+    def stamp(self) -> Hashable:
+        self.tensor()
+        return self._serial
+
+    def refresh(self) -> None:
+        self._source.refresh()
+
+    def write_back(self) -> None:
+        """Unless the user has since changed the model's own, which then counts."""
+        if self._copy is not None and self._source.stamp() == self._seen:
+            self._source.tensor().detach().copy_(self._arrangement.from_card(self._copy))
+            self._seen = self._source.stamp()
