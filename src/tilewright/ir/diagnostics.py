@@ -47,6 +47,11 @@ def _excerpt(file: str, line: int, column: int) -> list[str]:
     ]
 
 
+def _placed(position: FileLineColLoc, severity: str, message: str) -> list[str]:
+    file, line, column = position.filename.data, position.line.data, position.column.data
+    return [f"{file}:{line}:{column}: {severity}: {message}", *_excerpt(file, line, column)]
+
+
 def diagnostic(kind: type[_E], location: Attribute, message: str) -> _E:
     """An error at the location. Any lines of the message after the first, such as a hint, follow the source line."""
     position = _position(location)
@@ -54,19 +59,16 @@ def diagnostic(kind: type[_E], location: Attribute, message: str) -> _E:
     if position is None:
         error = kind("\n".join([first + at(location), *rest]))
     else:
-        file, line, column = position.filename.data, position.line.data, position.column.data
-        error = kind("\n".join([f"{file}:{line}:{column}: error: {first}", *_excerpt(file, line, column), *rest]))
-        error.line = line
+        error = kind("\n".join([*_placed(position, "error", first), *rest]))
+        error.line = position.line.data
     error.reason = first
     return error
 
 
 def note(location: Attribute, message: str) -> str:
     """Lines that add another place to a diagnostic."""
-    if (position := _position(location)) is None:
-        return f"note: {message}"
-    file, line, column = position.filename.data, position.line.data, position.column.data
-    return "\n".join([f"{file}:{line}:{column}: note: {message}", *_excerpt(file, line, column)])
+    position = _position(location)
+    return f"note: {message}" if position is None else "\n".join(_placed(position, "note", message))
 
 
 @contextmanager
