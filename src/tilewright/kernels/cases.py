@@ -3,39 +3,20 @@
 import linecache
 import runpy
 import sys
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import Error, FileError, KernelError
+from tilewright.errors import FileError, KernelError
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.kernels.compiled import CompiledKernel, values_of
 from tilewright.kernels.decorator import Case
-from tilewright.kernels.language.source import location_of, remember
+from tilewright.kernels.language.source import location_of, users_code
 from tilewright.kernels.sim.outcome import STEP_LIMIT
 from tilewright.kernels.split import is_single
 from tilewright.runtime.arrays import Array, is_tensor, is_torch, type_name
-
-
-@contextmanager
-def _users_code(file: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except (Exception, SystemExit) as error:
-        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
-        what = f"{type(error).__name__}: {error}"
-        if isinstance(error, SyntaxError) and error.filename == file and error.lineno:
-            lines, what = [error.lineno], f"SyntaxError: {error.msg}"
-        if not lines:
-            raise FileError(f"{file} failed: {what}") from error
-        remember(file)
-        raise diagnostic(KernelError, location_of(file, lines[-1]), what) from error
 
 
 def cases_in(path: Path) -> list[Case]:
@@ -44,7 +25,7 @@ def cases_in(path: Path) -> list[Case]:
     linecache.checkcache(file := str(path))
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)  # as when Python runs the file
-    with _users_code(file):
+    with users_code(file):
         function = runpy.run_path(file, run_name=path.stem).get("cases")
         found = list(function()) if callable(function) else []
     if not found or not all(isinstance(each, Case) for each in found):
@@ -61,7 +42,7 @@ def _widened(x: Any) -> Any:
 def expected_for(case: Case) -> list[Array] | None:
     if (reference := case.kernel._reference) is None:
         return None
-    with _users_code(case.kernel._function.__code__.co_filename):
+    with users_code(case.kernel._function.__code__.co_filename):
         returned = reference(*map(_widened, case.tensors), **case.settings)
     results = returned if isinstance(returned, tuple | list) else [returned]
     if not all(map(is_tensor, results)):

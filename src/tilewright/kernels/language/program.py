@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,16 +10,15 @@ from xdsl.ir import Operation
 
 from tilewright.chips import Chip
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, Error, KernelError
+from tilewright.errors import CallError
 from tilewright.ir import metalium_calls, ttkernel
 from tilewright.ir.definition import TEXT
-from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.ttnn import TILE
 from tilewright.kernels.declarations import DRAFT, MOST_ELEMENTS, Draft, Tensor
 from tilewright.kernels.formats import FORMAT_OF, HOST_TYPES
 from tilewright.kernels.language.builder import Builder
 from tilewright.kernels.language.scope import Scope
-from tilewright.kernels.language.source import location_of, remember
+from tilewright.kernels.language.source import location_of, remember, users_code
 from tilewright.kernels.language.statements import Statements
 
 _WITHOUT_EFFECT = (ttkernel.Load, *metalium_calls.ADDRESSING, metalium_calls.PRODUCING[2], metalium_calls.CONSUMING[2])
@@ -62,13 +60,8 @@ def _run(function: Callable[..., Any], draft: Draft, arguments: Sequence[Tensor]
         raise CallError(f"{function.__name__}{inspect.signature(function)}: {error}") from None
     token = DRAFT.set(draft)
     try:
-        return function(*arguments, **settings)
-    except Error:
-        raise
-    except Exception as error:  # the user's code
-        file = function.__code__.co_filename
-        line = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file][-1]
-        raise diagnostic(KernelError, location_of(file, line), f"{type(error).__name__}: {error}") from error
+        with users_code(function.__code__.co_filename):
+            return function(*arguments, **settings)
     finally:
         DRAFT.reset(token)
 

@@ -2,13 +2,15 @@
 
 import ast
 import linecache
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import FusedLoc, LocationAttr
 
-from tilewright.errors import KernelError
+from tilewright.errors import Error, FileError, KernelError
 from tilewright.ir.diagnostics import diagnostic, note, remember_source
 from tilewright.ir.locations import located
 
@@ -30,6 +32,24 @@ def remember(file: str) -> str:
     """The file's text, which diagnostics can quote from now on."""
     remember_source(file, text := "".join(linecache.getlines(file)))
     return text
+
+
+@contextmanager
+def users_code(file: str) -> Iterator[None]:
+    """Reports an exception of the user's own Python at the last line of the file that it passed through."""
+    try:
+        yield
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
+        what = f"{type(error).__name__}: {error}"
+        if isinstance(error, SyntaxError) and error.filename == file and error.lineno:
+            lines, what = [error.lineno], f"SyntaxError: {error.msg}"
+        if not lines:
+            raise FileError(f"{file} failed: {what}") from error
+        remember(file)
+        raise diagnostic(KernelError, location_of(file, lines[-1]), what) from error
 
 
 @lru_cache(maxsize=16)
