@@ -12,6 +12,7 @@ from tilewright.dynamic_program import Variants
 from tilewright.errors import OptionError
 from tilewright.frontends.imported import Imported
 from tilewright.generation.decoding import Decoder
+from tilewright.generation.emitted import EmittedLoop
 from tilewright.generation.on_card import OnCard
 from tilewright.generation.on_cpu import OnCpu
 from tilewright.generation.steps import Steps
@@ -96,7 +97,7 @@ class Generator:
             weight.refresh()
 
     @property
-    def _card(self) -> OnCard:
+    def _card(self) -> EmittedLoop:
         if not isinstance(self._backend, OnCard):
             raise OptionError('this is for a card: compile with a target such as "n150"')
-        return self._backend
+        return EmittedLoop(self._steps)

@@ -3,51 +3,18 @@
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from tilewright.errors import DeviceError, Error
 from tilewright.frontends.buckets import bucket_for
-from tilewright.frontends.torch.table import to_torch
+from tilewright.generation.simulated import simulated
 from tilewright.generation.steps import Steps
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array, as_numpy
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.weights import read
 from tilewright.tenstorrent import card
-from tilewright.tenstorrent.emit.folder import write_folder
 from tilewright.tenstorrent.emit.loop import loop_text, prepared_alike
-from tilewright.tenstorrent.mock.judge import Judge, Rejection
-
-_EMITTED_PREFILL = 128
-
-
-class _SimulatedModel:
-    def __init__(self, program: Program, _device: object, weights: dict[str, Any]) -> None:
-        self._program, self.weights = program, weights
-
-    def _prepare(self) -> None:
-        """The program does that as it runs."""
-
-    def run(self, state: dict[str, Any]) -> list[Any]:
-        self._program(**state)
-        return list(state.values())
-
-
-def _simulated(program: Program) -> Any:
-    """Stands in for the module that ttnn would run."""
-    inputs = {each.name: (each.shape, to_torch(each._spec.dtype)) for each in program.inputs}
-    return SimpleNamespace(
-        INPUTS=inputs,
-        WRITTEN=tuple(inputs),
-        RESIDENT={name: (dtype,) for name, (_, dtype) in inputs.items()},
-        PREPARATIONS=(),
-        Model=partial(_SimulatedModel, program),
-        upload=lambda x, _device, dtype: x.to(dtype).contiguous().clone(),
-        download=lambda x, *_: x.clone(),
-    )
 
 
 class _Session:
@@ -71,7 +38,7 @@ class OnCard:
     """It keeps the loop that it used last, with that one's weights on the card. Calls take turns."""
 
     def __init__(self, steps: Steps) -> None:
-        self.steps, self._turn = steps, ForkSafeLock()
+        self._steps, self._turn = steps, ForkSafeLock()
         self._leave()
 
     def _leave(self) -> None:
@@ -98,14 +65,14 @@ class OnCard:
         on_ttnn, sources = decode._card.uses_ttnn(), (prefill._card.source, decode._card.source)
 
         def module(program: Program) -> Any:
-            return card.imported(program._card.source) if on_ttnn else _simulated(program)
+            return card.imported(program._card.source) if on_ttnn else simulated(program)
 
         if self._programs[1] is not decode:
             self._model, self._programs, self._stamps = None, (None, None), {}
             if on_ttnn and self._card is None:
                 self._card = card.shared_card(module(decode))
                 self._card.users.add(self)
-            loop = card.executed(loop_text(*sources, self.steps.max_length, ()))
+            loop = card.executed(loop_text(*sources, self._steps.max_length, ()))
             self._model = loop.Generator(self._card and self._card.device, {}, module(decode), module(prefill))
         elif self._programs[0] is not prefill:
             self._model.use_prefill(module(prefill), prepared_alike(*sources))
@@ -117,30 +84,10 @@ class OnCard:
     @contextmanager
     def session(self, prompts: Sequence[Sequence[int]], most_new: int) -> Iterator[_Session]:
         batch, longest = len(prompts), max(map(len, prompts))
-        capacity = self.steps.capacity(longest + most_new)
-        programs = [self.steps.program(batch, tokens, capacity) for tokens in (bucket_for(longest, capacity), 1)]
+        capacity = self._steps.capacity(longest + most_new)
+        programs = [self._steps.program(batch, tokens, capacity) for tokens in (bucket_for(longest, capacity), 1)]
         with self._turn:
             with self.on_the_card():
                 self._load(*programs)
                 self._model.start(prompts)
             yield _Session(self, self._model)
-
-    def _emitted(self, batch: int) -> tuple[Program, Program]:
-        capacity = self.steps.capacity(self.steps.max_length)
-        return self.steps.program(batch, min(_EMITTED_PREFILL, capacity), capacity), self.steps.program(
-            batch, 1, capacity
-        )
-
-    def emit(self, folder: Path, batch: int, stops: int | Sequence[int] | None) -> None:
-        programs = self._emitted(batch)
-        prefill, decode = (each._card.source for each in programs)
-        loop = loop_text(prefill, decode, self.steps.max_length, [stops] if isinstance(stops, int) else stops or ())
-        weights = {decode.arguments[position]: read(weight) for position, weight in programs[1]._weights.items()}
-        write_folder(folder, {"generate.py": loop, "prefill.py": prefill.text, "decode.py": decode.text}, weights)
-
-    def check(self, judge: Judge, batch: int = 1) -> Rejection | None:
-        """Each program alone, so that a rejection names its op, and then the loop."""
-        prefill, decode = (each._card for each in self._emitted(batch))
-        text = loop_text(prefill.source, decode.source, self.steps.max_length, ())
-        programs = {"decode": (decode.module, decode.source), "prefill": (prefill.module, prefill.source)}
-        return decode.check(judge) or prefill.check(judge) or judge.loop(text, programs)
