@@ -9,7 +9,8 @@ import time
 from contextlib import ExitStack
 
 import torch
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 
 import tilewright as tw
 from tilewright.chips import BOARDS
@@ -49,9 +50,7 @@ def main():
     with ExitStack() as stack:
         boards = BOARDS if "TTNN_PYTHON" in os.environ else {}
         judges = {board: stack.enter_context(Judge(chip.architecture)) for board, chip in boards.items()}
-        headings = "Model", "Compile, s", "Card ops", "Host ops", "Round trips", "PCC", "Time over the CPU's", *judges
-        row(*headings)
-        row(*["---"] * len(headings))
+        header("Model", "Compile, s", "Card ops", "Host ops", "Round trips", "PCC", "Time over the CPU's", *judges)
         for label, name in MODELS.items():
             row(label, *measure(name, judges))
 

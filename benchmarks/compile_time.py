@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 
+from printing import header, row
 from six import MODELS
 
 
@@ -37,10 +38,10 @@ def main():
             environment = os.environ | {"TILEWRIGHT_CACHE_DIR": cache}
             return float(subprocess.check_output([sys.executable, __file__, what, source], env=environment))
 
-        print("| Model | Export, s | Cold, s | Warm, s | Warm less export, s |\n| --- | --- | --- | --- | --- |")
+        header("Model", "Export, s", "Cold, s", "Warm, s", "Warm less export, s")
         for name, model in MODELS.items():
             export, cold, warm = seconds("export", model), seconds("compile", model), seconds("compile", model)
-            print(f"| {name} | {export:.1f} | {cold:.1f} | {warm:.1f} | {warm - export:.1f} |", flush=True)
+            row(name, *(f"{each:.1f}" for each in (export, cold, warm, warm - export)))
         shallow, deep = seconds("compile", "10"), seconds("compile", "100")
         print(f"\nA Llama of 10 layers: {shallow:.1f} s; of 100: {deep:.1f} s ({deep / shallow:.1f}×)")
 

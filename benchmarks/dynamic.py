@@ -7,7 +7,8 @@ import time
 
 import psutil
 import torch
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 from threads import speeds
 from torch.export import Dim
 
@@ -42,8 +43,7 @@ def main():
     start = time.perf_counter()
     program = tw.compile(model, (), example(2, 16), dynamic_shapes=(sizes, sizes), tune=False)
     print(f"The compile takes {time.perf_counter() - start:.1f} s.\n")
-    row("Shape", "First call's extra, s", "Static compile, s", "Speed against static", "Error")
-    row(*["---"] * 5)
+    header("Shape", "First call's extra, s", "Static compile, s", "Speed against static", "Error")
     for shape in SHAPES:
         extra, start = extra_seconds(program, inputs := example(*shape)), time.perf_counter()
         static = tw.compile(model, (), inputs, tune=False)

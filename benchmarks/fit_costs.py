@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from printing import header, row
 from scipy.optimize import least_squares
 
 from tilewright.chips import BOARDS, PHASES, SPEEDS
@@ -94,12 +95,12 @@ def profile_cases(path, timings):
 def exp_cases(path):
     """The file does not name its chip, which is taken to be Wormhole."""
     with gzip.open(path, "rt") as file:
-        rows = [row for row in csv.DictReader(file) if row["bfloat16"] == "1" and int(row["input_shape_2"])]
-    for row in random.Random(0).sample(rows, EXP_CASES):
-        shape = tuple(filter(None, (int(row[f"input_shape_{n}"]) for n in range(1, 5))))
-        x = Buffer(0, shape, Held("bf16", TILE, L1 if row["input_L1"] == "1" else DRAM))
+        lines = [line for line in csv.DictReader(file) if line["bfloat16"] == "1" and int(line["input_shape_2"])]
+    for line in random.Random(0).sample(lines, EXP_CASES):
+        shape = tuple(filter(None, (int(line[f"input_shape_{n}"]) for n in range(1, 5))))
+        x = Buffer(0, shape, Held("bf16", TILE, L1 if line["input_L1"] == "1" else DRAM))
         work = work_of(Kernel("transcendental", (x,), x), BOARDS["n150"])
-        yield Case(path.name, "transcendental", work, float(row["kernel_duration"]))
+        yield Case(path.name, "transcendental", work, float(line["kernel_duration"]))
 
 
 def fit(cases):
@@ -126,11 +127,12 @@ def error(rates, case):
 
 
 def show(heading, cases, errors, key):
-    print(f"\n| {heading} | Cases | Profiles | Median error |\n| --- | --- | --- | --- |")
+    print()
+    header(heading, "Cases", "Profiles", "Median error")
     for name in (*sorted(set(map(key, cases))), "All"):
         chosen = [case for case in cases if name in (key(case), "All")]
         median = statistics.median(errors[case] for case in chosen)
-        print(f"| {name} | {len(chosen)} | {len({case.profile for case in chosen})} | {median:.1%} |")
+        row(name, str(len(chosen)), str(len({case.profile for case in chosen})), f"{median:.1%}")
 
 
 def gaps(profiles):

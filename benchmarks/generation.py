@@ -15,7 +15,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_causal, load_tokenizer
@@ -112,7 +113,7 @@ def main():
 
     weights = sum(x.numel() for x in model.parameters() if x.ndim > 1)
     print(f"Memory gives {median('memory') / 1e9:.1f} GB/s, and eager {median('eager'):.1f} tokens a second.\n")
-    row(
+    header(
         "Weights",
         "Tokens a second",
         "Eager",
@@ -123,7 +124,6 @@ def main():
         "Perplexity",
         "Change",
     )
-    row(*["---"] * 9)
     scores = {name: perplexity(model, passages, name) for name in TYPES}
     for name, (size, kind) in TYPES.items():
         peer = (f"{median(kind):.1f} ({kind})", f"{median(name, kind):.2f}×") if kind in racers else ("", "")

@@ -1,7 +1,8 @@
 """Generators for both boards: ttnn's verdict on the emitted loop, and the simulator's logits over a fixed text."""
 
 import torch
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_causal, load_tokenizer
@@ -29,8 +30,7 @@ def correlations(generator, model, tokens):
 
 @torch.no_grad()
 def main():
-    row("Model", "Board", "ttnn", "Steps", "Lowest PCC")
-    row(*["---"] * 5)
+    header("Model", "Board", "ttnn", "Steps", "Lowest PCC")
     for name in ("GPT-2", "SmolLM2-135M"):
         model, tokens = load_causal(MODELS[name]), load_tokenizer(MODELS[name])(TEXT, return_tensors="pt").input_ids
         for board in ("n150", "p150"):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+from printing import header, row
 from six import MODELS
 
 PEAK = "print(next(int(line.split()[1]) for line in open('/proc/self/status') if line.startswith('VmHWM')) * 1024)"
@@ -23,16 +24,16 @@ def python(*arguments, **environment):
 def main():
     bare = int(python("-c", BARE))
     print(f"The interpreter, with the package imported: {bare / 2**20:.0f} MiB\n")
-    print("| Model | Weights, MiB | Arena, MiB | Peak, MiB | Ratio | Ratio with no code cache |\n" + "| --- " * 6 + "|")
+    header("Model", "Weights, MiB", "Arena, MiB", "Peak, MiB", "Ratio", "Ratio with no code cache")
     for name, model in MODELS.items():
         with tempfile.TemporaryDirectory() as directory:
             path = f"{directory}/model.tw"
             facts = json.loads(python("-m", "tilewright", "compile", f"hf:{model}", "-o", path, "--json"))
             weights, arena = facts["weight_bytes"], facts["arena_bytes"]
             cold, warm = (int(python("-c", LOAD, path, TILEWRIGHT_CACHE_DIR=directory)) for _ in range(2))
-        sizes = " | ".join(f"{count / 2**20:.0f}" for count in (weights, arena, warm))
-        ratios = " | ".join(f"{(peak - arena - bare) / weights:.2f}" for peak in (warm, cold))
-        print(f"| {name} | {sizes} | {ratios} |", flush=True)
+        sizes = (f"{count / 2**20:.0f}" for count in (weights, arena, warm))
+        ratios = (f"{(peak - arena - bare) / weights:.2f}" for peak in (warm, cold))
+        row(name, *sizes, *ratios)
 
 
 if __name__ == "__main__":

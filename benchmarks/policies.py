@@ -10,7 +10,7 @@ import argparse
 import statistics
 import time
 
-from six import row
+from printing import header, row
 from tenstorrent.crowds import SHAPES, crowded
 
 import tilewright as tw
@@ -38,8 +38,7 @@ def ratios(seed, shape):
 
 
 def quality(count):
-    row("Graphs", "Ops", *HEURISTICS, "auto at worst", "bound")
-    row(*["---"] * (len(HEURISTICS) + 4))
+    header("Graphs", "Ops", *HEURISTICS, "auto at worst", "bound")
     for shape in SHAPES:
         found, sizes = zip(*(ratios(seed, shape) for seed in range(count)), strict=True)
         *means, bound = (f"{statistics.mean(each[name] for each in found):.3f}" for name in (*HEURISTICS, "bound"))
@@ -48,8 +47,7 @@ def quality(count):
 
 def speed():
     """All of the last stage: the graph, `auto`, the rewrite and the checker."""
-    row("Ops", "Planning, s")
-    row("---", "---")
+    header("Ops", "Planning, s")
     for ops in (1000, 10_000):
         card = lowered(crowded(0, ops=ops))
         options, start = type(card.options)("n150"), time.perf_counter()

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import torch
-from six import row
+from printing import header, row
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -35,8 +35,7 @@ def main():
     models = {make.__name__: make() for make in (bert, llama, resnet)}
     cases = {name: ROWS[name] for name in NAMES}
     cases |= {f"a small {name}": Row("", model.eval(), args, {}) for name, (model, args) in models.items()}
-    row("Program", "Ours", "Tenstorrent's")
-    row(*["---"] * 3)
+    header("Program", "Ours", "Tenstorrent's")
     with Runner(SIMULATED) as runner:
         for name, case in cases.items():
             program, exact = compiled(case, SIMULATED), first(case.model(*case.args))

@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from printing import header, row
+
 MODELS = {
     "ResNet-50": "microsoft/resnet-50",
     "BERT-base": "google-bert/bert-base-uncased",
@@ -42,10 +44,6 @@ def bench(*arguments):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["runtimes"]
 
 
-def row(*cells):
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def ratios(race, key="median_ms"):
     return {peer: each[key] / race["tilewright"][key] for peer, each in race.items() if peer != "tilewright"}
 
@@ -58,8 +56,7 @@ def main(arguments):
         ours, found = race["tilewright"], ratios(race)
         table.append(found := found | {"Fastest peer": min(found.values())})
         if len(table) == 1:
-            row("Model", "Tilewright, ms", "Of FMA peak", *found, "Error")
-            row(*["---"] * (len(found) + 4))
+            header("Model", "Tilewright, ms", "Of FMA peak", *found, "Error")
         cells = (f"{found[peer]:.2f}×" if peer in found else "" for peer in table[0])
         row(name, f"{ours['median_ms']:.1f}", f"{ours['share_of_peak']:.0%}", *cells, f"{ours['error'] or 0:.0e}")
     means = (statistics.geometric_mean(each[peer] for each in table if peer in each) for peer in table[0])
@@ -70,8 +67,7 @@ def main(arguments):
         print(f"\n1024³ matmul: {speed:.2f}× torch.mm, {share:.0%} of peak")
     if timed := {name: race for name, race in races.items() if "inductor" in race}:
         print()
-        row("Model", "Tilewright, s", "Inductor, s", "Ratio")
-        row(*["---"] * 4)
+        header("Model", "Tilewright, s", "Inductor, s", "Ratio")
     for name, race in timed.items():
         seconds = (f"{race[each]['compile_seconds']:.1f}" for each in ("tilewright", "inductor"))
         row(name, *seconds, f"{ratios(race, 'compile_seconds')['inductor']:.1f}×")

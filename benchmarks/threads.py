@@ -3,7 +3,8 @@
 import statistics
 import time
 
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_pretrained
@@ -24,8 +25,7 @@ def speeds(programs, inputs, turns=30):
 
 
 def main():
-    row("Model", *(f"{count} threads" for count in COUNTS[1:]))
-    row(*["---"] * len(COUNTS))
+    header("Model", *(f"{count} threads" for count in COUNTS[1:]))
     for name in ("BERT-base", "ResNet-50"):
         model, inputs = load_pretrained(MODELS[name])
         programs = [tw.compile(model, (), inputs, threads=count, tune=False) for count in COUNTS]

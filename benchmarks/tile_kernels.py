@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 from cards import ROUNDS, timed
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_pretrained
@@ -41,8 +42,7 @@ def fusion(name, judge):
 
 def main():
     simulator()
-    row(*(headings := ("Model", "Card ops", "Fused", "Estimated time", "PCC", "ttnn")))
-    row(*["---"] * len(headings))
+    header("Model", "Card ops", "Fused", "Estimated time", "PCC", "ttnn")
     with Judge("wormhole_b0") as judge:
         for label, name in MODELS.items():
             row(label, *fusion(name, judge))

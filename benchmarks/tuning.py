@@ -5,7 +5,8 @@ import re
 import sys
 import tempfile
 
-from six import MODELS, row
+from printing import header, row
+from six import MODELS
 from threads import speeds
 
 import tilewright as tw
@@ -27,8 +28,7 @@ def main(name="MiniLM-L6"):
     model, inputs = load_pretrained(MODELS[name])
     default = tw.compile(model, (), inputs, tune=False)
     text = poor(default.ir("schedule"))
-    row("Start", "Before", "After")
-    row(*["---"] * 3)
+    header("Start", "Before", "After")
     for start, schedule in {"The default": None, "Poor": text, "Poor, with its knobs renamed": disguised(text)}.items():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TILEWRIGHT_TUNING_FILE"] = f"{folder}/tuning.json"
