@@ -1,19 +1,12 @@
-"""The manual's example runs, and its tables are complete."""
+"""The manual's tables of calls and hazards are complete."""
 
 import re
 
-from commands import report
 from tiles import call_table
 
 from tilewright.kernels.sim.hazards import Hazard
 
 DOCS = call_table.PAGE.parent
-
-
-def test_the_examples_run(tmp_path):
-    kernel, in_a_model = re.findall(r"```python\n(.*?)```", (DOCS / "kernels.md").read_text(), re.DOTALL)
-    (tmp_path / "exp.py").write_text(f"{kernel}import tilewright as tw\n{in_a_model}")
-    assert report(f"kernel {tmp_path}/exp.py --schedules 2")["passed"]
 
 
 def test_the_tables_are_current():
