@@ -250,9 +250,8 @@ def test_gradients(native_calls):
             return torch.autograd.grad(function(x).square().sum(), [x, *model.parameters()])
 
     model, x = perceptron().double(), randn(3, 17, dtype=torch.float64, requires_grad=True)
-    (message,) = eager_warnings(lambda: assert_close(gradients(compiled(model)), gradients(model)))
-    assert "backward" in message
-    assert len(native_calls) == 1
+    assert_close(gradients(compiled(model)), gradients(model))
+    assert len(native_calls) == 2
 
 
 @pytest.mark.usefixtures("may_run_eagerly")

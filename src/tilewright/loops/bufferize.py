@@ -18,6 +18,7 @@ from tilewright.dtypes import BOOL, I8, I32, INDEX
 from tilewright.ir.control import MAX_ITERATIONS
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.functions import (
+    MEMORY_BUDGET,
     functions,
     is_entry,
     is_routine,
@@ -30,13 +31,17 @@ from tilewright.ir.functions import (
 from tilewright.ir.locations import at
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
 from tilewright.loops.arena import ALIGNMENT
+from tilewright.loops.budget import place_within
 from tilewright.loops.code import Code
 from tilewright.loops.expr import Storage
+from tilewright.loops.kernel import BYTES, CHECKS, FLOPS, OVERWRITES
 from tilewright.loops.nest import Call, Flow, Window
+from tilewright.loops.order import in_order
 from tilewright.loops.placement import Callee, bytes_of, place
 from tilewright.loops.read import read
 from tilewright.loops.vector_code import stored_type
 
+_FLOPS_A_BYTE = 8  # about what a core does in the time that it moves one
 Home = tuple[SSAValue, int]  # a buffer, and an offset in it
 
 
@@ -81,7 +86,15 @@ def _constants(code: _Routine, name: str, flow: Flow, module: ModuleOp) -> dict[
 
 def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: ModuleOp) -> func.FuncOp:
     flow, own = read(function), updates(function)
-    plan = place(flow, own, lambda call: callees[call.callee])
+
+    def callee_of(call: Call) -> Callee:
+        return callees[call.callee]
+
+    flow.steps = list(in_order(flow, own, callee_of))
+    if MEMORY_BUDGET in function.attributes:
+        flow, plan = place_within(decode(function.attributes[MEMORY_BUDGET]), flow, own, callee_of)
+    else:
+        plan = place(flow, own, callee_of)
     code = _Routine(function, plan.arena_bytes)
     homes = _constants(code, function.sym_name.data, flow, module)
     homes |= {array.storage: (buffer, 0) for array, buffer in zip(flow.arguments, code.arguments, strict=True)}
@@ -176,6 +189,16 @@ def _procedure(function: func.FuncOp) -> func.FuncOp:
     return make_function(function.sym_name.data, block, [])
 
 
+def _leaf(function: func.FuncOp, in_place: dict[int, int]) -> Callee:
+    """A kernel or a procedure."""
+    facts = {key: decode(value) for key, value in function.attributes.items()}
+    moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in function.args)
+    may_fail = (
+        facts.get(CHECKS, False) if OVERWRITES in facts else any(isinstance(op, cf.AssertOp) for op in function.walk())
+    )
+    return Callee(in_place, None, facts.get(OVERWRITES), may_fail, moved + facts.get(FLOPS, 0) / _FLOPS_A_BYTE)
+
+
 class Bufferize(ModulePass):
     name = "bufferize"
 
@@ -190,8 +213,8 @@ class Bufferize(ModulePass):
                 new = _control(function, control, callees) if control else _straight_line(function, callees, op)
             elif returned(function):
                 new = _procedure(function)
-            callees[function.sym_name.data] = Callee(
-                in_place, spec_of(new.args[-1]).bytes if is_routine(function) else None
+            callees[function.sym_name.data] = (
+                Callee(in_place, spec_of(new.args[-1]).bytes) if is_routine(function) else _leaf(new, in_place)
             )
             if new is not function:
                 replace_function(function, new)

@@ -9,11 +9,18 @@ from tilewright.ir.locations import fused
 from tilewright.loops.affine import reindex
 from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, rewrite, substitute, walk
 from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only
+from tilewright.loops.placement import bytes_of
 
 # These limits bound a kernel's size, and with it the time to compile a long chain of ops.
 _LARGEST_BODY = 96
 _LARGEST_INDEX = 32
 _LARGEST_FORMULA = 8  # a formula of the indices alone that is no larger than this is cheaper than a load
+_LARGEST_REPEAT = 16
+_CHEAP_OPS = tuple(
+    f"arith.{name}" for name in ("addf", "subf", "mulf", "maximumf", "minimumf", "cmpf", "select", "ori")
+)
+_LONG_LIFE = 32  # in steps
+_LARGE_BYTES = 1 << 18
 
 
 def _size(body: Expr) -> int:
@@ -102,9 +109,45 @@ def _recomputed(flow: Flow, static: set[Storage]) -> set[Storage]:
     return kept | {storage for storage, count in reads.items() if count > storage.size}
 
 
+def _long_lived(flow: Flow, static: set[Storage]) -> set[Storage]:
+    """The large storages that are read long after they are made, as a backward pass reads activations.
+
+    Only maps and reductions read them, and those go through each element once.
+    """
+    made = {step.result.storage: n for n, step in enumerate(flow.steps) if isinstance(step, Nest)}
+    far, barred = set[Storage](), static | {result.storage for result in flow.results}
+    for number, step in enumerate(flow.steps):
+        far.update(storage for storage in step.reads if number - made.get(storage, number) > _LONG_LIFE)
+        if not isinstance(step, Nest) or contraction(step):
+            barred.update(step.reads)
+            continue
+        reads = ((load, load.data.array.storage) for load in loads(step.body))
+        barred.update(storage for load, storage in reads if load.args or math.prod(step.extents) > 2 * storage.size)
+    return {storage for storage in far - barred if bytes_of(storage) >= _LARGE_BYTES}
+
+
+def _is_cheap(nest: Nest) -> bool:
+    """Whether it is a little arithmetic on one large operand. Then each reader may as well read that, and repeat it."""
+    large = [load for load in loads(nest.body) if load.args or 8 * load.data.array.size > nest.result.size]
+    is_plain = all(expr.op in (LOAD, CONSTANT, *_CHEAP_OPS) for expr in walk(nest.body))
+    return (
+        is_plain
+        and len(large) == 1
+        and large[0].data.array.size <= nest.result.size
+        and _size(nest.body) <= _LARGEST_REPEAT
+    )
+
+
 def inline(flow: Flow, weights: set[Storage]) -> Flow:
     flow = _inline(flow, _is_free, keep_locations=False)
     if borders := _borders(flow):
         flow = _inline(flow, lambda nest: nest.result.storage in borders, keep_locations=False)
-    kept = _recomputed(flow, weight_only(flow, weights))
-    return _inline(flow, lambda nest: nest.result.storage not in kept and _size(nest.body) <= _LARGEST_BODY, True)
+    static = weight_only(flow, weights)
+    kept, long_lived = _recomputed(flow, static), _long_lived(flow, static)
+
+    def wanted(nest: Nest) -> bool:
+        if nest.result.storage in kept:
+            return nest.result.storage in long_lived and _is_cheap(nest)
+        return _size(nest.body) <= _LARGEST_BODY
+
+    return _inline(flow, wanted, keep_locations=True)

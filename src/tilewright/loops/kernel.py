@@ -8,7 +8,8 @@ from typing import Any
 
 from xdsl.dialects import func
 
-from tilewright.ir.definition import INT64, TEXT, decode
+from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, decode
+from tilewright.loops.affine import flatten, variables
 from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk
 from tilewright.loops.nest import Flow, Nest, contraction
 from tilewright.loops.read import read
@@ -16,6 +17,7 @@ from tilewright.loops.write import write
 
 _SHARED = "tilewright.shared_dims"
 FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
+OVERWRITES, CHECKS = "tilewright.overwrites", "tilewright.checks"
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ def _bytes(kernel: Kernel) -> int:
     return moved + kernel.result.size * kernel.result.dtype.bytes
 
 
+def _overwrites(kernel: Kernel) -> list[int]:
+    """The arguments that only the last stage reads, each element just where its result goes."""
+    *earlier, last = kernel.stages
+    own, seen = flatten(variables(last.shape), last.shape), {storage for stage in earlier for storage in stage.reads}
+    seen |= {x.data.array.storage for x in loads(last.body) if last.combiner or x.args or x.data.offset != own}
+    return [number for number, array in enumerate(kernel.arguments) if array.storage not in seen]
+
+
 def write_kernel(kernel: Kernel, name: str) -> func.FuncOp:
     function = write(Flow(kernel.arguments, list(kernel.stages), [kernel.result.reshape(kernel.result.size)]), name)
     function.attributes[_SHARED] = INT64.encode(kernel.shared)
@@ -83,6 +93,9 @@ def write_kernel(kernel: Kernel, name: str) -> func.FuncOp:
     function.attributes[BYTES] = INT64.encode(_bytes(kernel))
     function.attributes[FINGERPRINT] = TEXT.encode(fingerprint(kernel))
     function.attributes[EXTENTS] = TEXT.encode(extents(kernel))
+    function.attributes[OVERWRITES] = INT64_ARRAY.encode(_overwrites(kernel))
+    if any(expr.op == CHECK for stage in kernel.stages for expr in walk(stage.body)):
+        function.attributes[CHECKS] = FLAG.encode(True)
     return function
 
 

@@ -1,6 +1,7 @@
 """Decides where each storage of a function lives, and which updates happen in place."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,15 @@ class Callee(NamedTuple):
     updates: Mapping[int, int]
     #: The arena that it needs, if it is a subroutine.
     arena_bytes: int | None
+    #: For a kernel: the arguments that its result may be written over, since it reads each element just before.
+    overwrites: Collection[int] | None = None
+    may_fail: bool = True
+    #: Of calling it again, in bytes moved or their like.
+    cost: float = math.inf
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.overwrites is not None
 
 
 def bytes_of(storage: Storage) -> int:
@@ -50,11 +60,41 @@ def _share(
     return roots
 
 
+def overwriters(
+    flow: Flow, calls: list[Call], updates: Mapping[int, int], callee: Callable[[Call], Callee]
+) -> dict[Call, Storage]:
+    """The kernels that make an argument's new value and could write it over the old, each with that argument."""
+    makers, returned = {storage: call for call in calls for storage in call.results}, {x.storage for x in flow.results}
+    found = {}
+    for result, position in updates.items():
+        call, old = makers.get(flow.results[result].storage), flow.arguments[position].storage
+        if call and (allowed := callee(call).overwrites) is not None and old not in returned:
+            uses = [(number, each) for number, each in enumerate(call.operands) if each.storage is old]
+            if all(number in allowed and each.size == old.size for number, each in uses):
+                found[call] = old
+    return found
+
+
+def _overwritten(
+    flow: Flow, calls: list[Call], updates: Mapping[int, int], callee: Callable[[Call], Callee]
+) -> dict[Storage, Storage]:
+    """Those that come after the last other read, and after the last call that may fail."""
+    last_read = {storage: number for number, call in enumerate(calls) for storage in call.reads}
+    safe = max((number + 1 for number, call in enumerate(calls) if callee(call).may_fail), default=0)
+    targets = overwriters(flow, calls, updates, callee)
+    return {
+        call.results[0]: targets[call]
+        for number, call in enumerate(calls)
+        if call in targets and number >= max(safe, last_read.get(targets[call], 0))
+    }
+
+
 def place(flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Callee]) -> Placement:
     """``updates`` gives the function's own results that share a buffer with an argument."""
     calls = [step for step in flow.steps if isinstance(step, Call)]
     written = {flow.arguments[position].storage: result for result, position in updates.items()}
-    plan, arena = Placement(_share(flow, calls, set(written), callee)), Arena()
+    roots = _overwritten(flow, calls, updates, callee)
+    plan, arena = Placement(roots | _share(flow, calls, set(written) - set(roots.values()), callee)), Arena()
     made = {storage for call in calls for storage in call.results} - set(plan.roots)
     for number, array in enumerate(flow.results):
         if plan.root(array.storage) in made and number not in updates:

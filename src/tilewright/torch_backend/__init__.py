@@ -8,6 +8,7 @@ from torch._guards import CompileContext
 from torch.fx import GraphModule
 
 from tilewright.options import options_from
+from tilewright.torch_backend.gradients import differentiable, needs_gradients
 from tilewright.torch_backend.graphs import CompiledGraph
 
 
@@ -37,5 +38,8 @@ def backend(
     graph: GraphModule, example_inputs: list[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """``options`` takes the keywords of `tilewright.compile`. ``mode`` is Inductor's, and has no effect."""
-    compiled = CompiledGraph(graph, options_from(options or {}), _warning_for_this_frame())
+    chosen, warn = options_from(options or {}), _warning_for_this_frame()
+    if needs_gradients(graph, example_inputs):
+        return differentiable(graph, example_inputs, chosen, warn)
+    compiled = CompiledGraph(graph, chosen, warn)
     return lambda *args: compiled(*args)

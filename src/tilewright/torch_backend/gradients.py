@@ -1,65 +1,45 @@
-"""Gradients for a compiled forward pass. The backward pass runs the graph again, eagerly."""
+"""Both passes of a graph that needs gradients, as AOTAutograd traces and splits them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from tilewright.options import Options
+from tilewright.torch_backend.graphs import CompiledGraph
+from tilewright.torch_backend.second_order import with_second_order
 
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, results: list[Any], graph: GraphModule, warn: Callable[[str], None], *args: Any) -> Any:
-        ctx.graph, ctx.warn = graph, warn
-        ctx.autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
-        ctx.others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-        ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
-        ctx.set_materialize_grads(False)
-        return tuple(results)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        ctx.warn("the backward pass")
-        again, wanted = torch.is_grad_enabled(), ctx.needs_input_grad[3:]
-        with torch.enable_grad(), ctx.autocast:
-            # Views, so that no gradient flows from one argument to another that it was computed from.
-            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-            args = [other if tensor is None else tensor.view_as(tensor) for tensor, other in pairs]
-            results = _differentiable(ctx.graph, pytree.tree_leaves(ctx.graph(*args)))
-        used = [
-            pair
-            for pair in zip(results.values(), gradients, strict=True)
-            if pair[1] is not None and pair[0].requires_grad
-        ]
-        sources = [arg for arg, needed in zip(args, wanted, strict=True) if needed]
-        outputs, seeds = [output for output, _ in used], [seed for _, seed in used]
-        found = iter(
-            torch.autograd.grad(outputs, sources, seeds, create_graph=again, allow_unused=True) if used else ()
+def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
+    """A graph may itself turn gradients on."""
+    results = (node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes)
+    tensors = pytree.tree_leaves([*results, *(examples if torch.is_grad_enabled() else ())])
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in tensors)
+
+
+def differentiable(
+    graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
+) -> Callable[..., Any]:
+    written: list[int] = []
+
+    def one_pass(part: GraphModule, _: Any) -> Any:
+        for node in part.graph.nodes:  # Dynamo's name for it
+            node.meta["example_value"] = node.meta.get("val")
+        return make_boxed_func(CompiledGraph(part, options, warn))
+
+    def forward(part: GraphModule, tensors: Any) -> Any:
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []  # they would forbid retain_graph, and none is overwritten
+            written.extend(n for n, each in enumerate(context.fw_metadata.input_info) if each.mutates_data)
+        return one_pass(part, tensors)
+
+    with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
+        passes = aot_autograd(
+            fw_compiler=forward, bw_compiler=one_pass, partition_fn=min_cut_rematerialization_partition
         )
-        return None, None, None, *(next(found, None) if needed else None for needed in wanted)
-
-
-def _differentiable(graph: GraphModule, results: Sequence[Any]) -> dict[int, torch.Tensor]:
-    """The results that need a gradient, by position."""
-    nodes = pytree.tree_leaves(graph.graph.output_node().args)
-    examples = [node.meta.get("example_value") if isinstance(node, Node) else None for node in nodes]
-    if len(examples) != len(results):
-        examples = [None] * len(results)
-    return {
-        position: result
-        for position, (result, example) in enumerate(zip(results, examples, strict=True))
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and getattr(example, "requires_grad", True)
-    }
-
-
-def with_eager_backward(
-    forward: Callable[..., Any], graph: GraphModule, args: Sequence[Any], warn: Callable[[str], None]
-) -> Any:
-    with torch.no_grad():
-        leaves, tree = pytree.tree_flatten(forward(*args))
-    results = _differentiable(graph, leaves)
-    tracked = _Recomputed.apply([result.detach() for result in results.values()], graph, warn, *args)  # type: ignore[no-untyped-call]
-    for position, result in zip(results, tracked, strict=True):
-        leaves[position] = result
-    return pytree.tree_unflatten(leaves, tree)
+        return with_second_order(passes(graph, examples), graph, written, warn)

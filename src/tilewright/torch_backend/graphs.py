@@ -17,7 +17,6 @@ from tilewright.frontends.torch.table import from_torch
 from tilewright.ir.locations import at
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.torch_backend.gradients import with_eager_backward
 from tilewright.torch_backend.sizes import Varying
 from tilewright.torch_backend.variant import ORIGIN, Variant
 
@@ -77,11 +76,7 @@ class CompiledGraph(torch.nn.Module):
         if not isinstance(variant, Variant):
             return variant(*args)
         try:
-            if not (torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)):
-                return variant(*args)
-            if variant.is_pure:
-                return with_eager_backward(variant, self._graph, args, self._warn)
-            self._warn("a graph that needs gradients, and that writes a tensor or draws random numbers")
+            return variant(*args)
         except CallError as reason:  # raised before anything is written
             self._warn(str(reason))
         return self._graph(*args)

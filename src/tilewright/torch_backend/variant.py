@@ -74,7 +74,6 @@ class Variant:
                 )
         self._graph, self._is_plain = graph, plain and not imported.signature.writes
         self._layouts: dict[Hashable, Layouts] = {}
-        self.is_pure = not (imported.signature.writes or imported.signature.seeded)
         with in_part():
             self._first = api.from_imported(
                 replace(imported, weights=self._bind(imported.weights, args)), options, from_torch=True
