@@ -55,6 +55,7 @@ from tilewright.tenstorrent.legalize import Legalize
 from tilewright.tenstorrent.limits import refusals
 from tilewright.tenstorrent.lower import ToTTNN
 from tilewright.tenstorrent.memory.apply import PlanMemory
+from tilewright.tenstorrent.memory.budget import Recompute
 from tilewright.tenstorrent.memory.checker import CheckPlan
 from tilewright.tenstorrent.memory.lifetimes import Deallocate, is_upload
 from tilewright.tenstorrent.memory.pins import PinLayouts
@@ -110,7 +111,7 @@ def card_pipeline(options: Options) -> list[Stage]:
         Stage("ttir", [], _TTIR),
         Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
         Stage("hoisted", [Legalize(), Hoist(partial(refusals, chip), const_eval)], _TTIR),
-        Stage("unplanned", [ToTTNN(options), once, *_fusion(options)], _TTNN),
+        Stage("unplanned", [ToTTNN(options), once, *_fusion(options), Recompute(chip)], _TTNN),
         Stage(
             "ttnn",
             [PinLayouts(options), PlanMemory(options), Deallocate(), CheckPlan(options)],

@@ -96,7 +96,18 @@ class _Walk:
     def walk(self) -> list[int] | None:
         for number in range(len(self._tasks)):
             self._run(number)
-        return self.order if self._now == len(self._tasks) else None
+        return self._needed() if self._now == len(self._tasks) else None
+
+    def _needed(self) -> list[int]:
+        """Without the runs whose results were dropped before any use."""
+        wanted, kept = {x for x, uses in self._uses.items() if uses and uses[-1] == len(self._tasks)}, []
+        for number in reversed(self.order):
+            task = self._tasks[number]
+            if any(x in wanted or x not in self._makers for x in task.writes):
+                wanted.difference_update(task.writes)
+                wanted.update(task.reads)
+                kept.append(number)
+        return kept[::-1]
 
 
 def _size(count: int) -> str:

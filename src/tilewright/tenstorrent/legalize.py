@@ -86,7 +86,8 @@ def one_dimension(out: Tensor, x: Tensor, *, keep_dim: bool, dim_arg: Sequence[i
     if len(dims) < 2 or not (x.dtype.is_float and x.dtype.bits <= 32 and x.size):
         return None
     first, last = dims[-2:]
-    if math.prod(x.shape[first + 1 : last]) > 1:
+    is_matrix = last == x.rank - 1 and x.shape[first] >= TILE_SIDE  # as one row, it would be padded to 32
+    if math.prod(x.shape[first + 1 : last]) > 1 or is_matrix:
         return x.reduce(kind_of(out), last, keep=True).reduce(kind_of(out), dim_arg, keep_dim).to(out.dtype)
     merged = x.reshape(*x.shape[:first], *(1,) * (last - first), x.shape[first] * x.shape[last], *x.shape[last + 1 :])
     return apply(kind_of(out), merged, dtype=out.dtype, keep_dim=keep_dim, dim_arg=dim_arg)

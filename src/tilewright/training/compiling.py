@@ -56,6 +56,10 @@ def compiled(model: Any, loss_fn: Any, optimizer: Any, example: Sequence[Any], o
         way in ("batch", "none") for way in (options.shard if isinstance(options.shard, list) else [options.shard])
     ):
         raise OptionError('a step is sharded only by "batch", with every chip keeping all the parameters')
+    if limits[2] is not None and (options.policy not in (None, "auto", "dram") or options.trace):
+        raise OptionError(
+            'a memory_budget fixes the order of the ops, so it takes no trace, and only the policy "auto" or "dram"'
+        )
     if options.tune:
         raise OptionError("tuning runs a program many times, which for a step would train it; leave out tune")
     names = ["x", "y"] if len(example) == 2 else [*(f"x{number}" for number in range(len(example) - 1)), "y"]

@@ -14,7 +14,7 @@ from tilewright.frontends.torch.importer import is_users_source
 
 def _users_line() -> str:
     frame: Any = sys._getframe()
-    while frame and not is_users_source(frame.f_code.co_filename):
+    while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
         frame = frame.f_back
     return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
 

@@ -10,11 +10,12 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from tilewright.ir import ttnn
-from tilewright.ir.functions import entries, make_function, replace_function, returned, tags_of
+from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
 from tilewright.ir.ttnn import Place, card_type, held_of
 from tilewright.ir.types import spec_of
 from tilewright.options import Options
-from tilewright.tenstorrent.memory.fit import Fitted
+from tilewright.tenstorrent.memory.auto import in_program_order
+from tilewright.tenstorrent.memory.fit import Fitted, fit
 from tilewright.tenstorrent.memory.graph import Graph
 from tilewright.tenstorrent.memory.interface import DRAM
 from tilewright.tenstorrent.memory.lifetimes import is_view
@@ -109,4 +110,7 @@ class PlanMemory(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = graph_of(main := entries(op)[0], self.options)
-        follow(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))
+        if MEMORY_BUDGET in main.attributes and self.options.policy in (None, "auto"):
+            follow(main, graph, fit(graph, in_program_order(graph), evicts=True))
+        else:
+            follow(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))

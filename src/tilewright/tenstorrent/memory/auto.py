@@ -102,6 +102,11 @@ def _candidates(graph: Graph) -> Iterator[tuple[Plan, bool]]:
     yield from ((plan, False) for plan in others)
 
 
+def in_program_order(graph: Graph) -> Plan:
+    """For a program whose order keeps it within a budget: another would undo that."""
+    return Plan(range(len(graph.ops)), _fastest_places(graph, sharding=True))
+
+
 def auto(graph: Graph) -> Fitted:
     fitted, errors = [], []
     for plan, evicts in _candidates(graph):

@@ -21,7 +21,7 @@ def _zeros(shape: list[int], dtype: str) -> Any:
 
 
 def _instead(results: list[Any], *_: Any) -> Any:
-    made = [_zeros(*spec) for spec in results]
+    made = tuple(_zeros(*spec) for spec in results)
     return made[0] if len(made) == 1 else made
 
 

@@ -69,7 +69,10 @@ def native_batch_norm(call: Call, x: Tensor, weight: Affine, bias: Affine, *sett
         normalised = _normalise(x, weight, bias, running_mean, running_variance, eps)
         return [normalised, None, None, running_mean, running_variance][: len(call.results)]
     variance, mean = (each.reshape(x.shape[1]) for each in moments(x, [0, *range(2, x.rank)]))
-    results: list[Tensor | None] = [_normalise(x, weight, bias, mean, variance, eps), mean, rsqrt(variance + eps)]
+    scale = rsqrt(variance + eps)
+    normal = (x.widen() - mean.along(1, x.rank)) * scale.along(1, x.rank)  # as the backward pass has it
+    normal = normal * weight.to(normal.dtype).along(1, x.rank) if weight else normal
+    results: list[Tensor | None] = [normal + bias.to(normal.dtype).along(1, x.rank) if bias else normal, mean, scale]
     if len(call.results) > len(results):
         count = math.prod(x.shape) // x.shape[1]
         for running, seen in (running_mean, mean), (running_variance, variance * count / (count - 1)):
