@@ -1,4 +1,4 @@
-"""Races a compiled step of training against eager PyTorch and Inductor, and measures each one's peak memory. Linux only."""
+"""Races a compiled step against eager PyTorch and Inductor, and measures the peak memory of each. Linux only."""
 
 import argparse
 import copy
