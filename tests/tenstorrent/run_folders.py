@@ -16,6 +16,7 @@ os.dup2(2, 1)
 
 import torch  # noqa: E402
 import ttnn  # noqa: E402
+from chip_by_chip import ChipByChip  # noqa: E402
 from trace_rules import Traces  # noqa: E402
 
 TYPES = {ttnn.float32: torch.float32, ttnn.int32: torch.int32, ttnn.uint32: torch.int64}
@@ -136,10 +137,15 @@ def run(path, devices):
         devices[:] = devices or [ttnn.open_device(device_id=0)]
         torch.save(module.run(devices[0], *torch.load(folder / "inputs.pt")), folder / "outputs.pt")
         return
+    mesh = getattr(module, "MESH", None)
     if not devices:
-        devices.append(module.open_device())
+        devices.append(
+            ttnn.open_device(device_id=0, l1_small_size=module.L1_SMALL_BYTES) if mesh else module.open_device()
+        )
     if "TT_METAL_SIMULATOR" not in os.environ:
         module.ttnn = Golden(ttnn, traces := Traces())
+    if mesh:
+        module.ttnn = ChipByChip(module.ttnn, mesh)
     model, calls, outputs = module.Model(devices[0]), torch.load(folder / "inputs.pt"), []
     for inputs, new_weights in calls:
         for name, values in new_weights.items():

@@ -3,18 +3,19 @@
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilewright.chips import Mesh
 from tilewright.cli.backend_pipeline import BACKEND_PIPELINE, backend_options
 from tilewright.cli.compile import write_text
 from tilewright.cli.expectations import mismatches
 from tilewright.cli.terminal import Stopwatch, error_text
 from tilewright.errors import Error
-from tilewright.options import PASSES, Options
+from tilewright.options import PASSES, Options, mesh_from
 
 if TYPE_CHECKING:
     from tilewright.frontends.mlir.parser import Part
@@ -63,22 +64,28 @@ class _Runner:
     for_card: dict[str, Options]
     print_after_all: bool
     generic: bool
+    mesh: Mesh | None
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def __call__(self, parts: list["Part"]) -> tuple[str, list[Error]]:
         """The text of one module after the passes, or else its errors."""
+        from tilewright.frontends.mlir.meshes import MeshChoice
         from tilewright.frontends.mlir.stages import read_parts
+        from tilewright.ir.mesh import mesh_of
         from tilewright.pipeline import lower_for_card, printed, run_pass
 
         stopwatch = Stopwatch()
-        module, errors = read_parts(parts)
+        module, errors = read_parts(parts, MeshChoice(self.mesh))
         self.seconds["parse"] += stopwatch.seconds
         if module is None:
             return "", errors
         for name in self.passes:
             stopwatch = Stopwatch()
             try:
-                lower_for_card(module, self.for_card[name]) if name in self.for_card else run_pass(name, module)
+                if options := self.for_card.get(name):
+                    lower_for_card(module, replace(options, mesh=self.mesh or mesh_of(module)))
+                else:
+                    run_pass(name, module)
             except Error as error:
                 return "", [error]
             self.seconds[name] += stopwatch.seconds
@@ -112,14 +119,21 @@ def opt(
     generic: Annotated[
         bool, typer.Option("--mlir-print-op-generic", help="Print the generic form, with locations.")
     ] = False,
+    mesh: Annotated[str | None, typer.Option(metavar="ROWSxCOLUMNS", help="The mesh of chips.")] = None,
 ) -> None:
     passes, file = _passes_and_file(context.args, pass_pipeline)
     for_card = {
         each: backend_options(each.partition("=")[2]) for each in passes if each.partition("=")[0] == BACKEND_PIPELINE
     }
+    meshes = {mesh_from(each) for each in (mesh, *(options.mesh for options in for_card.values())) if each is not None}
+    if len(meshes) > 1:
+        raise typer.BadParameter("it differs from the pipeline's mesh-shape", param_hint="--mesh")
     from tilewright.frontends.mlir.program import parts_of
 
-    runner, parts = _Runner(passes, for_card, print_after_all, generic), parts_of(*_read(file))
+    runner, parts = (
+        _Runner(passes, for_card, print_after_all, generic, next(iter(meshes), None)),
+        parts_of(*_read(file)),
+    )
     outputs, problems = [], list[str]()
     for group in [[part] for part in parts] if split_input_file else [parts]:
         text, errors = runner(group)

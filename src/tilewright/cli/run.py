@@ -61,6 +61,7 @@ def _checks(program: Program) -> int:
 
 def _run_tests(path: Path, options: Options, max_iterations: int, as_json: bool) -> bool:
     """Runs each function, if it is a file of tests. One that fails does not stop the others."""
+    from tilewright.frontends.mlir.meshes import MeshChoice
     from tilewright.frontends.mlir.program import as_program, tests_in
 
     outcomes: list[dict[str, Any]] = []
@@ -68,7 +69,8 @@ def _run_tests(path: Path, options: Options, max_iterations: int, as_json: bool)
         outcomes.append(outcome := {"name": function.sym_name.data, "checks": 0})
         try:
             with step(f"running @{outcome['name']}"):
-                program = api.from_imported(as_program(function, scope, max_iterations), options, from_torch=False)
+                imported = as_program(function, scope, max_iterations, mesh=MeshChoice.of(options))
+                program = api.from_imported(imported, options, from_torch=False)
                 program()
             outcome["checks"] = _checks(program)
         except Error as error:

@@ -11,11 +11,11 @@ from xdsl.passes import ModulePass
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.graph.const_eval import structure_of, weight_only
-from tilewright.graph.placement import drawn_to_host
+from tilewright.graph.placement import between_host_and_shards, drawn_to_host
 from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, outside_values, scalar_source
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import NAME, entries, make_function, tags_of, weights
+from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
 from tilewright.ir.host import REASON
 
 _MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
@@ -81,7 +81,7 @@ class Hoist(ModulePass):
             block = function.body.block
             static = set(weight_only(function, lambda op: isinstance(op, TableOp) and self.const_eval != "off"))
             ops = [op for op in block.ops if not is_plumbing(op) and not _is_literal(op)]
-            hoisted = self._choose(ops, static, set(weights(function)))
+            hoisted = self._choose(ops, static, set(weights(function)), set(function.args) - set(resident(function)))
             for group in _in_order(ops, hoisted, static):
                 if group[0] in hoisted:
                     self._call(group, made, group[0] in static)
@@ -91,7 +91,9 @@ class Hoist(ModulePass):
             self._literals(block, made)
         op.body.block.add_ops(made.values())
 
-    def _choose(self, ops: list[Operation], static: set[Operation], fixed: set[SSAValue]) -> set[Operation]:
+    def _choose(
+        self, ops: list[Operation], static: set[Operation], fixed: set[SSAValue], passed: set[SSAValue]
+    ) -> set[Operation]:
         """Each op that is hoisted for a reason is given it."""
         spanning = {op for op in ops if isinstance(op, ttir.MESH_OPS)}  # a host function sees one chip's values
         on_host = static - spanning if self.const_eval == "host" else set()
@@ -104,6 +106,11 @@ class Hoist(ModulePass):
         reasons |= dict.fromkeys(
             (op for op in drawn_to_host(inputs, {op: None for op in inputs if op in reasons}, _is_cheap)), _FEWER_BYTES
         )
+
+        def is_on_host(value: SSAValue) -> bool:
+            return value in passed or value.owner in reasons or isinstance(value.owner, ttir.MeshShard)
+
+        reasons = dict.fromkeys(between_host_and_shards(inputs, is_on_host, _is_cheap), _FEWER_BYTES) | reasons
         for op, reason in reasons.items():
             op.attributes[REASON] = StringAttr(reason)
         return on_host | set(reasons)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from xdsl.ir import Operation, SSAValue
 
+from tilewright.ir.mesh import deals_shards
 from tilewright.ir.types import spec_of
 
 _HOST, _DEVICE = "host", "device"
@@ -43,3 +44,21 @@ def drawn_to_host(
                 graph.add_edges_from([(end, (value, "in")), ((value, "out"), end)])
     _, (_, with_host) = networkx.minimum_cut(graph, _DEVICE, _HOST)
     return [op for op in inputs if op in with_host]
+
+
+def between_host_and_shards(
+    inputs: Mapping[Operation, Sequence[SSAValue]],
+    is_on_host: Callable[[SSAValue], bool],
+    is_cheap: Callable[[Operation], bool],
+) -> list[Operation]:
+    """The cheap ops that would upload what the host has, only for it to come back and be dealt to a mesh's chips."""
+    feeding: set[Operation] = {op for op in inputs if deals_shards(op)}
+    for op in reversed([*inputs]):
+        users = [use.operation for result in op.results for use in result.uses]
+        if users and is_cheap(op) and feeding.issuperset(users):
+            feeding.add(op)
+    found: dict[object, Operation] = {}
+    for op in (op for op in inputs if op in feeding and is_cheap(op)):
+        if all(is_on_host(value) or value.owner in found for value in inputs[op]):
+            found[op] = op
+    return [*found.values()]

@@ -1,15 +1,17 @@
 """Builds the ops that span a mesh. An argument is the same on every chip, and a result is the first chip's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.chips import Mesh
 from tilewright.ir import shapes, ttir
 from tilewright.ir.control import outside_values
-from tilewright.ir.tensor import Tensor, apply
+from tilewright.ir.tensor import Tensor, apply, constant, full, where
 from tilewright.ir.ttcore import ShardDirection
 
 #: In place of a dimension: each chip along that axis has all of the tensor.
@@ -68,9 +70,46 @@ def partition(x: Tensor, dim: int, axis: int, mesh: Mesh) -> Tensor:
     return _collective(ttir.MeshPartition, x, axis, mesh, dim=shapes.axis(dim, x.rank))
 
 
+def by_chip(values: NDArray[Any], mesh: Mesh) -> Tensor:
+    """A scalar that each chip has its own of. Chips are numbered row by row."""
+    return sharded(constant(values), (0, 0), mesh).reshape()
+
+
+def chip_number(mesh: Mesh) -> Tensor:
+    return by_chip(np.arange(math.prod(mesh), dtype=np.int32), mesh)
+
+
+def chosen_by_chip(option: Callable[[int], Tensor], choices: Sequence[int], mesh: Mesh) -> Tensor:
+    """Each chip takes the option that is listed for it."""
+    first, *others = dict.fromkeys(choices)
+    result = option(first)
+    for choice in others:
+        result = where(by_chip(np.equal(choices, choice), mesh), option(choice), result)
+    return result
+
+
+def received(x: Tensor, senders: Sequence[int | None], mesh: Mesh) -> Tensor:
+    """Each chip gets the tensor of the chip that is listed for it, or zeros. Only the axes that are crossed gather."""
+    routes = [(divmod(sender, mesh[1]), divmod(n, mesh[1])) for n, sender in enumerate(senders) if sender is not None]
+    rows, columns = (mesh[axis] if any(a[axis] != b[axis] for a, b in routes) else 1 for axis in (0, 1))
+    stack = x.unsqueeze(0)
+    for axis, chips in ((1, columns), (0, rows)):
+        stack = all_gather(stack, 0, axis, mesh) if chips > 1 else stack
+
+    def option(slot: int) -> Tensor:
+        return full(x.shape, 0, x.dtype) if slot < 0 else stack.narrow(0, slot, 1).reshape(*x.shape)
+
+    slots = [-1 if n is None else n // mesh[1] % rows * columns + n % columns for n in senders]
+    return chosen_by_chip(option, slots, mesh)
+
+
 def mesh_of(op: Operation) -> Mesh | None:
     """The mesh that the ops within it span."""
     return next((each.settings["mesh"] for each in op.walk() if isinstance(each, ttir.MESH_OPS)), None)
+
+
+def deals_shards(op: Operation) -> bool:
+    return isinstance(op, ttir.MeshShard) and op.settings["shard_direction"] == ShardDirection.FULL_TO_SHARD
 
 
 def per_chip(block: Block) -> set[SSAValue]:
@@ -78,7 +117,7 @@ def per_chip(block: Block) -> set[SSAValue]:
     found = set[SSAValue]()
     for op in block.ops:
         if isinstance(op, ttir.MeshShard):
-            differs = op.settings["shard_direction"] == ShardDirection.FULL_TO_SHARD
+            differs = deals_shards(op)
         else:
             reads = (*op.operands, *(outside_values(op) if op.regions else ()))
             differs = isinstance(op, ttir.MeshPartition | ttir.ReduceScatter) or not found.isdisjoint(reads)

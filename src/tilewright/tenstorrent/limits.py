@@ -12,6 +12,7 @@ from tilewright.graph.rewrite import made_by, used_once
 from tilewright.ir import host, shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.host import DecodeAttention
+from tilewright.ir.mesh import per_chip
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TILE_SIDE, Held
 from tilewright.tenstorrent.buffers import l1_capacity
@@ -211,6 +212,10 @@ def _keeps_magnitudes(op: Operation) -> bool:
 def refusals(chip: Chip, ops: Sequence[Operation], varies: Callable[[SSAValue], bool]) -> dict[Operation, str]:
     """Why the host must run some of the ops, which come in order."""
     reasons = {op: reason for op in ops if (reason := _refusal(op, chip))}
+    convolutions = [op for op in ops if isinstance(op, ttir.Conv2d)]
+    differing = per_chip(block) if convolutions and (block := convolutions[0].parent) else set()
+    for convolution in (op for op in convolutions if not differing.isdisjoint(op.operands[1:])):
+        reasons.setdefault(convolution, "its weights differ by chip, and one set is prepared for the whole mesh")
     counting: set[object] = set()
     for op in filter(_keeps_magnitudes, ops):
         # Positions become floats on their way to a sine or a cosine, and bf16 cannot count past 256.

@@ -6,6 +6,7 @@ from frontends.ttir import layer_cases as layers
 from frontends.ttir import op_table
 from frontends.ttir import plain_cases as plain
 from frontends.ttir.cache_cases import WRITES
+from frontends.ttir.mesh_cases import on_mesh
 from frontends.ttir.programs import assert_cases, case, ints, randn
 
 from tilewright.frontends.ttir.table import SPELLINGS
@@ -54,7 +55,8 @@ def test_destinations_are_not_taken_for_optional_operands():
 
 
 def test_every_spelling_has_a_case():
-    cases = [*OLDER, *WRITES, *(each for family in FAMILIES.values() for each in family)]
+    cases = [*OLDER, *WRITES, *on_mesh((2, 2)), *(each for family in FAMILIES.values() for each in family)]
+    cases.append(case("mesh_shard", None))  # it deals out the operands of each case for a mesh
     for name, forms in SPELLINGS.items():
         marks = {form.having for form in forms}
         seen = {next(iter(marks & set(each.attributes)), None) for each in cases if f"ttir.{each.op}" == name}

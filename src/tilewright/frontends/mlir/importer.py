@@ -27,6 +27,7 @@ from tilewright.frontends.mlir.table import (
     storage_type,
 )
 from tilewright.frontends.stablehlo.sizes import folded
+from tilewright.frontends.ttir.experts import LEFT_OUT
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import IN_PLACE, argument_tag, make_function, tags_of
@@ -45,9 +46,7 @@ _REGION_COUNTS = {
 }
 _KEPT_ATTRIBUTES = ("ttir.should_hoist",)
 _LARGEST_INLINE_BYTES = 1 << 16  # a larger constant becomes a weight, and stays out of the IR and the machine code
-_SEVERAL_CHIPS = re.compile(
-    r"\w+\.(all_|mesh_|collective_|reduce_scatter|distributed_|selective_reduce|moe_|send|recv)"
-)
+_SEVERAL_CHIPS = re.compile(r"\w+\.(all_|collective_|reduce_scatter|send|recv)")
 
 
 def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
@@ -78,6 +77,8 @@ def _require_regions(name: str, regions: Sequence[Region]) -> None:
 
 
 def _unknown(name: str) -> str:
+    if name in LEFT_OUT:
+        return f"{name} cannot be compiled: {LEFT_OUT[name]}"
     if _SEVERAL_CHIPS.match(name):
         return f"{name} spans several chips, and is not among the collectives that can be compiled"
     return f"{name} is not an op that can be compiled"

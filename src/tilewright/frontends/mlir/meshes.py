@@ -25,6 +25,9 @@ class MeshChoice(NamedTuple):
         return cls(options.mesh and options.mesh_shape, None if options.mesh_shape == ONE_CHIP else options.mesh_shape)
 
 
+NO_CHOICE = MeshChoice()
+
+
 def _declared(function: Operation) -> Mesh | None:
     module = function.parent_op()
     while module is not None:
@@ -40,6 +43,8 @@ def _implied(op: Operation) -> Iterator[tuple[object, int]]:
     settings = {key: setting(value) for key, value in (op.attributes | op.properties).items()}
     if isinstance(own := settings.get("mesh"), tuple):
         yield from enumerate(own)
+    elif isinstance(chips := settings.get("num_devices"), int):
+        yield settings.get("cluster_axis"), chips
     elif op_name(op) == "ttir.mesh_shard":
         dims, counts = settings.get("shard_dims"), settings.get("shard_shape")
         if isinstance(dims, tuple) and isinstance(counts, tuple):

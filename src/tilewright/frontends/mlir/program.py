@@ -18,7 +18,7 @@ from tilewright.errors import FileError, InvalidIRError, OptionError, Unsupporte
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.mlir.dynamic import import_dynamic, is_dynamic
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
-from tilewright.frontends.mlir.meshes import MeshChoice, mesh_for
+from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
 from tilewright.frontends.mlir.table import op_name, setting
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
@@ -29,7 +29,6 @@ from tilewright.runtime.signature import Input, Signature
 from tilewright.runtime.structure import Structure
 
 _BYTECODE = b"ML\xefR"
-_NO_CHOICE = MeshChoice()
 _CONTAINERS = ("builtin.module", "ttcore.device_module")
 SPLIT_MARKER = re.compile(r"^[ \t]*// *-----+[ \t]*$", re.MULTILINE)
 #: A function, and those that it can call.
@@ -136,7 +135,7 @@ def import_function(
     *,
     lift: bool = True,
     shapes: Sequence[Shape] | None = None,
-    mesh: MeshChoice = _NO_CHOICE,
+    mesh: MeshChoice = NO_CHOICE,
 ) -> Function:
     with blaming(f"@{function.sym_name.data}", function.location):
         tags = _tags(function)
@@ -175,7 +174,7 @@ def as_program(
     name: str = MAIN,
     *,
     lift: bool = True,
-    mesh: MeshChoice = _NO_CHOICE,
+    mesh: MeshChoice = NO_CHOICE,
 ) -> Imported:
     """The file holds no values for the arguments that it tags as weights, so the caller passes those too."""
 
@@ -213,7 +212,7 @@ def _with_signature(source: func.FuncOp, function: Function) -> Imported:
 
 
 def import_mlir(
-    source: str | os.PathLike[str], entry: str | None, max_iterations: int, mesh: MeshChoice = _NO_CHOICE
+    source: str | os.PathLike[str], entry: str | None, max_iterations: int, mesh: MeshChoice = NO_CHOICE
 ) -> Imported:
     if not isinstance(max_iterations, int) or not 0 < max_iterations < 1 << 63:
         raise OptionError(f"max_iterations must be a positive whole number, not {max_iterations!r}")

@@ -11,6 +11,7 @@ from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException
 
 from tilewright.errors import Error, InvalidIRError, UnsupportedError
+from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice
 from tilewright.frontends.mlir.parser import Part, Places, parse_source, parsed, without_comments
 from tilewright.frontends.mlir.program import as_program, definitions
 from tilewright.ir import schedule, upstream
@@ -94,7 +95,7 @@ def _is_later_stage(text: str) -> bool:
     return _GRAPH_OP.search(text) is None and _LATER_OP.search(text) is not None
 
 
-def read_parts(parts: list[Part]) -> tuple[ModuleOp | None, list[Error]]:
+def read_parts(parts: list[Part], mesh: MeshChoice = NO_CHOICE) -> tuple[ModuleOp | None, list[Error]]:
     """The module, or else each function's first error. A graph comes back as today's TTIR, with its calls inlined."""
     try:
         if len(parts) == 1 and _is_later_stage(without_comments(parts[0].text)):
@@ -106,7 +107,9 @@ def read_parts(parts: list[Part]) -> tuple[ModuleOp | None, list[Error]]:
     for source, scope in found:
         try:
             if is_entry(source):
-                module = as_program(source, scope, DEFAULT_ITERATIONS, source.sym_name.data, lift=False).module
+                module = as_program(
+                    source, scope, DEFAULT_ITERATIONS, source.sym_name.data, lift=False, mesh=mesh
+                ).module
                 built += [module.body.block.detach_op(op) for op in list(module.ops)]
         except Error as error:
             errors[str(error)] = error

@@ -1,13 +1,15 @@
 """The ops that span a mesh."""
 
+import math
+from typing import Any
+
 from tilewright.dtypes import Shape
-from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import spells
+from tilewright.frontends.ttir.table import Maybe, real, spells
 from tilewright.graph.decompose.collectives import REDUCTIONS
-from tilewright.ir import mesh
-from tilewright.ir.tensor import Tensor
+from tilewright.ir import mesh, shapes, ttir
+from tilewright.ir.tensor import Tensor, apply, concat
 
 
 @spells("mesh_shard")
@@ -17,21 +19,21 @@ def mesh_shard(
     """``identity`` and ``manual`` are for a tensor that the caller has sharded. Here the caller gives it whole."""
     require(shard_direction in ("full_to_shard", "shard_to_full"), f"has no shard direction {shard_direction}")
     require(shard_type in ("replicate", "devices", "identity", "manual"), f"cannot have the shard type {shard_type}")
-    dims = (mesh.WHOLE,) * 2 if shard_type == "replicate" or set(shard_dims) <= {mesh.WHOLE} else shard_dims
+    is_whole = shard_type == "replicate" or set(shard_dims) <= {mesh.WHOLE} or set(shard_shape) == {1}
+    dims = (mesh.WHOLE,) * 2 if is_whole else shard_dims
     require(len(dims) == 2 and min(dims) >= mesh.WHOLE, "needs a dimension or -1 in shard_dims for each of two axes")
     change = mesh.sharded if shard_direction == "full_to_shard" else mesh.unsharded
     return change(input, dims, source.walker.mesh())
 
 
 def _combining(reduce_type: str) -> str:
-    if reduce_type not in REDUCTIONS:
-        raise UnsupportedError(f"it has no reduce type {reduce_type}; it has {', '.join(REDUCTIONS)}")
+    require(reduce_type in REDUCTIONS, f"needs the reduce type {' or '.join(REDUCTIONS)}, not {reduce_type}")
     return reduce_type
 
 
 @spells("all_gather")
 def all_gather(source: Source, input: Tensor, *, all_gather_dim: int, cluster_axis: int) -> Tensor:
-    return mesh.all_gather(input, all_gather_dim, cluster_axis, source.walker.mesh())
+    return mesh.all_gather(input, shapes.axis(all_gather_dim, input.rank), cluster_axis, source.walker.mesh())
 
 
 @spells("all_reduce", "all_reduce_async")
@@ -50,3 +52,107 @@ def mesh_partition(source: Source, input: Tensor, *, dim: int, cluster_axis: int
     for axis in (0, 1) if cluster_axis is None else (cluster_axis,):
         input = mesh.partition(input, dim, axis, source.walker.mesh())
     return input
+
+
+def _chip_lists(source: Source, key: str) -> list[Shape]:
+    lists = source.integers(key)
+    is_table = all(isinstance(row, list | tuple) and all(isinstance(n, int) for n in row) for row in lists)
+    require(is_table, f"needs its {key} to have rank 2")
+    require(all(n >= 0 for row in lists for n in row), f"has a negative chip in {key}")
+    return [*map(tuple, lists)]
+
+
+def _groups(source: Source) -> list[Shape]:
+    """For each chip, the group that it is in."""
+    groups = _chip_lists(source, "replica_groups")
+    named = [chip for group in groups for chip in group]
+    require(len(set(named)) == len(named), "repeats a chip in replica_groups")
+    require(max(named, default=-1) < len(named), f"needs replica_groups to hold the chips 0 to {len(named) - 1}")
+    chips = math.prod(source.walker.mesh())
+    require(len(named) == chips, f"has {len(named)} chips in replica_groups, and the mesh has {chips}")
+    return [next(group for group in groups if chip in group) for chip in range(chips)]
+
+
+@spells("collective_permute")
+def collective_permute(source: Source, input: Tensor, *, source_target_pairs: Any) -> Tensor:
+    """Chips are numbered row by row. One that is no target gets zeros."""
+    pairs = _chip_lists(source, "source_target_pairs")
+    require(all(len(pair) == 2 for pair in pairs), "needs two chips in each of source_target_pairs")
+    senders = {target: sender for sender, target in pairs}
+    require(len(set(senders.values())) == len(pairs), "repeats a source or a target")
+    chips, last = math.prod(source.walker.mesh()), max(map(max, pairs), default=0)
+    require(last < chips, f"names chip {last}, and the mesh has {chips}")
+    return mesh.received(input, [senders.get(chip) for chip in range(chips)], source.walker.mesh())
+
+
+@spells("collective_broadcast")
+def collective_broadcast(source: Source, input: Tensor, *, replica_groups: Any) -> Tensor:
+    """From the first chip of each group."""
+    require(source.shape == input.shape, f"gives the shape {list(input.shape)}, not {list(source.shape)}")
+    return mesh.received(input, [group[0] for group in _groups(source)], source.walker.mesh())
+
+
+@spells("all_to_all")
+def all_to_all(
+    source: Source, input: Tensor, *, split_dim: int, concat_dim: int, split_count: int, replica_groups: Any
+) -> Tensor:
+    split_dim, concat_dim = (shapes.axis_from_front(dim, input.rank) for dim in (split_dim, concat_dim))
+    groups, chips = _groups(source), source.walker.mesh()
+    require(len(groups[0]) == split_count, f"has a split_count of {split_count} for groups of {len(groups[0])}")
+    size, rest = divmod(input.shape[split_dim], split_count)
+    require(not rest, f"cannot share dimension {split_dim} of {list(input.shape)} among {split_count} chips")
+    sent = [mesh.received(input, senders, chips).unsqueeze(0) for senders in zip(*groups, strict=True)]
+    stack, places = concat(sent, 0), [group.index(chip) for chip, group in enumerate(groups)]
+    own = mesh.chosen_by_chip(lambda place: stack.narrow(split_dim + 1, place * size, size), places, chips)
+    return own.move(0, concat_dim).reshape(
+        *shapes.with_size(own.shape[1:], concat_dim, own.shape[concat_dim + 1] * split_count)
+    )
+
+
+def _norm(
+    source: Source, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, axis: int, epsilon: float, *, centred: bool
+) -> Tensor:
+    require(x.rank, "needs an input of rank 1 or more")
+    require(epsilon > 0, f"needs a positive epsilon, not {epsilon}")
+    shapes.require_shape(x.shape, residual=residual and residual.shape)
+    for name, each in (("weight", weight), ("bias", bias)):
+        require(not each or each.shape[-1:] == x.shape[-1:], f"needs its {name} to be as wide as its input")
+    chips = source.walker.mesh()
+
+    def mean(x: Tensor) -> Tensor:
+        return mesh.all_reduce(x.mean(-1, keep=True), "sum", axis, chips) / chips[axis]
+
+    x = real(x)
+    x = x + residual.to(x.dtype) if residual else x
+    x = x - mean(x) if centred else x
+    x = x * apply(ttir.Rsqrt, mean(x * x) + epsilon)
+    x = x * weight.to(x.dtype) if weight else x
+    return (x + bias.to(x.dtype) if bias else x).to(source.dtype)
+
+
+@spells("distributed_rms_norm")
+def distributed_rms_norm(
+    source: Source,
+    input: Tensor,
+    weight: Maybe = None,
+    residual: Maybe = None,
+    *,
+    cluster_axis: int,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """The chips along the axis share the last dimension, and exchange only their means."""
+    return _norm(source, input, weight, None, residual, cluster_axis, epsilon, centred=False)
+
+
+@spells("distributed_layer_norm")
+def distributed_layer_norm(
+    source: Source,
+    input: Tensor,
+    weight: Maybe = None,
+    bias: Maybe = None,
+    residual: Maybe = None,
+    *,
+    cluster_axis: int,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    return _norm(source, input, weight, bias, residual, cluster_axis, epsilon, centred=True)
