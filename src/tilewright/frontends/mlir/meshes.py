@@ -1,5 +1,6 @@
 """Finds the mesh that a function of a file is for."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -69,11 +70,11 @@ def mesh_for(function: func.FuncOp, choice: MeshChoice) -> Mesh:
         raise ValueError(f"is in a module for a mesh of {declared[0]}×{declared[1]}, which the option mesh contradicts")
     if known := choice.given or declared:
         return known
-    spanning = [
-        op for op in function.walk() if op.get_attr_or_prop("cluster_axis") or op.get_attr_or_prop("shard_dims")
-    ]
+    spanning = [op for op in function.walk() if {"cluster_axis", "shard_dims"} & {*op.attributes, *op.properties}]
     sizes = dict(reversed([pair for op in spanning for pair in _implied(op)]))
     used = {setting(op.get_attr_or_prop("cluster_axis")) for op in spanning} & {0, 1}
     if choice.board is None and (not sizes or used - set(sizes)):
         raise ValueError("spans a mesh whose size the file does not give; give it with the option mesh, such as 1x2")
-    return mesh_from([sizes.get(axis, chips) for axis, chips in enumerate(choice.board or (1, 1))])
+    board = choice.board or ONE_CHIP
+    is_full = math.prod(sizes.values()) >= math.prod(board)  # then an axis that no op spans adds no chips
+    return mesh_from([sizes.get(axis, 1 if is_full and axis not in used else board[axis]) for axis in (0, 1)])

@@ -120,7 +120,8 @@ def ttnn_package() -> Path:
 @contextmanager
 def mock_environment(architecture: str, mesh: Mesh = ONE_CHIP) -> Iterator[dict[str, str]]:
     """The variables under which `interpreter` finds a mock of that board."""
-    if (architecture, mesh) not in _BOARDS:
+    board = architecture, (min(mesh), max(mesh))  # ttnn opens a row of chips as a column too
+    if board not in _BOARDS:
         raise DeviceError(f"there is no mock of {mesh[0]}×{mesh[1]} such chips; the one mock of a mesh is the n300's")
     package = ttnn_package()
     with TemporaryDirectory(prefix="tilewright-mock-") as name:
@@ -131,7 +132,7 @@ def mock_environment(architecture: str, mesh: Mesh = ONE_CHIP) -> Iterator[dict[
         (tools / "empty.elf").write_bytes(_empty_program())
         (tools / "riscv-tt-elf-g++").write_text(_COMPILER)
         (tools / "riscv-tt-elf-g++").chmod(0o700)
-        (scratch / "board.yaml").write_text(textwrap.dedent(_BOARDS[architecture, mesh]))
+        (scratch / "board.yaml").write_text(textwrap.dedent(_BOARDS[board]))
         own = {key: value for key, value in os.environ.items() if not key.startswith(("TT_METAL_", "PYTHONPATH"))}
         yield (
             own
