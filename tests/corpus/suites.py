@@ -89,8 +89,10 @@ def simulate_mesh(path):
     errors, simulated = [], programs(path, "n300", device="sim")
     for program in programs(path):
         expected = _results(program, inputs := seeded(program))
-        picks = any(each.dtype.kind == "i" for each in expected)
-        scores = run_torch_form(program.ir("torch"), seeded(program))[1] if picks else None
+        scores = None
+        if any(each.dtype.kind == "i" for each in expected):  # a token is judged by the scores that it came from
+            exact, scores = run_torch_form(program.ir("torch"), seeded(program))
+            expected[: len(exact)] = [b if a.dtype.kind == "i" else a for a, b in zip(expected, exact, strict=False)]
         errors.append(largest_error(_results(next(simulated), inputs), expected, scores))
         assert errors[-1] <= 5e-2, f"simulated, it differs from the CPU's by {errors[-1]:.1e}"
     return f"differs from the CPU's by {max(errors):.0e}"

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import run_emitted
 from random_graphs import Graph
-from tenstorrent.real_ttnn import needs_ttnn
+from tenstorrent.real_ttnn import SIMULATED, needs_ttnn
 from torch import nn
 
 import tilewright as tw
@@ -131,13 +131,23 @@ def test_the_torch_form_and_a_saved_program(shard, tmp_path):
 @pytest.mark.sample("trace-tensor")
 @each_way
 @pytest.mark.parametrize("option", ["trace", "fuse_kernels"])
-def test_other_options(option, shard, n300, chip_by_chip):
+def test_other_options(option, shard, n300):
     model, inputs = mlp()
     model[1].forward = lambda x: (x * x + x).tanh() * x
     program = on_n300(model, inputs, shard=shard, **{option: True})
     assert {"trace": "traces.run(", "fuse_kernels": "generic_op"}[option] in program.ir("python")
     assert (rejection := program._card.check(n300)) is None, str(rejection)
     assert_correlates(program(*inputs), model, inputs)
+
+
+@needs_ttnn
+@pytest.mark.sample()
+@pytest.mark.skipif(SIMULATED is not None, reason="Tenstorrent's simulator has no traces")
+def test_a_replayed_trace_takes_each_chips_new_part(chip_by_chip):
+    model, inputs = mlp()
+    calls = [((torch.randn(64, 64),), {}) for _ in range(3)]
+    for results, given_inputs in chip_by_chip.calls(on_n300(model, inputs, shard="batch", trace=True), calls):
+        assert_correlates(results[0], model, given_inputs)
 
 
 @each_way

@@ -81,7 +81,9 @@ class Hoist(ModulePass):
             block = function.body.block
             static = set(weight_only(function, lambda op: isinstance(op, TableOp) and self.const_eval != "off"))
             ops = [op for op in block.ops if not is_plumbing(op) and not _is_literal(op)]
-            hoisted = self._choose(ops, static, set(weights(function)), set(function.args) - set(resident(function)))
+            hoisted = self._choose(
+                ops, static, set(weights(function)), set[SSAValue](function.args) - set(resident(function))
+            )
             for group in _in_order(ops, hoisted, static):
                 if group[0] in hoisted:
                     self._call(group, made, group[0] in static)

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Maybe, real, spells
+from tilewright.frontends.ttir.table import Maybe, real, shape_of, spells
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.ir import mesh, shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, concat
@@ -114,7 +114,7 @@ def _norm(
 ) -> Tensor:
     require(x.rank, "needs an input of rank 1 or more")
     require(epsilon > 0, f"needs a positive epsilon, not {epsilon}")
-    shapes.require_shape(x.shape, residual=residual and residual.shape)
+    shapes.require_shape(x.shape, residual=shape_of(residual))
     for name, each in (("weight", weight), ("bias", bias)):
         require(not each or each.shape[-1:] == x.shape[-1:], f"needs its {name} to be as wide as its input")
     chips = source.walker.mesh()

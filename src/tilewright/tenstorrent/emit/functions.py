@@ -86,7 +86,7 @@ class Writer:
             return call("traces.upload", str(slot), terms[op.operands[0]], dtype(held.format), layout(held.layout))
         takes_one = self._on_mesh and isinstance(op, ttnn.PrepareConvWeights | ttnn.PrepareConvBias)
         spelled = "first({})" if takes_one else "{}"  # a download gives a list, even of weights that are all the same
-        text = call_for(op, [value and spelled.format(terms[value]) for value in op.arguments], self._configs)
+        text = call_for(op, [None if x is None else spelled.format(terms[x]) for x in op.arguments], self._configs)
         text = text if slot is None else f"traces.keep({slot}, {text})"
         return f"probe({self._probed[op]}, {text})" if op in self._probed else text
 
