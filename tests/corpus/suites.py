@@ -148,7 +148,7 @@ SUITES = [
     Suite("ttir/invalid", "all", lambda *_: True, require_rejected, 1),
     Suite("ttir/models", "several chips", _several_chips, run_model, 0),
     Suite("ttir/models", "several chips, simulated", _several_chips, simulate_mesh, 0, "a mesh"),
-    Suite("ttir/ops", "several chips", _several_chips, run_ops, 0.1),
+    Suite("ttir/ops", "several chips", _several_chips, run_ops, 0),
     Suite("ttir/ops", "several chips, simulated", _several_chips, simulate_mesh, 0.1, "a mesh"),
     Suite("stablehlo/testdata", "real-typed", lambda _, text: not _NOT_REAL.search(text), pass_own_checks, 0.2),
     Suite("stablehlo/interpret", "all", lambda *_: True, pass_own_checks, 1),

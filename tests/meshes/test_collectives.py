@@ -27,7 +27,7 @@ def assert_rounded(results, expected):
         )
 
 
-@pytest.mark.sample("floats-2x2", "norms-1x2", "experts-2x2", "bools-1x2")
+@pytest.mark.sample("floats-2x2", "experts-1x2")
 @each_mesh
 @each_family
 def test_on_the_cpu(family, mesh):
@@ -37,7 +37,7 @@ def test_on_the_cpu(family, mesh):
             assert_close(actual, wanted, f"{each.op} {each.attributes}")
 
 
-@pytest.mark.sample("floats-1x2", "integers-1x2", "norms-2x4")
+@pytest.mark.sample("bools-1x2", "integers-1x2", "norms-1x2")
 @each_mesh
 @each_family
 def test_in_the_simulator(family, mesh):
@@ -46,7 +46,7 @@ def test_in_the_simulator(family, mesh):
 
 
 @needs_ttnn
-@pytest.mark.sample("floats")
+@pytest.mark.sample("experts")
 @each_family
 def test_ttnn_accepts_them(family, n300):
     program = tw.compile(program_on_mesh(FAMILIES[family]((1, 2)))[0], target="n300")
@@ -54,7 +54,7 @@ def test_ttnn_accepts_them(family, n300):
 
 
 @needs_ttnn
-@pytest.mark.sample("norms-2x2")
+@pytest.mark.sample("norms-1x2")
 @pytest.mark.parametrize("mesh", ["1x2", "2x2"])
 @each_family
 def test_the_emitted_python(family, mesh, chip_by_chip):

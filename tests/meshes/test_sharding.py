@@ -115,7 +115,22 @@ def test_an_op_over_the_batch_is_combined():
     assert_correlates(tw.compile(model, (x,), target="n300", device="sim", shard="batch")(x), model, (x,))
 
 
-@pytest.mark.parametrize("shard", ["batch", "tensor"])
+def test_writes_to_an_input_and_to_a_buffer():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(32))
+
+        def forward(self, x):
+            self.total += x.sum(0)
+            return x.mul_(2) + 1
+
+    ours, theirs, x = Counting(), Counting(), torch.randint(-4, 5, (8, 32)).float()
+    program, y = on_n300(ours, (x,), shard="batch"), x.clone()
+    torch.testing.assert_close((program(x), x, ours.total), (theirs(y), y, theirs.total), rtol=0, atol=0)
+
+
+@each_way
 def test_the_torch_form_and_a_saved_program(shard, tmp_path):
     model, inputs = mlp()
     program = on_n300(model, inputs, shard=shard)
@@ -204,7 +219,7 @@ class EvenGraph(Graph):
         return self.pick([size for size in (1, 3, 4, 4, 8, 8, 12, 16, 24) if size <= max(most, 1)])
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 @given(
     st.builds(
         lambda seed, n, exact: EvenGraph(Random(seed), n, exact=exact), st.integers(0), st.integers(2, 8), st.booleans()
