@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 from commands import report, tilewright
 from frontends.ttir.mesh_cases import mesh_shard, program_on_mesh
-from frontends.ttir.programs import Raw, case, function_text, op_text, randint, randn
+from frontends.ttir.programs import Raw, case, function_text, op_text
 from tenstorrent.real_ttnn import needs_ttnn
+from torch import randn
 
 import tilewright as tw
 from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
 
 SUM = {"reduce_type": Raw("#ttcore.reduce_type<sum>"), "cluster_axis": 1}
-X = randint(-4, 5, 64, 64).float()  # bf16 holds these, and their sums, exactly
+# bf16 holds these, and their sums, exactly.
+X = torch.randint(-4, 5, (64, 64), generator=torch.Generator().manual_seed(0)).float()
 HALF = X[:32]
 
 

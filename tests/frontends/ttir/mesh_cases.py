@@ -5,7 +5,8 @@ import math
 
 import torch
 import torch.nn.functional as F
-from frontends.ttir.programs import Raw, case, function_text, op_text, randint, randn
+from frontends.ttir.programs import Raw, case, function_text, op_text
+from torch import randint, randn
 
 REDUCTIONS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "prod": torch.prod}
 
@@ -75,7 +76,7 @@ def norms(mesh, axis):
         return within(lines(mesh, axis), formula)
 
     chips, settings = math.prod(mesh), {"cluster_axis": axis, "epsilon": 0.1}
-    x, residual = randn(chips, 3, 8) + torch.arange(chips).reshape(-1, 1, 1), randn(chips, 3, 8)
+    x, residual = randn(chips, 3, 8) + torch.linspace(-1, 1, chips).reshape(-1, 1, 1), randn(chips, 3, 8)
     weight, bias = randn(2, chips, 8)
     yield case("distributed_rms_norm", shared(F.rms_norm), x, weight, None, **settings)
     yield case("distributed_rms_norm", shared(F.rms_norm), x, None, residual, **settings)
@@ -150,10 +151,8 @@ def collectives(mesh, x, reductions=REDUCTIONS):
 
 FAMILIES = {
     "floats": lambda mesh: collectives(mesh, randn(math.prod(mesh), 4, 8)),
-    "integers": lambda mesh: collectives(
-        mesh, randint(-(2**40), 2**40, math.prod(mesh), 4, 8, dtype=torch.int64), ["sum"]
-    ),
-    "int32": lambda mesh: collectives(mesh, randint(-(2**20), 2**20, math.prod(mesh), 4, 8), ["sum", "min"]),
+    "integers": lambda mesh: collectives(mesh, randint(-(2**40), 2**40, (math.prod(mesh), 4, 8)), ["sum"]),
+    "int32": lambda mesh: collectives(mesh, randint(-(2**20), 2**20, (math.prod(mesh), 4, 8)).int(), ["sum", "min"]),
     "bools": lambda mesh: collectives(mesh, randn(math.prod(mesh), 4, 8) > 0, ["max"]),
     "norms": lambda mesh: [each for axis in _axes(mesh) for each in norms(mesh, axis)],
     "experts": lambda mesh: [each for axis in _axes(mesh) for each in experts(mesh, axis)],
