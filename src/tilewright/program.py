@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.cpu_program import CpuExecutable
-from tilewright.errors import CallError, OptionError
+from tilewright.errors import OptionError
 from tilewright.options import FOR_THE_CPU, Options
 from tilewright.runtime import memory, saved, structure
 from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, is_torch, overlapping
 from tilewright.runtime.files import as_path
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.signature import Input, check
+from tilewright.runtime.signature import Input
+from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.team import Log
 from tilewright.runtime.weights import Weight, passed_weight, read
 
@@ -43,8 +44,9 @@ class Program:
         weights = dict(enumerate(source.weights, len(signature.inputs)))
         #: What the caller's side must write. The executable itself keeps the rest of the state.
         self._writes = [position for position in signature.writes if position not in executable.kept]
-        self._state = {position: weights.pop(position) for position in self._writes if position in weights}
-        self._turn = ForkSafeLock() if self._state or executable.kept else nullcontext()
+        self._written_inputs = {position for position in self._writes if position not in weights}
+        self._state = State({position: weights.pop(position) for position in self._writes if position in weights})
+        self._turn = ForkSafeLock() if self._state.weights or executable.kept else nullcontext()
         self._weights = weights
         self._executable = executable
 
@@ -102,24 +104,30 @@ class Program:
                 sides = results[structure.count(signature.results) :]
                 for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
                     each.require(actual, expected)
-            # Apart from updates in place, nothing is written until the call has succeeded.
-            for position, value in zip(self._writes, results[len(results) - len(self._writes) :], strict=True):
-                if assign := getattr(self._state.get(position), "assign", None):
-                    assign(as_torch(value))
-                    continue
-                if not np.may_share_memory(views[position], value):
-                    np.copyto(views[position], value)
-                if is_torch(tensors[position]) and not tensors[position].is_inference():
-                    sys.modules["torch"].autograd.graph.increment_version(tensors[position])
+            self._write_back(tensors, views, results[len(results) - len(self._writes) :])
         return structure.rebuild(signature.results, map(as_torch, results) if gives_torch else iter(results))
+
+    def _write_back(self, tensors: dict[int, Any], views: dict[int, Array], values: Sequence[Array]) -> None:
+        """Apart from updates in place, nothing is written until the call has succeeded."""
+        changed = []
+        for position, value in zip(self._writes, values, strict=True):
+            if assign := getattr(self._state.weights.get(position), "assign", None):
+                assign(as_torch(value))
+                continue
+            if value is not views[position] and not np.may_share_memory(views[position], value):
+                np.copyto(views[position], value)
+            if is_torch(tensors[position]) and not tensors[position].is_inference():
+                changed.append(tensors[position])
+        if changed:
+            sys.modules["torch"].autograd.graph.increment_version(changed)
 
     def _arguments(self, tensors: dict[int, Any]) -> tuple[dict[int, Array], dict[int, Array], dict[int, Weight]]:
         """Adds the program's state to the tensors. Gives them as views and as dense arrays, and then the weights."""
         signature = self._signature
-        for position, weight in self._state.items():
-            check(weight.name, tensors.setdefault(position, weight.tensor()), weight.spec)
-        views = {position: as_numpy(tensor) for position, tensor in tensors.items()}
+        views, (state, held) = {position: as_numpy(tensor) for position, tensor in tensors.items()}, self._state.found()
         self._check_writes(views)
+        tensors |= state
+        views |= held
         passed = {
             n: passed_weight(signature.inputs[n].name, signature.inputs[n]._spec, tensors[n]) for n in signature.fixed
         }
@@ -140,19 +148,17 @@ class Program:
         return Program(source, self._options, self._executable.unbound(), from_torch=self._from_torch)
 
     def _check_writes(self, views: dict[int, Array]) -> None:
-        def name(position: int) -> str:
-            return (self._state.get(position) or self._signature.inputs[position]).name
-
-        for written in self._writes:
-            view = views[written]
-            expanded = any(size > 1 and not step for size, step in zip(view.shape, view.strides, strict=True))
-            if view.size and (expanded or not view.flags.writeable):
-                raise CallError(f"the model writes {name(written)}, so it cannot be read-only or an expanded view")
-        writes = set(self._writes)
+        """Of the caller's own tensors."""
+        inputs, writes = self._signature.inputs, [position for position in views if position in self._written_inputs]
+        for position in writes:
+            require_writable(inputs[position].name, views[position])
         for pair in overlapping(views) if writes else ():
             written, other = pair if pair[0] in writes else pair[::-1]
             if written in writes:
-                raise CallError(f"the model writes {name(written)}, which overlaps {name(other)}; pass a copy of one")
+                raise overlap_error(inputs[written].name, inputs[other].name)
+        for position, view in views.items() if self._state.weights else ():
+            for name in self._state.sharing(view):
+                raise overlap_error(name, inputs[position].name)
 
     def ir(self, stage: str = "ttir") -> str:
         """The text of a stage, or with ``"torch"`` a PyTorch module.

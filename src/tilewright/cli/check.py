@@ -55,7 +55,7 @@ def check(
         raise typer.BadParameter("check is for a card", param_hint="--target")
     ttnn_package()  # its absence is told before the wait
     with step(f"loading {name}"):
-        source = open_source(name, sizes) if max_length is None else None
+        source = open_source(name, sizes, weights=False) if max_length is None else None
     with step("compiling"):
         made = source.compile_any(**keywords) if source else open_generator(name, max_length, keywords)
     program = made if isinstance(made, Program) else made._steps.longest

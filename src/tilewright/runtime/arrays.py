@@ -68,18 +68,17 @@ def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     return worst
 
 
+def bounds(array: Array) -> tuple[int, int]:
+    """The first address of its memory, and the one after the last."""
+    start = array.__array_interface__["data"][0]
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    return start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches) + array.itemsize
+
+
 def overlapping(arrays: Mapping[int, Array]) -> Iterator[tuple[int, int]]:
     """The pairs of keys whose arrays share memory. Only those whose ranges of addresses meet are compared."""
-
-    def bounds(array: Array) -> tuple[int, int]:
-        start = array.__array_interface__["data"][0]
-        if array.flags.c_contiguous:
-            return start, start + array.nbytes
-        reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-        return start + sum(min(each, 0) for each in reaches), start + sum(
-            max(each, 0) for each in reaches
-        ) + array.itemsize
-
     reaching: list[tuple[int, int]] = []
     for (start, end), key in sorted((bounds(array), key) for key, array in arrays.items() if array.size):
         reaching = [each for each in reaching if each[0] > start]

@@ -124,15 +124,17 @@ class Executable:
         ]
         self._run(self._buffers(bound, arguments, results), log)
         return [
-            raw.view(dtype.numpy).reshape(shape)
-            for raw, (shape, dtype) in zip(results, self.image.results, strict=True)
+            raw if n in self._updates else raw.view(dtype.numpy).reshape(shape)
+            for n, (raw, (shape, dtype)) in enumerate(zip(results, self.image.results, strict=True))
         ]
 
     def _buffers(self, bound: _Bound, arguments: dict[int, Array], results: Sequence[Array]) -> list[int]:
-        buffers = [*bound.addresses, *map(_address, results)]
+        buffers = [*bound.addresses]
         for position, array in arguments.items():
             buffers[position] = _address(array)
-        return buffers
+        return buffers + [
+            buffers[self._updates[n]] if n in self._updates else _address(x) for n, x in enumerate(results)
+        ]
 
     def _run(self, buffers: list[int], log: Log | None = None) -> None:
         arena = self._workspace.arena(self._arena_bytes(self.image.main))

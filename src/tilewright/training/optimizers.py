@@ -89,7 +89,7 @@ _ADAM = Rule(
     lambda form: [STEP, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * form["amsgrad"]],
     _adam,
 )
-_RULES = {torch.optim.SGD: _SGD, torch.optim.AdamW: _ADAM, torch.optim.Adam: _ADAM}
+_RULES: dict[Any, Rule] = {torch.optim.SGD: _SGD, torch.optim.AdamW: _ADAM, torch.optim.Adam: _ADAM}
 
 
 def rule_for(optimizer: Any) -> Rule:

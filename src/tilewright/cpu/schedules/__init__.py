@@ -12,6 +12,7 @@ from tilewright.cpu.machine import Machine
 from tilewright.cpu.schedules.draft import Draft, Formula
 from tilewright.cpu.schedules.plain import plain_stage, row_tiles
 from tilewright.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
+from tilewright.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
 from tilewright.ir import schedule
 from tilewright.ir.functions import functions
 from tilewright.loops.kernel import Kernel, extents, fingerprint, read_kernel
@@ -33,6 +34,10 @@ def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_or
 
 def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
     draft = Draft()
+    if strides := crossing_strides(kernel):
+        _tasks(draft, kernel, transpose_tiles(draft, kernel, strides, machine), either_order=False)
+        transpose_stage(draft, kernel, strides, machine)
+        return draft.ops
     whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
     shared, tiles = (
         panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, kernel, machine))

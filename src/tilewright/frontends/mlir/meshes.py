@@ -39,6 +39,12 @@ def _declared(function: Operation) -> Mesh | None:
     return None
 
 
+def _ratios(op: Operation) -> dict[object, int]:
+    """For each dimension whose size is known: how many times as large it is on one side of the op as on the other."""
+    sizes = zip(*(shape_of(x.type, partly=True) for x in (*op.operands[:1], *op.results[:1])), strict=False)
+    return {dim: max(pair) // min(pair) for dim, pair in enumerate(sizes) if all(pair)}
+
+
 def _implied(op: Operation) -> Iterator[tuple[object, int]]:
     """Axes of the mesh, each with the chips that the op's types show it to have."""
     settings = {key: setting(value) for key, value in (op.attributes | op.properties).items()}
@@ -47,20 +53,11 @@ def _implied(op: Operation) -> Iterator[tuple[object, int]]:
     elif isinstance(chips := settings.get("num_devices"), int):
         yield settings.get("cluster_axis"), chips
     elif op_name(op) == "ttir.mesh_shard":
-        dims, counts = settings.get("shard_dims"), settings.get("shard_shape")
-        if isinstance(dims, tuple) and isinstance(counts, tuple):
-            yield from (
-                (axis, counts[dim])
-                for axis, dim in enumerate(dims)
-                if dim in range(len(counts)) and dims.count(dim) == 1
-            )
-    elif (
-        op_name(op) in ("ttir.all_gather", "ttir.reduce_scatter", "ttir.mesh_partition") and op.operands and op.results
-    ):
-        sizes = zip(*(shape_of(x.type, partly=True) for x in (op.operands[0], op.results[0])), strict=False)
-        yield from (
-            (settings.get("cluster_axis"), max(pair) // min(pair)) for pair in sizes if all(pair) and pair[0] != pair[1]
-        )
+        if isinstance(dims := settings.get("shard_dims"), tuple):
+            ratios = _ratios(op)
+            yield from ((axis, ratios[dim]) for axis, dim in enumerate(dims) if dim in ratios and dims.count(dim) == 1)
+    elif op_name(op) in ("ttir.all_gather", "ttir.reduce_scatter", "ttir.mesh_partition") and (ratios := _ratios(op)):
+        yield settings.get("cluster_axis"), max(ratios.values())
 
 
 def mesh_for(function: func.FuncOp, choice: MeshChoice) -> Mesh:

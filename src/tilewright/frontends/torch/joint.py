@@ -123,8 +123,8 @@ def _source(node: Any) -> Any:
 
 def roles(graph: GraphModule, tensors: Mapping[str, torch.Tensor], trained: Sequence[str]) -> Roles:
     """It leaves the graph giving None for a tensor that does not change."""
-    output = graph.graph.output_node()
-    (loss, *results), before = output.args[0], graph.graph.find_nodes(op="placeholder")[-len(tensors) :]  # type: ignore[misc,union-attr]
+    output: Any = graph.graph.output_node()
+    (loss, *results), before = output.args[0], graph.graph.find_nodes(op="placeholder")[-len(tensors) :]
     gradients, after = results[: len(trained)], results[len(trained) :]
     after = [None if _source(new) is old else new for old, new in zip(before, after, strict=True)]
     output.args = ([loss, *gradients, *after],)

@@ -32,9 +32,9 @@ class Places(TorchFunctionMode):
         place = {"nn_module_stack": {"": (self._paths[-1],)}, "stack_trace": _users_line()}
         traceback.get_current_meta().update(place)
         args, kwargs = torch.utils._pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
-        first = torch.autograd._get_sequence_nr()
+        first = torch._C._autograd._get_sequence_nr()
         result = func(*args, **kwargs)
-        self._places |= dict.fromkeys(range(first, torch.autograd._get_sequence_nr()), place)
+        self._places |= dict.fromkeys(range(first, torch._C._autograd._get_sequence_nr()), place)
         return result
 
     @contextmanager

@@ -78,7 +78,7 @@ def weight_gradient(
     b: Builder, x: Array, grad: Array, *, stride: Shape, dilation: Shape, groups: int, **_: Any
 ) -> Array:
     """A sum over the pixels, which reads each window where it lies. Small weights get a sum for each image first."""
-    x, (*kernel, inputs, outputs), (batch, *pixels, _) = b.cast(x, b.dtype.widened), b.shape, grad.shape
+    x, (*kernel, inputs, outputs), (batch, *pixels) = b.cast(x, b.dtype.widened), b.shape, grad.shape[:3]
     parts = batch if math.prod(kernel) * inputs <= math.prod(pixels) else 1
 
     def product(part: Affine, tap: Indices, input: Affine, output: Affine, r: Indices) -> Expr:

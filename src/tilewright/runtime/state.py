@@ -1,0 +1,58 @@
+"""The weights that a program writes. A step of training has hundreds, so they are checked only when one has moved."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import CallError
+from tilewright.runtime.arrays import Array, as_numpy, bounds, is_torch, overlapping
+from tilewright.runtime.signature import check
+from tilewright.runtime.weights import Weight
+
+
+def require_writable(name: str, view: Array) -> None:
+    expanded = any(size > 1 and not step for size, step in zip(view.shape, view.strides, strict=True))
+    if view.size and (expanded or not view.flags.writeable):
+        raise CallError(f"the model writes {name}, so it cannot be read-only or an expanded view")
+
+
+def overlap_error(written: str, other: str) -> CallError:
+    return CallError(f"the model writes {written}, which overlaps {other}; pass a copy of one")
+
+
+def _place(tensor: Any) -> object:
+    """The view that is kept holds the memory, so no other tensor can come to be there."""
+    try:
+        return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_torch(tensor) else id(tensor)
+    except RuntimeError:  # it has no memory of its own, as `check` will say
+        return None
+
+
+class State:
+    def __init__(self, weights: Mapping[int, Weight]) -> None:
+        self.weights = weights
+        self._places: list[object] = []
+        self._views: dict[int, Array] = {}
+        self._bounds = np.zeros((0, 2), np.uint64)
+
+    def found(self) -> tuple[dict[int, Any], dict[int, Array]]:
+        """The tensors as they are now, and views of them."""
+        tensors = {position: weight.tensor() for position, weight in self.weights.items()}
+        if (places := list(map(_place, tensors.values()))) != self._places:
+            for position, weight in self.weights.items():
+                check(weight.name, tensors[position], weight.spec)
+            views = {position: as_numpy(tensor) for position, tensor in tensors.items()}
+            for position, view in views.items():
+                require_writable(self.weights[position].name, view)
+            for pair in overlapping(views):
+                raise overlap_error(*(self.weights[position].name for position in pair))
+            self._places, self._views, self._bounds = places, views, np.array([*map(bounds, views.values())], np.uint64)
+        return tensors, self._views
+
+    def sharing(self, array: Array) -> Iterator[str]:
+        """The names of those that share memory with it, as they were last found."""
+        start, end = bounds(array)
+        for index in np.flatnonzero((self._bounds[:, 0] < end) & (self._bounds[:, 1] > start)):
+            if np.shares_memory(array, self._views[position := list(self._views)[index]]):
+                yield self.weights[position].name
