@@ -89,6 +89,7 @@ class Program:
             raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
         tensors, own = self._signature.bind(*example) if example else self._seeded(), self._weights
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
+        arguments |= {position: arguments[position].copy() for _, position in self._cpu.image.updates}
         outcome = Tuner(self._cpu, arguments, weights, seconds, *progress).run()
         self._executable, self._weights = outcome.executable, own
         return outcome

@@ -48,8 +48,9 @@ def rewrite_manifest(path, change):
     path.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(path), metadata))
 
 
-def test_version_1_still_loads():
-    program = tw.load(FORMATS / "v1.tw")
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_sample_with_state_still_loads(version):
+    program = tw.load(FORMATS / f"v{version}.tw")
     for calls in (1, 2):
         result = program(X, scale=2)
         labels, (total, nothing) = result["summary"]

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,13 +55,14 @@ def test_groups_and_frozen_parameters():
     twins.train().assert_alike()
 
 
-def test_a_parameter_that_joins_late_counts_its_own_steps():
+@pytest.mark.parametrize(("keywords", "error"), [({}, 1e-5), ({"target": "n150", "device": "sim"}, 0.02)])
+def test_a_parameter_that_joins_late_counts_its_own_steps(keywords, error):
     task = mlp()
     task.model[0].requires_grad_(False)
-    twins = Twins(task, partial(Adam, lr=1e-2, eps=1e-4)).train()
+    twins = Twins(task, partial(Adam, lr=1e-2, eps=1e-2), **keywords).train(atol=error)
     for model in twins.models:
         model[0].requires_grad_(True)
-    twins.train().assert_alike()
+    twins.train(atol=error).assert_alike(error)
 
 
 def test_a_scheduler_causes_no_compile():
@@ -256,3 +258,20 @@ def test_its_ttir_reads_back():
     text = Twins(task).step.ir("ttir")
     assert "host." not in text
     assert len(tw.compile(text).inputs) > len(task.model.state_dict())
+
+
+def test_a_step_of_version_3_still_loads():
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Flatten())
+    for parameter in model.parameters():
+        parameter.data = torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+    loaded, optimizer = tw.load(Path(__file__).with_name("formats") / "step-v3.tw"), SGD(model.parameters(), 0.1, 0.5)
+    x, y = randn(2, 1, 3, 3), randn(2, 8)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), y)).backward()
+        optimizer.step()
+        torch.testing.assert_close(loaded(x, y), loss.detach(), atol=0, rtol=0.02)
+
+
+def test_tuning_trains_nothing():
+    Twins(mlp(), tune=0.5).train().assert_alike()

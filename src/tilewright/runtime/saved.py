@@ -24,7 +24,7 @@ from tilewright.runtime.files import replacing
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import Weight, new_serial_number, read
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST, _CHECKSUM = "tilewright.manifest", "tilewright.sha256"
 
 

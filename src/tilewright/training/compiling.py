@@ -12,7 +12,7 @@ from tilewright.errors import OptionError
 from tilewright.frontends.torch.export import describe
 from tilewright.options import Options
 from tilewright.runtime.signature import Signature
-from tilewright.training.iteration import Job
+from tilewright.training.job import Job
 from tilewright.training.optimizers import rule_for
 from tilewright.training.state import OptimizerState
 from tilewright.training.step import Step
@@ -60,8 +60,6 @@ def compiled(model: Any, loss_fn: Any, optimizer: Any, example: Sequence[Any], o
         raise OptionError(
             'a memory_budget fixes the order of the ops, so it takes no trace, and only the policy "auto" or "dram"'
         )
-    if options.tune:
-        raise OptionError("tuning runs a program many times, which for a step would train it; leave out tune")
     names = ["x", "y"] if len(example) == 2 else [*(f"x{number}" for number in range(len(example) - 1)), "y"]
     parameters, inputs, _ = describe(dict(zip(names, example, strict=True)))
     signature, (norm, value, memory) = Signature(parameters, len(names), inputs, ["tensor"]), limits

@@ -14,9 +14,11 @@ from tilewright.errors import CallError, Error, OptionError
 from tilewright.frontends.torch.export import TRACING
 from tilewright.options import Options
 from tilewright.program import Program
+from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
-from tilewright.training.iteration import Cohort, Job, iteration
+from tilewright.training.iteration import iteration
+from tilewright.training.job import Cohort, Job, without
 from tilewright.training.optimizers import rule_for
 from tilewright.training.state import Staged
 
@@ -43,19 +45,15 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class _Variant(NamedTuple):
-    program: Program
-    cohorts: dict[Cohort, dict[str, Any]]
-    #: It keeps the tensors whose ids its key has.
+    #: Of the model that it was traced from. It has the ids of the tensors, so those are kept too.
+    key: Hashable
     tensors: dict[str, torch.Tensor]
-    idle: frozenset[int]
+    program: Program
+    cohorts: dict[Cohort, dict[str, Array]]
+    idle: frozenset[str]
 
-    def without_idle(self, cohorts: Sequence[Cohort]) -> set[Cohort]:
-        """A parameter that gets no gradient takes no steps, and falls behind its cohort."""
-        active = (
-            each._replace(members=tuple(x for x in each.members if id(self.tensors[x]) not in self.idle))
-            for each in cohorts
-        )
-        return {each for each in active if each.members}
+    def serves(self, key: Hashable, cohorts: Sequence[Cohort]) -> bool:
+        return key == self.key and self.cohorts.keys() == set(without(cohorts, self.idle))
 
 
 class Step:
@@ -63,33 +61,30 @@ class Step:
 
     def __init__(self, job: Job, options: Options) -> None:
         self._job, self._options, self._turn = job, options, ForkSafeLock()
-        self._variants: list[tuple[Hashable, _Variant]] = []
+        self._variants: list[_Variant] = []
         self._has_run = False
         self._current()
 
     def _current(self) -> _Variant:
         """Another is compiled for a change in what is trained or in the form of its update, or after ``eval()``."""
-        job = self._job
-        tensors = job.tensors()
-        modes = tuple(module.training for module in job.model.modules())
-        parameters = (
-            (name, id(x), x.requires_grad) for name, x in tensors.items() if isinstance(x, torch.nn.Parameter)
+        job, tensors = self._job, self._job.tensors()
+        modes = [module.training for module in job.model.modules()]
+        key = (
+            *modes,
+            *((name, x.requires_grad, isinstance(x, torch.nn.Parameter) and id(x)) for name, x in tensors.items()),
         )
-        key, cohorts = (modes, tuple(tensors), *parameters), job.cohorts(tensors)
-        fits = (
-            each for each in self._variants if each[0] == key and each[1].without_idle(cohorts) == set(each[1].cohorts)
-        )
-        if (found := next(fits, None)) is not None and found is self._variants[0]:
-            return found[1]
-        self.sync()
-        if found is None:
+        if self._variants and self._variants[0].serves(key, job.cohorts(tensors)):
+            return self._variants[0]
+        self.sync()  # the cohorts go by counts that a card may have been keeping
+        cohorts = job.cohorts(tensors)
+        if (found := next((each for each in self._variants if each.serves(key, cohorts)), None)) is None:
             rule_for(job.optimizer)
             with TRACING:
                 imported, active, idle = iteration(job, tensors, cohorts, on_card=self._options.chip is not None)
             program = assembled(source_of(imported), self._options, lambda: imported.module, from_torch=True)
-            found = key, _Variant(program, active, tensors, idle)
+            found = _Variant(key, tensors, program, active, idle)
         self._variants = [found, *(each for each in self._variants if each is not found)][:_MOST_VARIANTS]
-        return found[1]
+        return found
 
     def _ready(self) -> _Variant:
         variant = self._current()
@@ -129,7 +124,7 @@ class Step:
         """Brings the torch model and its optimizer up to date. Call it before saving them, or using the model."""
         with self._turn, _uninterrupted():
             if self._has_run:
-                program = self._variants[0][1].program
+                program = self._variants[0].program
                 program._sync()
                 for weight in program._source.weights:
                     if isinstance(weight, Staged):

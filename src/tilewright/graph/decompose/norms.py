@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.graph.decompose.table import decomposes
+from tilewright.graph.rewrite import kind_of
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import as_written
 from tilewright.ir.tensor import Tensor, apply
@@ -22,30 +23,12 @@ def _standardized(x: Tensor, dims: Sequence[int], epsilon: float) -> Tensor:
     return _rms_scaled(x - x.mean(dims, keep=True), dims, epsilon)
 
 
-@decomposes(ttir.LayerNorm)
-def layer_norm(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *,
-    normalized_shape: Sequence[int],
-    epsilon: float,
+@decomposes(ttir.LayerNorm, ttir.RMSNorm)
+def trailing_norm(
+    out: Tensor, x: Tensor, *factors: Tensor | None, normalized_shape: Sequence[int], epsilon: float
 ) -> Tensor:
-    return _affine(_standardized(x.widen(), range(-len(normalized_shape), 0), epsilon), weight, bias).to(out.dtype)
-
-
-@decomposes(ttir.RMSNorm)
-def rms_norm(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *,
-    normalized_shape: Sequence[int],
-    epsilon: float,
-) -> Tensor:
-    return _affine(_rms_scaled(x.widen(), range(-len(normalized_shape), 0), epsilon), weight, bias).to(out.dtype)
+    scaled = _standardized if kind_of(out) is ttir.LayerNorm else _rms_scaled
+    return _affine(scaled(x.widen(), range(-len(normalized_shape), 0), epsilon), *factors).to(out.dtype)
 
 
 @decomposes(ttir.GroupNorm)
