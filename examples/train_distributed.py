@@ -32,7 +32,7 @@ def main():
     model, batches = problem()
     # torchrun leaves each process one thread of torch's. With more, the processes would fight over the cores.
     options = {"threads": torch.get_num_threads()}
-    shared = torch.compile(DistributedDataParallel(model), backend="tilewright", options=options)
+    shared = DistributedDataParallel(torch.compile(model, backend="tilewright", options=options))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
     for number, (x, y) in enumerate(batches, 1):

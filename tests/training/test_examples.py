@@ -29,8 +29,10 @@ def test_a_cnn_learns_the_digits_on_the_cpu_and_on_a_simulated_card(tmp_path):
 def test_two_processes_reach_the_weights_of_one_with_the_doubled_batch(tmp_path):
     example, torchrun = EXAMPLES / "train_distributed.py", ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = python(*torchrun, *loopback, example, "--save", tmp_path / "weights.pt", GLOO_SOCKET_IFNAME="lo")
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "TILEWRIGHT_CACHE_DIR": str(tmp_path / "code")}
+    done = python(*torchrun, *loopback, example, "--save", tmp_path / "weights.pt", **environment)
     assert "eagerly" not in done.stderr
+    assert sum(each.is_file() for each in (tmp_path / "code").rglob("*")) >= 2  # a program for each pass
 
     model, batches = runpy.run_path(example)["problem"]()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from training.tasks import TASKS, mlp
 
 import tilewright as tw
@@ -22,6 +23,11 @@ class Of(nn.Module):
 
     def forward(self, _):
         return self.layer(*self.inputs)
+
+
+class First(nn.Module):
+    def forward(self, results):
+        return results[0]
 
 
 def attention(**settings):
@@ -62,6 +68,9 @@ LAYERS = {
     "attention, causal": lambda: Of(attention(is_causal=True, scale=0.3), *heads()),
     "attention, shared heads": lambda: Of(attention(enable_gqa=True), *heads(2)),
     "attention, a row masked": lambda: Of(attention(attn_mask=torch.ones(6, 6).tril(-1).bool()), *heads()),
+    "silu and mish": lambda: Of(nn.Sequential(nn.SiLU(), nn.Mish()), randn(3, 5)),
+    "weight norm": lambda: Of(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2)), randn(2, 3, 5)),
+    "lstm": lambda: Of(nn.Sequential(nn.LSTM(3, 4), First()), randn(2, 2, 3)),
     "embedding": lambda: Of(lambda table: F.embedding(torch.tensor([[0, 2, 2], [1, 4, 2]]), table, 1), randn(5, 3)),
 }
 ON_A_CARD = {"target": "n150", "device": "sim", "activation_dtype": "f32"}
@@ -156,3 +165,67 @@ def test_both_passes_for_a_card(compiled):
     (x, y), forward = batch(), compiled(model, target="n150", device="sim")
     ours, theirs = (torch.autograd.grad(loss(each(x), y), [*model.parameters()]) for each in (forward, model))
     assert_close(ours, theirs, atol=2e-3, rtol=0.02)
+
+
+def test_a_result_that_is_not_used_gives_no_gradient(compiled):
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.spare = nn.Linear(3, 4, bias=False), nn.Linear(4, 2)
+
+        def forward(self, x):
+            return (y := self.body(x)).tanh(), self.spare(y), y.square().sum(1).sqrt()
+
+    ours, x = Heads(), randn(5, 3) * torch.arange(5)[:, None]  # the last result has no finite slope at the first row
+    theirs = copy.deepcopy(ours)
+    forwards = compiled(ours), theirs
+    for used in 1, 2:
+        for forward in forwards:
+            sum(each.sum() for each in forward(x)[:used]).backward()
+        assert_close(*([each.grad for each in model.parameters()] for model in (ours, theirs)))
+
+
+def _penalty(forward, x):
+    mean, spread = forward(x)
+    (slope,) = torch.autograd.grad((mean * spread).sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)
+
+
+def _checkpointed(forward, x):
+    (y := forward(x)).sum().backward()
+    return x.grad - y
+
+
+PARTLY_EAGER = {
+    "a second derivative of views": (lambda x: x.sin().chunk(2), _penalty),
+    "an op with no derivative": (lambda x: torch.special.zeta(x.exp() + 1, 2) * 2, lambda forward, x: forward(x)),
+    "a batched backward pass": (
+        lambda x: x.sin() * 2,
+        lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+    ),
+    "a checkpoint with dropout": (lambda x: checkpoint(F.dropout, x, use_reentrant=False), _checkpointed),
+}
+
+
+@pytest.mark.parametrize("name", PARTLY_EAGER)
+def test_what_cannot_be_compiled_still_works(name, compiled):
+    function, use = PARTLY_EAGER[name]
+    with pytest.warns(UserWarning, match="runs this eagerly"):
+        ours = use(compiled(function), torch.ones(40, requires_grad=True))
+    assert_close(ours, use(function, torch.ones(40, requires_grad=True)))
+
+
+def test_a_model_of_several_buckets_compiles_under_ddp(compiled, tmp_path, monkeypatch):
+    calls, call = [], tw.Program.__call__
+    monkeypatch.setattr(tw.Program, "__call__", lambda *args: calls.append(None) or call(*args))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ours, x = nn.Sequential(nn.Linear(6, 600), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 600)), randn(4, 6)
+    theirs = copy.deepcopy(ours)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(compiled(ours), bucket_cap_mb=1)(x).mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    theirs(x).mean().backward()
+    assert_close(*([each.grad for each in model.parameters()] for model in (ours, theirs)))
+    assert len(calls) > 2

@@ -55,6 +55,7 @@ def test_an_update_too_small_for_bf16_still_counts():
 
 def test_a_change_to_the_model_reaches_the_card():
     twins = Twins(mlp(), **N150).train(atol=0.02)
+    twins.step.sync()
     for model in twins.models:
         nn.init.zeros_(model[2].weight)
     twins.train(atol=0.02).assert_alike(atol=0.01)

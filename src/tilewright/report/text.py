@@ -66,7 +66,8 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
     if math.prod(facts["mesh"]) > 1:
         yield (
             "  Mesh     {}×{} chips, with these figures for each; ".format(*facts["mesh"])
-            + f"each sends {size(facts['collective_bytes'])} in {facts['collectives']:,} collectives"
+            + f"each sends {size(facts['collective_bytes'])} in {facts['collectives']:,} collective"
+            + "s" * (facts["collectives"] != 1)
         )
     yield f"  L1       at most {size(facts['l1_peak_bytes'])} of {size(facts['l1_limit_bytes'])} a core"
     yield f"           |{_l1_over_time(facts)}| over time"

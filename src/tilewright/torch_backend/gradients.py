@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TorchDynamoException
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -14,6 +15,7 @@ from torch.utils import _pytree as pytree
 from tilewright.options import Options
 from tilewright.torch_backend.graphs import CompiledGraph
 from tilewright.torch_backend.second_order import with_second_order
+from tilewright.torch_backend.unused import Absence, backward_pass
 
 
 def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
@@ -26,21 +28,28 @@ def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
 def differentiable(
     graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
 ) -> Callable[..., Any]:
-    written: list[int] = []
+    written, absence = list[int](), Absence()
 
-    def one_pass(part: GraphModule, _: Any) -> Any:
+    def compiled(part: GraphModule) -> CompiledGraph:
         for node in part.graph.nodes:  # Dynamo's name for it
             node.meta["example_value"] = node.meta.get("val")
-        return make_boxed_func(CompiledGraph(part, options, warn))
+        return CompiledGraph(part, options, warn)
 
-    def forward(part: GraphModule, tensors: Any) -> Any:
+    def forward(part: GraphModule, _: Any) -> Any:
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # they would forbid retain_graph, and none is overwritten
             written.extend(n for n, each in enumerate(context.fw_metadata.input_info) if each.mutates_data)
-        return one_pass(part, tensors)
+        return make_boxed_func(compiled(part))
 
-    with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
-        passes = aot_autograd(
-            fw_compiler=forward, bw_compiler=one_pass, partition_fn=min_cut_rematerialization_partition
-        )
-        return with_second_order(passes(graph, examples), graph, written, warn)
+    def backward(part: GraphModule, _: Any) -> Any:
+        return make_boxed_func(backward_pass(part, absence, compiled))
+
+    split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=min_cut_rematerialization_partition)
+    try:
+        with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
+            return with_second_order(split(graph, examples), graph, written, absence, warn)
+    except TorchDynamoException:  # Dynamo's own signals
+        raise
+    except RuntimeError as error:  # such as an op with no derivative, in a call that may never need one
+        warn(f"a whole graph, since its backward pass cannot be traced: {str(error).partition(chr(10))[0]}")
+        return graph.forward

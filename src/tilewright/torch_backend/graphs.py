@@ -69,6 +69,13 @@ class CompiledGraph(torch.nn.Module):
         return variant
 
     def forward(self, *args: Any) -> Any:
+        if torch._guards.active_fake_mode():
+            return self._graph(*args)
+        if any(
+            isinstance(x, torch.Tensor) and x.layout == torch.strided and not torch._C._has_storage(x) for x in args
+        ):
+            self._warn("a call on batched tensors, as under vmap")
+            return self._graph(*args)
         self._varying = self._varying or Varying.of(self._graph, args)
         variant = self._variant(args, varying := self._varying.for_call(args))
         if varying.dims and isinstance(variant, Variant) and not variant.serves(args):  # export fixed more than Dynamo
@@ -117,7 +124,10 @@ class CompiledGraph(torch.nn.Module):
                 parts[node] = part
         try:
             split = split_module(self._graph, self._graph, parts.__getitem__, keep_original_order=True)
-        except RuntimeError:  # a size that depends on values can tie the parts in a cycle
+        except (
+            RuntimeError,
+            KeyError,
+        ):  # a size that depends on values can tie the parts in a cycle, or have no source
             return self._graph
         for name, child in list(split.named_children()):
             if (

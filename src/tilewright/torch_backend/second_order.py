@@ -1,6 +1,5 @@
 """AOTAutograd's backward pass cannot be differentiated. So under ``create_graph`` the graph runs again, eagerly."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
+from tilewright.torch_backend.unused import Absence
 
 _REFUSAL = (
     "a second derivative (create_graph=True) is not compiled, and this graph cannot run again eagerly for one, since "
@@ -20,6 +20,7 @@ _REFUSAL = (
 class _Call(NamedTuple):
     graph: GraphModule
     warn: Callable[[str], None]
+    absence: Absence
     #: The positions of the results that need a gradient, and of the arguments that the graph writes.
     results: list[int]
     written: Sequence[int]
@@ -42,6 +43,7 @@ class _Either(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         call, wanted = ctx.call, ctx.needs_input_grad[1 + len(gradients) :]
         if not torch.is_grad_enabled():
+            call.absence.is_noted = any(each is None for each in gradients)
             return None, *gradients, *[None] * len(wanted)
         if call.is_random:
             raise UnsupportedError(_REFUSAL)
@@ -65,21 +67,37 @@ def _nothing_if_differentiated(gradients: Sequence[Any], given: Sequence[Any]) -
     return (None,) * len(gradients) if torch.is_grad_enabled() and all(each is None for each in given) else None
 
 
+def _compiled_node(result: torch.Tensor) -> Any:
+    """Behind any views."""
+    node: Any = result.grad_fn
+    while node is not None and not hasattr(node, "_forward_cls"):
+        node = node.next_functions[0][0] if node.next_functions else None
+    return node
+
+
+def _storage(x: Any) -> int | None:
+    is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided and torch._C._has_storage(x)
+    return x.untyped_storage()._cdata if is_dense else None
+
+
 def with_second_order(
-    compiled: Callable[..., Any], graph: GraphModule, written: Sequence[int], warn: Callable[[str], None]
+    compiled: Callable[..., Any],
+    graph: GraphModule,
+    written: Sequence[int],
+    absence: Absence,
+    warn: Callable[[str], None],
 ) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
+        if torch._guards.active_fake_mode():  # DistributedDataParallel asks so for the shapes of each of its pieces
+            return compiled(*args)
         before = [x.clone() if n in written and isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
-        generator = torch.get_rng_state()
+        generator, given = torch.get_rng_state(), {None, *map(_storage, args)}
         leaves, tree = pytree.tree_flatten(compiled(*args))
-        # Results that share memory keep the history that autograd has given them, or a write to one would not show.
-        tensors = [x for x in (*args, *leaves) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
-        sharers = Counter(x.untyped_storage()._cdata for x in tensors)
-        alone = {id(x) for x in tensors if x.grad_fn and sharers[x.untyped_storage()._cdata] == 1}
-        if positions := [n for n, x in enumerate(leaves) if id(x) in alone]:
-            for node in {leaves[n].grad_fn for n in positions}:
+        # A view of an argument already has eager's own history.
+        if positions := [n for n, x in enumerate(leaves) if _storage(x) not in given and x.grad_fn]:
+            for node in filter(None, {_compiled_node(leaves[n]) for n in positions}):
                 node.register_hook(_nothing_if_differentiated)
-            call = _Call(graph, warn, positions, written, not torch.equal(generator, torch.get_rng_state()))
+            call = _Call(graph, warn, absence, positions, written, not torch.equal(generator, torch.get_rng_state()))
             with torch.enable_grad():
                 tracked = _Either.apply(call, *(leaves[n] for n in positions), *before)  # type: ignore[no-untyped-call]
             for position, result in zip(positions, tracked, strict=True):

@@ -39,13 +39,25 @@ def _bytes(given: Any) -> int | None:
     return None if count is None else min(math.ceil(count), 1 << 62)
 
 
-def compiled(model: Any, loss_fn: Any, optimizer: Any, example: Sequence[Any], options: Options, *limits: Any) -> Step:
-    """``limits`` are those of the gradients' norm, of their values, and of memory."""
+def compiled(
+    model: Any,
+    loss_fn: Any,
+    optimizer: Any,
+    example: Sequence[Any],
+    options: Options,
+    norm: Any,
+    value: Any,
+    memory: Any,
+) -> Step:
+    """The last three are the limits on the gradients' norm, on their values, and on memory."""
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise OptionError(f"a step trains a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         hint = 'give it torch.compile(model, backend="tilewright"), and train that with loss.backward()'
         raise OptionError(f"a step is for one process, and DistributedDataParallel averages gradients\n  hint: {hint}")
+    for name, parameter in model.named_parameters():
+        if torch.nn.parameter.is_lazy(parameter):
+            raise OptionError(f"{name} has no shape yet; call the model once before compiling a step")
     if not callable(loss_fn):
         raise OptionError(
             f"loss_fn must be a function of the model's result and the target, not a {type(loss_fn).__name__}"
@@ -56,13 +68,13 @@ def compiled(model: Any, loss_fn: Any, optimizer: Any, example: Sequence[Any], o
         way in ("batch", "none") for way in (options.shard if isinstance(options.shard, list) else [options.shard])
     ):
         raise OptionError('a step is sharded only by "batch", with every chip keeping all the parameters')
-    if limits[2] is not None and (options.policy not in (None, "auto", "dram") or options.trace):
+    if memory is not None and (options.policy not in (None, "auto", "dram") or options.trace):
         raise OptionError(
             'a memory_budget fixes the order of the ops, so it takes no trace, and only the policy "auto" or "dram"'
         )
     names = ["x", "y"] if len(example) == 2 else [*(f"x{number}" for number in range(len(example) - 1)), "y"]
     parameters, inputs, _ = describe(dict(zip(names, example, strict=True)))
-    signature, (norm, value, memory) = Signature(parameters, len(names), inputs, ["tensor"]), limits
+    signature = Signature(parameters, len(names), inputs, ["tensor"])
     clipping = _positive("clip_grad_norm", norm), _positive("clip_grad_value", value)
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
     job = Job(

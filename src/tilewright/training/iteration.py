@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from xdsl.dialects.builtin import UNKNOWN_LOC, UnitAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.dtypes import F64, Spec
-from tilewright.errors import OptionError, UnsupportedError
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.torch import joint
 from tilewright.frontends.torch.convert import Entry
+from tilewright.frontends.torch.holdings import Holding
+from tilewright.frontends.torch.joint import Joint
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.ir import host, ttir
 from tilewright.ir.definition import INT64
@@ -24,7 +24,7 @@ from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.ttnn import Held, HeldAttr
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.weights import ArrayWeight, TorchWeight, Weight
-from tilewright.training.job import Cohort, Job, without
+from tilewright.training.job import Cohort, Job, members_of, without
 from tilewright.training.optimizers import STARTED, STEP, clipped
 from tilewright.training.state import Arrangement, Staged
 
@@ -52,8 +52,8 @@ def _elementwise_from(value: SSAValue) -> Iterator[Operation]:
 
 
 class _Builder:
-    def __init__(self, job: Job, tensors: dict[str, torch.Tensor], on_card: bool) -> None:
-        self._job, self._tensors, self._on_card, self._entry = job, tensors, on_card, Entry()
+    def __init__(self, job: Job, held: Mapping[str, Holding], on_card: bool) -> None:
+        self._job, self._held, self._on_card, self._entry = job, held, on_card, Entry()
         self._weights: list[Weight] = []
         self._writes: list[tuple[Tensor, Tensor]] = []
 
@@ -70,7 +70,7 @@ class _Builder:
             return self._weight(weight, ArgumentType.PARAMETER)
         return self._weight(Staged(weight) if self._on_card else weight)
 
-    def _held(self, x: Tensor) -> Tensor:
+    def _arranged(self, x: Tensor) -> Tensor:
         """Arranged as state is."""
         return Arrangement(x.shape).to_card(x) if self._on_card else x
 
@@ -83,8 +83,8 @@ class _Builder:
 
     def _update(self, cohort: Cohort, number: int, pairs: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, Array]:
         """``pairs`` has each parameter and its gradient. Gives the arrays for the cohort's numbers."""
-        job, tensors, form = self._job, self._tensors, dict(cohort.form)
-        arrays = {name: np.array(float(x)) for name, x in job.numbers(cohort, tensors[cohort.members[0]]).items()}
+        job, held, form = self._job, self._held, dict(cohort.form)
+        arrays = {name: np.array(float(x)) for name, x in job.numbers(cohort, held[cohort.members[0]].tensor).items()}
         numbers = {
             name: self._weight(ArrayWeight(f"optimizer.{number}.{name}", Spec((), F64), array))
             for name, array in arrays.items()
@@ -92,7 +92,7 @@ class _Builder:
         shared: dict[str, Tensor] = {}
         for name in cohort.members:
             with building(self._entry.end, located(name.rpartition(".")[0])):
-                finders = {key: partial(job.state.find, tensors[name], key) for key in job.rule.state(form)}
+                finders = {key: partial(job.state.find, held[name].tensor, key) for key in job.rule.state(form)}
                 state = {key: self._tensor(f"{name}.{key}", find, is_written=True) for key, find in finders.items()}
                 weight, grad = pairs[name]
                 shared = shared or {key: state[key] for key in state.keys() & {STEP}}
@@ -106,35 +106,28 @@ class _Builder:
             self._write(numbers[STARTED], full((), 1, F64))
         return arrays
 
-    def _passes(self, trained: list[str]) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
+    def _passes(self, traced: Joint, trained: list[str]) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
         """Builds both passes. Gives the loss, and each parameter that has a gradient, with that."""
-        job, entry, tensors = self._job, self._entry, self._tensors
-        graph = joint.trace(job.model, job.loss_fn, job.signature, tensors, trained)
-        roles = joint.roles(graph, tensors, trained)
-        values: list[Tensor | None] = [
-            entry.argument(x.name, x._spec, ArgumentType.INPUT) for x in job.signature.inputs
-        ]
+        entry, inputs = self._entry, self._job.signature.inputs
+        values: list[Tensor | None] = [entry.argument(each.name, each._spec, ArgumentType.INPUT) for each in inputs]
         own: dict[str, Tensor] = {}
-        for name, x in tensors.items():
-            is_written = name in roles.with_gradient or name in roles.written
-            if name in roles.used:
-                own[name] = self._tensor(name, joint.finder(job.model, job.loss_fn, name, x), is_written=is_written)
-            is_arranged = is_written and self._on_card
-            values.append(Arrangement(tuple(x.shape)).from_card(own[name]) if is_arranged else own.get(name))
-        loss, *results = entry.run(graph, values)
-        for name, new in zip(tensors, results[len(trained) :], strict=True):
+        for name, x in self._held.items():
+            if name in traced.used:
+                own[name] = self._tensor(name, x.find, is_written=name in traced.changed)
+            is_arranged = name in traced.changed and self._on_card
+            values.append(Arrangement(tuple(x.tensor.shape)).from_card(own[name]) if is_arranged else own.get(name))
+        loss, *results = entry.run(traced.graph, values)
+        for name, new in zip(self._held, results[len(trained) :], strict=True):
             if new is not None:
                 _in_f32(_elementwise_from(own[name].value))
-                self._write(own[name], self._held(new))
+                self._write(own[name], self._arranged(new))
         gradients = zip(trained, results, strict=False)
-        return loss, {name: (own[name], self._held(grad).widen()) for name, grad in gradients if grad is not None}
+        return loss, {name: (own[name], self._arranged(grad).widen()) for name, grad in gradients if grad is not None}
 
-    def build(self, cohorts: Sequence[Cohort]) -> Iteration:
-        job, entry = self._job, self._entry
-        if not (trained := [name for cohort in cohorts for name in cohort.members]):
-            raise OptionError("the optimizer has no parameter that needs a gradient")
+    def build(self, cohorts: Sequence[Cohort], traced: Joint) -> Iteration:
+        job, entry, trained = self._job, self._entry, members_of(cohorts)
         with building(entry.end, UNKNOWN_LOC):
-            loss, pairs = self._passes(trained)
+            loss, pairs = self._passes(traced, trained)
             passes, idle = set(entry.ops), frozenset(trained) - pairs.keys()
             gradients = clipped([grad for _, grad in pairs.values()], job.clip_grad_norm, job.clip_grad_value)
             pairs = {name: (weight, grad) for (name, (weight, _)), grad in zip(pairs.items(), gradients, strict=True)}
@@ -146,5 +139,7 @@ class _Builder:
         return Iteration(imported, numbers, idle)
 
 
-def iteration(job: Job, tensors: dict[str, torch.Tensor], cohorts: Sequence[Cohort], *, on_card: bool) -> Iteration:
-    return _Builder(job, tensors, on_card).build(cohorts)
+def iteration(
+    job: Job, held: Mapping[str, Holding], cohorts: Sequence[Cohort], traced: Joint, *, on_card: bool
+) -> Iteration:
+    return _Builder(job, held, on_card).build(cohorts, traced)

@@ -1,12 +1,12 @@
 """What is to be trained, as the model and the optimizer now have it."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.frontends.torch import joint
+from tilewright.frontends.torch.holdings import Holding, holdings, modules_of, settings_of
 from tilewright.runtime.signature import Signature
 from tilewright.training.optimizers import STARTED, STEP, Rule
 from tilewright.training.state import OptimizerState
@@ -18,6 +18,10 @@ class Cohort(NamedTuple):
     group: int
     form: tuple[tuple[str, bool], ...]
     members: tuple[str, ...]
+
+
+def members_of(cohorts: Iterable[Cohort]) -> list[str]:
+    return [name for cohort in cohorts for name in cohort.members]
 
 
 def without(cohorts: Sequence[Cohort], idle: Collection[str]) -> list[Cohort]:
@@ -37,16 +41,27 @@ class Job:
     clip_grad_norm: float | None
     clip_grad_value: float | None
     memory_budget: int | None
+    #: The tensors that tracing has met outside the modules, such as those of a teacher that the loss calls.
+    others: list[torch.Tensor] = field(default_factory=list)
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """The model's, the loss's, and any others that the optimizer trains, such as those that a closure holds."""
-        named = joint.tensors_of(self.model, self.loss_fn)
-        known = set(map(id, named.values()))
-        listed = (x for group in self.optimizer.param_groups for x in group["params"] if id(x) not in known)
-        return named | {f"optimizer.params.{number}": x for number, x in enumerate(listed)}
+    def now(self) -> tuple[dict[str, Holding], Hashable]:
+        """Each tensor under its first name, and all else that a trace depends on."""
+        modules = modules_of(self.model, self.loss_fn)
+        listed = (x for group in self.optimizer.param_groups for x in group["params"])
+        loose = ((f"outside.{number}", Holding(x)) for number, x in enumerate((*listed, *self.others)))
+        first: dict[int, tuple[str, Holding]] = {}
+        for each in (*holdings(modules), *loose):
+            first.setdefault(id(each[1].tensor), each)
 
-    def cohorts(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Cohort, ...]:
-        names, found = {id(x): name for name, x in tensors.items()}, []
+        def facts(name: str, x: torch.Tensor) -> Hashable:
+            if isinstance(x, torch.nn.Parameter):
+                return name, id(x), x.requires_grad, *(x._backward_hooks or ()), *(x._post_accumulate_grad_hooks or ())
+            return name, x.shape, x.dtype
+
+        return dict(first.values()), (*settings_of(modules), *(facts(name, x.tensor) for name, x in first.values()))
+
+    def cohorts(self, held: Mapping[str, Holding]) -> tuple[Cohort, ...]:
+        names, found = {id(x.tensor): name for name, x in held.items()}, []
         for number, group in enumerate(self.optimizer.param_groups):
             form, ages = self.rule.form(group), dict[Hashable, list[str]]()
             for x in (x for x in group["params"] if x.requires_grad):

@@ -1,6 +1,7 @@
 """What a step reads and writes of a torch model and its optimizer."""
 
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,10 @@ class OptimizerState:
                 self._zeros[parameter, name] = torch.zeros_like(like)
         return self._zeros[parameter, name]
 
-    def hand_over(self, used: Callable[[torch.Tensor], bool]) -> None:
-        """After a step, for the parameters that it has trained."""
-        for parameter, name in [key for key in self._zeros if used(key[0])]:
+    def hand_over(self, trained: Callable[[], Collection[int]]) -> None:
+        """After a step, for the parameters that it has trained, which go by their ids."""
+        ids = trained() if self._zeros else ()
+        for parameter, name in [key for key in self._zeros if id(key[0]) in ids]:
             self._optimizer.state[parameter][name] = self._zeros.pop((parameter, name))
 
 
@@ -78,9 +80,18 @@ class Staged:
         self._seen: Hashable = None
         self._copy: Any = None
         self._serial = 0
+        #: Whether steps have been taken since the model's own was written.
+        self.is_ahead = False
+
+    def _give_way(self) -> None:
+        if self.is_ahead:
+            problem = "the model or its optimizer was changed while the card had newer values, which are now lost"
+            warnings.warn(f"{problem}; call step.sync() before such a change", stacklevel=2)
+        self.is_ahead = False
 
     def tensor(self) -> Any:
         if (stamp := self._source.stamp()) != self._seen or self._copy is None:
+            self._give_way()
             check(self.name, own := self._source.tensor(), self._source.spec)
             with torch.inference_mode(False):
                 self._copy = self._arrangement.to_card(own.detach()).clone(memory_format=torch.contiguous_format)
@@ -98,4 +109,5 @@ class Staged:
         """Unless the user has since changed the model's own, which then counts."""
         if self._copy is not None and self._source.stamp() == self._seen:
             self._source.tensor().detach().copy_(self._arrangement.from_card(self._copy))
-            self._seen = self._source.stamp()
+            self._seen, self.is_ahead = self._source.stamp(), False
+        self._give_way()

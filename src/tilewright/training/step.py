@@ -3,29 +3,31 @@
 import os
 import signal
 import threading
+import warnings
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from tilewright.assembly import assembled, source_of
-from tilewright.errors import CallError, Error, OptionError
+from tilewright.errors import CallError, Error, OptionError, UnsupportedError
 from tilewright.frontends.torch.export import TRACING
+from tilewright.frontends.torch.holdings import Holding, modules_of
+from tilewright.frontends.torch.joint import trace
 from tilewright.options import Options
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.training.iteration import iteration
-from tilewright.training.job import Cohort, Job, without
+from tilewright.training.job import Cohort, Job, members_of, without
 from tilewright.training.optimizers import rule_for
 from tilewright.training.state import Staged
 
 if TYPE_CHECKING:
     from tilewright.report import Report
 
-_MOST_VARIANTS = 4
+_MOST_VARIANTS, _MANY_COMPILES = 4, 8
 
 
 @contextmanager
@@ -45,15 +47,29 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class _Variant(NamedTuple):
-    #: Of the model that it was traced from. It has the ids of the tensors, so those are kept too.
+    #: Of the model that it was traced from. It has the ids of modules and tensors, so those are kept too.
     key: Hashable
-    tensors: dict[str, torch.Tensor]
+    modules: object
+    held: dict[str, Holding]
     program: Program
     cohorts: dict[Cohort, dict[str, Array]]
     idle: frozenset[str]
 
     def serves(self, key: Hashable, cohorts: Sequence[Cohort]) -> bool:
         return key == self.key and self.cohorts.keys() == set(without(cohorts, self.idle))
+
+    @property
+    def trained(self) -> set[int]:
+        return {id(self.held[name].tensor) for name in members_of(self.cohorts)}
+
+    @property
+    def staged(self) -> list[Staged]:
+        return [weight for weight in self.program._source.weights if isinstance(weight, Staged)]
+
+
+#: The steps whose cards have newer values than their models.
+_ahead: "weakref.WeakSet[Step]" = weakref.WeakSet()
+_listing = ForkSafeLock()
 
 
 class Step:
@@ -62,47 +78,72 @@ class Step:
     def __init__(self, job: Job, options: Options) -> None:
         self._job, self._options, self._turn = job, options, ForkSafeLock()
         self._variants: list[_Variant] = []
-        self._has_run = False
+        self._compiles = 0
         self._current()
 
+    def _compile(self) -> _Variant:
+        """A trace that meets tensors which it was not given is made again, with those as arguments too."""
+        job = self._job
+        rule_for(job.optimizer)
+        for _ in range(2):
+            held, key = job.now()
+            if not (trained := members_of(cohorts := job.cohorts(held))):
+                raise OptionError("the optimizer has no parameter that needs a gradient")
+            with TRACING:
+                traced = trace(job.model, job.loss_fn, job.signature, {n: x.tensor for n, x in held.items()}, trained)
+                if not traced.strangers:
+                    imported, active, idle = iteration(
+                        job, held, cohorts, traced, on_card=self._options.chip is not None
+                    )
+                    break
+            job.others.extend(traced.strangers)
+        else:
+            hint = "pass it as an input, or keep it in a buffer"
+            raise UnsupportedError(
+                f"the model or the loss takes another tensor from outside at each call\n  hint: {hint}"
+            )
+        self._compiles += 1
+        if self._compiles == _MANY_COMPILES:
+            warnings.warn("this step is compiled again and again; keep a number that changes in a buffer", stacklevel=5)
+        program = assembled(source_of(imported), self._options, lambda: imported.module, from_torch=True)
+        return _Variant(key, modules_of(job.model, job.loss_fn), held, program, active, idle)
+
     def _current(self) -> _Variant:
-        """Another is compiled for a change in what is trained or in the form of its update, or after ``eval()``."""
-        job, tensors = self._job, self._job.tensors()
-        modes = [module.training for module in job.model.modules()]
-        key = (
-            *modes,
-            *((name, x.requires_grad, isinstance(x, torch.nn.Parameter) and id(x)) for name, x in tensors.items()),
-        )
-        if self._variants and self._variants[0].serves(key, job.cohorts(tensors)):
+        held, key = self._job.now()
+        if self._variants and self._variants[0].serves(key, self._job.cohorts(held)):
             return self._variants[0]
         self.sync()  # the cohorts go by counts that a card may have been keeping
-        cohorts = job.cohorts(tensors)
-        if (found := next((each for each in self._variants if each.serves(key, cohorts)), None)) is None:
-            rule_for(job.optimizer)
-            with TRACING:
-                imported, active, idle = iteration(job, tensors, cohorts, on_card=self._options.chip is not None)
-            program = assembled(source_of(imported), self._options, lambda: imported.module, from_torch=True)
-            found = _Variant(key, tensors, program, active, idle)
+        cohorts = self._job.cohorts(held)
+        found = next((each for each in self._variants if each.serves(key, cohorts)), None) or self._compile()
         self._variants = [found, *(each for each in self._variants if each is not found)][:_MOST_VARIANTS]
         return found
 
     def _ready(self) -> _Variant:
         variant = self._current()
         for cohort, arrays in variant.cohorts.items():
-            for name, number in self._job.numbers(cohort, variant.tensors[cohort.members[0]]).items():
+            for name, number in self._job.numbers(cohort, variant.held[cohort.members[0]].tensor).items():
                 arrays[name][()] = float(number)
         return variant
 
+    def _take_over(self) -> None:
+        """Another step's card may have the newest values of the tensors that this one reads."""
+        with _listing:
+            others = [each for each in _ahead if each is not self]
+        for other in others:
+            if not other._variants[0].trained.isdisjoint(id(x.tensor) for x in self._variants[0].held.values()):
+                other.sync()
+
+    def _require_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for x, wanted in zip(self._job.signature.tensors(args, kwargs), self.inputs, strict=True):
+            if x.shape[1:] == wanted.shape[1:] and x.shape[:1] != wanted.shape[:1]:
+                hint = "give the loader drop_last=True, or compile a second step for that size"
+                raise CallError(f"{wanted.name} must be {wanted._spec}, not {list(x.shape)}\n  hint: {hint}")
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trains on one batch, and gives its loss."""
+        self._require_batch(args, kwargs)
+        self._take_over()
         with self._turn:
-            try:
-                self._job.signature.bind(args, kwargs)
-            except CallError as error:
-                hint = "for a last batch that is smaller, give the loader drop_last=True"
-                raise CallError(
-                    f"{error}\n  hint: {hint}" if "as it was compiled" in str(error) else str(error)
-                ) from None
             variant = self._ready()
             variant.program._executable.load()
             with _uninterrupted():
@@ -116,20 +157,29 @@ class Step:
             return loss
 
     def _stepped(self, variant: _Variant) -> None:
-        trained = {id(variant.tensors[name]) for cohort in variant.cohorts for name in cohort.members}
-        self._job.state.hand_over(lambda parameter: id(parameter) in trained)
-        self._job.optimizer._opt_called = self._has_run = True  # type: ignore[attr-defined]  # or a scheduler would warn
+        self._job.state.hand_over(lambda: variant.trained)
+        self._job.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
+        if self._options.chip is not None:
+            with _listing:
+                _ahead.add(self)
+            for weight in variant.staged:
+                weight.is_ahead = True
 
     def sync(self) -> None:
-        """Brings the torch model and its optimizer up to date. Call it before saving them, or using the model."""
+        """Brings the torch model and its optimizer up to date. Call it before you save, use or change them."""
         with self._turn, _uninterrupted():
-            if self._has_run:
-                program = self._variants[0].program
-                program._sync()
-                for weight in program._source.weights:
-                    if isinstance(weight, Staged):
-                        weight.write_back()
-                self._has_run = False
+            if self in _ahead:
+                self._variants[0].program._sync()
+                for weight in self._variants[0].staged:
+                    weight.write_back()
+                with _listing:
+                    _ahead.discard(self)
+
+    def refresh(self) -> None:
+        """Takes up a write that torch does not record, such as one through ``.data`` or NumPy."""
+        with self._turn:
+            for weight in (weight for each in self._variants for weight in each.program._source.weights):
+                weight.refresh()
 
     @property
     def _program(self) -> Program:

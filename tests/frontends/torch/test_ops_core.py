@@ -44,12 +44,6 @@ def resized(x):
     return (x + 1).resize_(2)
 
 
-def layer_norm_gradients(x):
-    return aten.native_layer_norm_backward(
-        x.sin(), x, [3], *aten.native_layer_norm(x, [3], x, x, 0.1)[1:], x, x, [True] * 3
-    )
-
-
 def group_norm_gradients(x):
     image, sizes = torch.outer(x, x).reshape(1, 3, 3), (1, 3, 3, 1)
     statistics = aten.native_group_norm(image, x, x, *sizes, 0.1)[1:]
@@ -65,7 +59,6 @@ def updated_statistics(x):
 REWRITTEN = {
     "atan2.out": out_atan2,
     "resize_": resized,
-    "native_layer_norm_backward": layer_norm_gradients,
     "native_group_norm_backward": group_norm_gradients,
     "_native_batch_norm_legit": updated_statistics,
 }

@@ -68,12 +68,17 @@ class Decomposer:
             operands.append(leaf)
         key = repr((op, tree, layouts, [... if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]))
         if key not in self._graphs:
-            self._graphs[key] = _trace(_definition(op, layouts), leaves, tree, layouts)
+            graph = _trace(_definition(op, layouts), leaves, tree, layouts)
+            if (
+                graph.graph.find_nodes(op="call_function", target=op) and op in _torch_table()
+            ):  # it is its own composite
+                graph = _trace(_torch_table()[op], leaves, tree, layouts)
+            self._graphs[key] = graph
         return self._graphs[key], operands
 
 
 @contextmanager
-def _without_onednn() -> Iterator[None]:
+def without_onednn() -> Iterator[None]:
     """Otherwise a composite such as the LSTM picks an opaque kernel of that library."""
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
@@ -120,7 +125,7 @@ def traced(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphMo
     """``layouts`` has each argument's shape, strides and type; or for a number, its symbolic size."""
     tracing = _Tracing()
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _without_onednn():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), without_onednn():
             with FakeTensorMode(allow_non_fake_inputs=True, shape_env=tracing.environment):
                 tensors = list(map(tracing.example, layouts))
             graph: torch.fx.GraphModule = make_fx(function, tracing_mode="fake")(*tensors)

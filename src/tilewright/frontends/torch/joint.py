@@ -1,8 +1,10 @@
 """Traces a model, its loss and autograd's backward pass as one graph with no writes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -13,36 +15,66 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.traceback import preserve_node_meta
-from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils import checkpoint
 
 from tilewright.errors import Error, OptionError, UnsupportedError
 from tilewright.frontends.torch.assignment import left_as_it_was
+from tilewright.frontends.torch.decompose import without_onednn
 from tilewright.frontends.torch.export import explain, quiet
+from tilewright.frontends.torch.holdings import holdings, modules_of
 from tilewright.frontends.torch.places import Places
 from tilewright.frontends.torch.table import aten, to_torch
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature
 
 _COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
-_SECOND_DERIVATIVE = (
-    "the loss takes a gradient, so a step would need a second derivative, which is not compiled\n"
-    "  hint: train such a model with loss.backward(), eagerly or under torch.compile"
+_WAY_ROUND = "\n  hint: train such a model with loss.backward(), eagerly or under torch.compile"
+_REFUSED: dict[Any, str] = dict.fromkeys(
+    (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward),
+    f"the loss takes a gradient, so a step would need a second derivative, which is not compiled{_WAY_ROUND}",
 )
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_REFUSED[_SET_DATA] = "the model assigns a tensor's .data, which a step cannot repeat\n  hint: use copy_"
+
+
+class Joint(NamedTuple):
+    #: It takes the inputs and then the tensors. It gives the loss, each trained tensor's gradient or None, and then
+    #: each tensor's new value or None.
+    graph: GraphModule
+    #: The names of the tensors that it writes or gives a gradient for, and of all that it needs.
+    changed: set[str]
+    used: set[str]
+    #: Those that it met and was not given, such as a closure's. If there are any, the graph is of no use.
+    strangers: list[torch.Tensor]
 
 
 class _Places(Places):
     def __torch_function__(self, func: Any, *rest: Any, **named: Any) -> Any:
-        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
-            raise UnsupportedError(_SECOND_DERIVATIVE)
+        if func in _REFUSED:
+            raise UnsupportedError(_REFUSED[func])
         return super().__torch_function__(func, *rest, **named)
 
 
-def tensors_of(model: torch.nn.Module, loss_fn: Any) -> dict[str, torch.Tensor]:
-    """The parameters and buffers, each under its first name."""
-    owners = [("", model), *[("loss_fn.", loss_fn)] * isinstance(loss_fn, torch.nn.Module)]
-    named = [(at + name, x) for at, owner in owners for name, x in (*owner.named_parameters(), *owner.named_buffers())]
-    first = {id(x): name for name, x in reversed(named)}
-    return {name: x for name, x in named if first[id(x)] == name}
+def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
+    yield
+
+
+@contextmanager
+def _as_for_a_step(root: torch.nn.Module) -> Iterator[None]:
+    """A checkpoint becomes a plain call. Run twice, it would draw two masks for one dropout."""
+    with (
+        quiet(),
+        torch.inference_mode(False),
+        torch.compiler.set_stance("force_eager"),
+        left_as_it_was(root),
+        without_onednn(),
+        patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
+        patch.object(checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
+        _compiling_state_context(),
+        enable_python_dispatcher(),
+        preserve_node_meta(),
+    ):
+        yield
 
 
 def _require_loss(loss: Any) -> None:
@@ -53,96 +85,103 @@ def _require_loss(loss: Any) -> None:
         raise OptionError("the loss depends on none of the parameters that the optimizer trains")
 
 
-def trace(
-    model: torch.nn.Module,
-    loss_fn: Callable[..., Any],
-    signature: Signature,
-    tensors: dict[str, torch.Tensor],
-    trained: Sequence[str],
-) -> GraphModule:
-    """The signature's last argument is the target, and the others are the model's.
-
-    The graph takes the inputs and then the tensors. It gives the loss, each trained tensor's gradient or None, and then
-    each tensor's value afterwards.
-    """
-    owners = [model, *[loss_fn] * isinstance(loss_fn, torch.nn.Module)]
-    root: Any = torch.nn.ModuleList(owners)  # type: ignore[arg-type]
-    names = {id(x): name for name, x in tensors.items()}
-    everywhere = (*root.named_parameters(remove_duplicate=False), *root.named_buffers(remove_duplicate=False))
-    paths = {path: names[id(x)] for path, x in everywhere}
-
-    def step(*flat: torch.Tensor) -> list[torch.Tensor | None]:
-        given = iter([x.clone() for x in flat])  # the model may write what it is given
-        *inputs, target = (structure.rebuild(each, given) for each in signature.parameters.values())
-        own = {name: x.requires_grad_(name in trained) for name, x in zip(tensors, given, strict=True)}
-        held = {path: own[name] for path, name in paths.items()}
-        places = _Places({id(x): own[name] for name, x in tensors.items()})
-        with torch.enable_grad(), _reparametrize_module(root, held):
-            with places.following(model):
-                loss = loss_fn(model(*inputs), target)
-            _require_loss(loss)
-            places.for_backward(loss)
-            gradients = torch.autograd.grad(loss, [own[name] for name in trained], allow_unused=True)
-        assigned = {name: held[path] for path, name in paths.items() if held[path] is not own[name]}
-        return [loss.detach(), *gradients, *(x.detach() for x in (own | assigned).values())]
-
-    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
-        examples = [torch.empty(each.shape, dtype=to_torch(each._spec.dtype)) for each in signature.inputs]
-        examples += [torch.empty(x.shape, dtype=x.dtype) for x in tensors.values()]
-    try:
-        with (
-            quiet(),
-            left_as_it_was(root),
-            _compiling_state_context(),
-            enable_python_dispatcher(),
-            preserve_node_meta(),
-        ):
-            graph = make_fx(dispatch_functionalize(step), tracing_mode="fake")(*examples)
-    except Error:
-        raise
-    except Exception as error:  # torch and the model raise many kinds
-        raise explain(error) from error
-    graph.graph.eliminate_dead_code()
-    return graph
-
-
-class Roles(NamedTuple):
-    """Names of the tensors of a trace."""
-
-    with_gradient: set[str]
-    #: By the model itself, as batch norm does its statistics.
-    written: set[str]
-    used: set[str]
-
-
 def _source(node: Any) -> Any:
     while node.target in _COPIES:
         node = node.args[0]
     return node
 
 
-def roles(graph: GraphModule, tensors: Mapping[str, torch.Tensor], trained: Sequence[str]) -> Roles:
-    """It leaves the graph giving None for a tensor that does not change."""
-    output: Any = graph.graph.output_node()
-    (loss, *results), before = output.args[0], graph.graph.find_nodes(op="placeholder")[-len(tensors) :]
-    gradients, after = results[: len(trained)], results[len(trained) :]
-    after = [None if _source(new) is old else new for old, new in zip(before, after, strict=True)]
-    output.args = ([loss, *gradients, *after],)
-    graph.graph.eliminate_dead_code()
-    with_gradient = {name for name, each in zip(trained, gradients, strict=True) if each is not None}
-    written = {name for name, each in zip(tensors, after, strict=True) if each is not None}
-    for name, new in zip(tensors, after, strict=True):
-        if new is not None and (name in with_gradient or new.meta["val"].shape != tensors[name].shape):
-            what = "a parameter that is trained" if name in with_gradient else "with another shape"
-            raise UnsupportedError(f"the model writes {name}, {what}, which a step cannot repeat")
-    used = {name for name, node in zip(tensors, before, strict=True) if node.users}
-    return Roles(with_gradient, written, used | with_gradient | written)
+class _Tracer:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loss_fn: Callable[..., Any],
+        tensors: Mapping[str, torch.Tensor],
+        trained: Sequence[str],
+    ) -> None:
+        self._model, self._loss_fn, self._tensors, self._trained = model, loss_fn, tensors, trained
+        self._names, self.modules = {id(x): name for name, x in tensors.items()}, modules_of(model, loss_fn)
+        self.places = _Places()
+        #: The tensors in whose places the model puts others, but for the buffers that can be written instead.
+        self.replaced: set[str] = set()
+
+    def _stand_in(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        real = self._tensors[name]
+        self.places.stand_ins[id(real)] = x.requires_grad_(name in self._trained)
+        if x.requires_grad and real._post_accumulate_grad_hooks:
+            raise UnsupportedError(f"{name} has a hook on its .grad, which a step does not set{_WAY_ROUND}")
+        for hook in (real._backward_hooks or {}).values() if x.requires_grad else ():
+            x.register_hook(partial(self.places.calling, hook))
+        return x
+
+    def _gradients(self, loss: torch.Tensor, own: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        _require_loss(loss)
+        for leaf in self.places.for_backward(loss):
+            if (name := self._names.get(id(leaf))) in self._trained:
+                problem = f"{name} reaches an autograd.Function other than as an attribute of its module"
+                raise UnsupportedError(f"{problem}, so a step would miss its gradient{_WAY_ROUND}")
+        return torch.autograd.grad(loss, [own[name] for name in self._trained], allow_unused=True)
+
+    def run(self, signature: Signature, *flat: torch.Tensor) -> list[torch.Tensor | None]:
+        given = iter([x.clone() for x in flat])  # the model may write what it is given
+        *inputs, target = (structure.rebuild(each, given) for each in signature.parameters.values())
+        own = {name: self._stand_in(name, x) for name, x in zip(self._tensors, given, strict=True)}
+        held: list[tuple[Any, str, str]] = [
+            (x.holder, x.key, self._names[id(x.tensor)]) for _, x in holdings(self.modules)
+        ]
+        after, buffers = dict(own), {id(module._buffers) for module in self.modules.values()}
+        try:
+            for holder, key, name in held:
+                holder[key] = own[name]
+            with torch.enable_grad():
+                with self.places.following(self._model):
+                    loss = self._loss_fn(self._model(*inputs), target)
+                gradients = self._gradients(loss, own)
+        finally:
+            for holder, key, name in held:
+                new, holder[key] = holder.get(key), self._tensors[name]
+                fits = id(holder) in buffers and isinstance(new, torch.Tensor) and new.shape == own[name].shape
+                if new is not own[name]:
+                    after.update({name: new}) if fits else self.replaced.add(name)
+        return [loss.detach(), *gradients, *(x.detach() for x in after.values())]
+
+    def joint(self, graph: GraphModule) -> Joint:
+        output: Any = graph.graph.output_node()
+        (loss, *results), count = output.args[0], len(self._trained)
+        before = dict(zip(self._tensors, graph.graph.find_nodes(op="placeholder")[-len(self._tensors) :], strict=True))
+        pairs = zip(before.items(), results[count:], strict=True)
+        written = {name: new for (name, old), new in pairs if _source(new) is not old}
+        output.args = ([loss, *results[:count], *map(written.get, before)],)
+        graph.graph.eliminate_dead_code()
+        trained = {name for name, each in zip(self._trained, results, strict=False) if each is not None}
+        used = {name for name, node in before.items() if node.users} | trained | written.keys()
+        for name in sorted(trained & written.keys()):
+            raise UnsupportedError(f"the model writes {name}, which is also trained; a step cannot do both{_WAY_ROUND}")
+        for name in sorted(self.replaced & used):
+            hint = "state must be a buffer (register_buffer) that keeps its shape"
+            raise UnsupportedError(
+                f"the model reads {name} and then assigns it, which a step cannot repeat\n  hint: {hint}"
+            )
+        return Joint(graph, trained | written.keys(), used, [*self.places.strangers.values()])
 
 
-def finder(model: torch.nn.Module, loss_fn: Any, name: str, tensor: torch.Tensor) -> Callable[[], Any]:
-    """A model may put a new tensor in a buffer's place."""
-    for owner in (model, *[loss_fn] * isinstance(loss_fn, torch.nn.Module)):
-        for module in () if isinstance(tensor, torch.nn.Parameter) else owner.modules():
-            if module._buffers.get(key := name.rpartition(".")[2]) is tensor:
-                return partial(module._buffers.get, key)
-    return lambda: tensor
+def trace(
+    model: torch.nn.Module,
+    loss_fn: Callable[..., Any],
+    signature: Signature,
+    tensors: Mapping[str, torch.Tensor],
+    trained: Sequence[str],
+) -> Joint:
+    """The signature's last argument is the target, and the others are the model's."""
+    tracer = _Tracer(model, loss_fn, tensors, trained)
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
+        examples = [torch.empty(each.shape, dtype=to_torch(each._spec.dtype)) for each in signature.inputs]
+        examples += [torch.empty(x.shape, dtype=x.dtype) for x in tensors.values()]
+    try:
+        with _as_for_a_step(torch.nn.ModuleList(tracer.modules.values())):
+            graph = make_fx(dispatch_functionalize(partial(tracer.run, signature)), tracing_mode="fake")(*examples)
+    except Error:
+        raise
+    except Exception as error:  # torch and the model raise many kinds
+        raise explain(error, module=tracer.places.last_path) from error
+    return tracer.joint(graph)

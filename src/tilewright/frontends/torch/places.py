@@ -1,7 +1,7 @@
 """Gives each op of a trace its module and its source line. An op of the backward pass gets those of its forward op."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,16 +22,29 @@ def _users_line() -> str:
 class Places(TorchFunctionMode):
     """It also hands each op the stand-ins for the tensors that are traced, however the model came by those."""
 
-    def __init__(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._stand_ins, self._paths = stand_ins, [""]
+        #: Both go by the ids of real tensors. The strangers are those that an op took and that had no stand-in.
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        self.strangers: dict[int, torch.Tensor] = {}
+        self._paths, self.last_path = [""], ""
         #: By the sequence numbers of autograd's nodes.
         self._places: dict[int, dict[str, Any]] = {}
 
+    def _traced(self, x: Any) -> Any:
+        if id(x) not in self.stand_ins and type(x) in (torch.Tensor, torch.nn.Parameter):
+            self.strangers[id(x)], self.stand_ins[id(x)] = x, torch.empty(x.shape, dtype=x.dtype)
+        return self.stand_ins.get(id(x), x)
+
+    def calling(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self:
+            return function(*args)
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.last_path = self._paths[-1]
         place = {"nn_module_stack": {"": (self._paths[-1],)}, "stack_trace": _users_line()}
         traceback.get_current_meta().update(place)
-        args, kwargs = torch.utils._pytree.tree_map(lambda x: self._stand_ins.get(id(x), x), (args, kwargs or {}))
+        args, kwargs = torch.utils._pytree.tree_map(self._traced, (args, kwargs or {}))
         first = torch._C._autograd._get_sequence_nr()
         result = func(*args, **kwargs)
         self._places |= dict.fromkeys(range(first, torch._C._autograd._get_sequence_nr()), place)
@@ -53,7 +66,9 @@ class Places(TorchFunctionMode):
                 stack.enter_context(module.register_forward_hook(left, always_call=True))
             yield
 
-    def for_backward(self, loss: torch.Tensor) -> None:
+    def for_backward(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """Gives the leaves that the gradient reaches."""
+
         def entering(place: dict[str, Any]) -> Callable[[Any], None]:
             return lambda _: traceback.get_current_meta().update(place)
 
@@ -63,3 +78,4 @@ class Places(TorchFunctionMode):
                 seen.add(node)
                 pending += [each for each, _ in node.next_functions]
                 node.register_prehook(entering(self._places.get(node._sequence_nr(), {})))
+        return [node.variable for node in seen if hasattr(node, "variable")]

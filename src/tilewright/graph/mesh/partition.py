@@ -72,7 +72,9 @@ class _Partitioner:
             return
         first = next((x for x in inputs if x.shape[0] > 1), inputs[0])
         if first.shape[0] % (chips := self._chips(split, 0)):
-            hint = f'give a batch that is a multiple of {chips}, or shard="tensor"'
+            hint = f"give a batch that is a multiple of {chips}" + ', or shard="tensor"' * (
+                not resident(self._function)
+            )
             raise self._refuse(f"the input {self._name(first.value)}", first, 0, chips, hint)
         for x in (x for x in inputs if x.shape[0] == first.shape[0]):
             self._splits[x.value], self._copies[x.value] = split, {_NO_SPLIT: x}

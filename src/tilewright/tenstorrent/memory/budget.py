@@ -36,7 +36,8 @@ def _peak(tasks: Sequence[Task], sizes: dict[SSAValue, int]) -> int:
     for task in reversed(tasks):
         used += sum(sizes.get(x, 0) for x in {*task.reads, *task.writes} - live)  # type: ignore[call-overload]
         peak, used = max(peak, used), used - sum(sizes.get(x, 0) for x in task.writes)  # type: ignore[call-overload]
-        live = live.union(task.reads).difference(task.writes)
+        live.update(task.reads)
+        live.difference_update(task.writes)
     return peak
 
 

@@ -122,3 +122,11 @@ def batch_norm_backward(call: Call, grad: Tensor, x: Tensor, weight: Affine, *sa
     inner = _standardized_backward(grad, normal, dims) if training else grad
     factor = scale * weight.to(grad.dtype).along(1, x.rank) if weight else scale
     return [inner * factor, *(each.sum(dims, keep=True).reshape(x.shape[1]) for each in (grad * normal, grad))]
+
+
+@lowers(aten._weight_norm_interface_backward)
+def weight_norm_backward(call: Call, grad: Tensor, direction: Tensor, gain: Tensor, length: Tensor, dim: int) -> Any:
+    others, grad = [each for each in range(grad.rank) if each != dim], grad.widen()
+    unit = direction.widen() / length.widen()
+    along = (grad * unit).sum(others, keep=True) if others else grad * unit
+    return [(grad - unit * along) * (gain.widen() / length.widen()), along]
