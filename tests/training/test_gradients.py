@@ -143,12 +143,13 @@ def test_dropout_is_seeded_and_refuses_a_second_derivative(compiled):
         assert torch.autograd.grad(dropped(1).sum(), x, create_graph=True)[0].requires_grad
 
 
-def test_a_transposed_result_may_be_written(compiled):
+@pytest.mark.parametrize("function", [lambda x: x.T + 1, lambda x: x.T.sigmoid()], ids=["transposed", "saved"])
+def test_a_result_may_be_written(function, compiled):
     def gradient(function):
         return torch.autograd.grad(function(x).mul_(x.T).sum(), x)
 
     x = randn(3, 4, requires_grad=True)
-    assert_close(gradient(compiled(lambda x: x.T + 1)), gradient(lambda x: x.T + 1))
+    assert_close(gradient(compiled(function)), gradient(lambda x: function(x).clone()))
 
 
 def test_a_backward_op_that_is_lacking_runs_eagerly(compiled):

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.options import Options
 from tilewright.torch_backend.graphs import CompiledGraph
-from tilewright.torch_backend.second_order import with_second_order
+from tilewright.torch_backend.second_order import Traced, storage_of, with_second_order
 from tilewright.torch_backend.unused import Absence, backward_pass
 
 
@@ -28,7 +28,7 @@ def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
 def differentiable(
     graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
 ) -> Callable[..., Any]:
-    written, absence = list[int](), Absence()
+    traced, absence = Traced(), Absence()
 
     def compiled(part: GraphModule) -> CompiledGraph:
         for node in part.graph.nodes:  # Dynamo's name for it
@@ -38,7 +38,10 @@ def differentiable(
     def forward(part: GraphModule, _: Any) -> Any:
         if (context := TracingContext.try_get()) and context.fw_metadata:
             context.fw_metadata.bw_donated_idxs = []  # they would forbid retain_graph, and none is overwritten
-            written.extend(n for n, each in enumerate(context.fw_metadata.input_info) if each.mutates_data)
+            traced.written.extend(n for n, each in enumerate(context.fw_metadata.input_info) if each.mutates_data)
+            results = [getattr(node, "meta", {}).get("val") for node in part.graph.output_node().args[0]]  # type: ignore[union-attr]
+            memory, count = list(map(storage_of, results)), context.fw_metadata.num_forward
+            traced.saves_results = not (set(memory[:count]) - {None}).isdisjoint(memory[count:])
         return make_boxed_func(compiled(part))
 
     def backward(part: GraphModule, _: Any) -> Any:
@@ -47,7 +50,7 @@ def differentiable(
     split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=min_cut_rematerialization_partition)
     try:
         with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
-            return with_second_order(split(graph, examples), graph, written, absence, warn)
+            return with_second_order(split(graph, examples), graph, traced, absence, warn)
     except TorchDynamoException:  # Dynamo's own signals
         raise
     except RuntimeError as error:  # such as an op with no derivative, in a call that may never need one

@@ -1,6 +1,8 @@
 """AOTAutograd's backward pass cannot be differentiated. So under ``create_graph`` the graph runs again, eagerly."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +19,23 @@ _REFUSAL = (
 )
 
 
+@dataclass
+class Traced:
+    """What AOTAutograd has found of the graph."""
+
+    #: The positions of the arguments that it writes.
+    written: list[int] = field(default_factory=list)
+    #: Whether the backward pass reads any of its results. The caller then gets copies, and may write those.
+    saves_results: bool = False
+
+
 class _Call(NamedTuple):
     graph: GraphModule
     warn: Callable[[str], None]
     absence: Absence
-    #: The positions of the results that need a gradient, and of the arguments that the graph writes.
+    #: The positions of the results that need a gradient.
     results: list[int]
-    written: Sequence[int]
+    traced: Traced
     is_random: bool
 
 
@@ -37,7 +49,9 @@ class _Either(torch.autograd.Function):
         ctx.autocast = torch.autocast("cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu"))
         ctx.save_for_backward(*(arg if isinstance(arg, torch.Tensor) else None for arg in args))
         ctx.set_materialize_grads(False)
-        return tuple(result.detach() for result in results)
+        sharers = Counter(map(storage_of, results))
+        is_copied = (call.traced.saves_results and sharers[storage_of(result)] == 1 for result in results)
+        return tuple(x.clone() if copied else x.detach() for x, copied in zip(results, is_copied, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -52,7 +66,7 @@ class _Either(torch.autograd.Function):
         args = [other if x is None else x.view_as(x) for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         with ctx.autocast:
             results = pytree.tree_leaves(
-                call.graph(*(x.clone() if n in call.written else x for n, x in enumerate(args)))
+                call.graph(*(x.clone() if n in call.traced.written else x for n, x in enumerate(args)))
             )
         used = [(results[n], seed) for n, seed in zip(call.results, gradients, strict=True) if seed is not None]
         used = [pair for pair in used if pair[0].requires_grad]
@@ -75,7 +89,7 @@ def _compiled_node(result: torch.Tensor) -> Any:
     return node
 
 
-def _storage(x: Any) -> int | None:
+def storage_of(x: Any) -> int | None:
     is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided and torch._C._has_storage(x)
     return x.untyped_storage()._cdata if is_dense else None
 
@@ -83,21 +97,21 @@ def _storage(x: Any) -> int | None:
 def with_second_order(
     compiled: Callable[..., Any],
     graph: GraphModule,
-    written: Sequence[int],
+    traced: Traced,
     absence: Absence,
     warn: Callable[[str], None],
 ) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if torch._guards.active_fake_mode():  # DistributedDataParallel asks so for the shapes of each of its pieces
             return compiled(*args)
-        before = [x.clone() if n in written and isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
-        generator, given = torch.get_rng_state(), {None, *map(_storage, args)}
+        before = [x.clone() if n in traced.written and isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
+        generator, given = torch.get_rng_state(), {None, *map(storage_of, args)}
         leaves, tree = pytree.tree_flatten(compiled(*args))
         # A view of an argument already has eager's own history.
-        if positions := [n for n, x in enumerate(leaves) if _storage(x) not in given and x.grad_fn]:
+        if positions := [n for n, x in enumerate(leaves) if storage_of(x) not in given and x.grad_fn]:
             for node in filter(None, {_compiled_node(leaves[n]) for n in positions}):
                 node.register_hook(_nothing_if_differentiated)
-            call = _Call(graph, warn, absence, positions, written, not torch.equal(generator, torch.get_rng_state()))
+            call = _Call(graph, warn, absence, positions, traced, not torch.equal(generator, torch.get_rng_state()))
             with torch.enable_grad():
                 tracked = _Either.apply(call, *(leaves[n] for n in positions), *before)  # type: ignore[no-untyped-call]
             for position, result in zip(positions, tracked, strict=True):
