@@ -5,8 +5,10 @@ import copy
 import ctypes
 import gc
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -111,7 +113,9 @@ def race(case, runtimes, rounds):
         for runner in runners:
             runner.take_turn()
     for runner, loss in zip(runners, losses, strict=True):
-        measured = subprocess.check_output([sys.executable, __file__, "--case", case, "--memory-of", runner.name])
+        with tempfile.TemporaryDirectory() as empty:  # so that the compile counts
+            command = [sys.executable, __file__, "--case", case, "--memory-of", runner.name]
+            measured = subprocess.check_output(command, env=os.environ | {"TILEWRIGHT_CACHE_DIR": empty})
         times = (
             f"{runner.median * 1e3:.0f}",
             f"{runners[0].median / runner.median:.2f}×",

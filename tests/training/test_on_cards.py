@@ -76,7 +76,10 @@ def test_ttnn_accepts_it(task, keywords):
 @pytest.mark.parametrize("task", [mlp, cnn])
 def test_the_emitted_step_trains(task):
     """Tenstorrent's simulator has no f32 for Wormhole, and lacks an instruction of Blackhole's that these ops use."""
-    keywords = {"target": "p150", "hoist": ["log", "*sqrt", "div", "*gelu", "erf"] if SIMULATED == "p150" else None}
+    keywords = {
+        "target": "p150",
+        "hoist": ["log", "*sqrt", "div", *["gelu", "erf"] * (task is mlp)] if SIMULATED == "p150" else None,
+    }
     twins = Twins(task(), partial(torch.optim.Adam, lr=0.02), **keywords)
     batches = [twins.task.batch()] * 3
     with Runner("p150") as on_ttnn:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block
 
 from tilewright.cpu.codegen import begin_object_code
 from tilewright.cpu.llvm_function import LLVMModule, symbol
@@ -94,9 +95,12 @@ class Linker:
         self._pieces: list[Callable[[], bytes]] = []
 
     def add(self, kernel: func.FuncOp) -> None:
+        """It empties the kernel. Python gives little memory back, so a process keeps room for all that it ever held."""
         self._writer.add(kernel)
+        kernel.body.add_block(Block([func.ReturnOp()], arg_types=kernel.body.detach_block(0).arg_types))
         if text := self._writer.piece(_PIECE_LINES):
             self._pieces.append(begin_object_code(text, self._machine))
+            gc.collect(0)
 
     def link(self, module: ModuleOp, arguments: list[Spec], results: list[Spec]) -> Image:
         """It empties the module. The specs are those of the TTIR function, whose types are only bytes by now."""
@@ -106,5 +110,5 @@ class Linker:
         if self._pieces[1:]:  # freeing a large program's IR takes about as long as its last piece
             self._writer = Writer(self._machine)
             module.body.detach_block(0)
-            gc.collect(0)
+            gc.collect(1)
         return replace(image, code=tuple(piece() for piece in self._pieces))

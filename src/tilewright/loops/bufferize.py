@@ -31,7 +31,7 @@ from tilewright.ir.functions import (
 from tilewright.ir.locations import at
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
 from tilewright.loops.arena import ALIGNMENT
-from tilewright.loops.budget import place_within
+from tilewright.loops.budget import place_within, with_cheap_repeats
 from tilewright.loops.code import Code
 from tilewright.loops.expr import Storage
 from tilewright.loops.kernel import BYTES, CHECKS, FLOPS, OVERWRITES
@@ -91,6 +91,7 @@ def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: Mo
         return callees[call.callee]
 
     flow.steps = list(in_order(flow, own, callee_of))
+    flow = with_cheap_repeats(flow, own, callee_of) if own else flow
     if MEMORY_BUDGET in function.attributes:
         flow, plan = place_within(decode(function.attributes[MEMORY_BUDGET]), flow, own, callee_of)
     else:

@@ -78,7 +78,8 @@ def in_order(flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Ca
         return calls
     order = _Order(flow, calls, targets, callee)
     order.run((call for call in calls if callee(call).may_fail), eagerly=False)
-    order.hasten(calls)
+    # Not yet those that only trade one large value for another: what they read may be cheaper to make again.
+    order.hasten([call for call in calls if sum(map(bytes_of, call.results)) <= _SMALL_BYTES])
     for call in calls:
         order.run([] if order.is_early(call) else [call], eagerly=True)
     order.run(calls, eagerly=True)

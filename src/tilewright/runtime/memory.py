@@ -1,7 +1,10 @@
 """Buffers for native code, and a refusal where the machine has too little memory for them."""
 
+import ctypes
+import gc
 import math
 import mmap
+import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -48,6 +51,13 @@ def allocate(count: int) -> Array:
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def release() -> None:
+    """Gives the system what a compile has freed. GNU libc would keep it, and mapped buffers cannot use that."""
+    gc.collect()
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 class Workspace:

@@ -16,6 +16,7 @@ from tilewright.frontends.torch.holdings import Holding, modules_of
 from tilewright.frontends.torch.joint import trace
 from tilewright.options import Options
 from tilewright.program import Program
+from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from tilewright.report import Report
 
 _MOST_VARIANTS, _MANY_COMPILES = 4, 8
+_LARGE_BYTES = 1 << 24  # of a model for which memory matters more than a collection's tenth of a second
 
 
 @contextmanager
@@ -106,6 +108,8 @@ class Step:
         if self._compiles == _MANY_COMPILES:
             warnings.warn("this step is compiled again and again; keep a number that changes in a buffer", stacklevel=5)
         program = assembled(source_of(imported), self._options, lambda: imported.module, from_torch=True)
+        if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
+            memory.release()
         return _Variant(key, modules_of(job.model, job.loss_fn), held, program, active, idle)
 
     def _current(self) -> _Variant:

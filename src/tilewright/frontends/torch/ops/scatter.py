@@ -138,11 +138,11 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
 
 @lowers(aten.embedding_dense_backward)
 def embedding_backward(call: Call, grad: Tensor, indices: Tensor, rows: int, padding: int, by_count: bool) -> Tensor:
-    grad = grad.widen()
+    grad = where(indices.eq(padding).unsqueeze(-1), 0, grad.widen()) if padding >= 0 else grad.widen()
     total = put(full(call.shape, 0, grad.dtype), 0, indices, grad, "sum")
     if by_count:
         total = total / maximum(put(full((rows, 1), 0, grad.dtype), 0, indices, 1, "sum"), 1)
-    return where(arange(rows).unsqueeze(1).eq(padding), 0, total)
+    return total
 
 
 @lowers(aten.embedding_renorm)
