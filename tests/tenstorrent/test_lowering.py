@@ -1,16 +1,21 @@
 """Each row of the lowering table against torch: on our simulator, and through real ttnn."""
 
+import re
+
 import pytest
 import torch
+from frontends.ttir.mesh_cases import FAMILIES, program_on_mesh
 from tenstorrent.real_ttnn import needs_ttnn
 from tenstorrent.rows import INTEGER_ROWS, ROWS, compiled
 from torch.utils._pytree import tree_leaves
 
+import tilewright as tw
 from tilewright.ir import ttnn
 from tilewright.tenstorrent.accuracy import correlation, relative_error
 from tilewright.tenstorrent.summary import summary_of
 
 ALL = ROWS | INTEGER_ROWS
+MESH_OPS = (*ttnn.ON_HOST, ttnn.AllGather, ttnn.AllReduce, ttnn.ReduceScatter, ttnn.MeshPartition)
 
 
 def assert_close(actual, case):
@@ -47,4 +52,6 @@ def test_every_op_has_a_row():
     conversions = ttnn.FromDevice, ttnn.ToLayout, ttnn.ToMemoryConfig, ttnn.Deallocate, *ttnn.UPLOADS
     covered.add(ttnn.GenericOp.name)  # it has no golden function, and its tests are in tests/tiles
     covered |= {op.name for op in (*ttnn.IN_PLACE, ttnn.DecodeAttention, ttnn.Argmax)}  # see test_decoding.py
+    on_a_mesh = tw.compile(program_on_mesh(FAMILIES["floats"]((1, 2)))[0], target="n300")  # run in tests/meshes
+    covered |= set(re.findall(r"ttnn\.\w+", on_a_mesh.ir("ttnn"))) & {op.name for op in MESH_OPS}
     assert covered == {op.name for op in ttnn.TTNN.operations if op not in conversions}

@@ -263,11 +263,13 @@ def test_check_says_how_to_get_ttnn(command, monkeypatch):
 
 def test_opt_takes_the_options_of_tt_mlir(command):
     options = (
-        "experimental-weight-dtype=bfp_bf8 enable-cpu-hoisted-const-eval=false optimization-level=2 mesh-shape=1,2"
+        "experimental-weight-dtype=bfp_bf8 enable-cpu-hoisted-const-eval=false optimization-level=2 system-desc-path=x"
     )
     status, out, err = command("opt product.mlir", f"--ttir-to-ttnn-backend-pipeline={options}")
     assert status == 0 and "ttnn.exp" in out and "held<bfp8" in out
-    assert "tile, l1>" in out and err == "warning: mesh-shape is ignored: programs are for one chip\n"
+    assert (
+        "tile, l1>" in out and err == "warning: system-desc-path is ignored: mock-system-desc-arch chooses the chip\n"
+    )
     assert "tile, l1>" not in command("opt product.mlir --ttir-to-ttnn-backend-pipeline=optimization-level=0")[1]
     options = "override-output-layout=matmul=1x2:l1:width_sharded tensor-l1-usage-cap=0.5"
     assert "width_sharded, 1, 2>" in command("opt product.mlir", f"--ttir-to-ttnn-backend-pipeline={options}")[1]

@@ -90,6 +90,15 @@ def test_a_check_that_nothing_else_waits_for_still_comes_first():
     assert_same(snapshot(model, optimizer), before)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("keywords", [{}, {"target": "n150", "device": "sim"}], ids=["cpu", "card"])
 def test_an_interrupt_waits_for_the_whole_update(keywords, monkeypatch):
     def interrupting(*arguments):
