@@ -1,4 +1,4 @@
-"""One view of NumPy arrays and torch tensors. Torch is used only if the caller has loaded it."""
+"""One view of the tensors of NumPy, torch and JAX. Torch and JAX are used only if the caller has loaded them."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,8 +17,14 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def _is_jax(value: object) -> bool:
+    """Not a tracer, which has no values."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or is_torch(value)
+    return isinstance(value, np.ndarray | np.generic) or is_torch(value) or _is_jax(value)
 
 
 def type_name(tensor: Any) -> str:

@@ -196,3 +196,14 @@ FAULTS_ELSEWHERE = {
 def test_a_case_that_went_wrong_elsewhere(name):
     function, args, expected = FAULTS_ELSEWHERE[name]
     assert_gives(lowered(function, *args), args, expected)
+
+
+def test_a_program_takes_the_arrays_of_jax():
+    def function(x, key, scale):
+        return x * scale.astype(x.dtype) + jax.random.uniform(key, x.shape)
+
+    args = jnp.arange(6.0).reshape(2, 3).T, jax.random.PRNGKey(1), jnp.bfloat16(0.5)
+    program = tw.compile(jax.jit(function).lower(*args).as_text())
+    np.testing.assert_allclose(program(*args), function(*args), rtol=1e-6)
+    with pytest.raises(tw.Error, match=r"must be a tensor, not \w+Tracer"):
+        jax.jit(program)(*args)
