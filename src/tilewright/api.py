@@ -172,6 +172,7 @@ def compile_step(
     clip_grad_norm: float | None = None,
     clip_grad_value: float | None = None,
     memory_budget: int | str | None = None,
+    dynamic_shapes: Any = None,
     target: Any = "cpu",
     **options: Any,
 ) -> "Step":
@@ -185,13 +186,15 @@ def compile_step(
         clip_grad_norm: The gradients together are scaled to at most this 2-norm.
         clip_grad_value: Each of their elements is first kept within this of 0.
         memory_budget: The most memory for activations and gradients: bytes, or text such as ``"200MiB"``.
+        dynamic_shapes: As for `compile`, with an entry for each item of the example. Each new shape is compiled.
         target: As for `compile`, whose other keywords it takes too.
     """
     with needing("torch", "a step"):
         from tilewright.training.compiling import compiled
 
     chosen = options_from(options | {"target": target})
-    return compiled(model, loss_fn, optimizer, example, chosen, clip_grad_norm, clip_grad_value, memory_budget)
+    limits = clip_grad_norm, clip_grad_value, memory_budget
+    return compiled(model, loss_fn, optimizer, example, dynamic_shapes, chosen, *limits)
 
 
 def compile_generator(model: Any, max_length: int | None = None, *, target: Any = "cpu", **options: Any) -> "Generator":

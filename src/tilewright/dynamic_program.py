@@ -125,8 +125,7 @@ class DynamicProgram(Program):
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        signature = self._variants.source.signature
-        return tuple(replace(each, shape=shape) for each, shape in zip(signature.inputs, signature.shapes, strict=True))  # type: ignore[arg-type]
+        return self._variants.source.signature.declared
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.tensors(args, kwargs)

@@ -5,7 +5,7 @@ results, then the two sides of each check, then a new value for each argument th
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,11 @@ class Signature:
     checks: tuple[Check, ...] = ()
     #: For dynamic shapes: each input's sizes, as numbers or the text of formulas. ``inputs`` then has the example's.
     shapes: tuple[tuple[int | str, ...], ...] = ()
+
+    @property
+    def declared(self) -> tuple[Input, ...]:
+        """For dynamic shapes: the inputs, with their formulas."""
+        return tuple(replace(each, shape=shape) for each, shape in zip(self.inputs, self.shapes, strict=True))  # type: ignore[arg-type]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The call's tensors, checked and in order."""

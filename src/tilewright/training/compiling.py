@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from tilewright.errors import OptionError
-from tilewright.frontends.torch.export import describe
 from tilewright.options import Options
-from tilewright.runtime.signature import Signature
+from tilewright.training.batches import Batches
 from tilewright.training.job import Job
 from tilewright.training.optimizers import rule_for
 from tilewright.training.state import OptimizerState
@@ -44,6 +43,7 @@ def compiled(
     loss_fn: Any,
     optimizer: Any,
     example: Sequence[Any],
+    dynamic_shapes: Any,
     options: Options,
     norm: Any,
     value: Any,
@@ -73,11 +73,8 @@ def compiled(
             'a memory_budget fixes the order of the ops, so it takes no trace, and only the policy "auto" or "dram"'
         )
     names = ["x", "y"] if len(example) == 2 else [*(f"x{number}" for number in range(len(example) - 1)), "y"]
-    parameters, inputs, _ = describe(dict(zip(names, example, strict=True)))
-    signature = Signature(parameters, len(names), inputs, ["tensor"])
+    batches = Batches(dict(zip(names, example, strict=True)), dynamic_shapes)
     clipping = _positive("clip_grad_norm", norm), _positive("clip_grad_value", value)
     model = getattr(model, "_orig_mod", model)  # what torch.compile has wrapped
-    job = Job(
-        model, loss_fn, optimizer, rule_for(optimizer), OptimizerState(optimizer), signature, *clipping, _bytes(memory)
-    )
-    return Step(job, options)
+    job = Job(model, loss_fn, optimizer, rule_for(optimizer), OptimizerState(optimizer), *clipping, _bytes(memory))
+    return Step(job, batches, options)

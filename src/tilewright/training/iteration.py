@@ -23,6 +23,7 @@ from tilewright.ir.tensor import Tensor, building, full
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.ttnn import Held, HeldAttr
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import ArrayWeight, TorchWeight, Weight
 from tilewright.training.job import Cohort, Job, members_of, without
 from tilewright.training.optimizers import STARTED, STEP, clipped
@@ -52,8 +53,8 @@ def _elementwise_from(value: SSAValue) -> Iterator[Operation]:
 
 
 class _Builder:
-    def __init__(self, job: Job, held: Mapping[str, Holding], on_card: bool) -> None:
-        self._job, self._held, self._on_card, self._entry = job, held, on_card, Entry()
+    def __init__(self, job: Job, batch: Signature, held: Mapping[str, Holding], on_card: bool) -> None:
+        self._job, self._batch, self._held, self._on_card, self._entry = job, batch, held, on_card, Entry()
         self._weights: list[Weight] = []
         self._writes: list[tuple[Tensor, Tensor]] = []
 
@@ -108,7 +109,7 @@ class _Builder:
 
     def _passes(self, traced: Joint, trained: list[str]) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
         """Builds both passes. Gives the loss, and each parameter that has a gradient, with that."""
-        entry, inputs = self._entry, self._job.signature.inputs
+        entry, inputs = self._entry, self._batch.inputs
         values: list[Tensor | None] = [entry.argument(each.name, each._spec, ArgumentType.INPUT) for each in inputs]
         own: dict[str, Tensor] = {}
         for name, x in self._held.items():
@@ -133,13 +134,13 @@ class _Builder:
             pairs = {name: (weight, grad) for (name, (weight, _)), grad in zip(pairs.items(), gradients, strict=True)}
             numbers = {each: self._update(each, n, pairs) for n, each in enumerate(without(cohorts, idle))}
         _in_f32(op for op in entry.ops if op not in passes)
-        imported = entry.finish(job.signature, [loss], self._writes, self._weights)
+        imported = entry.finish(self._batch, [loss], self._writes, self._weights)
         if job.memory_budget is not None:
             entries(imported.module)[0].attributes[MEMORY_BUDGET] = INT64.encode(job.memory_budget)
         return Iteration(imported, numbers, idle)
 
 
 def iteration(
-    job: Job, held: Mapping[str, Holding], cohorts: Sequence[Cohort], traced: Joint, *, on_card: bool
+    job: Job, batch: Signature, held: Mapping[str, Holding], cohorts: Sequence[Cohort], traced: Joint, *, on_card: bool
 ) -> Iteration:
-    return _Builder(job, held, on_card).build(cohorts, traced)
+    return _Builder(job, batch, held, on_card).build(cohorts, traced)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.frontends.torch.holdings import Holding, holdings, modules_of, settings_of
-from tilewright.runtime.signature import Signature
 from tilewright.training.optimizers import STARTED, STEP, Rule
 from tilewright.training.state import OptimizerState
 
@@ -37,7 +36,6 @@ class Job:
     optimizer: torch.optim.Optimizer
     rule: Rule
     state: OptimizerState
-    signature: Signature
     clip_grad_norm: float | None
     clip_grad_value: float | None
     memory_budget: int | None

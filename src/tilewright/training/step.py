@@ -5,21 +5,26 @@ import signal
 import threading
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.assembly import assembled, source_of
-from tilewright.errors import CallError, Error, OptionError, UnsupportedError
+from tilewright.dynamic_program import MOST_VARIANTS
+from tilewright.errors import Error, OptionError, UnsupportedError
+from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.export import TRACING
 from tilewright.frontends.torch.holdings import Holding, modules_of
 from tilewright.frontends.torch.joint import trace
-from tilewright.options import Options
+from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.signature import Input
+from tilewright.runtime.signature import Input, Signature
+from tilewright.training.batches import Batches
 from tilewright.training.iteration import iteration
 from tilewright.training.job import Cohort, Job, members_of, without
 from tilewright.training.optimizers import rule_for
@@ -28,7 +33,8 @@ from tilewright.training.state import Staged
 if TYPE_CHECKING:
     from tilewright.report import Report
 
-_MOST_VARIANTS, _MANY_COMPILES = 4, 8
+_MOST_ON_A_CARD = 4  # variants, since there each has a copy of the state
+_MANY_COMPILES = 8  # for one shape
 _LARGE_BYTES = 1 << 24  # of a model for which memory matters more than a collection's tenth of a second
 
 
@@ -57,8 +63,9 @@ class _Variant(NamedTuple):
     cohorts: dict[Cohort, dict[str, Array]]
     idle: frozenset[str]
 
-    def serves(self, key: Hashable, cohorts: Sequence[Cohort]) -> bool:
-        return key == self.key and self.cohorts.keys() == set(without(cohorts, self.idle))
+    def serves(self, batch: Signature, key: Hashable, cohorts: Sequence[Cohort]) -> bool:
+        is_alike = batch.inputs == self.program.inputs and key == self.key
+        return is_alike and self.cohorts.keys() == set(without(cohorts, self.idle))
 
     @property
     def trained(self) -> set[int]:
@@ -77,13 +84,13 @@ _listing = ForkSafeLock()
 class Step:
     """Made by `tilewright.compile_step`. Calls from several threads take turns."""
 
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options, self._turn = job, options, ForkSafeLock()
+    def __init__(self, job: Job, batches: Batches, options: Options) -> None:
+        self._job, self._batches, self._options, self._turn = job, batches, options, ForkSafeLock()
         self._variants: list[_Variant] = []
-        self._compiles = 0
-        self._current()
+        self._compiles, self._workspace = Counter[tuple[Input, ...]](), memory.Workspace()
+        self._current(batches.example)
 
-    def _compile(self) -> _Variant:
+    def _compile(self, batch: Signature) -> _Variant:
         """A trace that meets tensors which it was not given is made again, with those as arguments too."""
         job = self._job
         rule_for(job.optimizer)
@@ -92,10 +99,10 @@ class Step:
             if not (trained := members_of(cohorts := job.cohorts(held))):
                 raise OptionError("the optimizer has no parameter that needs a gradient")
             with TRACING:
-                traced = trace(job.model, job.loss_fn, job.signature, {n: x.tensor for n, x in held.items()}, trained)
+                traced = trace(job.model, job.loss_fn, batch, {n: x.tensor for n, x in held.items()}, trained)
                 if not traced.strangers:
                     imported, active, idle = iteration(
-                        job, held, cohorts, traced, on_card=self._options.chip is not None
+                        job, batch, held, cohorts, traced, on_card=self._options.chip is not None
                     )
                     break
             job.others.extend(traced.strangers)
@@ -104,26 +111,37 @@ class Step:
             raise UnsupportedError(
                 f"the model or the loss takes another tensor from outside at each call\n  hint: {hint}"
             )
-        self._compiles += 1
-        if self._compiles == _MANY_COMPILES:
+        self._compiles[batch.inputs] += 1
+        if self._compiles[batch.inputs] == _MANY_COMPILES:
             warnings.warn("this step is compiled again and again; keep a number that changes in a buffer", stacklevel=5)
-        program = assembled(source_of(imported), self._options, lambda: imported.module, from_torch=True)
+        program = self._assembled(imported)
         if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
             memory.release()
         return _Variant(key, modules_of(job.model, job.loss_fn), held, program, active, idle)
 
-    def _current(self) -> _Variant:
+    def _assembled(self, imported: Imported) -> Program:
+        """Only the first is tuned, and must be the one that the user's schedules are for."""
+        options = replace(self._options, tune=None) if self._variants and self._options.tune else self._options
+        with in_part() if self._variants else nullcontext():
+            return assembled(
+                source_of(imported), options, lambda: imported.module, from_torch=True, workspace=self._workspace
+            )
+
+    def _current(self, batch: Signature) -> _Variant:
         held, key = self._job.now()
-        if self._variants and self._variants[0].serves(key, self._job.cohorts(held)):
+        if self._variants and self._variants[0].serves(batch, key, self._job.cohorts(held)):
             return self._variants[0]
         self.sync()  # the cohorts go by counts that a card may have been keeping
         cohorts = self._job.cohorts(held)
-        found = next((each for each in self._variants if each.serves(key, cohorts)), None) or self._compile()
-        self._variants = [found, *(each for each in self._variants if each is not found)][:_MOST_VARIANTS]
+        found = next((each for each in self._variants if each.serves(batch, key, cohorts)), None) or self._compile(
+            batch
+        )
+        most = MOST_VARIANTS if self._options.chip is None else _MOST_ON_A_CARD
+        self._variants = [found, *(each for each in self._variants if each is not found)][:most]
         return found
 
-    def _ready(self) -> _Variant:
-        variant = self._current()
+    def _ready(self, batch: Signature) -> _Variant:
+        variant = self._current(batch)
         for cohort, arrays in variant.cohorts.items():
             for name, number in self._job.numbers(cohort, variant.held[cohort.members[0]].tensor).items():
                 arrays[name][()] = float(number)
@@ -137,18 +155,12 @@ class Step:
             if not other._variants[0].trained.isdisjoint(id(x.tensor) for x in self._variants[0].held.values()):
                 other.sync()
 
-    def _require_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for x, wanted in zip(self._job.signature.tensors(args, kwargs), self.inputs, strict=True):
-            if x.shape[1:] == wanted.shape[1:] and x.shape[:1] != wanted.shape[:1]:
-                hint = "give the loader drop_last=True, or compile a second step for that size"
-                raise CallError(f"{wanted.name} must be {wanted._spec}, not {list(x.shape)}\n  hint: {hint}")
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trains on one batch, and gives its loss."""
-        self._require_batch(args, kwargs)
+        batch = self._batches.signature_for(args, kwargs)
         self._take_over()
         with self._turn:
-            variant = self._ready()
+            variant = self._ready(batch)
             variant.program._executable.load()
             with _uninterrupted():
                 try:
@@ -188,14 +200,14 @@ class Step:
     @property
     def _program(self) -> Program:
         with self._turn:
-            return self._ready().program
+            return self._ready(self._batches.example).program
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return self._job.signature.inputs
+        return self._batches.inputs
 
     def ir(self, stage: str = "ttir") -> str:
-        """As for a `Program`, and so are `emit`, `report` and `save`."""
+        """As for a `Program`, and so are `emit`, `report` and `save`. All four are about the example's shapes."""
         return self._program.ir(stage)
 
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
