@@ -1,5 +1,6 @@
 """The option ``shard``, against eager PyTorch."""
 
+import re
 from random import Random
 
 import pytest
@@ -45,6 +46,18 @@ def gpt2():
     return Text(transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, use_cache=False))), tokens()
 
 
+def phi3():
+    """Its queries, keys and values are packed in unequal parts."""
+    config = transformers.Phi3Config(**SIZES, intermediate_size=256, num_key_value_heads=2, pad_token_id=0)
+    config.use_cache = False
+    return Text(transformers.Phi3ForCausalLM(config)), tokens()
+
+
+def encoder():
+    """torch's attention merges the batch with the positions, and with the heads."""
+    return nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), (torch.randn(4, 8, 64),)
+
+
 def cnn():
     layers = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(1024, 64), nn.ReLU(), nn.Linear(64, 10)), (torch.randn(4, 3, 16, 16),)
@@ -54,7 +67,7 @@ def mlp(width=128, batch=64):
     return nn.Sequential(nn.Linear(64, width), nn.GELU(), nn.Linear(width, 64)), (torch.randn(batch, 64),)
 
 
-MODELS = {each.__name__: each for each in (bert, llama, gpt2, cnn, mlp)}
+MODELS = {each.__name__: each for each in (bert, llama, gpt2, phi3, encoder, cnn, mlp)}
 each_model, each_way = pytest.mark.parametrize("name", MODELS), pytest.mark.parametrize("shard", ["batch", "tensor"])
 
 
@@ -69,7 +82,7 @@ def assert_correlates(actual, model, inputs):
     assert correlation(torch.as_tensor(actual).numpy(), expected.numpy()) > 0.999
 
 
-@pytest.mark.sample("bert-batch", "bert-tensor")
+@pytest.mark.sample("bert-batch", "bert-tensor", "encoder-tensor")
 @each_way
 @each_model
 def test_models(name, shard, request):
@@ -77,7 +90,7 @@ def test_models(name, shard, request):
     program = on_n300(model, inputs, shard=shard)
     assert_correlates(program(*inputs), model, inputs)
     facts = program.report().to_json()
-    assert (facts["collectives"] > 0) == (shard == "tensor")
+    assert facts["collectives"] == (0 if shard == "batch" else 1 if name in ("cnn", "mlp") else 2)
     assert facts["round_trips"] <= on_n300(model, inputs).report().to_json()["round_trips"]
     if not needs_ttnn.args[0]:
         assert (rejection := program._card.check(request.getfixturevalue("n300"))) is None, str(rejection)
@@ -97,9 +110,93 @@ def test_the_emitted_python(name, shard, chip_by_chip):
 @each_model
 def test_two_axes(name, shard):
     model, inputs = MODELS[name]()
-    if (name, shard) == ("llama", "tensor"):
-        shard = "tensor", "none"  # it has two heads of keys
     assert_correlates(on_n300(model, inputs, shard=shard, mesh="2x2")(*inputs), model, inputs)
+
+
+@pytest.mark.sample("phi3")
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_fewer_heads_of_keys_than_chips(name):
+    model, inputs = MODELS[name]()
+    program = on_n300(model, inputs, shard="tensor", mesh=4)
+    assert_correlates(program(*inputs), model, inputs)
+    assert program.report().to_json()["collectives"] == 2
+
+
+def assert_shared_exactly(model, x, **options):
+    """The shared TTIR runs on the CPU, where nothing rounds as a card does. Gives its collectives."""
+    text = on_n300(model, (x,), **options).ir("optimized")
+    program, weights = tw.compile(text), model.state_dict()
+    torch.testing.assert_close(program(x, *(weights[each.name] for each in program.inputs[1:])), model(x))
+    return re.findall(r"ttir\.(all_\w+)", text)
+
+
+class Then(nn.Linear):
+    def __init__(self, rest):
+        super().__init__(8, 24)
+        self.rest = rest
+
+    def forward(self, x):
+        return self.rest(super().forward(x))
+
+
+@pytest.mark.sample("both")
+@pytest.mark.parametrize("shard", ["batch", "tensor", pytest.param(("tensor", "batch"), id="both")])
+def test_a_split_dimension_that_merges_with_the_one_before_it(shard):
+    def rest(y):
+        merged = y.transpose(0, 1).reshape(12, 24).tanh()
+        return merged.softmax(0).flatten() + merged.flatten() * torch.arange(288) / 288
+
+    assert_shared_exactly(Then(rest), torch.randn(4, 3, 8), shard=shard, mesh="2x2")
+
+
+@pytest.mark.parametrize(
+    ("parts", "collectives"),
+    [
+        (lambda y: y.chunk(2, -1), []),
+        (lambda y: y.unflatten(-1, (2, 4, 3)).permute(1, 0, 3, 2).unbind(), []),
+        (lambda y: (y[:, :5], y[:, -5:]), ["all_gather"]),
+    ],
+    ids=["halves", "rearranged", "odd"],
+)
+def test_a_packed_layer(parts, collectives):
+    model = Then(lambda y: torch.mul(*parts(y)))
+    assert assert_shared_exactly(model, torch.randn(4, 8), shard="tensor") == collectives
+
+
+def test_an_input_with_no_batch():
+    assert assert_shared_exactly(mlp()[0], torch.randn(64), shard="tensor") == ["all_reduce"]
+
+
+def test_positions_that_come_first_gather_only_the_keys_and_values():
+    layer = nn.TransformerEncoderLayer(16, 2, 32)
+    assert assert_shared_exactly(layer, torch.randn(6, 3, 16), shard="batch") == ["all_gather"] * 2
+
+
+@each_way
+def test_stablehlo_whose_weights_are_arguments(shard):
+    a, b, x = torch.randn(32, 64) / 8, torch.randn(64, 32), torch.randn(6, 32)
+    text = """func.func @main(%a: A, %b: B, %x: X) -> X {
+      %0 = stablehlo.dot_general %x, %a, contracting_dims = [1] x [0] : (X, A) -> H
+      %1 = stablehlo.tanh %0 : H
+      %2 = stablehlo.dot_general %1, %b, contracting_dims = [1] x [0] : (H, B) -> X
+      return %2 : X }"""
+    sizes = {"A": "32x64", "B": "64x32", "X": "6x32", "H": "6x64"}
+    text = re.sub("[ABXH]", lambda name: f"tensor<{sizes[name[0]]}xf32>", text)
+    program = tw.compile(text, target="n300", device="sim", shard=shard)
+    assert_correlates(program(a, b, x), lambda: (x @ a).tanh() @ b, ())
+    facts = program.report().to_json()
+    assert (facts["collectives"], facts["notes"]) == (shard == "tensor", [])
+
+
+def test_the_report_says_when_nothing_could_be_split():
+    notes = on_n300(nn.ReLU(), mlp()[1], shard="tensor").report().to_json()["notes"]
+    assert any("shard found no batch, linear layer or attention" in note for note in notes)
+
+
+@each_way
+def test_layouts(shard):
+    model, inputs = mlp()
+    assert_correlates(on_n300(model, inputs, shard=shard, layouts={"*": "l1"})(*inputs), model, inputs)
 
 
 def test_a_pair_of_layers_costs_one_all_reduce_and_halves_the_weights():
@@ -189,7 +286,7 @@ def test_a_dimension_that_the_mesh_does_not_divide_names_its_tensor():
     ):
         on_n300(*mlp(batch=3), shard="batch")
     model, inputs = mlp(width=33)
-    with pytest.raises(tw.Error, match=r"2 chips cannot share dimension \d of 0\.weight"):
+    with pytest.raises(tw.Error, match=r"2 chips cannot share dimension \d of 0\.weight.*\n.*.0.: .none."):
         on_n300(model, inputs, shard="tensor")
     assert_correlates(on_n300(model, inputs, shard={"*": "tensor", "0": "none"})(*inputs), model, inputs)
 

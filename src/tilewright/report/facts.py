@@ -209,7 +209,10 @@ def facts_of(
     elif totals["l1_peak_bytes"] > l1_limit(options) and options.l1_cap is not None:
         facts["notes"].append("some ops need more L1 than l1_cap allows, even with every tensor in DRAM")
     if options.mesh_shape != ONE_CHIP and not any("mesh" in op.properties for op in module.walk()):
-        facts["notes"].append('every chip does all the work; shard="batch" or "tensor" shares it')
+        why = 'shard="batch" or "tensor" shares it'
+        if options.shard not in (None, "none"):
+            why = "shard found no batch, linear layer or attention to split along an axis that has several chips"
+        facts["notes"].append(f"every chip does all the work; {why}")
     if measured is not None and profile is not None:
         kernels = sum(bool(each.kernel and not each.kernel.is_transfer) for each in timeline.replay.launches)
         rows = [row for _, row in ops if "measured_seconds" in row]

@@ -5,8 +5,11 @@ inputs' batch, or at a linear layer's columns and attention's heads. Each op the
 and else gathers them. So a layer that takes split columns sums over them, and ends in its block's one ``all_reduce``.
 """
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from xdsl.context import Context
@@ -17,33 +20,40 @@ from xdsl.passes import ModulePass
 
 from tilewright.chips import Mesh
 from tilewright.errors import OptionError
-from tilewright.graph.const_eval import fixed_values
-from tilewright.graph.mesh.ways import WAYS, Way
+from tilewright.graph.mesh.layers import is_layer, layer_weights, ready_heads
+from tilewright.graph.mesh.splits import NO_SPLIT, UNCUT, Cut, Split, dims_of, is_plain, local_shape, resplit
+from tilewright.graph.mesh.ways import Way, ways_of
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import rewrite
-from tilewright.ir import shapes, ttir
+from tilewright.ir import ttir
 from tilewright.ir.control import outside_values
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.functions import IN_PLACE, NAME, entries, resident, tags_of, updates
-from tilewright.ir.locations import at
-from tilewright.ir.mesh import WHOLE, all_gather, all_reduce, mesh_of, partition, sharded, unsharded
+from tilewright.ir.locations import at, module_path
+from tilewright.ir.mesh import WHOLE, all_reduce, mesh_of, sharded, unsharded
 from tilewright.ir.tensor import Tensor, build, building
 from tilewright.options import ByPath
 
-#: For each axis of the mesh, the dimension that it shares.
-Split = tuple[int, ...]
-_NO_SPLIT: Split = WHOLE, WHOLE
 _ON_EVERY_CHIP = Way((), WHOLE)
 
 
-def _local(shape: Sequence[int], split: Split, mesh: Mesh) -> tuple[int, ...]:
-    return shapes.mesh_shard(tuple(shape), shard_direction="full_to_shard", shard_dims=split, mesh=mesh)
+def _indivisible(name: str, x: Tensor, dim: int, chips: int, hint: str) -> OptionError:
+    problem = f"{chips} chips cannot share dimension {dim} of {name}, whose shape is {list(x.shape)}"
+    return OptionError(f"{problem}\n  hint: {hint}")
+
+
+def _way_round(op: Operation) -> str:
+    """The glob covers the same module of every numbered layer."""
+    if not (glob := re.sub(r"(?<=\.)\d+(?=\.)", "*", module_path(op.location))):
+        return 'give a mesh that divides it, or shard="batch"'
+    return f'leave its module whole, with shard={{"*": "tensor", "{glob}": "none"}}, or give shard="batch"'
 
 
 class _Partitioner:
     def __init__(self, function: func.FuncOp, mesh: Mesh, strategies: Sequence[ByPath]) -> None:
         self._function, self._mesh, self._strategies = function, mesh, strategies
-        self._fixed = fixed_values(function)
+        self._left_whole = ready_heads(function, self._sharers)
+        self._fixed = layer_weights(function)
         self._tags: dict[SSAValue, Any] = dict(zip(function.args, tags_of(function), strict=True))
         #: What the host has whole: the arguments, and the indices and masks that are made of them alone.
         self._at_hand = self._fixed | set(function.args) - set(resident(function))
@@ -51,104 +61,91 @@ class _Partitioner:
         self._splits: dict[SSAValue, Split] = {}
         self._copies: dict[SSAValue, dict[Split, Tensor]] = {}
 
+    def _is_by_tensor(self, op: Operation, axis: int) -> bool:
+        return self._mesh[axis] > 1 and chosen_for(op, self._strategies[axis], "none") == "tensor"
+
+    def _sharers(self, op: Operation) -> int:
+        return math.prod(chips for axis, chips in enumerate(self._mesh) if self._is_by_tensor(op, axis))
+
     def _name(self, value: SSAValue) -> str | None:
         """Of the argument that it is, or that it is a rearrangement of."""
         while isinstance(value.owner, ttir.Permute | ttir.Reshape | ttir.Typecast):
             value = value.owner.operands[0]
         return decode(self._tags[value][NAME]) if NAME in self._tags.get(value, ()) else None
 
-    def _refuse(self, name: str, x: Tensor, dim: int, chips: int, hint: str) -> OptionError:
-        problem = f"{chips} chips cannot share dimension {dim} of {name}, whose shape is {list(x.shape)}"
-        return OptionError(f"{problem}\n  hint: {hint}")
-
     def _split_the_batch(self) -> None:
         """The first input that has dimensions gives the batch's size, unless it is broadcast against the others."""
         inputs = [Tensor(x) for x, tag in self._tags.items() if x not in self._fixed and IN_PLACE not in tag]
         inputs = [x for x in inputs if x.rank and x.value.first_use]
-        split = tuple(
-            0 if way == "batch" and n > 1 else WHOLE for way, n in zip(self._strategies, self._mesh, strict=True)
-        )
-        if split == _NO_SPLIT or not inputs:
+        axes = [axis for axis in (0, 1) if self._strategies[axis] == "batch" and self._mesh[axis] > 1]
+        if not axes or not inputs:
             return
         first = next((x for x in inputs if x.shape[0] > 1), inputs[0])
-        if first.shape[0] % (chips := self._chips(split, 0)):
-            hint = f"give a batch that is a multiple of {chips}" + ', or shard="tensor"' * (
-                not resident(self._function)
-            )
-            raise self._refuse(f"the input {self._name(first.value)}", first, 0, chips, hint)
+        if first.shape[0] % (chips := math.prod(self._mesh[axis] for axis in axes)):
+            other_way = "" if resident(self._function) else ', or shard="tensor"'
+            hint = f"give a batch that is a multiple of {chips}{other_way}"
+            raise _indivisible(f"the input {self._name(first.value)}", first, 0, chips, hint)
+        split = tuple(Cut(0) if axis in axes else UNCUT for axis in (0, 1))
         for x in (x for x in inputs if x.shape[0] == first.shape[0]):
-            self._splits[x.value], self._copies[x.value] = split, {_NO_SPLIT: x}
-
-    def _chips(self, split: Split, dim: int) -> int:
-        return (self._mesh[0] if split[0] == dim else 1) * (self._mesh[1] if split[1] == dim else 1)
+            self._splits[x.value], self._copies[x.value] = split, {NO_SPLIT: x}
 
     def _as(self, value: SSAValue, wanted: Split) -> Tensor:
-        copies = self._copies.setdefault(value, {_NO_SPLIT: Tensor(value)})
-        if wanted not in copies and value in self._at_hand and _NO_SPLIT in copies:
-            copies[wanted] = sharded(copies[_NO_SPLIT], wanted, self._mesh)  # the host sends each chip only its part
-        elif wanted not in copies:
+        copies = self._copies.setdefault(value, {NO_SPLIT: Tensor(value)})
+        if wanted in copies:
+            return copies[wanted]
+        if value in self._at_hand and is_plain(wanted):  # the host sends each chip only its part
+            copies[wanted] = sharded(copies[NO_SPLIT], dims_of(wanted), self._mesh)
+        else:
             split, x = next(iter(copies.items()))
-            # Where both axes share a dimension, the columns' parts lie within the rows'.
-            same = [split[0] == wanted[0], split[1] == wanted[1] and (split[1] == split[0]) == (wanted[1] == wanted[0])]
-            for axis in (axis for axis in (1, 0) if not same[axis] and split[axis] != WHOLE):
-                x = all_gather(x, split[axis], axis, self._mesh)
-            for axis in (axis for axis in (0, 1) if not same[axis] and wanted[axis] != WHOLE):
-                x = partition(x, wanted[axis], axis, self._mesh)
-            copies[wanted] = x
+            copies[wanted] = resplit(x, split, wanted, self._mesh)
         return copies[wanted]
 
-    def _started(self, op: TableOp, operands: Sequence[Tensor | None], ways: Sequence[Way], axis: int) -> Way:
+    def _keeping(self, op: TableOp, ways: Sequence[Way], axis: int) -> Iterator[Way]:
+        """The ways in which an operand keeps its cut, the largest operand's first."""
+        split = [(n, value) for n, value in enumerate(op.arguments) if value in self._splits]
+        for n, value in sorted(split, key=lambda pair: -Tensor(pair[1]).size):
+            if (cut := self._splits[value][axis]) != UNCUT:
+                yield from (way._replace(runs=cut.runs) for way in ways if way.cut_of(n).dim == cut.dim)
+
+    def _starting(self, op: TableOp, ways: Sequence[Way], axis: int) -> Iterator[Way]:
         """The way in which a strategy of tensors starts a split at this op, if it does."""
-        weight = operands[1] if isinstance(op, ttir.Matmul | ttir.Linear) else None
-        is_layer = weight is not None and weight.rank == 2 and weight.value in self._fixed
-        is_wanted = chosen_for(op, self._strategies[axis], "none") == "tensor" and op.results[0] not in self._fixed
-        if not (is_wanted and ways and (is_layer or isinstance(op, ttir.Attention))):
-            return _ON_EVERY_CHIP
-        for x, dim, role in zip(operands, ways[0].operands, op.OPERANDS, strict=False):
-            if x and dim != WHOLE and x.shape[dim] % (chips := self._mesh[axis]):
-                name = self._name(x.value) or f"the {role} of {op.name}{at(op.location)}"
-                hint = 'leave its module whole, as in shard={"*": "tensor", "lm_head": "none"}, or shard by batch'
-                raise self._refuse(name, x, dim, chips, hint)
-        return ways[0]
+        is_attention = isinstance(op, ttir.Attention) and op.results[0] not in self._fixed
+        can_start = ways and (is_attention or is_layer(op, self._fixed)) and op not in self._left_whole
+        if not (can_start and self._is_by_tensor(op, axis)):
+            return
+        for value, dim, role in zip(op.arguments, ways[0].operands, op.OPERANDS, strict=False):
+            if value and dim != WHOLE and Tensor(value).shape[dim] % (chips := self._mesh[axis]):
+                name = self._name(value) or f"the {role} of {op.name}{at(op.location)}"
+                raise _indivisible(name, Tensor(value), dim, chips, _way_round(op))
+        yield ways[0]
 
-    def _ways(self, op: TableOp, operands: Sequence[Tensor | None]) -> list[Way]:
-        """One for each axis. The largest operand that is split keeps its split, if the op can."""
-        out, chosen = Tensor(op.results[0]), list[Way]()
-        ways = list(WAYS[type(op)](out, *operands, **op.settings)) if type(op) in WAYS and out.size else []
-        given = sorted(
-            ((n, x) for n, x in enumerate(operands) if x and x.value in self._splits), key=lambda each: -each[1].size
-        )
-        for axis, chips in enumerate(self._mesh):
+    def _ways(self, op: TableOp) -> list[Way]:
+        """One for each axis. A split that an operand has is kept if it can be, before another starts."""
+        ways, chosen = ways_of(op), list[Way]()
 
-            def divides(way: Way, chips: int = chips) -> bool:
-                chips *= self._mesh[0] if chosen == [way] else 1
-                pairs = (*zip(operands, way.operands, strict=False), (out, way.result))
-                return all(x.shape[dim] % chips == 0 for x, dim in pairs if x and dim != WHOLE)
+        def fits(way: Way) -> bool:
+            chips = math.prod(self._mesh) if way in chosen else self._mesh[len(chosen)]
+            return way.divides(op, chips) and not any(map(way.crosses, chosen))
 
-            def is_apart(way: Way) -> bool:
-                """Two ways may not meet in one dimension of a tensor, unless they are the same."""
-                dims = (way.result, *way.operands), *((each.result, *each.operands) for each in chosen if each != way)
-                return len(dims) == 1 or not any(a == b != WHOLE for a, b in zip(*dims, strict=False))
-
-            kept = (way for n, x in given for way in ways if way.dim_of(n) == self._splits[x.value][axis] != WHOLE)
-            way = next(filter(is_apart, filter(divides, kept)), None)
-            way = way or (self._started(op, operands, ways, axis) if chips > 1 else _ON_EVERY_CHIP)
-            chosen.append(way if divides(way) and is_apart(way) else _ON_EVERY_CHIP)
+        for axis in (0, 1):
+            candidates = chain(self._keeping(op, ways, axis), self._starting(op, ways, axis))
+            chosen.append(next(filter(fits, candidates), _ON_EVERY_CHIP))
         return chosen
 
-    def _shared(self, op: TableOp, operands: Sequence[Tensor | None], ways: Sequence[Way]) -> None:
-        split, settings = tuple(way.result for way in ways), op.settings
+    def _shared(self, op: TableOp, ways: Sequence[Way]) -> None:
+        split, settings = tuple(way.result_cut for way in ways), op.settings
         outs, kind, bias = list(map(Tensor, op.results)), type(op), None
         if self._at_hand.issuperset(op.results):
             self._splits |= dict.fromkeys(op.results, split)
             return
-        parts = [x and self._as(x.value, tuple(way.dim_of(n) for way in ways)) for n, x in enumerate(operands)]
-        shape = _local(outs[0].shape, split, self._mesh)
+        wanted = (tuple(way.cut_of(n) for way in ways) for n in range(len(op.arguments)))
+        parts = [self._as(x, each) if x else None for x, each in zip(op.arguments, wanted, strict=True)]
+        shape, dims = local_shape(outs[0].shape, split, self._mesh), dims_of(split)
         if kind is ttir.Reshape:
             settings["shape"] = shape
         elif kind is ttir.SliceStatic:
-            settings["begins"] = [0 if dim in split else n for dim, n in enumerate(settings["begins"])]
-            settings["ends"] = [shape[dim] if dim in split else n for dim, n in enumerate(settings["ends"])]
+            settings["begins"] = [0 if dim in dims else n for dim, n in enumerate(settings["begins"])]
+            settings["ends"] = [shape[dim] if dim in dims else n for dim, n in enumerate(settings["ends"])]
         elif kind is ttir.Linear and any(way.combine for way in ways):  # the bias is added once, to the total
             kind, bias = ttir.Matmul, parts.pop()
         results = build(kind, parts, shape, [x.dtype for x in outs], **settings)
@@ -161,7 +158,7 @@ class _Partitioner:
             self._splits[out.value] = split
 
     def _whole(self, op: Operation, values: Sequence[SSAValue]) -> None:
-        whole = {value: self._as(value, _NO_SPLIT).value for value in values if value in self._splits}
+        whole = {value: self._as(value, NO_SPLIT).value for value in values if value in self._splits}
         for each in op.walk() if whole else ():
             each.operands = [whole.get(value, value) for value in each.operands]
 
@@ -174,21 +171,20 @@ class _Partitioner:
         for number, value in enumerate(end.operands):
             if value in self._splits and value not in self._at_hand:
                 split, x = next(iter(self._copies[value].items()))
-                is_joined = number in stays or _NO_SPLIT in self._copies[value]
-                end.operands[number] = (
-                    self._as(value, _NO_SPLIT) if is_joined else unsharded(x, split, self._mesh)
-                ).value
+                is_for_host = number not in stays and NO_SPLIT not in self._copies[value] and is_plain(split)
+                whole = unsharded(x, dims_of(split), self._mesh) if is_for_host else self._as(value, NO_SPLIT)
+                end.operands[number] = whole.value
 
     def run(self) -> None:
         self._split_the_batch()
         *ops, end = self._function.body.block.ops
         for op in ops:
             with building(op, op.location):
-                operands = [value and Tensor(value) for value in getattr(op, "arguments", ())]
-                if self._at_hand.issuperset(op.operands) and operands and not Tensor(op.results[0]).dtype.is_float:
+                is_of_hosts = isinstance(op, TableOp) and op.operands and self._at_hand.issuperset(op.operands)
+                if is_of_hosts and not Tensor(op.results[0]).dtype.is_float:
                     self._at_hand.update(op.results)
-                if isinstance(op, TableOp) and set(ways := self._ways(op, operands)) != {_ON_EVERY_CHIP}:
-                    self._shared(op, operands, ways)
+                if isinstance(op, TableOp) and set(ways := self._ways(op)) != {_ON_EVERY_CHIP}:
+                    self._shared(op, ways)
                 else:
                     self._whole(op, [*op.operands, *(outside_values(op) if op.regions else ())])
         with building(end, end.location):

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
+from tilewright.graph.mesh.splits import UNCUT, Cut
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.mesh import WHOLE
@@ -16,15 +18,40 @@ class Way(NamedTuple):
     result: int
     #: If each chip gets a partial result, which is whole in shape: how those combine.
     combine: str | None = None
+    #: The runs of the operands' cuts. No row gives them: an op that can split a dimension can take it in any order.
+    runs: int = 1
+    #: The result's runs, for each of those.
+    scale: Fraction = Fraction(1)
 
-    def dim_of(self, operand: int) -> int:
-        return self.operands[operand] if operand < len(self.operands) else WHOLE
+    def cut_of(self, operand: int) -> Cut:
+        dim = self.operands[operand] if operand < len(self.operands) else WHOLE
+        return UNCUT if dim == WHOLE else Cut(dim, self.runs)
+
+    @property
+    def result_cut(self) -> Cut:
+        return UNCUT if self.result == WHOLE else Cut(self.result, int(self.runs * self.scale))
+
+    def divides(self, op: TableOp, chips: int) -> bool:
+        cuts = [(op.results[0], self.result_cut), *((x, self.cut_of(n)) for n, x in enumerate(op.arguments))]
+        return (self.runs * self.scale) % 1 == 0 and all(
+            Tensor(x).shape[cut.dim] % (cut.runs * chips) == 0 for x, cut in cuts if x and cut != UNCUT
+        )
+
+    def crosses(self, other: "Way") -> bool:
+        """Whether the two differ, and yet cut some tensor in the same dimension."""
+        pairs = zip((self.result, *self.operands), (other.result, *other.operands), strict=False)
+        return self != other and any(a == b != WHOLE for a, b in pairs)
 
 
 _F = TypeVar("_F", bound=Callable[..., Iterable[Way]])
 #: A row takes the op's result and operands, and its settings by keyword. An op with no row runs whole on every chip.
 WAYS: dict[type[TableOp], Callable[..., Iterable[Way]]] = {}
 _COMBINES = {ttir.Sum: "sum", ttir.Mean: "mean", ttir.Max: "max", ttir.Min: "min"}
+
+
+def ways_of(op: TableOp) -> list[Way]:
+    out, operands = Tensor(op.results[0]), (value and Tensor(value) for value in op.arguments)
+    return list(WAYS[type(op)](out, *operands, **op.settings)) if type(op) in WAYS and out.size else []
 
 
 def _splits(*ops: type[TableOp]) -> Callable[[_F], _F]:
@@ -63,22 +90,26 @@ def reduction(out: Tensor, x: Tensor, *, keep_dim: bool, dim_arg: Sequence[int] 
 @_splits(ttir.Matmul, ttir.Linear)
 def product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, **flags: Any) -> Iterator[Way]:
     """The way by columns comes first."""
-    if min(a.rank, b.rank) < 2 or out.shape != shapes.matmul(a.shape, b.shape, **flags):
+    if b.rank < 2 or out.shape != shapes.matmul(a.shape, b.shape, **flags):
         return
-    rows, depth_a = (a.rank - 1, a.rank - 2) if flags["transpose_a"] else (a.rank - 2, a.rank - 1)
+    rows, depth_a = (a.rank - 1, max(a.rank - 2, 0)) if flags["transpose_a"] else (a.rank - 2, a.rank - 1)
     depth_b, columns = (b.rank - 1, b.rank - 2) if flags["transpose_b"] else (b.rank - 2, b.rank - 1)
     yield Way((WHOLE, columns, _aligned(bias, out, out.rank - 1)), out.rank - 1)
-    yield Way((rows, WHOLE, _aligned(bias, out, out.rank - 2)), out.rank - 2)
     yield Way((depth_a, depth_b), WHOLE, "sum")
-    yield from elementwise(out, a, b, bias)[:-2]  # type: ignore[arg-type]
+    if a.rank > 1:
+        yield Way((rows, WHOLE, _aligned(bias, out, out.rank - 2)), out.rank - 2)
+        yield from elementwise(out, a, b, bias)[:-2]  # type: ignore[arg-type]
 
 
 @_splits(ttir.Reshape)
 def reshape(out: Tensor, x: Tensor, **_: Any) -> list[Way]:
-    """Two dimensions are split alike if as many elements come before each."""
-    before = {math.prod(out.shape[:dim]): dim for dim in range(out.rank) if out.shape[dim] > 1}
-    found = ((dim, before.get(math.prod(x.shape[:dim]))) for dim in range(x.rank) if x.shape[dim] > 1)
-    return [Way((dim,), result) for dim, result in found if result is not None]
+    """Two cuts are alike if as many runs come before each, counting the dimensions in front."""
+    return [
+        Way((source,), dim, scale=Fraction(math.prod(x.shape[:source]), math.prod(out.shape[:dim])))
+        for source in range(x.rank)
+        for dim in range(out.rank)
+        if x.shape[source] > 1 and out.shape[dim] > 1
+    ]
 
 
 @_splits(ttir.Permute)
@@ -136,10 +167,9 @@ def embedding(out: Tensor, indices: Tensor, table: Tensor) -> list[Way]:
 
 
 @_splits(ttir.Attention)
-def attention(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *others: Tensor | None, **_: Any) -> list[Way]:
-    """The way by heads comes first. Neighbouring queries share a key, so both are split into runs."""
-    shared = [1 if key.shape[1] > 1 else WHOLE, _aligned(key, out, 0)]
-    return [
-        Way((dim, own, own, *(_aligned(x, out, dim) for x in others)), dim)
-        for dim, own in zip((1, 0), shared, strict=True)
-    ]
+def attention(
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *others: Tensor | None, is_causal: bool, **_: Any
+) -> list[Way]:
+    """The way by heads comes first. Neighbouring heads share a key, so both are split alike."""
+    of_keys = {1: 1 if key.shape[1] > 1 else WHOLE, 0: _aligned(key, out, 0)} | ({} if is_causal else {2: WHOLE})
+    return [Way((dim, own, own, *(_aligned(x, out, dim) for x in others)), dim) for dim, own in of_keys.items()]

@@ -118,7 +118,7 @@ class PinLayouts(ModulePass):
         layouts, chip, main = self.options.layouts, self.options.chip, entries(op)[0]
         if not layouts or chip is None:
             return
-        ops = [each for each in main.body.block.ops if isinstance(each, TableOp)]
+        ops = [each for each in main.body.block.ops if isinstance(each, TableOp) and type(each) not in ttnn.ON_HOST]
         wanted = _wanted([each for each in ops if held_of(each.results[0])], layouts)
         wanted = {each: place for each, place in wanted.items() if not isinstance(each, ttnn.IN_PLACE)}
         phases = phases_of(main) if self.options.trace else {}

@@ -1,0 +1,57 @@
+"""How a tensor lies on a mesh, and the collectives that change that."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.chips import Mesh
+from tilewright.dtypes import Shape
+from tilewright.ir import shapes
+from tilewright.ir.mesh import WHOLE, all_gather, partition
+from tilewright.ir.tensor import Tensor
+
+
+class Cut(NamedTuple):
+    """How the chips along one axis share a tensor."""
+
+    dim: int
+    #: The dimension is so many equal runs, and a chip has its part of each. Split heads that merge with the batch
+    #: before them leave a run for each member of the batch.
+    runs: int = 1
+
+
+#: A cut for each axis. Two that are in one dimension are the same, and the columns' parts lie within the rows'.
+Split = tuple[Cut, ...]
+UNCUT = Cut(WHOLE)
+NO_SPLIT: Split = UNCUT, UNCUT
+
+
+def dims_of(split: Split) -> list[int]:
+    return [cut.dim for cut in split]
+
+
+def is_plain(split: Split) -> bool:
+    """Whether ``mesh_shard`` can deal it out and join it."""
+    return all(cut.runs == 1 for cut in split)
+
+
+def local_shape(shape: Sequence[int], split: Split, mesh: Mesh) -> Shape:
+    return shapes.mesh_shard(tuple(shape), shard_direction="full_to_shard", shard_dims=dims_of(split), mesh=mesh)
+
+
+def _in_each_run(collective: Callable[..., Tensor], x: Tensor, cut: Cut, axis: int, mesh: Mesh) -> Tensor:
+    if cut.runs == 1:
+        return collective(x, cut.dim, axis, mesh)
+    before, after = x.shape[: cut.dim], x.shape[cut.dim + 1 :]
+    x = collective(x.reshape(*before, cut.runs, x.shape[cut.dim] // cut.runs, *after), cut.dim + 1, axis, mesh)
+    return x.reshape(*before, cut.runs * x.shape[cut.dim + 1], *after)
+
+
+def resplit(x: Tensor, split: Split, wanted: Split, mesh: Mesh) -> Tensor:
+    stays = [split[0] == wanted[0], split[1] == wanted[1] and (split[1] == split[0]) == (wanted[1] == wanted[0])]
+    for axis in (1, 0):
+        if not stays[axis] and split[axis] != UNCUT:
+            x = _in_each_run(all_gather, x, split[axis], axis, mesh)
+    for axis in (0, 1):
+        if not stays[axis] and wanted[axis] != UNCUT:
+            x = _in_each_run(partition, x, wanted[axis], axis, mesh)
+    return x
