@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +33,25 @@ class First(nn.Module):
 
 def attention(**settings):
     return lambda *operands: F.scaled_dot_product_attention(*operands, **settings)
+
+
+def bags(mode, **settings):
+    indices, offsets = torch.tensor([0, 2, 2, 1, 4, 2]), torch.tensor([0, 2, 2, 6])
+    return lambda table, weights=None: F.embedding_bag(
+        indices, table, offsets, mode=mode, per_sample_weights=weights, **settings
+    )
+
+
+def sampled(mode, padding):
+    return lambda x, grid: F.grid_sample(x, grid, mode, padding, align_corners=False)
+
+
+class CausalEncoder(nn.TransformerEncoder):
+    def __init__(self):
+        super().__init__(nn.TransformerEncoderLayer(8, 2, 12, 0.0, batch_first=True), 1)
+
+    def forward(self, x):
+        return super().forward(x, nn.Transformer.generate_square_subsequent_mask(x.shape[1]))
 
 
 def image(channels=4):
@@ -72,6 +92,17 @@ LAYERS = {
     "weight norm": lambda: Of(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2)), randn(2, 3, 5)),
     "lstm": lambda: Of(nn.Sequential(nn.LSTM(3, 4), First()), randn(2, 2, 3)),
     "embedding": lambda: Of(lambda table: F.embedding(torch.tensor([[0, 2, 2], [1, 4, 2]]), table, 1), randn(5, 3)),
+    "bags, weighted": lambda: Of(bags("sum", padding_idx=1), randn(5, 3), randn(6)),
+    "bags, averaged": lambda: Of(bags("mean", padding_idx=1, include_last_offset=True), randn(5, 3)),
+    "bags, largest": lambda: Of(bags("max"), randn(5, 3)),
+    "grid sample": lambda: Of(sampled("bilinear", "reflection"), image(), randn(2, 3, 2, 2)),
+    "grid sample, bicubic": lambda: Of(sampled("bicubic", "border"), image(), randn(2, 3, 2, 2)),
+    "grid sample, 3-D": lambda: Of(sampled("bilinear", "zeros"), randn(1, 2, 3, 4, 5), randn(1, 2, 2, 3, 3) / 2),
+    "bilinear": lambda: Of(nn.Bilinear(3, 4, 5), randn(6, 3), randn(6, 4)),
+    "batch norm, averaging": lambda: Of(nn.Sequential(*[nn.BatchNorm2d(4, momentum=None)] * 2), image()),
+    "new constants": lambda: Of(lambda x: x * torch.Tensor([1, 2]) * torch.from_numpy(np.float32([3, 4])), randn(2)),
+    "labels as bytes": lambda: Of(lambda x: F.cross_entropy(x, torch.tensor([2, 0], dtype=torch.uint8)), randn(2, 3)),
+    "transformer, masked": lambda: Of(CausalEncoder(), randn(2, 4, 8)),
 }
 ON_A_CARD = {"target": "n150", "device": "sim", "activation_dtype": "f32"}
 
@@ -153,12 +184,19 @@ def test_a_result_may_be_written(function, compiled):
 
 
 def test_a_backward_op_that_is_lacking_runs_eagerly(compiled):
-    def sampled(x):
-        return F.grid_sample(x * 2, grid, align_corners=True).sum()
+    def filled(x):
+        return (x * 2).index_fill(0, torch.tensor([1, 1]), x[0] * 3).square().sum()
 
-    x, grid = randn(1, 2, 4, 4, requires_grad=True), torch.rand(1, 3, 3, 2)
-    with pytest.warns(UserWarning, match="grid_sampler_2d_backward"):
-        assert_close(torch.autograd.grad(compiled(sampled)(x), x), torch.autograd.grad(sampled(x), x))
+    x = randn(4, requires_grad=True)
+    with pytest.warns(UserWarning, match="_unique"):
+        assert_close(torch.autograd.grad(compiled(filled)(x), x), torch.autograd.grad(filled(x), x))
+
+
+def test_a_random_slope_is_the_same_in_both_passes(compiled):
+    y = compiled(lambda x: F.rrelu(x, 0.1, 0.4, training=True))(x := randn(200, requires_grad=True))
+    (slopes,) = torch.autograd.grad(y.sum(), x)
+    assert_close(slopes * x, y)
+    assert (slopes[x > 0] == 1).all() and 0.1 <= slopes[x < 0].min() < 0.2 < 0.3 < slopes[x < 0].max() <= 0.4
 
 
 def test_both_passes_for_a_card(compiled):

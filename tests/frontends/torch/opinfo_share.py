@@ -74,12 +74,12 @@ class Sample:
         return self(*(tensor.double() if tensor.is_floating_point() else tensor for tensor in self.copies()))
 
 
-def samples_of(name, dtype, limit=None, seed=0) -> Iterator[tuple[Sample, list]]:
+def samples_of(name, dtype, limit=None, seed=0, requires_grad=False) -> Iterator[tuple[Sample, list]]:
     """The samples that eager accepts, with its results: all of them, or a seeded choice of at most ``limit``."""
     op = operators()[name]
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
-        samples = list(op.sample_inputs("cpu", DTYPES[dtype]))
+        samples = list(op.sample_inputs("cpu", DTYPES[dtype], requires_grad))
     if limit is not None and len(samples) > limit:
         samples = random.Random(f"{name} {dtype} {seed}").sample(samples, limit)
     for sample in (Sample(op, each) for each in samples):

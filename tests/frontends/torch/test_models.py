@@ -184,6 +184,14 @@ def test_a_transformer_decoder_with_a_causal_mask():
 
 @torch.no_grad()
 @pytest.mark.filterwarnings("error:tilewright runs this eagerly")
+@pytest.mark.parametrize(
+    "mask", [nn.Transformer.generate_square_subsequent_mask(5), torch.eye(5).bool()], ids=["causal", "any"]
+)
+def test_a_transformer_with_a_mask_and_no_hint(mask):
+    model = nn.Transformer(16, 2, 1, 1, 20, batch_first=True).eval()
+    assert_matches_torch(model, randn(2, 5, 16), randn(2, 5, 16), mask, mask, **CLOSE)
+
+
 def test_generation_under_torch_compile():
     model, ids = build("LlamaForCausalLM", **CAUSAL | {"num_hidden_layers": 1}), tokens()
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

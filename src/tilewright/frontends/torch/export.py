@@ -23,6 +23,7 @@ from tilewright.frontends.torch.dynamic import Parameters, flat_dims, parameters
 from tilewright.frontends.torch.importer import WRAPPED, is_users_source
 from tilewright.frontends.torch.mutation import declare_aliases, needs_functionalization
 from tilewright.frontends.torch.table import spec_of_tensor
+from tilewright.frontends.torch.traceable import traceable
 from tilewright.runtime import memory, structure
 from tilewright.runtime.arrays import as_torch, dense, is_torch
 from tilewright.runtime.locks import ForkSafeLock
@@ -167,7 +168,7 @@ def export(
     examples = tuple(map(_stand_in, tensors, traceable_shapes([each.shape for each in inputs], dims)))
     varying = {"tensors": tuple(dims)} if any(dims) else None
     try:
-        with quiet(), torch.no_grad(), left_as_it_was(flat):
+        with quiet(), traceable(), torch.no_grad(), left_as_it_was(flat):
             program = torch.export.export(flat, examples, dynamic_shapes=varying, strict=False)
             declare_aliases(program.graph_module)
             program = _without_writes(program, torch.is_autocast_enabled("cpu"))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -15,7 +14,6 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.traceback import preserve_node_meta
-from torch.utils import checkpoint
 
 from tilewright.errors import Error, OptionError, UnsupportedError
 from tilewright.frontends.torch.assignment import left_as_it_was
@@ -24,6 +22,7 @@ from tilewright.frontends.torch.export import explain, quiet
 from tilewright.frontends.torch.holdings import holdings, modules_of
 from tilewright.frontends.torch.places import Places
 from tilewright.frontends.torch.table import aten, to_torch
+from tilewright.frontends.torch.traceable import arguments_for, traceable_in_training
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature
 
@@ -49,27 +48,21 @@ class Joint(NamedTuple):
 
 
 class _Places(Places):
-    def __torch_function__(self, func: Any, *rest: Any, **named: Any) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _REFUSED:
             raise UnsupportedError(_REFUSED[func])
-        return super().__torch_function__(func, *rest, **named)
-
-
-def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
-    yield
+        return super().__torch_function__(func, types, *arguments_for(func, args, kwargs))
 
 
 @contextmanager
 def _as_for_a_step(root: torch.nn.Module) -> Iterator[None]:
-    """A checkpoint becomes a plain call. Run twice, it would draw two masks for one dropout."""
     with (
         quiet(),
         torch.inference_mode(False),
         torch.compiler.set_stance("force_eager"),
         left_as_it_was(root),
         without_onednn(),
-        patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
-        patch.object(checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
+        traceable_in_training(),
         _compiling_state_context(),
         enable_python_dispatcher(),
         preserve_node_meta(),

@@ -32,7 +32,8 @@ class Places(TorchFunctionMode):
         self._places: dict[int, dict[str, Any]] = {}
 
     def _traced(self, x: Any) -> Any:
-        if id(x) not in self.stand_ins and type(x) in (torch.Tensor, torch.nn.Parameter):
+        is_real = type(x) in (torch.Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(x)
+        if is_real and id(x) not in self.stand_ins:
             self.strangers[id(x)], self.stand_ins[id(x)] = x, torch.empty(x.shape, dtype=x.dtype)
         return self.stand_ins.get(id(x), x)
 
@@ -44,9 +45,10 @@ class Places(TorchFunctionMode):
         self.last_path = self._paths[-1]
         place = {"nn_module_stack": {"": (self._paths[-1],)}, "stack_trace": _users_line()}
         traceback.get_current_meta().update(place)
-        args, kwargs = torch.utils._pytree.tree_map(self._traced, (args, kwargs or {}))
+        if func is not torch.ops.aten.lift_fresh.default:  # which takes a constant that the model has just made
+            args, kwargs = torch.utils._pytree.tree_map(self._traced, (args, kwargs))
         first = torch._C._autograd._get_sequence_nr()
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs or {})
         self._places |= dict.fromkeys(range(first, torch._C._autograd._get_sequence_nr()), place)
         return result
 

@@ -19,7 +19,9 @@ def filled(call: Call, value: Operand) -> Tensor:
     return full(call.shape, value, call.dtype)
 
 
-lowers(*named(f"zeros zeros_like new_zeros zero {_UNINITIALISED}"))(lambda call, *_, **__: filled(call, 0))
+lowers(*named(f"zeros zeros_like new_zeros zero _efficientzerotensor {_UNINITIALISED}"))(
+    lambda call, *_, **__: filled(call, 0)
+)
 lowers(*named("ones ones_like new_ones"))(lambda call, *_, **__: filled(call, 1))
 lowers(*named("full full_like new_full fill scalar_tensor"))(lambda call, *given, **_: filled(call, given[-1]))
 

@@ -1,16 +1,16 @@
-"""Matrix products, which stay whole so that they reach the tuned kernels, and distances between rows."""
+"""Matrix products, which stay whole so that they reach the tuned kernels."""
 
+import math
+from functools import reduce
+from itertools import permutations
 from typing import Any
 
-import numpy as np
-
 from tilewright.dtypes import Number
-from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.reductions import axes_of, norm
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.shapes import broadcast_together
-from tilewright.ir.tensor import Tensor, apply, constant, matmul, maximum
+from tilewright.ir.tensor import Tensor, apply, matmul, maximum
 
 
 @lowers(aten.linear.default)
@@ -54,20 +54,33 @@ def bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | No
     return whole if bias is None else whole + bias.widen()
 
 
+@lowers(aten._trilinear)
+def trilinear(call: Call, *arguments: Any) -> Tensor:
+    """The bilinear layer and its gradients: two operands multiply, and their product is contracted with the third."""
+    operands: list[Tensor] = [x.widen() for x in arguments[:3]]
+    summed = arguments[6]
+    for number, dims in enumerate(arguments[3:6]):
+        operands[number] = reduce(Tensor.unsqueeze, sorted(dims), operands[number])
+    a, b, c = min(permutations(operands), key=lambda x: math.prod(broadcast_together(x[0].shape, x[1].shape)))
+    pair = a * b
+    kept = [dim for dim in range(c.rank) if dim not in summed]
+    if any(pair.shape[dim] != c.shape[dim] for dim in summed) or any(
+        1 not in (pair.shape[dim], c.shape[dim]) for dim in kept
+    ):
+        return (pair * c).sum(summed)
+    inner, (left, right) = (
+        math.prod(c.shape[dim] for dim in summed),
+        ([x.shape[dim] for dim in kept] for x in (pair, c)),
+    )
+    rows, columns = pair.permute(*kept, *summed), c.permute(*summed, *kept)
+    product = matmul(rows.reshape(math.prod(left), inner), columns.reshape(inner, math.prod(right)))
+    order = (each for dim in range(len(kept)) for each in (dim, dim + len(kept)))
+    return product.reshape(*left, *right).permute(*order).reshape(*call.shape)
+
+
 @lowers(aten.cosine_similarity)
 def cosine_similarity(call: Call, a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
     shape = broadcast_together(a.shape, b.shape)
     a, b = (x.to(call.dtype).widen().expand(*shape) for x in (a, b))
     a, b = (x / maximum(norm(x, 2, axes_of(x, dim), keep=True), eps) for x in (a, b))
     return (a * b).sum(axes_of(a, dim))
-
-
-@lowers(aten._cdist_forward)
-def distances(call: Call, a: Tensor, b: Tensor, order: float, _mode: object) -> Tensor:
-    return norm(a.widen().unsqueeze(-2) - b.widen().unsqueeze(-3), order, [-1])
-
-
-@lowers(aten._pdist_forward)
-def pairwise_distances(call: Call, x: Tensor, order: float) -> Tensor:
-    first, second = (take(x.widen(), 0, constant(rows.astype(np.int64))) for rows in np.triu_indices(x.shape[0], 1))
-    return norm(first - second, order, [-1])

@@ -93,6 +93,12 @@ def rrelu(call: Call, x: Tensor, low: float, high: float, training: bool, _gener
     return where(x > 0, x, x * (_uniform(call, low, high) if training else (low + high) / 2))
 
 
+@lowers(aten.rrelu_with_noise_functional)
+def rrelu_with_slopes(call: Call, x: Tensor, noise: Tensor, low: float, high: float, training: bool, _: object) -> Any:
+    slopes = where(x > 0, 1, _uniform(call, low, high) if training else full((), (low + high) / 2, x.dtype.widened))
+    return [x.widen() * slopes, slopes if training else noise]
+
+
 @lowers(aten.multinomial)
 def multinomial(call: Call, weights: Tensor, count: int, replacement: bool, **_: Any) -> Tensor:
     """A race of exponential clocks, each running at its weight: they ring in the order of successive draws."""

@@ -1,11 +1,9 @@
-"""Interpolation to another size, and sampling at given coordinates.
+"""Interpolation to another size.
 
 Eager computes source positions in f32 unless the data is f64. The tables here do the same, since rounding decides
 which pixel is nearest.
 """
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,17 +13,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tilewright.dtypes import BOOL, F32, I64, DType, Shape
+from tilewright.dtypes import F32, I64, DType, Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.taps import Taps
 from tilewright.frontends.torch.symbols import example_of
-from tilewright.frontends.torch.table import Call, aten, lowers, named
-from tilewright.ir import ttir
-from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
+from tilewright.frontends.torch.table import Call, lowers, named
+from tilewright.ir.formulas import clamp, floor
 from tilewright.ir.parameters.sizes import is_symbolic, larger
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, apply, arange, constant, full, maximum, minimum, where
+from tilewright.ir.tensor import Tensor, arange, constant, full, maximum, minimum, where
 
 Table = NDArray[Any]
 _Distance = TypeVar("_Distance", Tensor, Table)
@@ -70,8 +67,20 @@ def _cubic_far(d: _Distance, a: float) -> _Distance:
     return ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
 
 
-def _cubic_weights(t: _Distance) -> list[_Distance]:
+def cubic_weights(t: _Distance) -> list[_Distance]:
     return [_cubic_far(t + 1, -0.75), _cubic_near(t, -0.75), _cubic_near(1 - t, -0.75), _cubic_far(2 - t, -0.75)]
+
+
+def cubic_slopes(t: Tensor, a: float = -0.75) -> list[Tensor]:
+    """The derivatives of `cubic_weights`."""
+
+    def near(d: Tensor) -> Tensor:
+        return (3 * (a + 2) * d - 2 * (a + 3)) * d
+
+    def far(d: Tensor) -> Tensor:
+        return (3 * a * d - 10 * a) * d + 8 * a
+
+    return [far(t + 1), near(t), -near(1 - t), -far(2 - t)]
 
 
 def _nearest(shift: float, axis: Axis) -> Taps:
@@ -89,7 +98,7 @@ def _linear(axis: Axis) -> Taps:
 
 def _cubic(axis: Axis) -> Taps:
     left = np.minimum(np.floor(axis.sources()), axis.size - 1)
-    weights = _cubic_weights(np.clip(axis.sources() - left, 0, 1))
+    weights = cubic_weights(np.clip(axis.sources() - left, 0, 1))
     return axis.taps(left[:, None] + np.arange(-1, 3), np.stack(weights, 1))
 
 
@@ -135,7 +144,7 @@ def _resampled_by_formula(x: Tensor, dim: int, method: Callable[[Axis], Taps], a
     left = minimum(floor(source), last)
     t = clamp(source - left, 0, 1)
     terms = []
-    for tap, weight in enumerate([1 - t, t]) if method is _linear else enumerate(_cubic_weights(t), -1):
+    for tap, weight in enumerate([1 - t, t]) if method is _linear else enumerate(cubic_weights(t), -1):
         values, weight = take(x.widen(), dim, clamp(left.to(I64) + tap, 0, last)), weight.along(dim, x.rank)
         terms.append(where(weight.eq(0), 0, values * weight))
     return sum(terms[1:], terms[0])
@@ -197,48 +206,3 @@ for _names, _method in METHODS.items():
     for _name in _names.split():
         lowers(*named(_name))(partial(upsample, _method))
         lowers(*named(f"{_name}_backward"))(partial(upsample_backward, _method))
-
-_BILINEAR, _NEAREST_PIXEL, _BICUBIC = range(3)
-_ZEROS, _BORDER, _REFLECTION = range(3)
-
-
-def _folded_inside(position: Tensor, size: int, padding: int, aligns_corners: bool) -> Tensor:
-    if padding == _REFLECTION and size != 1:
-        edge, span = (0, size - 1) if aligns_corners else (-0.5, size)
-        travelled = abs(position - edge) % (2 * span)
-        position = where(travelled > span, 2 * span - travelled, travelled) + edge
-    return position if padding == _ZEROS else clamp(where(isnan(position), 0, position), 0, size - 1)
-
-
-def _neighbours(grid: Tensor, size: int, mode: int, padding: int, aligns: bool) -> list[tuple[Tensor, Tensor | float]]:
-    """Along one dimension, the pixels that each point reads, and their weights."""
-    position = (grid + 1) * 0.5 * (size - 1) if aligns else (grid + 1) * 0.5 * size - 0.5
-    if mode == _BICUBIC:
-        weights = enumerate(_cubic_weights(position - floor(position)), -1)
-        return [(_folded_inside(floor(position) + tap, size, padding, aligns), weight) for tap, weight in weights]
-    position = _folded_inside(position, size, padding, aligns)
-    if mode == _NEAREST_PIXEL:
-        return [(round_to_even(position), 1.0)]
-    left = floor(position)
-    return [(left, 1 - (position - left)), (left + 1, position - left)]
-
-
-@lowers(aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
-def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> Tensor:
-    batch, channels, *sizes = x.shape
-    points = math.prod(call.shape[2:])
-    planes = x.widen().reshape(batch, channels, math.prod(sizes))
-    # The grid lists each point's coordinates from the last dimension backwards.
-    coordinates = grid.to(planes.dtype).reshape(batch, 1, points, len(sizes)).flip(-1)
-    axes = [
-        _neighbours(coordinates.slice(-1, dim, dim + 1).reshape(batch, 1, points), size, mode, padding, aligns_corners)
-        for dim, size in enumerate(sizes)
-    ]
-    total = full((), 0, planes.dtype)
-    for corner in itertools.product(*axes):
-        offset, inside, weight = full((), 0, I64), full((), True, BOOL), full((), 1, planes.dtype)
-        for (pixel, share), size in zip(corner, sizes, strict=True):
-            valid = (pixel >= 0) & (pixel < size)
-            offset, inside, weight = offset * size + where(valid, pixel, 0).to(I64), inside & valid, weight * share
-        total += where(inside, apply(ttir.Gather, planes, offset.expand(batch, channels, points), dim=2), 0) * weight
-    return total.reshape(*call.shape)

@@ -9,11 +9,11 @@ from tilewright.dtypes import BOOL, I64, U8, Number
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.indexing import around, indexed, take, wrapped
 from tilewright.frontends.torch.ops.promotion import as_type
-from tilewright.frontends.torch.ops.reductions import as_vector, norm
+from tilewright.frontends.torch.ops.reductions import as_vector
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Operand, Tensor, apply, arange, full, maximum, where
+from tilewright.ir.tensor import Operand, Tensor, apply, full, maximum, where
 
 OVERWRITE = "invalid"  # TTIR's name for a scatter that does not reduce
 _COMBINES = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
@@ -136,47 +136,7 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
     return where(mask, take(source.reshape(source.size), 0, _ranks(mask)), x) if source.size else x
 
 
-@lowers(aten.embedding_dense_backward)
-def embedding_backward(call: Call, grad: Tensor, indices: Tensor, rows: int, padding: int, by_count: bool) -> Tensor:
-    grad = where(indices.eq(padding).unsqueeze(-1), 0, grad.widen()) if padding >= 0 else grad.widen()
-    total = put(full(call.shape, 0, grad.dtype), 0, indices, grad, "sum")
-    if by_count:
-        total = total / maximum(put(full((rows, 1), 0, grad.dtype), 0, indices, 1, "sum"), 1)
-    return total
-
-
-@lowers(aten.embedding_renorm)
-def embedding_renorm(call: Call, table: Tensor, indices: Tensor, limit: float, order: float) -> Tensor:
-    rows = take(table, 0, indices).widen()
-    length = norm(rows, order, [-1], keep=True)
-    return put(table, 0, indices, where(length > limit, rows * (limit / (length + 1e-7)), rows), OVERWRITE)
-
-
-@lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
-def embedding_bag(call: Call, table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> list[Tensor | None]:
-    """The bags, then what the gradient needs: each index's bag, each bag's size, and which row gave each maximum."""
-    mode, weights, padding = settings[1], settings[3], settings[5] if len(settings) > 5 else None
-    (bags, width), count = call.shape, indices.size
-    indices, reduce = indices.reshape(count).to(I64), ("sum", "mean", "max")[mode]
-    begun = apply(ttir.Cumsum, put(full((count + 1,), 0, I64), 0, offsets, 1, "sum"), dim=0).slice(0, 0, count)
-    # One more bag collects the padding and whatever follows the last offset.
-    bag = begun - 1
-    if padding is not None:
-        # The public op counts a negative index from the end; in the others, -1 means no padding.
-        wraps = call.node.target is aten.embedding_bag.padding_idx
-        bag = where(indices.eq(padding % table.shape[0] if wraps else padding), bags, bag)
-    rows = take(table, 0, indices).widen()
-    rows = rows if weights is None else rows * weights.widen().reshape(count, 1)
-    sizes = put(full((bags + 1, 1), 0, I64), 0, bag, 1, "sum")
-    total = put(full((bags + 1, width), -math.inf if reduce == "max" else 0, rows.dtype), 0, bag, rows, reduce)
-    winners = sizes
-    if reduce == "max" and count:
-        attaining = where(rows.eq(take(total, 0, bag)), arange(count).unsqueeze(1), count - 1)
-        first = put(full(total.shape, count - 1, I64), 0, bag, attaining, "min")
-        winners = where(sizes.eq(0), 0, take(indices, 0, first))
-    total = where(sizes.eq(0), 0, total / sizes.to(total.dtype) if reduce == "mean" else total)
-    results = (total, begun - 1, sizes, winners)
-    return [
-        spec and each.reshape(each.size).pad({0: (0, spec.size - each.size)}).reshape(*spec.shape)
-        for each, spec in zip(results, call.results, strict=True)
-    ]
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_backward(call: Call, grad: Tensor, mask: Tensor, _sizes: object) -> Tensor:
+    mask, zeros = mask.expand(*grad.shape), full((math.prod(call.shape),), 0, grad.dtype)
+    return put(zeros, 0, _ranks(mask), where(mask, grad, 0), "sum").reshape(*call.shape)
