@@ -6,6 +6,7 @@ from random import Random
 import pytest
 import torch
 import transformers
+from commands import report
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import run_emitted
@@ -139,8 +140,10 @@ class Then(nn.Linear):
         return self.rest(super().forward(x))
 
 
-@pytest.mark.sample("both")
-@pytest.mark.parametrize("shard", ["batch", "tensor", pytest.param(("tensor", "batch"), id="both")])
+@pytest.mark.sample("rows")
+@pytest.mark.parametrize(
+    "shard", ["batch", "tensor", ("batch", "tensor"), ("tensor", "batch")], ids=["batch", "tensor", "rows", "columns"]
+)
 def test_a_split_dimension_that_merges_with_the_one_before_it(shard):
     def rest(y):
         merged = y.transpose(0, 1).reshape(12, 24).tanh()
@@ -161,6 +164,13 @@ def test_a_split_dimension_that_merges_with_the_one_before_it(shard):
 def test_a_packed_layer(parts, collectives):
     model = Then(lambda y: torch.mul(*parts(y)))
     assert assert_shared_exactly(model, torch.randn(4, 8), shard="tensor") == collectives
+
+
+@pytest.mark.sample("rows")
+@pytest.mark.parametrize("shard", [("batch", "tensor"), ("tensor", "batch")], ids=["rows", "columns"])
+def test_a_batch_and_heads_that_are_split_in_one_dimension(shard):
+    layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True)
+    assert assert_shared_exactly(layer, torch.randn(4, 3, 16), shard=shard, mesh="2x2") == ["all_reduce"] * 2
 
 
 def test_an_input_with_no_batch():
@@ -278,6 +288,12 @@ def test_torch_compile():
     with torch.no_grad():
         actual = torch.compile(model.eval(), backend="tilewright", options=options)(*inputs)
     assert torch.equal(actual, tw.compile(model, inputs, **options)(*inputs))
+
+
+def test_the_flag_takes_a_pair_with_globs(tmp_path):
+    torch.export.save(torch.export.export(*mlp(width=33)), file := tmp_path / "mlp.pt2")
+    facts = report(f"report {file} --target n300 --mesh 2x2 --shard batch,tensor --shard 0=none")
+    assert (facts["mesh"], facts["notes"]) == ([2, 2], [])
 
 
 def test_a_dimension_that_the_mesh_does_not_divide_names_its_tensor():

@@ -120,6 +120,16 @@ def _per_path(values: list[str]) -> Any:
     return chosen["*"] if list(chosen) == ["*"] else chosen
 
 
+def _sharding(values: list[str]) -> Any:
+    """The globs are for each axis that is shared by tensor."""
+    given = _per_path(values)
+    by_path = given if isinstance(given, dict) else {"*": given}
+    ways = str(by_path.get("*")).split(",")
+    if len(ways) == 1:
+        return given
+    return [by_path | {"*": way} if way == "tensor" and len(by_path) > 1 else way for way in ways]
+
+
 def with_keywords(**defaults: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command a flag for each keyword of `tilewright.compile`. It gets them as one dict, ``keywords``."""
 
@@ -129,8 +139,7 @@ def with_keywords(**defaults: Any) -> Callable[[Callable[..., None]], Callable[.
             keywords = {name: given.pop(name) for name in _KEYWORDS}
             keywords |= {name: _per_path(keywords[name]) for name in PRECISIONS if keywords[name]}
             keywords["tune"] = _FLAGS.get(str(keywords["tune"]).lower(), keywords["tune"])
-            if ways := keywords["shard"] and _per_path(keywords["shard"]):
-                keywords["shard"] = ways.split(",") if isinstance(ways, str) and "," in ways else ways
+            keywords["shard"] = keywords["shard"] and _sharding(keywords["shard"])
             if keywords["layouts"]:
                 pairs = (each.rpartition("=") for each in keywords["layouts"])
                 keywords["layouts"] = {name or "*": layout for name, _, layout in pairs}

@@ -22,7 +22,7 @@ from tilewright.chips import Mesh
 from tilewright.errors import OptionError
 from tilewright.graph.mesh.layers import is_layer, layer_weights, ready_heads
 from tilewright.graph.mesh.splits import NO_SPLIT, UNCUT, Cut, Split, dims_of, is_plain, local_shape, resplit
-from tilewright.graph.mesh.ways import Way, ways_of
+from tilewright.graph.mesh.ways import Way, can_share, ways_of
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir import ttir
@@ -121,15 +121,11 @@ class _Partitioner:
 
     def _ways(self, op: TableOp) -> list[Way]:
         """One for each axis. A split that an operand has is kept if it can be, before another starts."""
-        ways, chosen = ways_of(op), list[Way]()
-
-        def fits(way: Way) -> bool:
-            chips = math.prod(self._mesh) if way in chosen else self._mesh[len(chosen)]
-            return way.divides(op, chips) and not any(map(way.crosses, chosen))
-
+        ways, chosen = ways_of(op), [_ON_EVERY_CHIP] * 2
         for axis in (0, 1):
             candidates = chain(self._keeping(op, ways, axis), self._starting(op, ways, axis))
-            chosen.append(next(filter(fits, candidates), _ON_EVERY_CHIP))
+            pairs = ([*chosen[:axis], way, *chosen[axis + 1 :]] for way in candidates)
+            chosen = next((pair for pair in pairs if can_share(op, pair, self._mesh)), chosen)
         return chosen
 
     def _shared(self, op: TableOp, ways: Sequence[Way]) -> None:

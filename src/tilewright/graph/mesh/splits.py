@@ -18,8 +18,13 @@ class Cut(NamedTuple):
     #: before them leave a run for each member of the batch.
     runs: int = 1
 
+    def lies_within(self, other: "Cut", chips: int) -> bool:
+        """Whether each part that so many chips make by the other cut holds whole runs of this one."""
+        return self.dim == other.dim and self.runs % (other.runs * chips) == 0
 
-#: A cut for each axis. Two that are in one dimension are the same, and the columns' parts lie within the rows'.
+
+#: A cut for each axis. Of two in one dimension, one lies within the other; or they are equal, and then the columns
+#: share out what each row has.
 Split = tuple[Cut, ...]
 UNCUT = Cut(WHOLE)
 NO_SPLIT: Split = UNCUT, UNCUT
@@ -38,20 +43,23 @@ def local_shape(shape: Sequence[int], split: Split, mesh: Mesh) -> Shape:
     return shapes.mesh_shard(tuple(shape), shard_direction="full_to_shard", shard_dims=dims_of(split), mesh=mesh)
 
 
-def _in_each_run(collective: Callable[..., Tensor], x: Tensor, cut: Cut, axis: int, mesh: Mesh) -> Tensor:
-    if cut.runs == 1:
+def _in_each_run(collective: Callable[..., Tensor], x: Tensor, cut: Cut, other: Cut, axis: int, mesh: Mesh) -> Tensor:
+    """``other`` is how the other axis has cut ``x``, which may leave a chip only some of the runs."""
+    runs = cut.runs // mesh[1 - axis] if cut.lies_within(other, mesh[1 - axis]) else cut.runs
+    if runs == 1:
         return collective(x, cut.dim, axis, mesh)
     before, after = x.shape[: cut.dim], x.shape[cut.dim + 1 :]
-    x = collective(x.reshape(*before, cut.runs, x.shape[cut.dim] // cut.runs, *after), cut.dim + 1, axis, mesh)
-    return x.reshape(*before, cut.runs * x.shape[cut.dim + 1], *after)
+    x = collective(x.reshape(*before, runs, x.shape[cut.dim] // runs, *after), cut.dim + 1, axis, mesh)
+    return x.reshape(*before, runs * x.shape[cut.dim + 1], *after)
 
 
 def resplit(x: Tensor, split: Split, wanted: Split, mesh: Mesh) -> Tensor:
     stays = [split[0] == wanted[0], split[1] == wanted[1] and (split[1] == split[0]) == (wanted[1] == wanted[0])]
+    now = [*split]
     for axis in (1, 0):
-        if not stays[axis] and split[axis] != UNCUT:
-            x = _in_each_run(all_gather, x, split[axis], axis, mesh)
+        if not stays[axis] and now[axis] != UNCUT:
+            x, now[axis] = _in_each_run(all_gather, x, now[axis], now[1 - axis], axis, mesh), UNCUT
     for axis in (0, 1):
-        if not stays[axis] and wanted[axis] != UNCUT:
-            x = _in_each_run(partition, x, wanted[axis], axis, mesh)
+        if now[axis] != wanted[axis]:
+            x, now[axis] = _in_each_run(partition, x, wanted[axis], now[1 - axis], axis, mesh), wanted[axis]
     return x

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
+from tilewright.chips import Mesh
 from tilewright.graph.mesh.splits import UNCUT, Cut
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import TableOp
@@ -31,16 +32,26 @@ class Way(NamedTuple):
     def result_cut(self) -> Cut:
         return UNCUT if self.result == WHOLE else Cut(self.result, int(self.runs * self.scale))
 
+    def cuts(self, op: TableOp) -> list[Cut]:
+        """The result's, and then each operand's."""
+        return [self.result_cut, *map(self.cut_of, range(len(op.arguments)))]
+
     def divides(self, op: TableOp, chips: int) -> bool:
-        cuts = [(op.results[0], self.result_cut), *((x, self.cut_of(n)) for n, x in enumerate(op.arguments))]
+        tensors = zip((op.results[0], *op.arguments), self.cuts(op), strict=True)
         return (self.runs * self.scale) % 1 == 0 and all(
-            Tensor(x).shape[cut.dim] % (cut.runs * chips) == 0 for x, cut in cuts if x and cut != UNCUT
+            Tensor(x).shape[cut.dim] % (cut.runs * chips) == 0 for x, cut in tensors if x and cut != UNCUT
         )
 
-    def crosses(self, other: "Way") -> bool:
-        """Whether the two differ, and yet cut some tensor in the same dimension."""
-        pairs = zip((self.result, *self.operands), (other.result, *other.operands), strict=False)
-        return self != other and any(a == b != WHOLE for a, b in pairs)
+
+def can_share(op: TableOp, ways: Sequence[Way], mesh: Mesh) -> bool:
+    """Whether the mesh's rows can share the op in the first way, and its columns in the second."""
+    rows, columns = ways
+    if rows == columns:
+        return rows.divides(op, math.prod(mesh))
+    return all(way.divides(op, chips) for way, chips in zip(ways, mesh, strict=True)) and all(
+        a == UNCUT or a.dim != b.dim or a.lies_within(b, mesh[1]) or b.lies_within(a, mesh[0])
+        for a, b in zip(rows.cuts(op), columns.cuts(op), strict=True)
+    )
 
 
 _F = TypeVar("_F", bound=Callable[..., Iterable[Way]])
