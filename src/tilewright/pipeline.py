@@ -31,7 +31,7 @@ from tilewright.graph.mesh.unroll import UnrollMesh
 from tilewright.graph.recognise import Recognise
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.diagnostics import blaming, diagnostic
-from tilewright.ir.functions import entries, returned
+from tilewright.ir.functions import entries, is_blank, returned
 from tilewright.ir.host import WeightGradient
 from tilewright.ir.locations import at
 from tilewright.ir.parameters.assumptions import assuming
@@ -83,7 +83,8 @@ def cpu_pipeline(
     machine: Machine, chosen: Chosen = _DEFAULTS, *, winograd: bool = False, layered: bool = False
 ) -> list[Stage]:
     """``layered`` compiles a deep model sooner, and fuses nothing from one layer into the next."""
-    once = ConstEval(lambda op: isinstance(op, func.CallOp))
+    # A blank that was kept would be copied at each call, which takes longer than filling one.
+    once = ConstEval(lambda op: isinstance(op, func.CallOp) and not is_blank(op))
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [UnrollMesh(), *_graph_passes()], _TTIR),

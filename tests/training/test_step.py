@@ -213,6 +213,12 @@ def test_updates_take_no_room_of_their_own():
     assert step._program._image.main.arena_bytes < 3 * model[0].weight.nbytes
 
 
+def test_no_table_of_zeros_is_kept_for_an_embeddings_gradient():
+    twins = Twins(Task(nn.Embedding(5000, 32), lambda: (torch.randint(50, (6,)), randn(6, 32)), F.mse_loss)).train()
+    twins.assert_alike()
+    assert not twins.step._program._image.preparations
+
+
 def deep():
     model = nn.Sequential(*(each for _ in range(10) for each in (nn.Linear(32, 32), nn.Tanh(), nn.Dropout(0.1))))
     return Task(model, lambda: (randn(512, 32), randn(512, 32)), F.mse_loss)

@@ -5,7 +5,8 @@ from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.traits import SymbolTable
 
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.ttcore import ArgumentType, ArgumentTypeAttr
@@ -86,6 +87,16 @@ def in_place_tags(written: int, count: int) -> list[Mapping[str, Attribute]]:
 def updates(function: func.FuncOp) -> dict[int, int]:
     """For each result that updates an argument in place, that argument's position."""
     return {decode(tag[IN_PLACE]): position for position, tag in enumerate(tags_of(function)) if IN_PLACE in tag}
+
+
+def is_blank(call: func.CallOp) -> bool:
+    """Whether it takes nothing, and what it gives only starts updates in place, as the zeros that a scatter adds to."""
+
+    def is_update(user: Operation, position: int) -> bool:
+        callee = SymbolTable.lookup_symbol(user, user.callee) if isinstance(user, func.CallOp) else None
+        return isinstance(callee, func.FuncOp) and position in updates(callee).values()
+
+    return not call.operands and all(is_update(use.operation, use.index) for x in call.results for use in x.uses)
 
 
 def resident(function: func.FuncOp) -> dict[SSAValue, Any]:

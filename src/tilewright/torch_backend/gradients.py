@@ -25,6 +25,11 @@ def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
     return any(isinstance(x, torch.Tensor) and x.requires_grad for x in tensors)
 
 
+def _as_input(x: Any) -> Any:
+    """A trained parameter changes between backward passes, so a packed copy of it would be kept for nothing."""
+    return x.detach() if isinstance(x, torch.nn.Parameter) and x.requires_grad else x
+
+
 def differentiable(
     graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
 ) -> Callable[..., Any]:
@@ -45,7 +50,8 @@ def differentiable(
         return make_boxed_func(compiled(part))
 
     def backward(part: GraphModule, _: Any) -> Any:
-        return make_boxed_func(backward_pass(part, absence, compiled))
+        run = backward_pass(part, absence, compiled)
+        return make_boxed_func(run if options.chip else lambda *args: run(*map(_as_input, args)))
 
     split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=min_cut_rematerialization_partition)
     try:
