@@ -82,6 +82,7 @@ SAME_MEANING = [
     (r"^(input)_tensor must be a 4d", r"its {0} to have rank 4"),
     (r"^expert_(\w+) must be a 4d", r"its expert[ _]{0} to have rank 4"),
     (r"^(num_\w+) must be positive", r"needs a positive {0}"),
+    (r"^(\w+) must be a positive multiple of 32", r"needs its {0} to be a positive multiple of 32"),
     (r"^cluster_axis must be 0 or 1", r"needs the cluster axis 0 or 1"),
     (r"^invalid dimension for all gather.* gather_dim = (-?\d+)", r"has no dimension {0} at"),
     (r"^invalid reduction type", r"needs the reduce type"),

@@ -27,7 +27,7 @@ def assert_rounded(results, expected):
         )
 
 
-@pytest.mark.sample("floats-2x2", "experts-1x2")
+@pytest.mark.sample("floats-2x2", "experts-1x2", "layers-1x2")
 @each_mesh
 @each_family
 def test_on_the_cpu(family, mesh):

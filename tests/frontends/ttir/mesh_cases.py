@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -134,6 +135,33 @@ def experts(mesh, axis):
     yield case("moe_expert_token_remap", remapped, scores, one_hot, metadata, reduction_size=3)
 
 
+def _swiglu(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+def expert_layers(mesh, axis):
+    """Each chip has two experts of its own, in the second of two layers. All the chips route the tokens alike."""
+    chips, tokens = math.prod(mesh), 2 * mesh[axis]
+    owners, chosen = torch.arange(2 * chips).flip(0) // 2, randn(tokens, 2 * chips).argsort(-1)[:, :2]
+
+    def oracle(gating, x, _chosen, _scores, _owners, w0, w1, w2, *biases):
+        results = torch.zeros(chips, 2, 2, 32)
+        for group, token, k in itertools.product(lines(mesh, axis), range(tokens), range(2)):
+            if (owner := int(owners[chosen[token, k]])) in group:
+                own, row = (owner, 1, chosen[token, k] % 2), x[owner, 0, token]
+                b0, b1, b2 = (0 if each is None else each[own] for each in biases)
+                results[group[token // 2], k, token % 2] = gating(row @ w0[own] + b0, row @ w1[own] + b1) @ w2[own] + b2
+        return results
+
+    routes = chosen.int().expand(chips, 1, -1, -1), randn(chips, 1, tokens, 2), owners.int().expand(chips, chips, -1)
+    operands = randn(chips, 1, tokens, 32), *routes, *randn(2, chips, 2, 2, 32, 32) / 6, randn(chips, 2, 2, 32, 32) / 50
+    settings = {"layer_id": 1, "output_height_shard_dim": 4, "intermediate_size": 32, "cluster_axis": axis}
+    yield case("moe_compute", partial(oracle, lambda gate, up: F.silu(gate) * up), *operands, *[None] * 3, **settings)
+    settings["activation_function"] = Raw("#ttcore.moe_activation_function<swiglu>")
+    yield case("moe_compute", partial(oracle, _swiglu), *operands, *randn(3, chips, 2, 2, 32) * 4, **settings)
+
+
 def _axes(mesh):
     return [axis for axis in (0, 1) if mesh[axis] > 1]
 
@@ -156,6 +184,7 @@ FAMILIES = {
     "bools": lambda mesh: collectives(mesh, randn(math.prod(mesh), 4, 8) > 0, ["max"]),
     "norms": lambda mesh: [each for axis in _axes(mesh) for each in norms(mesh, axis)],
     "experts": lambda mesh: [each for axis in _axes(mesh) for each in experts(mesh, axis)],
+    "layers": lambda mesh: [each for axis in _axes(mesh) for each in expert_layers(mesh, axis)],
 }
 
 

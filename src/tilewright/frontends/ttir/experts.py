@@ -6,15 +6,15 @@ from tilewright.chips import Mesh
 from tilewright.dtypes import I32, I64
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import as_declared, spells
+from tilewright.frontends.ttir.table import Maybe, as_declared, real, require_indices, shape_of, spells
 from tilewright.ir import mesh, shapes, ttir
-from tilewright.ir.tensor import Tensor, apply, arange, where
+from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, minimum, where
+from tilewright.ir.ttnn import TILE_SIDE
 
 #: The ops that are not read, each with its reason.
 LEFT_OUT = {
     "ttir.moe_gpt": "its weights and its results are laid out for one kernel's cores and DRAM banks",
     "ttir.selective_reduce_combine": "its operands are the records that moe_gpt's kernel leaves in L1",
-    "ttir.moe_compute": "tt-mlir gives its values only for one row of chips that all hold the same experts",
 }
 
 
@@ -42,6 +42,13 @@ def _own_experts(mapping: Tensor, chips: Mesh, count: int) -> Tensor:
     is_own = mesh.sharded(mapping, (3, 3), chips).reshape(experts, 1).ne(0)
     is_slot = is_own & apply(ttir.Cumsum, is_own.to(I64), dim=0).eq(arange(count, 1))
     return where(is_slot, arange(experts).unsqueeze(1), -1).max(0)
+
+
+def _chooses_own(indices: Tensor, expert_mapping: Tensor, chips: Mesh) -> Tensor:
+    """For each index, whether its expert is on this chip. The mapping's first row names each expert's chip."""
+    experts = expert_mapping.shape[-1]
+    is_own = expert_mapping.reshape(expert_mapping.size).narrow(0, 0, experts).to(I32).eq(mesh.chip_number(chips))
+    return _any(indices.to(I64).unsqueeze(-1).eq(arange(experts)) & is_own, -1)
 
 
 @spells("all_to_all_dispatch")
@@ -77,13 +84,12 @@ def dispatch_metadata(
     _require_rank_4(
         input=input, expert_indices=expert_indices, expert_scores=expert_scores, expert_mapping=expert_mapping
     )
-    chips, experts = _cluster(source, num_devices, cluster_axis), expert_mapping.shape[3]
+    chips = _cluster(source, num_devices, cluster_axis)
     tokens, indices, scores = (
         mesh.all_gather(x.reshape(1, math.prod(x.shape[:3]), x.shape[3]), 1, cluster_axis, chips)
         for x in (input, expert_indices, expert_scores)
     )
-    is_own = expert_mapping.narrow(2, 0, 1).reshape(experts).to(I32).eq(mesh.chip_number(chips))
-    is_wanted = _any(_any(indices.to(I64).unsqueeze(3).eq(arange(experts)) & is_own, 3), 2)
+    is_wanted = _any(_chooses_own(indices, expert_mapping, chips), 2)
     return as_declared(source, where(is_wanted.unsqueeze(2), tokens, 0), indices, scores)
 
 
@@ -124,3 +130,63 @@ def token_remap(
     scores = where(arange(experts).unsqueeze(1).eq(own), topk.unsqueeze(4), 0).sum(3)
     in_runs = is_chosen.reshape(tokens, count).pad({0: (0, runs * reduction_size - tokens)})
     return as_declared(source, where(is_chosen, scores, 0), _any(in_runs.reshape(1, 1, runs, reduction_size, count), 3))
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """As GPT-OSS has it."""
+    gate, up = minimum(gate, 7.0), minimum(maximum(up, -7.0), 7.0)
+    return gate * apply(ttir.Sigmoid, gate * 1.702) * (up + 1.0)
+
+
+_GATINGS = {"silu": lambda gate, up: apply(ttir.Silu, gate) * up, "swiglu": _clamped_swiglu}
+
+
+@spells("moe_compute")
+def compute(
+    source: Source,
+    input: Tensor,
+    expert_indices: Tensor,
+    _expert_scores: Tensor,
+    expert_mapping: Tensor,
+    w0: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    bias_0: Maybe = None,
+    bias_1: Maybe = None,
+    bias_2: Maybe = None,
+    *,
+    layer_id: int,
+    output_height_shard_dim: int,
+    intermediate_size: int,
+    activation_function: str = "silu",
+    cluster_axis: int,
+) -> Tensor:
+    """Each chosen expert's output, not yet weighted. Of n experts on a chip, expert e has the weights at e mod n."""
+    require(input.rank >= 2 and expert_indices.rank >= 2, "needs its input and its indices to have rank 2 or more")
+    require(expert_mapping.rank and expert_mapping.size, "needs a mapping that has experts")
+    width, tokens, choices = input.shape[-1], math.prod(input.shape[:-1]), expert_indices.shape[-1]
+    for name, size in (("intermediate_size", intermediate_size), ("hidden size", width)):
+        require(size > 0 and size % TILE_SIDE == 0, f"needs its {name} to be a positive multiple of {TILE_SIDE}")
+    require(output_height_shard_dim > 0, "needs a positive output_height_shard_dim")
+    require(activation_function in _GATINGS, f"needs the activation {' or '.join(_GATINGS)}, not {activation_function}")
+    require(bool(bias_0) == bool(bias_1) == bool(bias_2), "needs all three biases, or none")
+    require_indices(expert_indices=expert_indices, expert_mapping=expert_mapping)
+    require(expert_indices.size == tokens * choices, f"needs indices for each of its {tokens} tokens")
+    _require_rank_4(w0=w0)
+    layers, count = w0.shape[:2]
+    require(0 <= layer_id < layers and count, f"has no weights for layer {layer_id}")
+    shapes.require_shape((layers, count, width, intermediate_size), w0=w0.shape, w1=w1.shape)
+    shapes.require_shape((layers, count, intermediate_size, width), w2=w2.shape)
+    shapes.require_shape((layers, count, intermediate_size), bias_0=shape_of(bias_0), bias_1=shape_of(bias_1))
+    shapes.require_shape((layers, count, width), bias_2=shape_of(bias_2))
+
+    def projected(x: Tensor, weight: Tensor, bias: Maybe) -> Tensor:
+        x = matmul(x, weight.narrow(0, layer_id, 1).reshape(*weight.shape[1:]).to(x.dtype))
+        return x + bias.narrow(0, layer_id, 1).reshape(count, 1, x.shape[2]).to(x.dtype) if bias else x
+
+    chips, x = source.walker.mesh(), real(input).reshape(1, tokens, width)
+    outputs = projected(_GATINGS[activation_function](projected(x, w0, bias_0), projected(x, w1, bias_1)), w2, bias_2)
+    chosen = expert_indices.to(I64).reshape(tokens, choices).transpose().unsqueeze(2)
+    is_chosen = _chooses_own(chosen, expert_mapping, chips) & (chosen % count).eq(arange(count).along(0, 4))
+    outputs = where(is_chosen, outputs.unsqueeze(1), 0).sum(0).to(source.dtype)
+    return mesh.reduce_scatter(outputs, "sum", 1, cluster_axis, chips)
