@@ -290,6 +290,12 @@ def test_torch_compile():
     assert torch.equal(actual, tw.compile(model, inputs, **options)(*inputs))
 
 
+def test_a_saved_program_is_reported_as_it_was_compiled(tmp_path):
+    on_n300(*mlp(), shard="tensor").save(file := tmp_path / "mlp.tw")
+    reports = [report(f"report {file} {flags}") for flags in ("", "--shard batch", "--target p150")]
+    assert [(each["mesh"], each["collectives"]) for each in reports] == [([1, 2], 1), ([1, 2], 0), ([1, 1], 0)]
+
+
 def test_the_flag_takes_a_pair_with_globs(tmp_path):
     torch.export.save(torch.export.export(*mlp(width=33)), file := tmp_path / "mlp.pt2")
     facts = report(f"report {file} --target n300 --mesh 2x2 --shard batch,tensor --shard 0=none")

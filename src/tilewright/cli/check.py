@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.cli import flags
-from tilewright.cli.sources import open_generator, open_source
+from tilewright.cli.sources import for_a_card, open_generator, open_source
 from tilewright.cli.terminal import show_json, step
 from tilewright.program import Program
 
@@ -33,7 +33,7 @@ def placement(program: Program) -> tuple[dict[str, Any], str]:
     }, "\n".join(lines)
 
 
-@flags.with_keywords(target="n150")
+@flags.with_keywords(target=None)
 def check(
     name: flags.SourceName,
     shape: flags.ShapeText = None,
@@ -50,6 +50,7 @@ def check(
     from tilewright.tenstorrent.mock.environment import ttnn_package
     from tilewright.tenstorrent.mock.judge import Judge
 
+    keywords = for_a_card(name, keywords)
     sizes, chip = flags.parse_shape(shape), chip_for(keywords["target"])
     if chip is None:
         raise typer.BadParameter("check is for a card", param_hint="--target")

@@ -30,9 +30,9 @@ ShapeText = Annotated[str | None, typer.Option("--shape", help="The input's shap
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 
-def known_target(name: str) -> str:
+def known_target(name: str | None) -> str | None:
     try:
-        chip_for(name)
+        chip_for("cpu" if name is None else name)
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
     return name
@@ -46,7 +46,7 @@ def _by_path(name: str, what: str) -> tuple[Any, None]:
 # The keywords of `tilewright.compile`, with their defaults.
 _KEYWORDS: dict[str, tuple[Any, Any]] = {
     "target": (
-        Annotated[str, typer.Option(callback=known_target, help=f"cpu, {', '.join(TARGETS)} or a .json file.")],
+        Annotated[str | None, typer.Option(callback=known_target, help=f"cpu, {', '.join(TARGETS)} or a .json file.")],
         "cpu",
     ),
     "threads": (

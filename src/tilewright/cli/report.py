@@ -9,12 +9,12 @@ import typer
 from tilewright.chips import chip_for
 from tilewright.cli import flags
 from tilewright.cli.compile import write_text
-from tilewright.cli.sources import open_source
+from tilewright.cli.sources import for_a_card, open_source
 from tilewright.cli.terminal import show_json, step
 from tilewright.program import Program
 
 
-@flags.with_keywords(target="n150")
+@flags.with_keywords(target=None)
 def report(
     name: flags.SourceName,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a map of L1.")] = None,
@@ -30,7 +30,7 @@ def report(
     from tilewright.card_program import TooLargeError
     from tilewright.tenstorrent.profile import read_profile
 
-    sizes, refusal = flags.parse_shape(shape), None
+    sizes, refusal, keywords = flags.parse_shape(shape), None, for_a_card(name, keywords)
     if chip_for(keywords["target"]) is None:
         raise typer.BadParameter("report is for a card", param_hint="--target")
     timings = read_profile(profile) if profile else None

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from tilewright import api
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError
-from tilewright.options import FOR_THE_CPU, PLANNING, PRECISIONS, Options
+from tilewright.options import FOR_THE_CPU, OPTION_NAMES, PLANNING, PRECISIONS, Options
 from tilewright.program import Program
+from tilewright.runtime import saved
 
 if TYPE_CHECKING:
     from tilewright.generation.generator import Generator
@@ -23,6 +24,15 @@ _MLIR = (".mlir", ".mlirbc")  # the reader says what to do with bytecode
 def options_in(keywords: Mapping[str, Any]) -> Options:
     """Without the keywords that say how to read a file."""
     return Options(**{name: value for name, value in keywords.items() if name not in ("entry", "max_iterations")})
+
+
+def for_a_card(name: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """With no target, a file that was saved for a card keeps its options, and anything else is for an n150."""
+    if "target" not in keywords and name.lower().endswith(".tw"):
+        stored = saved.load(_existing(name)).options
+        if stored.get("target", "cpu") != "cpu":
+            return {key: stored[key] for key in OPTION_NAMES if key in stored and key != "device"} | keywords
+    return {"target": "n150"} | keywords
 
 
 @dataclass(frozen=True)
