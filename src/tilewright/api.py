@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tilewright.assembly import assembled, source_of
@@ -52,6 +53,7 @@ def compile(
     dynamic_shapes: Any = None,
     mesh: Sequence[int] | str | int | None = None,
     shard: Any = None,
+    freeze: bool | None = None,
 ) -> Program:
     """Compiles a model for the shapes and types of its example arguments.
 
@@ -64,6 +66,8 @@ def compile(
         entry: The function to take from MLIR; by default ``main``, else ``forward``, else the only public one.
         max_iterations: How often a ``while`` loop of an MLIR function may run before the call fails.
         dynamic_shapes: The sizes that may vary from call to call, as ``torch.export.export`` takes them.
+        freeze: Takes the weights and the model's Python state as they are now, until ``refresh``, and checks neither at
+            a call. By default each call follows any change to them.
 
     For the CPU:
         weight_dtype: ``"f32"`` (the default), ``"bf16"`` or ``"int8"``, or a dict from globs on module paths to those.
@@ -112,6 +116,7 @@ def compile(
         tune,
         mesh,
         shard,
+        freeze,
     )
     if dynamic_shapes is not None and (isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")):
         raise OptionError("dynamic_shapes is for a model that is yet to be traced; MLIR and an export have their own")
@@ -129,30 +134,27 @@ def compile(
     args = (args,) if is_tensor(args) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise OptionError("give the example as a tuple of positional arguments, then a dict of keyword arguments")
-    example = tuple(args), dict(kwargs or {})
-    return from_imported(
-        _import_torch(model, *example, dynamic_shapes),
-        options,
-        from_torch=True,
-        example=example if any(example) else None,
-    )
+    return _from_torch(model, (tuple(args), dict(kwargs or {})), dynamic_shapes, options)
 
 
-def _import_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> "Imported":
+def _from_torch(model: Any, call: Example, dynamic_shapes: Any, options: Options) -> Program:
     try:
         import torch
     except ImportError:
         raise OptionError("a model that is not MLIR needs PyTorch: install the extra [torch]") from None
     from tilewright.frontends.torch.convert import convert
-    from tilewright.frontends.torch.export import TRACING, adopt, export
+    from tilewright.frontends.torch.examples import example_for
+    from tilewright.frontends.torch.replay import adopt
+    from tilewright.guarded_program import GuardedProgram
 
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise OptionError("cannot compile TorchScript: give the Python module that it was made from")
-    if not (isinstance(model, torch.export.ExportedProgram) or callable(model)):
+    build = partial(from_imported, from_torch=True, example=call if options.tune and any(call) else None)
+    if isinstance(model, torch.export.ExportedProgram):
+        return build(convert(adopt(model)), options)
+    if not callable(model):
         raise OptionError(f"cannot compile a {type(model).__name__}: give a module, a function, an export or MLIR")
-    with TRACING:
-        is_export = isinstance(model, torch.export.ExportedProgram)
-        return convert(adopt(model) if is_export else export(model, args, kwargs, dynamic_shapes))
+    return GuardedProgram(model, example_for(model, *call, dynamic_shapes), options, build)
 
 
 @contextmanager
@@ -231,7 +233,7 @@ def generate(model: Any, input_ids: Any = None, **keywords: Any) -> Any:
 def from_imported(
     imported: "Imported", options: Options, *, from_torch: bool, example: Example | None = None
 ) -> Program:
-    source = source_of(imported)
+    source = source_of(imported, freeze=options.freeze)
     if imported.signature.shapes:
         from tilewright.dynamic_program import DynamicProgram, Variants
 

@@ -14,6 +14,7 @@ from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.limits import threads_for
 from tilewright.runtime.memory import Workspace
+from tilewright.runtime.weights import frozen
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -21,10 +22,13 @@ if TYPE_CHECKING:
     from tilewright.frontends.imported import Imported
 
 
-def source_of(imported: "Imported") -> saved.Saved:
+def source_of(imported: "Imported", *, freeze: bool | None = False) -> saved.Saved:
     from tilewright.ir.text import to_text
 
-    return saved.Saved(to_text(imported.module, generic=True), imported.signature, {}, imported.weights)
+    signature, weights = imported.signature, imported.weights
+    if freeze:
+        weights = frozen(weights, {position - len(signature.inputs) for position in signature.writes})
+    return saved.Saved(to_text(imported.module, generic=True), signature, {}, weights)
 
 
 def _require_agreement(source: saved.Saved, arguments: list[Spec], results: list[Spec]) -> None:

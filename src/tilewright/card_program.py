@@ -75,7 +75,7 @@ class Lowered:
     @property
     def _unplanned_options(self) -> Options:
         """A plan moves values, and changes none."""
-        return replace(self.options, **dict.fromkeys(PLANNING))
+        return replace(self.options, **dict.fromkeys((*PLANNING, "freeze")))
 
     @cached_property
     def simulation(self) -> Image:

@@ -101,7 +101,7 @@ def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Ca
                 raise
             return None
         program = variants.program(imported)
-        program._turn = first._turn
+        program._turn, program._passed = first._turn, first._passed
         return program
 
     def caller(*shapes: tuple[int, ...]) -> Any:
@@ -122,6 +122,7 @@ class DynamicProgram(Program):
         first = first or variants.program(variants.at(self._sizes), first=True, example=example)
         super().__init__(first._source, variants.options, first._executable, from_torch=variants.from_torch)
         self._turn, self._first, self._caller = first._turn, first, _callers(variants, first, self._sizes)
+        self._passed = first._passed
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -129,12 +130,7 @@ class DynamicProgram(Program):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = self._signature.tensors(args, kwargs)
-        caller = self._caller(*(tuple(x.shape) for x in tensors))
-        try:
-            return caller(*args, **kwargs)
-        finally:
-            if self._signature.fixed and isinstance(caller, Program):
-                self._weights = caller._weights  # for `refresh`
+        return self._caller(*(tuple(x.shape) for x in tensors))(*args, **kwargs)
 
     def _serves(self, shapes: Sequence[Shape]) -> bool:
         with suppress(CallError):

@@ -55,6 +55,7 @@ PRECISIONS: dict[str, tuple[Any, ...]] = {
 }
 _CHOICES: dict[str, tuple[Any, ...]] = {"device": ("sim", "ttnn"), "const_eval": ("host", "device", "off")}
 _CHOICES |= {"policy": POLICIES, "trace": (False, True), "fuse_kernels": (False, True), "cpu": CPUS}
+_CHOICES |= {"freeze": (False, True)}
 
 
 _is_part = ContextVar("is_part", default=False)
@@ -162,6 +163,7 @@ class Options:
     tune: Any = None
     mesh: Any = None
     shard: Any = None
+    freeze: bool | None = None
 
     def __post_init__(self) -> None:
         chip, plain = chip_for(self.target), dict[str, Any]()
@@ -170,7 +172,9 @@ class Options:
             if given := [name for name in self.to_json() if name in FOR_THE_CPU]:
                 raise OptionError(f"{given[0]} is for the CPU, and the target is a card")
         elif given := [
-            name for name in self.to_json() if name not in ("target", "threads", "weight_dtype", "mesh", *FOR_THE_CPU)
+            name
+            for name in self.to_json()
+            if name not in ("target", "threads", "weight_dtype", "mesh", "freeze", *FOR_THE_CPU)
         ]:
             raise OptionError(f"{given[0]} is for a card, and the target is the CPU")
         if (threads := self.threads) is not None:

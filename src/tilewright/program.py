@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.cpu_program import CpuExecutable
-from tilewright.errors import OptionError
+from tilewright.errors import CallError, OptionError
 from tilewright.options import FOR_THE_CPU, Options
 from tilewright.runtime import memory, saved, structure
-from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, is_torch, overlapping
+from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, overlapping, owned_by_torch
 from tilewright.runtime.files import as_path
+from tilewright.runtime.gradients import needs_gradient, torch_results
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.team import Log
-from tilewright.runtime.weights import Weight, passed_weight, read
+from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
 
 if TYPE_CHECKING:
     from tilewright.card_program import CardExecutable, Lowered
@@ -45,9 +46,11 @@ class Program:
         #: What the caller's side must write. The executable itself keeps the rest of the state.
         self._writes = [position for position in signature.writes if position not in executable.kept]
         self._written_inputs = {position for position in self._writes if position not in weights}
-        self._state = State({position: weights.pop(position) for position in self._writes if position in weights})
+        self._state = State({position: weights.pop(position) for position in self._writes if position in weights}, weights)
         self._turn = ForkSafeLock() if self._state.weights or executable.kept else nullcontext()
-        self._weights = weights
+        self._weights, self._result_count = weights, structure.count(signature.results)
+        #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.
+        self._passed: dict[int, tuple[Any, FrozenWeight]] = {}
         self._executable = executable
 
     @property
@@ -87,33 +90,35 @@ class Program:
             from tilewright.tune.tuner import Tuner
         except ModuleNotFoundError as error:
             raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
-        tensors, own = self._signature.bind(*example) if example else self._seeded(), self._weights
+        tensors = self._signature.bind(*example) if example else self._seeded()
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
         arguments |= {position: arguments[position].copy() for _, position in self._cpu.image.updates}
         outcome = Tuner(self._cpu, arguments, weights, seconds, *progress).run()
-        self._executable, self._weights = outcome.executable, own
+        self._executable = outcome.executable
         return outcome
 
     def _run(self, execute: Callable[..., Sequence[Array]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = self._signature
-        tensors = dict(enumerate(signature.bind(args, kwargs)))
+        tensors = dict(enumerate(inputs := signature.bind(args, kwargs)))
         gives_torch = any(map(is_torch, tensors.values())) if tensors else self._from_torch
         with self._turn:
             views, arguments, weights = self._arguments(tensors)
             results = execute(arguments, weights)
             if signature.checks:
-                sides = results[structure.count(signature.results) :]
+                sides = results[self._result_count :]
                 for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
                     each.require(actual, expected)
             self._write_back(tensors, views, results[len(results) - len(self._writes) :])
-        return structure.rebuild(signature.results, map(as_torch, results) if gives_torch else iter(results))
+        returned = results[: self._result_count]
+        given = torch_results(returned, inputs) if gives_torch else iter(returned)
+        return signature.store(structure.rebuild(signature.results, given), args, kwargs)
 
     def _write_back(self, tensors: dict[int, Any], views: dict[int, Array], values: Sequence[Array]) -> None:
         """Apart from updates in place, nothing is written until the call has succeeded."""
         changed = []
         for position, value in zip(self._writes, values, strict=True):
             if assign := getattr(self._state.weights.get(position), "assign", None):
-                assign(as_torch(value))
+                assign(owned_by_torch(value))
                 continue
             if value is not views[position] and not np.may_share_memory(views[position], value):
                 np.copyto(views[position], value)
@@ -126,19 +131,28 @@ class Program:
         """Adds the program's state to the tensors. Gives them as views and as dense arrays, and then the weights."""
         signature = self._signature
         views, (state, held) = {position: as_numpy(tensor) for position, tensor in tensors.items()}, self._state.found()
-        self._check_writes(views)
+        self._check_writes(tensors, views)
         tensors |= state
         views |= held
-        passed = {
-            n: passed_weight(signature.inputs[n].name, signature.inputs[n]._spec, tensors[n]) for n in signature.fixed
-        }
-        weights = self._weights = self._weights | passed
+        passed = {position: self._passed_weight(position, tensors[position]) for position in signature.fixed}
+        weights = self._weights | passed if passed else self._weights
         views = {position: view for position, view in views.items() if position not in passed}
         memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
         arguments = {position: dense(view) for position, view in views.items()}
-        if signature.seeded:
-            arguments[len(signature.inputs) + len(self._source.weights)] = _draw_seed()
+        for number, generator in enumerate(signature.generators or [None] * signature.seeded):
+            arguments[len(signature.inputs) + len(self._source.weights) + number] = _draw_seed(generator)
         return views, arguments, weights
+
+    def _passed_weight(self, position: int, tensor: Any) -> Weight:
+        """One that the caller passes, as to an MLIR function."""
+        wanted, (last, frozen) = self._signature.inputs[position], self._passed.get(position, (None, None))
+        if tensor is last and frozen is not None:
+            return frozen
+        weight = LiveWeight(wanted.name, wanted._spec, lambda: tensor)
+        if not self._options.freeze:
+            return weight
+        self._passed[position] = tensor, (frozen := FrozenWeight(weight))
+        return frozen
 
     def _per_op(self, /, *args: Any, **kwargs: Any) -> "list[OpError]":
         with self._turn:
@@ -148,11 +162,15 @@ class Program:
         source = self._source._replace(weights=weights)
         return Program(source, self._options, self._executable.unbound(), from_torch=self._from_torch)
 
-    def _check_writes(self, views: dict[int, Array]) -> None:
+    def _check_writes(self, tensors: dict[int, Any], views: dict[int, Array]) -> None:
         """Of the caller's own tensors."""
         inputs, writes = self._signature.inputs, [position for position in views if position in self._written_inputs]
         for position in writes:
-            require_writable(inputs[position].name, views[position])
+            require_writable(name := inputs[position].name, views[position])
+            if needs_gradient(tensors[position]):
+                raise CallError(f"the model writes {name}, which needs a gradient; a program has no derivative")
+            for other in self._state.read_weights_sharing(views[position]):
+                raise overlap_error(name, other)
         for pair in overlapping(views) if writes else ():
             written, other = pair if pair[0] in writes else pair[::-1]
             if written in writes:
@@ -241,13 +259,12 @@ class Program:
             self._executable.sync()
 
     def refresh(self) -> None:
-        """Takes up a write to a weight that torch does not record, such as one through ``.data`` or NumPy."""
-        for weight in self._weights.values():
-            weight.refresh()
+        """For ``freeze=True``: takes the weights and the model's Python state as they are now."""
+        refresh([*self._source.weights, *(weight for _, weight in self._passed.values())])
 
 
 def write(path: str | os.PathLike[str], source: saved.Saved, given: Options, schedule: str | None = None) -> None:
-    options = {name: value for name, value in given.to_json().items() if name not in FOR_THE_CPU}
+    options = {name: value for name, value in given.to_json().items() if name not in (*FOR_THE_CPU, "freeze")}
     if schedule is not None:
         options["schedule"] = schedule
     if callable(options.get("policy")):
@@ -256,7 +273,8 @@ def write(path: str | os.PathLike[str], source: saved.Saved, given: Options, sch
     saved.save(as_path(path), source._replace(options=options))
 
 
-def _draw_seed() -> Array:
-    """From torch's generator if torch is loaded, so that ``torch.manual_seed`` makes a run repeatable."""
-    torch = sys.modules.get("torch")
-    return np.array(int(torch.randint(1 << 62, ())) if torch else random.getrandbits(62), np.int64)
+def _draw_seed(generator: Any) -> Array:
+    """From torch if it is loaded, so that ``manual_seed`` makes a run repeatable."""
+    if (torch := sys.modules.get("torch")) is None:
+        return np.array(random.getrandbits(62), np.int64)
+    return np.array(int(torch.randint(1 << 62, (), generator=generator, device="cpu")), np.int64)

@@ -56,6 +56,10 @@ _KEYWORDS: dict[str, tuple[Any, Any]] = {
         ],
         None,
     ),
+    "freeze": (
+        Annotated[bool | None, typer.Option("--freeze", help="Copy the weights once, and check nothing at a call.")],
+        None,
+    ),
     "entry": (Annotated[str | None, typer.Option(help="The function to take from an MLIR file.")], None),
     "max_iterations": (
         Annotated[

@@ -17,7 +17,8 @@ from tilewright.ir.parameters.sizes import expression_of
 from tilewright.ir.parameters.specialize import specialized
 from tilewright.ir.types import spec_of
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import as_numpy, as_torch, is_torch
+from tilewright.runtime.arrays import as_numpy, is_torch
+from tilewright.runtime.gradients import torch_results
 from tilewright.runtime.signature import Input, check
 
 _SMALLEST = 32  # a tile's side
@@ -30,7 +31,14 @@ def bucket_for(length: int, most: int) -> int:
 def lengths_of(parametric: Parametric) -> list[str]:
     """The parameters to pad: those that are not a batch, which is the first of an input's dimensions."""
     signature = parametric.signature
-    if signature.writes or signature.seeded or signature.checks or signature.fixed:
+    if (
+        signature.writes
+        or signature.seeded
+        or signature.checks
+        or signature.fixed
+        or signature.stores
+        or signature.layouts
+    ):
         return []
     found = {size for shape in signature.shapes for size in shape[len(shape) > 1 :]}
     return [name for name in parametric.assumptions.ranges if name in found]
@@ -86,7 +94,7 @@ class Padded:
                 padded.append(np.zeros(wanted.shape, wanted.dtype))
                 padded[-1][_corner(x.shape)] = as_numpy(x)
             results = program(*padded, *map(np.int64, self._lengths))
-            cut = (x[_corner(shape)].copy() for x, shape in zip(results, shapes, strict=True))
-            return structure.rebuild(form, map(as_torch, cut) if any(map(is_torch, tensors)) else cut)
+            cut = [x[_corner(shape)].copy() for x, shape in zip(results, shapes, strict=True)]
+            return structure.rebuild(form, torch_results(cut, tensors) if any(map(is_torch, tensors)) else iter(cut))
 
         return call

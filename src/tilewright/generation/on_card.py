@@ -12,6 +12,7 @@ from tilewright.generation.steps import Steps
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array, as_numpy
 from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import read
 from tilewright.tenstorrent import card
 from tilewright.tenstorrent.emit.loop import loop_text, prepared_alike
@@ -38,7 +39,7 @@ class OnCard:
     """It keeps the loop that it used last, with that one's weights on the card. Calls take turns."""
 
     def __init__(self, steps: Steps) -> None:
-        self._steps, self._turn = steps, ForkSafeLock()
+        self._steps, self._turn, self._watch = steps, ForkSafeLock(), Watch()
         self._leave()
 
     def _leave(self) -> None:
@@ -77,9 +78,10 @@ class OnCard:
         elif self._programs[0] is not prefill:
             self._model.use_prefill(module(prefill), prepared_alike(*sources))
         self._programs = prefill, decode
-        for position, weight in decode._weights.items() if on_ttnn else ():
-            if self._stamps.get(name := sources[1].arguments[position]) != (stamp := weight.stamp()):
-                self._model.decode.weights[name], self._stamps[name] = card.as_writable(read(weight)), stamp
+        for position, stamp in self._watch.stamps(decode._weights).items() if on_ttnn else ():
+            if self._stamps.get(name := sources[1].arguments[position]) != stamp:
+                self._model.decode.weights[name] = card.as_writable(read(decode._weights[position]))
+                self._stamps[name] = stamp
 
     @contextmanager
     def session(self, prompts: Sequence[Sequence[int]], most_new: int) -> Iterator[_Session]:

@@ -26,7 +26,7 @@ from tilewright.kernels.language.program import Argument
 _serial_numbers = itertools.count()
 
 
-def _no_seed() -> Tensor:
+def _no_seed(_: object) -> Tensor:
     raise UnsupportedError("a kernel's reference cannot draw random numbers")
 
 

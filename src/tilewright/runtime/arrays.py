@@ -1,15 +1,22 @@
 """One view of the tensors of NumPy, torch and JAX. Torch and JAX are used only if the caller has loaded them."""
 
+import ctypes
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.dtypes import BF16
+from tilewright.dtypes import BF16, Shape, strides_of
 
 Array: TypeAlias = NDArray[Any]
+#: The order of a tensor's dimensions in memory, unless that is row-major; and its strides, if it has gaps or repeats.
+Layout: TypeAlias = tuple[Shape, Shape]
+_HARMLESS = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"}
+_HARMLESS |= {"__static_attributes__", "__new__", "__init__", "__repr__", "__str__", "__deepcopy__", "__reduce_ex__"}
 
 
 def is_torch(value: object) -> bool:
@@ -21,6 +28,14 @@ def _is_jax(value: object) -> bool:
     """Not a tracer, which has no values."""
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+
+@cache
+def is_ordinary(kind: type) -> bool:
+    """Whether a class of torch tensors leaves every op as it is. A subclass may only add to what a tensor has."""
+    torch = sys.modules["torch"]
+    added = {name for each in kind.__mro__ if each not in torch.nn.Parameter.__mro__ for name in vars(each)}
+    return not any(hasattr(torch.Tensor, name) for name in added - _HARMLESS)
 
 
 def is_tensor(value: object) -> bool:
@@ -36,12 +51,34 @@ def as_numpy(tensor: Any) -> Array:
     """The tensor's own memory as an array, whatever its strides."""
     if not is_torch(tensor):
         return np.asarray(tensor)
-    torch = sys.modules["torch"]
-    tensor = tensor.detach().resolve_neg()
-    array: Array = (
-        tensor.view(torch.int16).numpy().view(BF16.numpy) if tensor.dtype is torch.bfloat16 else tensor.numpy()
-    )
-    return array
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        tensor = tensor.detach().clone()
+    dtype = np.dtype(type_name(tensor))
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
+    return viewed(tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape), dtype, strides)
+
+
+def viewed(storage: Any, start: int, shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
+    """Memory of a torch storage. ``Tensor.numpy`` would leave that unable to be resized, for good."""
+    interface = {"data": (start, False), "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage)).view(dtype)
+
+
+def layout_of(tensor: Any) -> Layout:
+    """NumPy's layouts that torch lacks count as row-major, as their copies would be."""
+    if is_torch(tensor):
+        strides, is_plain = tuple(tensor.stride()), tensor.is_contiguous()
+    else:
+        array = np.asarray(tensor)
+        strides = tuple(step // array.itemsize for step in array.strides)
+        is_plain = array.flags.c_contiguous or any(step < 0 or step % array.itemsize for step in array.strides)
+    if is_plain:
+        return (), ()
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    steps = zip(order, strides_of(tuple(tensor.shape[dim] for dim in order)), strict=True)
+    return order, () if all(tensor.shape[dim] == 1 or strides[dim] == step for dim, step in steps) else strides
 
 
 def as_torch(array: Array) -> Any:
@@ -52,11 +89,31 @@ def as_torch(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
+def owned_by_torch(array: Array) -> Any:
+    """A tensor that can be resized, as eager's results can. It is a copy, unless the array is a whole torch storage."""
+    torch, owner = sys.modules["torch"], array.base
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    dtype = getattr(torch, array.dtype.name)
+    if (storage := getattr(owner, "result", None)) is not None and array.flags.c_contiguous:
+        if storage.nbytes() == array.nbytes:
+            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape)
+    tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), (values := dense(array)).__array_interface__["data"][0], values.nbytes)
+    return tensor
+
+
+def dense_in_place(tensor: Any) -> bool:
+    """Whether native code can read it where it lies: row-major, aligned and in native byte order."""
+    if is_torch(tensor) and (tensor.is_neg() or tensor.is_conj()):
+        return False
+    array = as_numpy(tensor)
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
 def dense(array: Array) -> Array:
-    """The array as native code reads it: row-major, aligned and in native byte order. Copied only if need be."""
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    """The array as native code reads it. Copied only if need be."""
+    return array if dense_in_place(array) else np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:

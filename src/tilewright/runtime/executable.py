@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from operator import is_
 
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
@@ -23,12 +22,10 @@ class _Prepared(list[Array]):
 
 @dataclass
 class _Bound:
-    weights: list[Weight]
-    stamps: list[Hashable]
+    stamps: dict[int, Hashable]
     #: The main function's arguments for those weights, and the arrays that they are in.
     addresses: list[int]
     arrays: dict[int, Array]
-    watch: Watch | None = None
 
 
 # Programs over one model share what they prepare, for as long as any of them holds it.
@@ -38,10 +35,6 @@ _preparing = ForkSafeLock()
 
 def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
-
-
-def _same(these: Sequence[Weight], those: Sequence[Weight]) -> bool:
-    return len(these) == len(those) and all(map(is_, these, those))
 
 
 class Executable:
@@ -55,6 +48,7 @@ class Executable:
         self._result_bytes = [0 if n in self._updates else count for n, count in enumerate(image.main.result_bytes)]
         self._held: dict[Hashable, _Prepared] = {}
         self._bound: _Bound | None = None
+        self._watch = Watch({source for each in image.preparations for source in each.sources})
 
     def unbound(self) -> "Executable":
         """The same code, for other weights."""
@@ -80,9 +74,9 @@ class Executable:
             self._call(entry, [_address(array) for array in arrays], arena)
         return made
 
-    def _bind(self, weights: Weights, stamps: list[Hashable]) -> _Bound:
-        stamp_of, preparations = dict(zip(weights, stamps, strict=True)), self.image.preparations
-        keys = [(each.entry.fingerprint, *(stamp_of[source] for source in each.sources)) for each in preparations]
+    def _bind(self, weights: Weights, stamps: dict[int, Hashable]) -> _Bound:
+        preparations = self.image.preparations
+        keys = [(each.entry.fingerprint, *(stamps[source] for source in each.sources)) for each in preparations]
         found: dict[Hashable, _Prepared] = {key: held for key in keys if (held := _shared.get(key)) is not None}
         self._bound, self._held = None, {}  # what is stale goes before its replacement is made
         found |= self._prepare(
@@ -94,24 +88,19 @@ class Executable:
         for key, preparation in zip(keys, preparations, strict=True):
             arrays |= {position: found[key][result] for position, result in preparation.targets}
         addresses = [_address(arrays[n]) if n in arrays else 0 for n in range(len(self.image.used))]
-        return _Bound(list(weights.values()), stamps, addresses, arrays)
+        return _Bound(stamps, addresses, arrays)
 
     def prepare(self, weights: Weights) -> _Bound:
         """Runs const-eval again for the weights that have changed."""
-        listed, bound = list(weights.values()), self._bound
-        if bound and (watch := bound.watch) and _same(listed, watch.weights) and watch.unchanged():
+        stamps = self._watch.stamps(weights)
+        if (bound := self._bound) is not None and bound.stamps is stamps:
             return bound
-        # Weights that are passed anew at each call are not worth a watch.
-        watch = Watch(listed) if bound and _same(listed, bound.weights) else None
-        stamps = [weight.stamp() for weight in listed]
-        if bound is None or bound.stamps != stamps:
-            del bound, watch
-            with _preparing:
-                if self._bound is None or self._bound.stamps != stamps:
-                    self._bound = self._bind(weights, stamps)
-                return self._bound
-        bound.weights, bound.watch = listed, watch
-        return bound
+        del bound
+        with _preparing:
+            if self._bound is None or self._bound.stamps != stamps:
+                self._bound = self._bind(weights, stamps)
+            self._bound.stamps = stamps
+            return self._bound
 
     def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
         """Runs the main function. Both take its arguments by position. An update in place gives its own argument."""

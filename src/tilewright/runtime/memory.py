@@ -9,13 +9,17 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import psutil
 
 from tilewright.errors import ResourceError
+from tilewright.runtime import pages
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.limits import memory_limit
+from tilewright.runtime.locks import ForkSafeLock
 
 _ALIGNMENT = 64
 _MAPPED = 1 << 18  # a buffer this large gets pages of its own, which can be huge
@@ -39,18 +43,21 @@ def require(count: int, purpose: str) -> None:
             )
 
 
+def _refusal(count: int) -> ResourceError:
+    return ResourceError(f"the program needs {_size(count)} of memory more than the system will give")
+
+
 def allocate(count: int) -> Array:
     """Aligned bytes."""
     try:
         if count < _MAPPED or not hasattr(mmap, "MAP_PRIVATE"):
             raw = np.empty(count + _ALIGNMENT, np.uint8)
             return raw[-raw.ctypes.data % _ALIGNMENT :][:count]
-        pages = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)  # private, so that a forked child has its own
+        mapped = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)  # private, so that a forked child has its own
     except (MemoryError, OSError, OverflowError, ValueError):
-        raise ResourceError(f"the program needs {_size(count)} of memory more than the system will give") from None
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+        raise _refusal(count) from None
+    pages.prefer_huge((array := np.frombuffer(mapped, np.uint8)).ctypes.data, count)
+    return array
 
 
 def release() -> None:
@@ -60,6 +67,46 @@ def release() -> None:
         library.malloc_trim(0)
 
 
+def _holders(entry: list[Any]) -> tuple[int, int]:
+    """Of a torch storage, in Python and in C++."""
+    return sys.getrefcount(entry[0]), sys.modules["torch"]._C._storage_Use_Count(entry[0]._cdata)
+
+
+class _Storages:
+    """One result's memory, from torch, since only that can be resized. A storage is used again once its user drops it.
+
+    It follows the last two, since a loop often holds one result while it makes the next.
+    """
+
+    def __init__(self) -> None:
+        #: Each storage, and how many holders it has when this is the only one.
+        self._lent: list[list[Any]] = []
+        self._turn = ForkSafeLock()
+
+    def _spare(self) -> list[list[Any]]:
+        return [entry for entry in self._lent if _holders(entry) == entry[1]]
+
+    @property
+    def spare_bytes(self) -> int:
+        return sum(entry[0].nbytes() for entry in self._spare())
+
+    def take(self, count: int) -> Array:
+        with self._turn:
+            spare = self._spare()
+            self._lent = [entry for entry in self._lent if not any(entry is each for each in spare)][-1:]
+            spare = [x for x in spare if x[0].nbytes() == count and x[0].resizable() and not x[0].is_shared()]
+            if not spare:
+                try:
+                    spare = [[sys.modules["torch"].UntypedStorage(count, device="cpu")]]
+                except RuntimeError:
+                    raise _refusal(count) from None
+                spare[0].append(_holders(spare[0]))
+                pages.prefer_huge(spare[0][0].data_ptr(), count)
+            self._lent.append(entry := spare[0])
+            interface = {"data": (entry[0].data_ptr(), False), "shape": (count,), "typestr": "|u1"}
+            return np.asarray(SimpleNamespace(__array_interface__=interface, result=entry[0]))
+
+
 class Workspace:
     """The memory that calls use again, since a page's first write faults. A program's variants share one."""
 
@@ -67,6 +114,7 @@ class Workspace:
         self._arenas: list[Array] = []
         #: For each result, the last buffer that its user dropped.
         self._spares: defaultdict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=1))
+        self._storages = defaultdict[int, _Storages](_Storages)
 
     def _taken(self, free: list[Array] | deque[Array], least: int, most: float) -> Array:
         with suppress(IndexError):
@@ -78,7 +126,7 @@ class Workspace:
     def needs(self, arena: int, results: Sequence[int]) -> int:
         """What a call will take from the system, beyond what it gives back."""
         held = sum(block.nbytes for free in (self._arenas[-1:], *list(self._spares.values())) for block in list(free))
-        return arena + sum(results) - held
+        return arena + sum(results) - held - sum(each.spare_bytes for each in list(self._storages.values()))
 
     def arena(self, count: int) -> Array:
         return self._taken(self._arenas, count, math.inf)
@@ -89,6 +137,8 @@ class Workspace:
     def result(self, number: int, count: int) -> Array:
         if count < _MAPPED:
             return allocate(count)
+        if "torch" in sys.modules:
+            return self._storages[number].take(count)
         block = self._taken(self._spares[number], count, 2 * count)
         lent = np.frombuffer(block.data, np.uint8, count)  # every view of it keeps it alive
         weakref.finalize(lent, self._spares[number].append, block)

@@ -8,7 +8,7 @@ import json
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,12 +91,6 @@ class _StoredWeight:
     #: The weight of a program that writes it, which from then on differs from the file's.
     kept: Array | None = None
     _last: Callable[[], Array | None] = field(default_factory=lambda: lambda: None)
-
-    def stamp(self) -> Hashable:
-        return self.serial
-
-    def refresh(self) -> None:
-        """Nothing outside the program can reach these values."""
 
     def tensor(self) -> Array:
         """Programs that read it as it is share one copy."""

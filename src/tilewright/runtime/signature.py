@@ -1,10 +1,11 @@
 """How a Python call maps to the entry function's arguments and results.
 
-The function takes the call's tensors, then the weights, then a seed if it draws random numbers. It returns the call's
-results, then the two sides of each check, then a new value for each argument that the model writes.
+The function takes the call's tensors, then the weights, then a seed for each generator that it draws from. It returns
+the call's results, then the two sides of each check, then a new value for each argument that the model writes.
 """
 
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from tilewright.dtypes import BY_NAME, BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import CallError
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import is_torch, type_name
+from tilewright.runtime.arrays import Layout, is_ordinary, is_torch, layout_of, type_name
 from tilewright.runtime.checks import Check
 from tilewright.runtime.structure import Structure
 
@@ -31,12 +32,30 @@ class Input:
         return Spec(self.shape, BY_NUMPY_NAME[self.dtype.name])
 
 
+def is_dual_level() -> bool:
+    """Whether any tensor may carry a tangent."""
+    return "torch" in sys.modules and sys.modules["torch"].autograd.forward_ad._current_level >= 0
+
+
+def _problem(tensor: Any) -> str | None:
+    torch = sys.modules["torch"]
+    if not is_ordinary(type(tensor)):
+        return f"is a {type(tensor).__name__}, a kind of tensor that changes ops, which a program would ignore"
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return f"must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}"
+    if not torch._C._has_storage(tensor):
+        return "has no memory of its own, as under vmap or grad, which a program cannot be part of"
+    if tensor.numel() and not tensor._is_zerotensor() and not tensor.untyped_storage().nbytes():
+        return "has no values: its storage has been freed"
+    if is_dual_level() and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        return "has a forward-mode tangent, and a program has no derivative"
+    return None
+
+
 def check(name: str, tensor: Any, spec: Spec) -> None:
     """Raises unless native code can read the tensor as the spec."""
-    if is_torch(tensor) and (tensor.device.type != "cpu" or str(tensor.layout) != "torch.strided" or tensor.is_nested):
-        raise CallError(f"{name} must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}")
-    if is_torch(tensor) and not sys.modules["torch"]._C._has_storage(tensor):
-        raise CallError(f"{name} has no memory of its own, as under vmap or grad, which a program cannot be part of")
+    if is_torch(tensor) and (problem := _problem(tensor)):
+        raise CallError(f"{name} {problem}")
     if tuple(tensor.shape) != spec.shape or type_name(tensor) != spec.dtype.numpy.name:
         raise CallError(f"{name} must be {spec}, as it was compiled, not {type_name(tensor)}{list(tensor.shape)}")
 
@@ -50,12 +69,20 @@ class Signature:
     results: Structure
     #: For each written value that the function returns, the argument that it goes to.
     writes: tuple[int, ...] = ()
-    seeded: bool = False
+    #: How many seeds the function takes.
+    seeded: int = 0
     #: The inputs that are tagged as weights, whose const-eval is kept for as long as the caller passes the same ones.
     fixed: tuple[int, ...] = ()
     checks: tuple[Check, ...] = ()
     #: For dynamic shapes: each input's sizes, as numbers or the text of formulas. ``inputs`` then has the example's.
     shapes: tuple[tuple[int | str, ...], ...] = ()
+    #: If the function holds only for the inputs' strides: those.
+    layouts: tuple[Layout, ...] = ()
+    #: If there are any, the results are a tuple of the result and a value for each. That goes to a path from an
+    #: argument's name; or to what puts it in the model, which a saved program does not have.
+    stores: tuple[list[Any] | Callable[[Any], None] | None, ...] = ()
+    #: The torch generator that each seed is drawn from. None is the default one, as all are in a saved program.
+    generators: tuple[Any, ...] = ()
 
     @property
     def declared(self) -> tuple[Input, ...]:
@@ -67,7 +94,34 @@ class Signature:
         tensors = self.tensors(args, kwargs)
         for tensor, wanted in zip(tensors, self.inputs, strict=True):
             check(wanted.name, tensor, wanted._spec)
+        if self.layouts and not self.takes_layouts(tensors):
+            name = next(x.name for x, a, b in zip(self.inputs, tensors, self.layouts, strict=True) if layout_of(a) != b)
+            raise CallError(f"{name} must have the example's strides: they decide what the model's writes reach")
         return tensors
+
+    @property
+    def forms(self) -> list[Structure]:
+        """Those of the result, and of each stored value."""
+        forms: list[Structure] = self.results[3] if self.stores else [self.results]
+        return forms
+
+    @staticmethod
+    def form_of(result: Structure, stored: Sequence[Structure]) -> Structure:
+        keys = ["result", *(f"stored_{number}" for number in range(len(stored)))]
+        return ["tuple", "", keys, [result, *stored]] if stored else result
+
+    def takes_layouts(self, tensors: Sequence[Any]) -> bool:
+        return all(layout_of(x) == layout for x, layout in zip(tensors, self.layouts, strict=False))
+
+    def store(self, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes the model's assignments, and gives its result."""
+        result, *values = results if self.stores else [results]
+        for target, value in zip(self.stores, values, strict=True):
+            if callable(target):
+                target(value)
+            elif target is not None:
+                structure.assign(dict(zip(self.parameters, args, strict=False)) | kwargs, target, value)
+        return result
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         names = list(self.parameters)
@@ -85,12 +139,15 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         inputs = [[each.name, each.shape, each._spec.dtype.name] for each in self.inputs]
-        return vars(self) | {"inputs": inputs}
+        stores = [None if callable(target) else target for target in self.stores]
+        return {key: x for key, x in vars(self).items() if key != "generators"} | {"inputs": inputs, "stores": stores}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
         inputs = tuple(Input(name, tuple(shape), BY_NAME[dtype].numpy) for name, shape, dtype in data["inputs"])
-        lists = tuple(data["writes"]), data["seeded"], tuple(data.get("fixed", ()))
+        lists = tuple(data["writes"]), int(data["seeded"]), tuple(data.get("fixed", ()))
         checks = tuple(Check(*each) for each in data.get("checks", ()))
         shapes = tuple(map(tuple, data.get("shapes", ())))
-        return cls(data["parameters"], data["positional"], inputs, data["results"], *lists, checks, shapes)
+        layouts = tuple((tuple(order), tuple(strides)) for order, strides in data.get("layouts", ()))
+        later = checks, shapes, layouts, tuple(data.get("stores", ()))
+        return cls(data["parameters"], data["positional"], inputs, data["results"], *lists, *later)

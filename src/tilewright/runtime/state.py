@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.errors import CallError
 from tilewright.runtime.arrays import Array, as_numpy, bounds, is_torch, overlapping
 from tilewright.runtime.signature import check
-from tilewright.runtime.weights import Weight
+from tilewright.runtime.weights import LiveWeight, Weight, checked
 
 
 def require_writable(name: str, view: Array) -> None:
@@ -22,7 +22,7 @@ def overlap_error(written: str, other: str) -> CallError:
 
 
 def _place(tensor: Any) -> object:
-    """The view that is kept holds the memory, so no other tensor can come to be there."""
+    """A view stays good for as long as this is the same."""
     try:
         return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_torch(tensor) else id(tensor)
     except RuntimeError:  # it has no memory of its own, as `check` will say
@@ -30,8 +30,9 @@ def _place(tensor: Any) -> object:
 
 
 class State:
-    def __init__(self, weights: Mapping[int, Weight]) -> None:
-        self.weights = weights
+    def __init__(self, weights: Mapping[int, Weight], others: Mapping[int, Weight]) -> None:
+        """The program only reads the ``others``."""
+        self.weights, self._others = weights, {n: each for n, each in others.items() if isinstance(each, LiveWeight)}
         self._places: list[object] = []
         self._views: dict[int, Array] = {}
         self._bounds = np.zeros((0, 2), np.uint64)
@@ -45,10 +46,19 @@ class State:
             views = {position: as_numpy(tensor) for position, tensor in tensors.items()}
             for position, view in views.items():
                 require_writable(self.weights[position].name, view)
-            for pair in overlapping(views):
-                raise overlap_error(*(self.weights[position].name for position in pair))
+            for pair in overlapping(views | self._read_views()):
+                written, other = sorted(pair, key=lambda position: position not in views)
+                if written in views:
+                    raise overlap_error(self.weights[written].name, (self.weights.get(other) or self._others[other]).name)
             self._places, self._views, self._bounds = places, views, np.array([*map(bounds, views.values())], np.uint64)
         return tensors, self._views
+
+    def _read_views(self) -> dict[int, Array]:
+        return {position: as_numpy(checked(each)) for position, each in self._others.items()}
+
+    def read_weights_sharing(self, array: Array) -> Iterator[str]:
+        """The names of the weights that are only read, and share memory with it."""
+        return (self._others[n].name for n, view in self._read_views().items() if np.shares_memory(array, view))
 
     def sharing(self, array: Array) -> Iterator[str]:
         """The names of those that share memory with it, as they were last found."""

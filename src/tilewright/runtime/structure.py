@@ -7,7 +7,7 @@ the results of a program for dynamic shapes there may also be ``["size", formula
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -177,3 +177,38 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
             object.__setattr__(instance, key, child)
         return instance
     return Record(children)
+
+
+def contents(value: Any) -> tuple[Any, dict[Any, Any]]:
+    """The value, and the contents of each of its children as they are now."""
+    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+    return value, {key: contents(child) for key, child in parts[2].items()} if parts else {}
+
+
+def assignments(before: tuple[Any, dict[Any, Any]], path: Sequence[Any] = ()) -> Iterator[tuple[list[Any], Any]]:
+    """What has been assigned within a value since its `contents` were taken: each path, with what is there now."""
+    value, old = before
+    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+    now = parts[2] if parts else {}
+    if old.keys() - now.keys():
+        hint = 'torch.compile(model, backend="tilewright") runs such Python at each call'
+        raise UnsupportedError(f"the model removes an item of {path[0]}, which a program cannot repeat\n  hint: {hint}")
+    for key, child in now.items():
+        if key in old and child is old[key][0]:
+            yield from assignments(old[key], [*path, key])
+        else:
+            yield [*path, key], child
+
+
+def assign(root: Any, path: Sequence[Any], value: Any) -> None:
+    *way, key = path
+    for step in way:
+        parts = _parts(root)
+        assert parts is not None
+        root = parts[2][step]
+    if isinstance(root, list):
+        root[key : key + 1] = [value]
+    elif isinstance(root, Mapping):
+        root[key] = value  # type: ignore[index]
+    else:
+        object.__setattr__(root, key, value)

@@ -1,90 +1,79 @@
-"""Tells quickly that no weight has changed. A stamp takes some 20 µs, and a model has hundreds of weights.
-
-It sees all that a stamp does, but for every weight at once, in loops that run in C.
-"""
+"""Gives each weight a stamp, which is equal only for the same values, in whichever program they are."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, starmap
+from collections.abc import Container, Hashable, Mapping, Sequence
 from operator import attrgetter, call, is_
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+from tilewright.runtime.arrays import as_numpy, bounds, dense_in_place, is_torch
+from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.regions import Regions
+from tilewright.runtime.signature import is_dual_level
+from tilewright.runtime.weights import LiveWeight, Weight, checked
 
-from tilewright.runtime import weights as stamps
-from tilewright.runtime.arrays import Array
-from tilewright.runtime.weights import SAMPLE_BYTES, TorchWeight, Weight
-
-_FACTS = attrgetter("_version", "nbytes", "dtype")
-
-
-def _is_plain(tensor: Any) -> bool:
-    """A subclass may answer in its own way, and a tensor that is small or has gaps is sampled in another."""
-    torch = sys.modules["torch"]
-    dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
-    return bool(
-        dense
-        and tensor.data_ptr()
-        and tensor.nbytes >= SAMPLE_BYTES
-        and tensor.is_contiguous()
-        and not tensor.is_inference()
-    )
+_TYPE, _SERIAL = attrgetter("shape", "dtype"), attrgetter("serial")
 
 
-def _samples(tensors: Sequence[Any]) -> tuple[Array, Array]:
-    """An array of the runs of bytes at every address among the tensors, and the positions of those to sample."""
-    places = [tensor.data_ptr() + offset for tensor in tensors for offset in stamps.sampled(tensor.nbytes)]
-    if not places:
-        return np.zeros(0), np.zeros(0, np.intp)
-    low, high = min(places), max(places)
-    interface = {"shape": (high - low + 1,), "strides": (1,), "typestr": f"|V{SAMPLE_BYTES}", "data": (low, True)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)), np.array(places, np.intp) - low
+def _place(tensor: Any) -> Hashable:
+    array = as_numpy(tensor)
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+def _places(tensors: Sequence[Any]) -> list[Any]:
+    """Equal for tensors that read the same memory in the same way. There are hundreds, so it loops in C if it can."""
+    try:
+        kind = sys.modules["torch"].Tensor
+        return [list(map(read, tensors)) for read in (kind.data_ptr, kind.stride, _TYPE)]
+    except (KeyError, TypeError):
+        return list(map(_place, tensors))
 
 
 class Watch:
-    """Make it before taking the stamps that it vouches for."""
+    def __init__(self, copied: Container[int] | None = None) -> None:
+        """``copied`` has the positions of the weights that a program keeps a copy of, by default all.
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self.weights, self._marks = weights, stamps.marks
-        self._routed: list[Any] = []
-        self._finders: list[Callable[[], Any]] = []
-        self._others: list[Weight] = []
-        steps = dict[tuple[int, str], tuple[Any, str]]()
-        for weight in weights:
-            if not (isinstance(weight, TorchWeight) and _is_plain(tensor := weight.find())):
-                self._others.append(weight)
-            elif (route := weight.route()) is None:
-                self._finders.append(weight.find)  # it may be a weak reference, so the tensor must not be kept
-            else:
-                self._routed.append(tensor)
-                steps |= {(id(holder), key): (holder, key) for holder, key in route}
-        items, attributes = (
-            [step for step in steps.values() if isinstance(step[0], dict) == kind] for kind in (True, False)
-        )
-        self._steps = [
-            (read, [holder for holder, _ in each], [key for _, key in each])
-            for read, each in ((dict.get, items), (getattr, attributes))
-        ]
-        self._found = list(self._look_up())
-        tensors = [*self._routed, *map(call, self._finders)]
-        self._memory, self._offsets = _samples(tensors)
-        self._facts, self._bytes = self._facts_now(), self._memory[self._offsets].tobytes()
+        It reads the others where they lie, so their stamps need only say where that is.
+        """
+        self._copied, self._turn = copied, ForkSafeLock()
+        self._weights: list[Weight] = []
+        self._live: dict[int, LiveWeight] = {}
+        self._own: dict[int, Any] = {}
+        self._finders: list[Any] = []
+        self._places: list[Any] | None = None
+        self._seen: tuple[object, object] = None, None
+        self._stamps: dict[int, Hashable] = {}
 
-    def _look_up(self) -> Iterator[Any]:
-        return chain.from_iterable(starmap(map, self._steps))
+    def _take(self, weights: Mapping[int, Weight]) -> None:
+        live = {position: each for position, each in weights.items() if isinstance(each, LiveWeight)}
+        self._places = self._places if live.keys() == self._live.keys() else None
+        self._weights, self._live, self._finders = list(weights.values()), live, [each.find for each in live.values()]
+        self._own = {position: each for position, each in weights.items() if position not in live}
 
-    def _facts_now(self) -> list[Any]:
-        facts = [[each.stamp() for each in self._others]]
-        if tensors := [*self._routed, *map(call, self._finders)]:
-            kind = sys.modules["torch"].Tensor
-            facts += [list(map(read, tensors)) for read in (kind.untyped_storage, kind.data_ptr, kind.stride, _FACTS)]
-        return facts
-
-    def unchanged(self) -> bool:
+    def _has_moved(self) -> bool:
         try:
-            same = self._marks == stamps.marks and all(map(is_, self._look_up(), self._found))
-            same = same and self._facts_now() == self._facts
-        except (AttributeError, TypeError, RuntimeError):  # a weight is gone, or now has no address or no version
-            return False
-        return same and self._memory[self._offsets].tobytes() == self._bytes  # only now are the addresses known good
+            return _places(list(map(call, self._finders))) != self._places or is_dual_level()
+        except (AttributeError, TypeError, RuntimeError):  # a weight is gone or has no memory, as `checked` will say
+            return True
+
+    def _locate(self) -> None:
+        tensors, owners = {position: checked(each) for position, each in self._live.items()}, {}
+        for position, x in tensors.items():
+            if self._copied is None or position in self._copied or not dense_in_place(x):
+                owners[position] = (x.untyped_storage() if is_torch(x) else x, *bounds(as_numpy(x)))
+        self._regions, self._watched = Regions(list(owners.values())), list(owners)
+        self._located = {position: _place(x) for position, x in tensors.items()}
+        self._places, self._seen = _places(list(tensors.values())), (None, None)
+
+    def stamps(self, weights: Mapping[int, Weight]) -> dict[int, Hashable]:
+        """While none changes, it is the same dict. Read a weight only after taking its stamp."""
+        with self._turn:
+            if len(weights) != len(self._weights) or not all(map(is_, weights.values(), self._weights)):
+                self._take(weights)
+            if self._has_moved():
+                self._locate()
+            serials, generations = seen = list(map(_SERIAL, self._own.values())), self._regions.generations()
+            if seen != self._seen:
+                watched = dict(zip(self._watched, generations, strict=True))
+                stamps: dict[int, Hashable] = {n: (place, watched.get(n)) for n, place in self._located.items()}
+                self._stamps, self._seen = stamps | dict(zip(self._own, serials, strict=True)), seen
+            return self._stamps

@@ -18,6 +18,7 @@ from tilewright.errors import DeviceError, ExecutionError
 from tilewright.ir.locations import at
 from tilewright.runtime.arrays import Array, as_numpy, as_torch
 from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
 from tilewright.tenstorrent.emit.source import Source
 
@@ -96,7 +97,7 @@ class OnCard:
         self._source, self.module = source, imported(source)
         self._model: Any = None
         self._card: _Card | None = None
-        self._stamps: dict[str, Hashable] = {}
+        self._watch, self._stamps = Watch(), dict[str, Hashable]()
         self._release: Callable[[], object] = tuple
         self._held: dict[tuple[str, ...], _Prepared] = {}
         # Through a proxy, so that the card closes as soon as the program is dropped.
@@ -163,9 +164,9 @@ class OnCard:
                 self._join()
             assert self._card is not None
             make_way(self._card, self)
-            for position, weight in weights.items():
-                if self._stamps.get(names[position]) != (stamp := weight.stamp()):
-                    self._model.weights[names[position]] = as_writable(read(weight))
+            for position, stamp in self._watch.stamps(weights).items():
+                if self._stamps.get(names[position]) != stamp:
+                    self._model.weights[names[position]] = as_writable(read(weights[position]))
                     self._stamps[names[position]] = stamp
             given = self._model.weights | {names[position]: as_writable(array) for position, array in arguments.items()}
             return [as_numpy(result) for result in self._model.run(given)]

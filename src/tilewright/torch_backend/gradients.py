@@ -1,6 +1,7 @@
 """Both passes of a graph that needs gradients, as AOTAutograd traces and splits them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from tilewright.frontends.torch.geometry import storage_of
 from tilewright.options import Options
 from tilewright.torch_backend.graphs import CompiledGraph
-from tilewright.torch_backend.second_order import Traced, storage_of, with_second_order
+from tilewright.torch_backend.second_order import Traced, with_second_order
 from tilewright.torch_backend.unused import Absence, backward_pass
 
 
@@ -33,7 +35,7 @@ def _as_input(x: Any) -> Any:
 def differentiable(
     graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
 ) -> Callable[..., Any]:
-    traced, absence = Traced(), Absence()
+    traced, absence, options = Traced(), Absence(), replace(options, freeze=None)  # training changes the weights
 
     def compiled(part: GraphModule) -> CompiledGraph:
         for node in part.graph.nodes:  # Dynamo's name for it

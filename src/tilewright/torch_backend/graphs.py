@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
@@ -47,10 +48,26 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def _with_tensors_passed(module: GraphModule) -> tuple[GraphModule, tuple[torch.Tensor, ...]]:
+    """Dynamo leaves some tensors in the graph, such as an optimizer's state. Here they come after the arguments."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    held = {node: x for node in nodes if isinstance(x := attrgetter(str(node.target))(module), torch.Tensor)}
+    if not held:
+        return module, ()
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in (*module.graph.find_nodes(op="placeholder"), *held):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    graph.output(graph.graph_copy(module.graph, copies))
+    return GraphModule(module, graph), tuple(held.values())
+
+
 class CompiledGraph(torch.nn.Module):
     def __init__(self, graph: GraphModule, options: Options, warn: Callable[[str], None]) -> None:
         super().__init__()
-        self._graph, self._options, self._warn = graph, options, warn
+        (self._graph, self._held), self._options, self._warn = _with_tensors_passed(graph), options, warn
+        #: The graph may end in another mode than it began in, as the one before an optimizer's step does.
+        self._modes = [node.args[0] for node in graph.graph.nodes if _name(node) == "_set_grad_enabled"][-1:]
         self._variants: dict[Hashable, Callable[..., Any]] = {}
         self._varying: Varying | None = None
         self._lock = ForkSafeLock()
@@ -69,6 +86,7 @@ class CompiledGraph(torch.nn.Module):
         return variant
 
     def forward(self, *args: Any) -> Any:
+        args += self._held
         if torch._guards.active_fake_mode():
             return self._graph(*args)
         if any(
@@ -83,10 +101,13 @@ class CompiledGraph(torch.nn.Module):
         if not isinstance(variant, Variant):
             return variant(*args)
         try:
-            return variant(*args)
+            results = variant(*args)
         except CallError as reason:  # raised before anything is written
             self._warn(str(reason))
-        return self._graph(*args)
+            return self._graph(*args)
+        for mode in self._modes:
+            torch._C._set_grad_enabled(mode)  # type: ignore[arg-type]
+        return results
 
     def _most_general(self, args: tuple[Any, ...], varying: Varying) -> Variant:
         """What does not export as it is may with its floats fixed, or then with its shapes too."""

@@ -9,16 +9,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.utils import _pytree as pytree
 
-
-def _storage(value: Any) -> int | None:
-    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
+from tilewright.frontends.torch.geometry import storage_of
 
 
 def are_plain(graph: Graph) -> bool:
     """Whether the results of an exported graph are contiguous, and none is a view of an argument or of another."""
     results = [node for node in pytree.tree_leaves(graph.output_node().args) if isinstance(node, torch.fx.Node)]
-    arguments = {_storage(node.meta.get("val")) for node in graph.find_nodes(op="placeholder")}
-    storages = [_storage(node.meta.get("val")) for node in results]
+    arguments = {storage_of(node.meta.get("val")) for node in graph.find_nodes(op="placeholder")}
+    storages = [storage_of(node.meta.get("val")) for node in results]
     contiguous = all(node.meta["val"].is_contiguous() for node in results)
     return contiguous and len(set(storages)) == len(storages) and arguments.isdisjoint(storages)
 
@@ -33,14 +31,14 @@ class Layouts:
                 for arg in args
             ]
             self._results = pytree.tree_leaves(graph(*self._arguments))
-        self._owners = {_storage(arg): position for position, arg in enumerate(self._arguments)}
-        self._sharers = Counter(map(_storage, self._results))
+        self._owners = {storage_of(arg): position for position, arg in enumerate(self._arguments)}
+        self._sharers = Counter(map(storage_of, self._results))
 
     def restore(self, results: list[Any], args: Sequence[Any]) -> list[Any]:
         shared: dict[int, torch.Tensor] = {}
 
         def restored(result: Any, eager: Any) -> Any:
-            storage = _storage(eager)
+            storage = storage_of(eager)
             if storage is None or not eager.numel():
                 return result
             if storage in self._owners:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.geometry import storage_of
 from tilewright.torch_backend.unused import Absence
 
 _REFUSAL = (
@@ -87,11 +88,6 @@ def _compiled_node(result: torch.Tensor) -> Any:
     while node is not None and not hasattr(node, "_forward_cls"):
         node = node.next_functions[0][0] if node.next_functions else None
     return node
-
-
-def storage_of(x: Any) -> int | None:
-    is_dense = isinstance(x, torch.Tensor) and x.layout == torch.strided and torch._C._has_storage(x)
-    return x.untyped_storage()._cdata if is_dense else None
 
 
 def with_second_order(

@@ -56,8 +56,11 @@ class Varying:
         return Varying(floats=self.floats)
 
     def for_call(self, args: Sequence[Any]) -> "Varying":
-        """A number below 1 cannot stand as a size."""
-        return self if all(args[position] > 0 for position in self.numbers) else self.fixed()
+        """A number below 1 cannot stand as a size, and a weight's shape is fixed."""
+        can_vary = all(args[position] > 0 for position in self.numbers) and not any(
+            is_weight(args[n]) for n in self.dims
+        )
+        return self if can_vary else self.fixed()
 
     def with_fixed_floats(self, graph: GraphModule, args: Sequence[Any]) -> "Varying":
         pairs = enumerate(zip(graph.graph.find_nodes(op="placeholder"), args, strict=True))
@@ -90,4 +93,4 @@ class Varying:
             sizes = (None if dim in self.dims[position] else size for dim, size in enumerate(shape))
             order = sorted(range(arg.ndim), key=lambda dim: -arg.stride()[dim])
             return *sizes, *order, arg.permute(order).is_contiguous() or strides, arg.dtype, arg.device, type(arg)
-        return shape, strides, arg.dtype, arg.device, type(arg)
+        return shape, strides, arg.dtype, arg.device, type(arg), is_weight(arg)

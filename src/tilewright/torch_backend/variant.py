@@ -5,23 +5,25 @@ once, and bound to each set of parameters that it meets, for as long as they liv
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.fx import GraphModule, Interpreter
-from torch.fx.traceback import preserve_node_meta
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from tilewright import api
 from tilewright.frontends.torch.convert import convert
-from tilewright.frontends.torch.export import TRACING, export
+from tilewright.frontends.torch.examples import describe
+from tilewright.frontends.torch.one_thread import TRACING
+from tilewright.frontends.torch.replay import GraphTracer
+from tilewright.frontends.torch.trace import Traced
 from tilewright.options import Options, in_part
 from tilewright.program import Program
-from tilewright.runtime.weights import TorchWeight, Weight
+from tilewright.runtime.weights import LiveWeight, Weight, frozen
 from tilewright.torch_backend.layouts import Layouts, are_plain
 from tilewright.torch_backend.sizes import Varying, is_weight
 
@@ -29,49 +31,36 @@ ORIGIN = "tilewright.origin"
 _MOST_LAYOUTS = 64
 
 
-class _Holder(torch.nn.Module):
-    """The graph as a model that owns its weights."""
+def _trace(graph: GraphModule, args: Sequence[Any], weights: Mapping[str, int], varying: Varying) -> Traced:
+    """Each weight is traced as a tensor of its own, since another call may not have the same two in one."""
+    inputs, others = varying.tensors(args), varying.unwrapped(args)
+    own = {n: torch.empty_strided(args[n].shape, args[n].stride(), dtype=args[n].dtype) for n in weights.values()}
 
-    def __init__(
-        self, graph: GraphModule, args: Sequence[Any], inputs: list[int], weights: dict[str, int], varying: Varying
-    ) -> None:
-        super().__init__()
-        for name, position in weights.items():
-            self.register_buffer(name, args[position].detach())
+    def run(interpret: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        given = dict(zip(inputs, arguments.values(), strict=True)) | own
+        given |= {position: given[at].shape[dim] for position, (at, dim) in varying.numbers.items()}
+        return interpret(graph, *(given.get(position, arg) for position, arg in enumerate(others)))
 
-        # The export outlives the tensors.
-        others = [None if isinstance(arg, torch.Tensor) else arg for arg in varying.unwrapped(args)]
-
-        def run(tensors: Sequence[torch.Tensor]) -> Any:
-            given = dict(zip(inputs, tensors, strict=True)) | {at: getattr(self, name) for name, at in weights.items()}
-            given |= {position: given[at].shape[dim] for position, (at, dim) in varying.numbers.items()}
-            return Interpreter(graph).run(*(given.get(position, arg) for position, arg in enumerate(others)))
-
-        self.run = run
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.run(tensors)
+    dims = [dict.fromkeys(varying.dims.get(position, ()), Dim.AUTO) for position in inputs]
+    example = describe({f"arg{number}": x for number, x in enumerate(inputs.values())}, len(inputs), dims)
+    traced = GraphTracer(example, {name: own[position] for name, position in weights.items()}, run).trace()
+    held = [replace(x, tensor=x.tensor.to("meta"), find=type(None)) if x.name in weights else x for x in traced.held]
+    return replace(traced, held=held, guards=None)
 
 
 class Variant:
     def __init__(self, graph: GraphModule, args: Sequence[Any], options: Options, varying: Varying) -> None:
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
         tensors = [position for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-        self.varying, inputs = varying, varying.tensors(args)
+        self.varying, self._is_frozen = varying, bool(options.freeze)
         self._weights = {f"weight_{names[position]}": position for position in tensors if is_weight(args[position])}
-        holder = _Holder(graph, args, list(inputs), self._weights, varying)
-        dims = [dict.fromkeys(varying.dims.get(position, ()), Dim.AUTO) for position in inputs]
-        for node in graph.graph.nodes:  # export copies this to each op that the node becomes
+        for node in graph.graph.nodes:  # each op that the node becomes gets this too
             node.meta["custom"] = node.meta.get("custom", {}) | {ORIGIN: node.name}
-        with TRACING:
-            with preserve_node_meta():
-                exported = export(holder, tuple(inputs.values()), {}, dims)
-            imported = convert(exported)
-            environment = exported.parameters.environment
-            with environment.suppress_guards() if environment else nullcontext():
-                plain = all(args[position].is_contiguous() for position in tensors) and are_plain(
-                    exported.program.graph
-                )
+        imported = convert(traced := _trace(graph, args, self._weights, varying))
+        environment = traced.parameters.environment
+        with environment.suppress_guards() if environment else nullcontext():
+            plain = all(args[position].is_contiguous() for position in tensors) and are_plain(traced.module.graph)
+        self._written = {position - len(imported.signature.inputs) for position in imported.signature.writes}
         self._graph, self._is_plain = graph, plain and not imported.signature.writes
         self._layouts: dict[Hashable, Layouts] = {}
         with in_part():
@@ -85,9 +74,10 @@ class Variant:
     def _bind(self, weights: Sequence[Weight], args: Sequence[Any]) -> tuple[Weight, ...]:
         def bound(weight: Weight) -> Weight:
             position = self._weights.get(weight.name)
-            return weight if position is None else TorchWeight(weight.name, weight.spec, weakref.ref(args[position]))
+            return weight if position is None else LiveWeight(weight.name, weight.spec, weakref.ref(args[position]))
 
-        return tuple(map(bound, weights))
+        live = tuple(map(bound, weights))
+        return frozen(live, self._written) if self._is_frozen else live
 
     def _identity(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple(id(args[position]) for position in self._weights.values())

@@ -6,26 +6,25 @@ from typing import Any
 from tilewright.errors import CallError
 from tilewright.frontends.specializing import Parametric
 from tilewright.frontends.torch.convert import convert
-from tilewright.frontends.torch.export import TRACING, describe, export
-from tilewright.runtime.signature import Signature, check
+from tilewright.frontends.torch.examples import Example, describe
+from tilewright.frontends.torch.trace import trace
+from tilewright.runtime.signature import check
 
 
 class Batches:
-    def __init__(self, example: dict[str, Any], dynamic_shapes: Any) -> None:
-        parameters, inputs, _ = describe(example)
-        self.example, self.inputs = Signature(parameters, len(example), inputs, ["tensor"]), inputs
-        self._ranges: Parametric | None = None
-        if dynamic_shapes is not None:
+    def __init__(self, batch: dict[str, Any], dynamic_shapes: Any) -> None:
+        self.example = describe(batch, len(batch), dynamic_shapes)
+        self.inputs, self._ranges = self.example.signature.inputs, None
+        if any(self.example.dims):
             # Each shape is traced on its own, so all that is parametric is a function that takes the batch.
-            with TRACING:
-                taker = convert(export(lambda **_: (), (), example, dynamic_shapes))
+            taker = convert(trace(lambda *_: (), self.example))
             if taker.signature.shapes:
                 self._ranges = Parametric(taker.module, taker.signature, ())
                 self.inputs = taker.signature.declared
 
-    def signature_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+    def example_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
         """Refuses a batch that the step does not take."""
-        tensors, inputs = self.example.tensors(args, kwargs), self.example.inputs
+        tensors, inputs = self.example.signature.tensors(args, kwargs), self.example.signature.inputs
         if self._ranges is not None:
             self._ranges.sizes_for([tuple(x.shape) for x in tensors])
             inputs = tuple(replace(each, shape=tuple(x.shape)) for each, x in zip(inputs, tensors, strict=True))
@@ -34,4 +33,4 @@ class Batches:
                 hint = "give the loader drop_last=True, or compile the step with dynamic_shapes"
                 raise CallError(f"{wanted.name} must be {wanted._spec}, not {list(x.shape)}\n  hint: {hint}")
             check(wanted.name, x, wanted._spec)
-        return self.example if inputs == self.example.inputs else replace(self.example, inputs=inputs)
+        return self.example.like(tensors)

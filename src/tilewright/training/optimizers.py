@@ -5,9 +5,11 @@ from inspect import unwrap
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tilewright.dtypes import F64
 from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.torch.importer import is_users_source
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, rsqrt, sqrt
 from tilewright.ir.tensor import Tensor, elementwise, maximum, minimum
@@ -92,18 +94,32 @@ _ADAM = Rule(
 _RULES: dict[Any, Rule] = {torch.optim.SGD: _SGD, torch.optim.AdamW: _ADAM, torch.optim.Adam: _ADAM}
 
 
+def _own_step(optimizer: torch.optim.Optimizer) -> Any:
+    """The function behind its ``step``, if only torch has wrapped that, as a scheduler does."""
+    step: Any = getattr(optimizer.step, "__func__", optimizer.step)
+    while not is_users_source(getattr(getattr(step, "__code__", None), "co_filename", "")):
+        if not hasattr(step, "__wrapped__"):
+            return step
+        step = step.__wrapped__
+    return None
+
+
 def rule_for(optimizer: Any) -> Rule:
-    """A subclass counts as its base unless it has a step of its own."""
+    """A subclass counts as its base unless it has a step of its own. Hooks may come at any time, so each call asks."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise OptionError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    kind = type(optimizer)
-    alike = (each for each in _RULES if isinstance(optimizer, each) and unwrap(kind.step) is unwrap(each.step))
+    if (step := _own_step(optimizer)) is None and "step" in vars(optimizer):
+        raise UnsupportedError(
+            f"the optimizer's step is wrapped, and a program would not call that\n  hint: {_WAY_ROUND}"
+        )
+    alike = (each for each in _RULES if isinstance(optimizer, each) and step is unwrap(each.step))
     if (rule := next(map(_RULES.__getitem__, alike), None)) is None:
         known = ", ".join(sorted(each.__name__ for each in _RULES))
         raise UnsupportedError(
-            f"the optimizer {kind.__name__} cannot be compiled; a step takes {known}\n  hint: {_WAY_ROUND}"
+            f"the optimizer {type(optimizer).__name__} cannot be compiled; a step takes {known}\n  hint: {_WAY_ROUND}"
         )
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    if any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)):
         raise UnsupportedError(
             f"the optimizer has hooks on its step, which a program would not call\n  hint: {_WAY_ROUND}"
         )

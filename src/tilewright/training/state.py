@@ -1,6 +1,5 @@
 """What a step reads and writes of a torch model and its optimizer."""
 
-import warnings
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +8,8 @@ import torch
 
 from tilewright.dtypes import Shape, Spec
 from tilewright.ir.ttnn import TILE_SIDE
-from tilewright.runtime.signature import check
-from tilewright.runtime.weights import Weight, new_serial_number
+from tilewright.runtime.watch import Watch
+from tilewright.runtime.weights import LiveWeight, new_serial_number
 from tilewright.training.optimizers import STEP
 
 
@@ -74,40 +73,40 @@ class Arrangement:
 class Staged:
     """The host's copy of what a card keeps. It is made again when the user changes the model's own tensor."""
 
-    def __init__(self, source: Weight) -> None:
-        self._source, self._arrangement = source, Arrangement(source.spec.shape)
+    def __init__(self, source: LiveWeight, *, is_frozen: bool) -> None:
+        self._source, self._arrangement, self._is_frozen = source, Arrangement(source.spec.shape), is_frozen
         self.name, self.spec = source.name, Spec(self._arrangement.held, source.spec.dtype)
-        self._seen: Hashable = None
+        self._watch, self._seen = Watch(), dict[int, Hashable]()
         self._copy: Any = None
         self._serial = 0
-        #: Whether steps have been taken since the model's own was written.
-        self.is_ahead = False
 
-    def _give_way(self) -> None:
-        if self.is_ahead:
-            problem = "the model or its optimizer was changed while the card had newer values, which are now lost"
-            warnings.warn(f"{problem}; call step.sync() before such a change", stacklevel=2)
-        self.is_ahead = False
+    def _is_changed(self) -> bool:
+        return self._watch.stamps({0: self._source}) != self._seen
+
+    def refresh(self) -> None:
+        if self._is_changed():
+            self._seen, self._serial = self._watch.stamps({0: self._source}), new_serial_number()
+            with torch.inference_mode(False):
+                own = self._arrangement.to_card(self._source.tensor().detach())
+                self._copy = own.clone(memory_format=torch.contiguous_format)
 
     def tensor(self) -> Any:
-        if (stamp := self._source.stamp()) != self._seen or self._copy is None:
-            self._give_way()
-            check(self.name, own := self._source.tensor(), self._source.spec)
-            with torch.inference_mode(False):
-                self._copy = self._arrangement.to_card(own.detach()).clone(memory_format=torch.contiguous_format)
-            self._seen, self._serial = stamp, new_serial_number()
+        if self._copy is None or not self._is_frozen:
+            self.refresh()
         return self._copy
 
-    def stamp(self) -> Hashable:
+    @property
+    def serial(self) -> int:
         self.tensor()
         return self._serial
 
-    def refresh(self) -> None:
-        self._source.refresh()
-
     def write_back(self) -> None:
         """Unless the user has since changed the model's own, which then counts."""
-        if self._copy is not None and self._source.stamp() == self._seen:
-            self._source.tensor().detach().copy_(self._arrangement.from_card(self._copy))
-            self._seen, self.is_ahead = self._source.stamp(), False
-        self._give_way()
+        if self._copy is not None and not self._is_changed():
+            values = self._arrangement.from_card(self._copy)
+            if self._source.assign is None:
+                self._source.tensor().detach().copy_(values)
+            else:
+                self._source.assign(values.clone())
+            self._seen = self._watch.stamps({0: self._source})
+        self.refresh()

@@ -3,27 +3,30 @@
 import os
 import signal
 import threading
-import warnings
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from operator import call
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from tilewright.assembly import assembled, source_of
 from tilewright.dynamic_program import MOST_VARIANTS
-from tilewright.errors import Error, OptionError, UnsupportedError
+from tilewright.errors import Error, OptionError
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.torch.export import TRACING
-from tilewright.frontends.torch.holdings import Holding, modules_of
-from tilewright.frontends.torch.joint import trace
+from tilewright.frontends.torch.examples import Example
+from tilewright.frontends.torch.joint import trace_joint
+from tilewright.frontends.torch.python.guards import Guards
 from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.signature import Input, Signature
+from tilewright.runtime.signature import Input
+from tilewright.specializations import Specializations
 from tilewright.training.batches import Batches
 from tilewright.training.iteration import iteration
 from tilewright.training.job import Cohort, Job, members_of, without
@@ -34,7 +37,6 @@ if TYPE_CHECKING:
     from tilewright.report import Report
 
 _MOST_ON_A_CARD = 4  # variants, since there each has a copy of the state
-_MANY_COMPILES = 8  # for one shape
 _LARGE_BYTES = 1 << 24  # of a model for which memory matters more than a collection's tenth of a second
 
 
@@ -54,31 +56,41 @@ def _uninterrupted() -> Iterator[None]:
             handler(*caught[0])
 
 
+def _roles(finders: Sequence[Callable[[], Any]], trained: Mapping[int, torch.Tensor]) -> Hashable:
+    """Which trained parameter each of the model's tensors is, if any; and the hooks on their gradients."""
+    hooks = [(*(x._backward_hooks or ()), *(x._post_accumulate_grad_hooks or ())) for x in trained.values()]
+    return *(key if key in trained else None for key in map(id, map(call, finders))), *trained, *hooks
+
+
 class _Variant(NamedTuple):
-    #: Of the model that it was traced from. It has the ids of modules and tensors, so those are kept too.
-    key: Hashable
-    modules: object
-    held: dict[str, Holding]
     program: Program
+    #: The parameters that it was traced for, by their ids; what finds each of its tensors; and the roles of those.
+    trained: dict[int, torch.Tensor]
+    finders: list[Callable[[], Any]]
+    roles: Hashable
     cohorts: dict[Cohort, dict[str, Array]]
-    idle: frozenset[str]
+    idle: frozenset[int]
 
-    def serves(self, batch: Signature, key: Hashable, cohorts: Sequence[Cohort]) -> bool:
-        is_alike = batch.inputs == self.program.inputs and key == self.key
-        return is_alike and self.cohorts.keys() == set(without(cohorts, self.idle))
+    def takes(self, batch: Example) -> bool:
+        layouts = self.program._signature.layouts
+        return batch.signature.inputs == self.program.inputs and layouts in ((), batch.layouts)
 
-    @property
-    def trained(self) -> set[int]:
-        return {id(self.held[name].tensor) for name in members_of(self.cohorts)}
+    def is_for(self, trained: Mapping[int, torch.Tensor], cohorts: Sequence[Cohort]) -> bool:
+        return _roles(self.finders, trained) == self.roles and self.cohorts.keys() == set(without(cohorts, self.idle))
 
     @property
     def staged(self) -> list[Staged]:
         return [weight for weight in self.program._source.weights if isinstance(weight, Staged)]
 
 
-#: The steps whose cards have newer values than their models.
-_ahead: "weakref.WeakSet[Step]" = weakref.WeakSet()
-_listing = ForkSafeLock()
+def _bring_back(ahead: list[_Variant]) -> None:
+    """``ahead`` has the variant whose card has newer values than the model, if there is one."""
+    with _uninterrupted():
+        for variant in ahead:
+            variant.program._sync()
+            for weight in variant.staged:
+                weight.write_back()
+        ahead.clear()
 
 
 class Step:
@@ -86,79 +98,60 @@ class Step:
 
     def __init__(self, job: Job, batches: Batches, options: Options) -> None:
         self._job, self._batches, self._options, self._turn = job, batches, options, ForkSafeLock()
-        self._variants: list[_Variant] = []
-        self._compiles, self._workspace = Counter[tuple[Input, ...]](), memory.Workspace()
+        self._variants = Specializations[_Variant](MOST_VARIANTS if options.chip is None else _MOST_ON_A_CARD)
+        self._workspace, self._ahead = memory.Workspace(), list[_Variant]()
+        weakref.finalize(self, _bring_back, self._ahead).atexit = False
         self._current(batches.example)
 
-    def _compile(self, batch: Signature) -> _Variant:
-        """A trace that meets tensors which it was not given is made again, with those as arguments too."""
+    def _compile(self, batch: Example) -> tuple[Guards, _Variant]:
         job = self._job
-        rule_for(job.optimizer)
-        for _ in range(2):
-            held, key = job.now()
-            if not (trained := members_of(cohorts := job.cohorts(held))):
-                raise OptionError("the optimizer has no parameter that needs a gradient")
-            with TRACING:
-                traced = trace(job.model, job.loss_fn, batch, {n: x.tensor for n, x in held.items()}, trained)
-                if not traced.strangers:
-                    imported, active, idle = iteration(
-                        job, batch, held, cohorts, traced, on_card=self._options.chip is not None
-                    )
-                    break
-            job.others.extend(traced.strangers)
-        else:
-            hint = "pass it as an input, or keep it in a buffer"
-            raise UnsupportedError(
-                f"the model or the loss takes another tensor from outside at each call\n  hint: {hint}"
-            )
-        self._compiles[batch.inputs] += 1
-        if self._compiles[batch.inputs] == _MANY_COMPILES:
-            warnings.warn("this step is compiled again and again; keep a number that changes in a buffer", stacklevel=5)
+        if not (trained := job.trained()):
+            raise OptionError("the optimizer has no parameter that needs a gradient")
+        traced = trace_joint(job.model, job.loss_fn, batch, list(trained.values()))
+        imported, active, idle = iteration(job, traced, trained, job.cohorts(), self._options)
+        guards, finders = traced.guards, [each.find for each in traced.held]
+        del traced
         program = self._assembled(imported)
         if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
             memory.release()
-        return _Variant(key, modules_of(job.model, job.loss_fn), held, program, active, idle)
+        assert guards is not None
+        return guards, _Variant(program, trained, finders, _roles(finders, trained), active, idle)
 
     def _assembled(self, imported: Imported) -> Program:
         """Only the first is tuned, and must be the one that the user's schedules are for."""
-        options = replace(self._options, tune=None) if self._variants and self._options.tune else self._options
-        with in_part() if self._variants else nullcontext():
+        is_later = bool(self._variants.kept)
+        options = replace(self._options, tune=None) if is_later and self._options.tune else self._options
+        with in_part() if is_later else nullcontext():
             return assembled(
                 source_of(imported), options, lambda: imported.module, from_torch=True, workspace=self._workspace
             )
 
-    def _current(self, batch: Signature) -> _Variant:
-        held, key = self._job.now()
-        if self._variants and self._variants[0].serves(batch, key, self._job.cohorts(held)):
-            return self._variants[0]
+    def _current(self, batch: Example) -> _Variant:
+        if self._options.freeze and self._variants.kept and self._variants.latest.takes(batch):
+            return self._variants.latest
+        return self._as_it_is_now(batch)
+
+    def _as_it_is_now(self, batch: Example) -> _Variant:
         self.sync()  # the cohorts go by counts that a card may have been keeping
-        cohorts = self._job.cohorts(held)
-        found = next((each for each in self._variants if each.serves(batch, key, cohorts)), None) or self._compile(
-            batch
+        rule_for(self._job.optimizer)
+        trained, cohorts = self._job.trained(), self._job.cohorts()
+        found = self._variants.current(
+            partial(self._compile, batch), lambda x: x.takes(batch) and x.is_for(trained, cohorts)
         )
-        most = MOST_VARIANTS if self._options.chip is None else _MOST_ON_A_CARD
-        self._variants = [found, *(each for each in self._variants if each is not found)][:most]
+        for weight in found.staged if self._options.freeze else ():
+            weight.refresh()
         return found
 
-    def _ready(self, batch: Signature) -> _Variant:
+    def _ready(self, batch: Example) -> _Variant:
         variant = self._current(batch)
         for cohort, arrays in variant.cohorts.items():
-            for name, number in self._job.numbers(cohort, variant.held[cohort.members[0]].tensor).items():
+            for name, number in self._job.numbers(cohort, variant.trained[cohort.members[0]]).items():
                 arrays[name][()] = float(number)
         return variant
 
-    def _take_over(self) -> None:
-        """Another step's card may have the newest values of the tensors that this one reads."""
-        with _listing:
-            others = [each for each in _ahead if each is not self]
-        for other in others:
-            if not other._variants[0].trained.isdisjoint(id(x.tensor) for x in self._variants[0].held.values()):
-                other.sync()
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trains on one batch, and gives its loss."""
-        batch = self._batches.signature_for(args, kwargs)
-        self._take_over()
+        batch = self._batches.example_for(args, kwargs)
         with self._turn:
             variant = self._ready(batch)
             variant.program._executable.load()
@@ -173,29 +166,25 @@ class Step:
             return loss
 
     def _stepped(self, variant: _Variant) -> None:
-        self._job.state.hand_over(lambda: variant.trained)
+        self._job.state.hand_over(lambda: set(members_of(variant.cohorts)))
         self._job.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
-        if self._options.chip is not None:
-            with _listing:
-                _ahead.add(self)
-            for weight in variant.staged:
-                weight.is_ahead = True
+        self._ahead[:] = [variant] * (self._options.chip is not None)
+        if not self._options.freeze:
+            self.sync()
 
     def sync(self) -> None:
-        """Brings the torch model and its optimizer up to date. Call it before you save, use or change them."""
-        with self._turn, _uninterrupted():
-            if self in _ahead:
-                self._variants[0].program._sync()
-                for weight in self._variants[0].staged:
-                    weight.write_back()
-                with _listing:
-                    _ahead.discard(self)
+        """For a card with ``freeze=True``: brings the torch model and its optimizer up to date."""
+        with self._turn:
+            if self._ahead:
+                _bring_back(self._ahead)
 
     def refresh(self) -> None:
-        """Takes up a write that torch does not record, such as one through ``.data`` or NumPy."""
+        """For ``freeze=True``: takes the model and the optimizer as they are now."""
         with self._turn:
-            for weight in (weight for each in self._variants for weight in each.program._source.weights):
-                weight.refresh()
+            self._as_it_is_now(self._batches.example)
+            for guards, variant in self._variants.kept:
+                if self._options.freeze and guards.change() is None:
+                    variant.program.refresh()
 
     @property
     def _program(self) -> Program:
@@ -224,4 +213,4 @@ class Step:
         return f"<tilewright.Step({', '.join(f'{each.name}: {each._spec}' for each in self.inputs)})>"
 
     def __reduce__(self) -> Any:
-        raise OptionError("a step cannot be pickled or copied; call sync(), and save the model and the optimizer")
+        raise OptionError("a step cannot be pickled or copied; save the model and the optimizer")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 
 from tilewright.errors import OptionError
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION, Range
@@ -100,7 +100,7 @@ class Parameters:
         self.symbols[symbol] = name, Range(least, int(min(bounds.upper, LARGEST_DIMENSION)), example)
 
 
-def parameters_of(program: ExportedProgram, tensors: Mapping[str, torch.Tensor], dims: Sequence[Dims]) -> Parameters:
+def parameters_of(tensors: Mapping[str, torch.Tensor], dims: Sequence[Dims], ranges: Mapping[Any, Any]) -> Parameters:
     """``tensors`` are the graph's inputs, by name. Without ``dims``, only a range with a top counts as declared."""
     found = Parameters()
     for number, (name, tensor) in enumerate(tensors.items()):
@@ -109,7 +109,7 @@ def parameters_of(program: ExportedProgram, tensors: Mapping[str, torch.Tensor],
             found.environment, given = size.node.shape_env, dims[number].get(dim) if dims else None
             given = getattr(given, "root", given)
             for symbol in size.node.expr.free_symbols - found.symbols.keys():
-                bounds = program.range_constraints.get(symbol) or found.environment.var_to_range[symbol]
+                bounds = ranges.get(symbol) or found.environment.var_to_range[symbol]
                 declared = getattr(given, "min", None) is not None if dims else bounds.upper < LARGEST_DIMENSION
                 example = int(found.environment.guarding_hint_or_throw(symbol))
                 found.add(symbol, getattr(given, "__name__", f"{name}_{dim}"), bounds, example, declared=declared)

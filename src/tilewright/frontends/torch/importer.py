@@ -69,10 +69,12 @@ def location_of(node: Node) -> LocationAttr:
 class Importer:
     """Builds ops in front of ``end``. After a `Missing` op it goes on with zeros, to find the rest."""
 
-    def __init__(self, end: Operation, fresh_seed: Callable[[], Tensor]) -> None:
+    def __init__(self, end: Operation, fresh_seed: Callable[[Node], Tensor]) -> None:
         self.missing: list[Missing] = []
         self._end = end
-        self._fresh_seed = fresh_seed
+        #: It is for the node of the model's own graph that is being built.
+        self._fresh_seed: Callable[[], Tensor] = lambda: fresh_seed(self._node)
+        self._node: Any = None
         self._values: dict[Node, Any] = {}
         self._decompose = Decomposer()
 
@@ -94,7 +96,7 @@ class Importer:
         return torch.fx.node.map_arg(argument, self._values.__getitem__)
 
     def _build_or_record(self, module: GraphModule, node: Node) -> Any:
-        location = location_of(node)
+        self._node, location = node, location_of(node)
         with building(self._end, location):
             if any(self._values[operand] is _UNKNOWN for operand in node.all_input_nodes):
                 return _stand_in(node.meta.get("val"))

@@ -1,73 +1,41 @@
-"""Traces a model, its loss and autograd's backward pass as one graph with no writes."""
+"""Traces a model, its loss and autograd's backward pass as one graph."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _compiling_state_context
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import dispatch_functionalize
-from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.fx.traceback import preserve_node_meta
 
-from tilewright.errors import Error, OptionError, UnsupportedError
-from tilewright.frontends.torch.assignment import left_as_it_was
-from tilewright.frontends.torch.decompose import without_onednn
-from tilewright.frontends.torch.export import explain, quiet
-from tilewright.frontends.torch.holdings import holdings, modules_of
-from tilewright.frontends.torch.places import Places
-from tilewright.frontends.torch.table import aten, to_torch
-from tilewright.frontends.torch.traceable import arguments_for, traceable_in_training
-from tilewright.runtime import structure
-from tilewright.runtime.signature import Signature
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.torch.examples import Example
+from tilewright.frontends.torch.interception import SET_DATA, Interception
+from tilewright.frontends.torch.trace import Traced, Tracer
 
-_COPIES = (aten.clone.default, aten.detach.default, aten.alias.default)
-_WAY_ROUND = "\n  hint: train such a model with loss.backward(), eagerly or under torch.compile"
+WAY_ROUND = "\n  hint: train such a model with loss.backward(), eagerly or under torch.compile"
 _REFUSED: dict[Any, str] = dict.fromkeys(
     (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward),
-    f"the loss takes a gradient, so a step would need a second derivative, which is not compiled{_WAY_ROUND}",
+    f"the loss takes a gradient, so a step would need a second derivative, which is not compiled{WAY_ROUND}",
 )
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
-_REFUSED[_SET_DATA] = "the model assigns a tensor's .data, which a step cannot repeat\n  hint: use copy_"
+_REFUSED[SET_DATA] = "the model assigns a tensor's .data, which a step cannot repeat\n  hint: use copy_"
 
 
-class Joint(NamedTuple):
-    #: It takes the inputs and then the tensors. It gives the loss, each trained tensor's gradient or None, and then
-    #: each tensor's new value or None.
-    graph: GraphModule
-    #: The names of the tensors that it writes or gives a gradient for, and of all that it needs.
-    changed: set[str]
-    used: set[str]
-    #: Those that it met and was not given, such as a closure's. If there are any, the graph is of no use.
-    strangers: list[torch.Tensor]
+class _Forward(Interception):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        #: The place of each of autograd's nodes, by its sequence number.
+        self.places: dict[int, dict[str, Any]] = {}
 
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        first = torch._C._autograd._get_sequence_nr()
+        result = super()._call(func, args, kwargs)
+        self.places |= dict.fromkeys(range(first, torch._C._autograd._get_sequence_nr()), self.last_place)
+        return result
 
-class _Places(Places):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func in _REFUSED:
             raise UnsupportedError(_REFUSED[func])
-        return super().__torch_function__(func, types, *arguments_for(func, args, kwargs))
-
-
-@contextmanager
-def _as_for_a_step(root: torch.nn.Module) -> Iterator[None]:
-    with (
-        quiet(),
-        torch.inference_mode(False),
-        torch.compiler.set_stance("force_eager"),
-        left_as_it_was(root),
-        without_onednn(),
-        traceable_in_training(),
-        _compiling_state_context(),
-        enable_python_dispatcher(),
-        preserve_node_meta(),
-    ):
-        yield
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _require_loss(loss: Any) -> None:
@@ -78,103 +46,84 @@ def _require_loss(loss: Any) -> None:
         raise OptionError("the loss depends on none of the parameters that the optimizer trains")
 
 
-def _source(node: Any) -> Any:
-    while node.target in _COPIES:
-        node = node.args[0]
-    return node
+class _JointTracer(Tracer):
+    interception: _Forward
 
+    def __init__(self, model: Any, loss_fn: Any, example: Example, trained: Sequence[torch.Tensor]) -> None:
+        super().__init__({"": model, "loss_fn": loss_fn}, example)
+        self._trained = trained
 
-class _Tracer:
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        loss_fn: Callable[..., Any],
-        tensors: Mapping[str, torch.Tensor],
-        trained: Sequence[str],
-    ) -> None:
-        self._model, self._loss_fn, self._tensors, self._trained = model, loss_fn, tensors, trained
-        self._names, self.modules = {id(x): name for name, x in tensors.items()}, modules_of(model, loss_fn)
-        self.places = _Places()
-        #: The tensors in whose places the model puts others, but for the buffers that can be written instead.
-        self.replaced: set[str] = set()
+    def intercept(self) -> Interception:
+        return _Forward(self.recorder, self.place)
 
-    def _stand_in(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        real = self._tensors[name]
-        self.places.stand_ins[id(real)] = x.requires_grad_(name in self._trained)
-        if x.requires_grad and real._post_accumulate_grad_hooks:
-            raise UnsupportedError(f"{name} has a hook on its .grad, which a step does not set{_WAY_ROUND}")
-        for hook in (real._backward_hooks or {}).values() if x.requires_grad else ():
-            x.register_hook(partial(self.places.calling, hook))
+    def _name(self, parameter: torch.Tensor) -> str:
+        return self.observer.reach.finders(parameter)[0][1]
+
+    def _hooked(self, hook: Callable[[Any], Any], gradient: torch.Tensor) -> Any:
+        with self.interception:
+            return hook(gradient)
+
+    def _stand_in(self, parameter: torch.Tensor) -> torch.Tensor:
+        if parameter._post_accumulate_grad_hooks:
+            raise UnsupportedError(
+                f"{self._name(parameter)} has a hook on its .grad, which a step does not set{WAY_ROUND}"
+            )
+        with torch._C.DisableTorchFunction():
+            x = self.recorder.weight(parameter).requires_grad_()
+            for hook in (parameter._backward_hooks or {}).values():
+                self.observer.reach.add(hook, self._name(parameter))
+                x.register_hook(partial(self._hooked, hook))
         return x
 
-    def _gradients(self, loss: torch.Tensor, own: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor | None]:
-        _require_loss(loss)
-        for leaf in self.places.for_backward(loss):
-            if (name := self._names.get(id(leaf))) in self._trained:
-                problem = f"{name} reaches an autograd.Function other than as an attribute of its module"
-                raise UnsupportedError(f"{problem}, so a step would miss its gradient{_WAY_ROUND}")
-        return torch.autograd.grad(loss, [own[name] for name in self._trained], allow_unused=True)
+    def start_run(self) -> None:
+        self.recorder.makers |= {id(x): partial(self._stand_in, x) for x in self._trained}
+        super().start_run()
+        for x in self._trained:
+            if id(x) in self.recorder.views:
+                raise UnsupportedError(f"the model writes memory that a trained parameter shares{WAY_ROUND}")
 
-    def run(self, signature: Signature, *flat: torch.Tensor) -> list[torch.Tensor | None]:
-        given = iter([x.clone() for x in flat])  # the model may write what it is given
-        *inputs, target = (structure.rebuild(each, given) for each in signature.parameters.values())
-        own = {name: self._stand_in(name, x) for name, x in zip(self._tensors, given, strict=True)}
-        held: list[tuple[Any, str, str]] = [
-            (x.holder, x.key, self._names[id(x.tensor)]) for _, x in holdings(self.modules)
-        ]
-        after, buffers = dict(own), {id(module._buffers) for module in self.modules.values()}
-        try:
-            for holder, key, name in held:
-                holder[key] = own[name]
-            with torch.enable_grad():
-                with self.places.following(self._model):
-                    loss = self._loss_fn(self._model(*inputs), target)
-                gradients = self._gradients(loss, own)
-        finally:
-            for holder, key, name in held:
-                new, holder[key] = holder.get(key), self._tensors[name]
-                fits = id(holder) in buffers and isinstance(new, torch.Tensor) and new.shape == own[name].shape
-                if new is not own[name]:
-                    after.update({name: new}) if fits else self.replaced.add(name)
-        return [loss.detach(), *gradients, *(x.detach() for x in after.values())]
+    def _leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """Those that the gradient reaches. Each op of the backward pass is to have the place of its forward op."""
+        pending, seen = [loss.grad_fn], {}
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen[node] = None
+                pending += [each for each, _ in node.next_functions]
+                place = self.interception.places.get(node._sequence_nr(), {})
+                if not hasattr(node, "variable"):  # which would outlive the trace
+                    node.register_prehook(lambda _, place=place: setattr(self.recorder.tracer, "place", place))
+        return [node.variable for node in seen if hasattr(node, "variable")]
 
-    def joint(self, graph: GraphModule) -> Joint:
-        output: Any = graph.graph.output_node()
-        (loss, *results), count = output.args[0], len(self._trained)
-        before = dict(zip(self._tensors, graph.graph.find_nodes(op="placeholder")[-len(self._tensors) :], strict=True))
-        pairs = zip(before.items(), results[count:], strict=True)
-        written = {name: new for (name, old), new in pairs if _source(new) is not old}
-        output.args = ([loss, *results[:count], *map(written.get, before)],)
-        graph.graph.eliminate_dead_code()
-        trained = {name for name, each in zip(self._trained, results, strict=False) if each is not None}
-        used = {name for name, node in before.items() if node.users} | trained | written.keys()
-        for name in sorted(trained & written.keys()):
-            raise UnsupportedError(f"the model writes {name}, which is also trained; a step cannot do both{_WAY_ROUND}")
-        for name in sorted(self.replaced & used):
-            hint = "state must be a buffer (register_buffer) that keeps its shape"
-            raise UnsupportedError(
-                f"the model reads {name} and then assigns it, which a step cannot repeat\n  hint: {hint}"
-            )
-        return Joint(graph, trained | written.keys(), used, [*self.places.strangers.values()])
+    def _gradients(self, loss: torch.Tensor) -> list[torch.Tensor | None]:
+        """An ``autograd.Function`` is given a real parameter, so a gradient may come to that as well as to its stand-in."""
+        reals, found = self.recorder.reals, {id(x): list[torch.Tensor]() for x in self._trained}
+        leaves = [x for x in self._leaves(loss) if id(reals.get(id(x), x)) in found]
+        if not leaves:
+            raise OptionError("the loss depends on none of the parameters that the optimizer trains")
+        for leaf, gradient in zip(leaves, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True):
+            found[id(reals.get(id(leaf), leaf))] += [] if gradient is None else [gradient]
+        for x in self._trained:
+            if len(found[id(x)]) > 1 and x._backward_hooks:
+                raise UnsupportedError(f"{self._name(x)} has a hook, and also enters an autograd.Function{WAY_ROUND}")
+            if found[id(x)]:
+                self.recorder.stand_in(x)
+        return [sum(parts[1:], parts[0]) if parts else None for parts in found.values()]
+
+    def call(self, roots: Sequence[Any], arguments: dict[str, Any]) -> Any:
+        (model, loss_fn), (*inputs, target) = roots, arguments.values()
+        with torch.enable_grad(), self.observer.observing(), self.recorder.placed({}):
+            with self.interception:
+                loss = self.interception.current(loss_fn(model(*inputs), target))
+            _require_loss(loss)
+            gradients = self._gradients(loss)
+        return loss, gradients
 
 
-def trace(
-    model: torch.nn.Module,
-    loss_fn: Callable[..., Any],
-    signature: Signature,
-    tensors: Mapping[str, torch.Tensor],
-    trained: Sequence[str],
-) -> Joint:
-    """The signature's last argument is the target, and the others are the model's."""
-    tracer = _Tracer(model, loss_fn, tensors, trained)
-    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
-        examples = [torch.empty(each.shape, dtype=to_torch(each._spec.dtype)) for each in signature.inputs]
-        examples += [torch.empty(x.shape, dtype=x.dtype) for x in tensors.values()]
-    try:
-        with _as_for_a_step(torch.nn.ModuleList(tracer.modules.values())):
-            graph = make_fx(dispatch_functionalize(partial(tracer.run, signature)), tracing_mode="fake")(*examples)
-    except Error:
-        raise
-    except Exception as error:  # torch and the model raise many kinds
-        raise explain(error, module=tracer.places.last_path) from error
-    return tracer.joint(graph)
+def trace_joint(model: torch.nn.Module, loss_fn: Any, example: Example, trained: Sequence[torch.Tensor]) -> Traced:
+    """The example's last argument is the target, and the others are the model's.
+
+    The result is the loss, and a list of each trained tensor's gradient or None.
+    """
+    traced = _JointTracer(model, loss_fn, replace(example, dims=[{}] * len(example.dims)), trained).trace()
+    traced.module.graph.eliminate_dead_code()
+    return traced

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
+import sympy
 import torch
 
 from tilewright.dtypes import F64
@@ -92,15 +93,39 @@ def interpreted(formula: Any, symbols: Mapping[Any, Any]) -> Any:
         return function(*(interpreted(each, symbols) for each in formula.args))
     if (rounded := _ROUNDINGS.get(type(formula).__name__)) and (ratio := _ratio(formula.args[0], symbols)):
         return rounded(*ratio)
-    value = formula.subs({symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
+    return evaluated(formula, {symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
+
+
+def evaluated(formula: Any, sizes: Mapping[Any, int]) -> int | float | bool:
+    """SymPy leaves the float of a truth value as it is."""
+    value = formula.subs(sizes).replace(
+        lambda part: type(part).__name__ == "ToFloat" and part.args[0].is_Boolean,
+        lambda part: sympy.Float(int(bool(part.args[0]))),
+    )
+    if not (value.is_Number or value in (sympy.true, sympy.false)):
+        raise UnsupportedError(f"{formula} of the sizes cannot be evaluated")
     return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
+
+
+def _cross_multiplied(relation: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+    """Two whole numbers that compare as the floats on the sides of a relation do."""
+
+    def fraction(side: Any) -> tuple[Any, Any] | None:
+        found = float(side).as_integer_ratio() if side.is_Number and side.is_finite else _ratio(side, symbols)
+        is_exact = found and isinstance(found[1], int) and 0 < found[1] < _EXACT_FACTOR
+        return found if is_exact else None
+
+    left, right = map(fraction, relation.args)
+    return left and right and (left[0] * right[1], right[0] * left[1])
 
 
 def as_condition(formula: Any, symbols: Mapping[Any, Any]) -> Expression:
     if (kind := _RELATIONS.get(type(formula).__name__)) is None:
         return expression_of(int(bool(interpreted(formula, symbols))))
     if formula.is_Relational and not all(each.is_integer for each in formula.args):
-        return expression_of(int(interpreted(formula, symbols)))
+        if (sides := _cross_multiplied(formula, symbols)) is None:
+            return expression_of(int(interpreted(formula, symbols)))
+        return make(kind, *map(expression_of, sides))
     read = (lambda *given: expression_of(interpreted(*given))) if formula.is_Relational else as_condition
     first, *others = (read(each, symbols) for each in formula.args)
     return reduce(lambda a, b: make(kind, a, b), others, first) if others else make(kind, first)

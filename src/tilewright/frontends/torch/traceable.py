@@ -1,15 +1,21 @@
 """What eager runs and torch cannot trace as it is written, in forms that it can."""
 
+import builtins
+import math
+import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from torch._export.non_strict_utils import _tensor_min_max
 from torch.nn import functional
 from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
+
+from tilewright.frontends.torch.one_thread import flag_set, replaced
 
 _LABELLED = (functional.cross_entropy, functional.nll_loss)
 
@@ -24,42 +30,55 @@ def arguments_for(function: Any, args: Any, kwargs: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, widened, given) if function in _LABELLED else given
 
 
-def _averaging(forward: Callable[[Any, torch.Tensor], torch.Tensor]) -> Callable[[Any, torch.Tensor], torch.Tensor]:
+def _averaging(forward: Callable[[Any, torch.Tensor], torch.Tensor], norm: Any, x: torch.Tensor) -> torch.Tensor:
     """With no momentum, torch's own reads the count of batches as a Python number."""
-
-    def averaging(norm: Any, x: torch.Tensor) -> torch.Tensor:
-        if norm.momentum is not None or not (norm.training and norm.track_running_stats):
-            return forward(norm, x)
-        norm._check_input_dim(x)
-        running = norm.running_mean, norm.running_var
-        mean, variance = map(torch.zeros_like, running)
-        y = functional.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
-        norm.num_batches_tracked.add_(1)
-        for average, seen in zip(running, (mean, variance), strict=True):
-            average.add_((seen - average) / norm.num_batches_tracked)
-        return y
-
-    return averaging
+    if norm.momentum is not None or not (norm.training and norm.track_running_stats):
+        return forward(norm, x)
+    norm._check_input_dim(x)
+    running = norm.running_mean, norm.running_var
+    mean, variance = map(torch.zeros_like, running)
+    y = functional.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
+    norm.num_batches_tracked.add_(1)
+    for average, seen in zip(running, (mean, variance), strict=True):
+        average.add_((seen - average) / norm.num_batches_tracked)
+    return y
 
 
 def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
     yield
 
 
+def _extreme(real: Callable[..., Any], of_tensors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Python's own would branch on a tensor's value, or on a size."""
+    if len(args) == 2 and not kwargs and any(isinstance(x, torch.Tensor | torch.SymInt) for x in args):
+        return _tensor_min_max(*args, real_callable=real, tensor_callable=of_tensors)
+    if len(args) == 1 and not kwargs and isinstance(args[0], list | tuple) and args[0]:
+        return _tensor_min_max(*args, real_callable=real, tensor_callable=of_tensors)
+    return real(*args, **kwargs)
+
+
+def _power(real: Callable[[Any, Any], float], x: Any, y: Any) -> Any:
+    return (operator.pow if isinstance(x, torch.SymInt | torch.SymFloat) else real)(x, y)
+
+
 @contextmanager
 def traceable() -> Iterator[None]:
-    """A transformer reads its mask's values only to choose a kernel; applying the mask gives the same result."""
-    with patch.object(transformer, "_detect_is_causal_mask", lambda _, is_causal=None, size=None: is_causal is True):
-        yield
+    """A transformer reads its mask's values only to choose a kernel; applying the mask gives the same result.
 
-
-@contextmanager
-def traceable_in_training() -> Iterator[None]:
-    """A checkpoint becomes a plain call. Run twice, it would draw two masks for one dropout."""
-    with (
-        traceable(),
-        patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
-        patch.object(checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
-        patch.object(_BatchNorm, "forward", _averaging(_BatchNorm.forward)),
-    ):
+    A checkpoint becomes a plain call. Run twice, it would draw two masks for one dropout.
+    """
+    replacements: list[tuple[Any, str, Callable[..., Any]]] = [
+        (transformer, "_detect_is_causal_mask", lambda _, is_causal=None, size=None: is_causal is True),
+        (checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
+        (checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
+        (_BatchNorm, "forward", partial(_averaging, _BatchNorm.forward)),
+        (builtins, "max", partial(_extreme, max, torch.maximum)),
+        (builtins, "min", partial(_extreme, min, torch.minimum)),
+        (math, "pow", partial(_power, math.pow)),
+    ]
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(replaced(*replacement))
+        for flag in ("_is_compiling_flag", "_is_exporting_flag"):
+            stack.enter_context(flag_set(torch.compiler, flag))
         yield

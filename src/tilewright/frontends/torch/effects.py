@@ -1,0 +1,188 @@
+"""Sorts what a traced run has assigned in Python, so that each call can do the same.
+
+- A tensor that the run read, and replaced by one of its type, is *state*.
+- For anything else, the model runs a second time. That must compute the same and leave the same behind, or the model
+  is refused. What it assigns again is *stored* after each call. What only the first run made is a cache, and is dropped.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.functionalize import Functional, functionalize
+from tilewright.frontends.torch.geometry import same_type, storage_of
+from tilewright.frontends.torch.interception import Interception
+from tilewright.frontends.torch.python.changes import Change, undo
+from tilewright.frontends.torch.python.holders import ABSENT, Opaque, Slot, is_plain, same
+from tilewright.frontends.torch.python.observer import WAY_ROUND
+from tilewright.frontends.torch.python.opaque import RANDOM, traced_in
+from tilewright.frontends.torch.python.reach import Reach
+from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.sameness import sources, value_numbers
+from tilewright.runtime import structure
+from tilewright.runtime.arrays import is_torch
+from tilewright.runtime.signature import Signature
+from tilewright.runtime.structure import Structure
+
+#: A value's structure, and its tensors in the graph.
+Flat = tuple[Structure, list[torch.Tensor]]
+#: Where a value goes: a path from an argument's name, or a slot of the model.
+Store = tuple[list[Any] | Slot, Flat]
+_AS_STATE = "state must be a tensor that keeps its shape and type"
+
+
+def _refusal(what: str, hint: str = "") -> UnsupportedError:
+    return UnsupportedError(f"the model {what}, which a program cannot repeat{hint and f'; {hint}'}{WAY_ROUND}")
+
+
+def _put_all(slots: Sequence[Slot], tensor: torch.Tensor) -> None:
+    for slot in slots:
+        slot.put(tensor)
+
+
+class Run:
+    """Made as a run ends, while its ops are still recorded."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        interception: Interception,
+        reach: Reach,
+        nodes: Sequence[Node],
+        inputs: Sequence[torch.Tensor],
+        result: Any,
+        assigned: Sequence[tuple[list[Any], Any]],
+        changes: dict[Slot, Change],
+    ) -> None:
+        """``nodes`` are the placeholders of the inputs, and ``assigned`` has what it assigned within its arguments."""
+        self.recorder, self.interception, self.nodes = recorder, interception, nodes
+        for slot in changes:
+            if isinstance(slot.holder.subject, RANDOM):
+                raise _refusal("draws Python random numbers", "draw them with torch")
+        if any(id(x) in interception.repointed for x in inputs):
+            raise _refusal("assigns an argument's data", "use copy_")
+        self._result = self.flat(result, "the result")
+        self.stored: list[Store] = [(path, self.flat(value, ".".join(map(str, path)))) for path, value in assigned]
+        #: By the id of each real tensor that is replaced: the new value, and what is to put it there.
+        self._state: dict[int, torch.Tensor] = {}
+        self.assigners: dict[int, Callable[[Any], None]] = {}
+        self.others = {slot: each for slot, each in changes.items() if not self._is_state(slot, changes, reach)}
+        undo({slot: each for slot, each in changes.items() if slot not in self.others})
+        for tensor, data in interception.repointed.values():
+            if id(tensor) in recorder.stand_ins:
+                if not same_type(tensor, data):
+                    raise _refusal(f"assigns the data of {reach.finders(tensor)[0][1]}", _AS_STATE)
+                self._state[id(tensor)], self.assigners[id(tensor)] = data, partial(setattr, tensor, "data")
+        self._placeholders = {id(real): node for node, real in recorder.weights.items() if id(real) in self._state}
+        #: The others' new values, as they are now.
+        self.left = {slot: self._snapshot(each.new) for slot, each in self.others.items()}
+        values = [*self._result[1], *(x for _, flat in self.stored for x in flat[1]), *self._state.values()]
+        self.values = [x.clone() for x in values] if self.others else values
+
+    def flat(self, value: Any, name: str) -> Flat:
+        form, leaves = structure.flatten(value, name)
+        if foreign := [path for path, leaf in leaves if not is_torch(leaf)]:
+            raise UnsupportedError(f"{foreign[0]} is a NumPy value; a model must compute with torch")
+        return form, [self.interception.current(leaf) for _, leaf in leaves]
+
+    def _snapshot(self, value: Any) -> tuple[Structure | None, list[torch.Tensor]]:
+        """It has no structure if a call could not make it again."""
+        form, tensors = None, [x for x in traced_in(value) if isinstance(x, torch.Tensor)]
+        with suppress(UnsupportedError):
+            if value is not ABSENT and (tensors or not isinstance(value, torch.nn.Module)):
+                form, tensors = self.flat(value, "")
+        return form, [x.detach().clone() for x in tensors]
+
+    def _is_state(self, slot: Slot, changes: dict[Slot, Change], reach: Reach) -> bool:
+        _, old, new = changes[slot]
+        if id(old) not in self.recorder.stand_ins or not same_type(old, new) or id(old) in self.recorder.views:
+            return False
+        slots = reach.slots[id(old)]
+        if len(reach.finders(old)) > len(slots) or any(x not in changes or changes[x].new is not new for x in slots):
+            raise _refusal(f"assigns {slot.name}, whose tensor also has another name")
+        self._state[id(old)], self.assigners[id(old)] = self.interception.current(new), partial(_put_all, slots)
+        return True
+
+    @property
+    def results(self) -> Structure:
+        return Signature.form_of(self._result[0], [form for _, (form, _) in self.stored])
+
+    def functional(self) -> tuple[Functional, tuple[int, ...]]:
+        """Its graph, and the positions of the arguments that get new values."""
+        given = [*self._result[1], *(x for _, flat in self.stored for x in flat[1])]
+        pure = functionalize(self.recorder, [*given, *self._state.values()])
+        output: Any = pure.module.graph.output_node()
+        targets = [*map(self._placeholders.__getitem__, self._state), *pure.written]
+        values = dict(reversed(list(zip(targets, output.args[0][len(given) :], strict=True))))
+        shared = [*map(storage_of, self._state.values())]
+        kept = {storage_of(node.meta["val"]) for node in pure.placeholders if node not in self._placeholders.values()}
+        if (len(set(shared)) < len(shared) or kept & set(shared) - self._input_storages()) and pure.written:
+            raise _refusal("assigns one tensor to two names, and writes state in place", "assign a clone")
+        positions = {node: position for position, node in enumerate(pure.placeholders)}
+        order = sorted(values, key=positions.__getitem__)
+        output.args = ([*output.args[0][: len(given)], *map(values.__getitem__, order)],)
+        return pure, tuple(map(positions.__getitem__, order))
+
+    def _input_storages(self) -> set[int | None]:
+        return {storage_of(node.meta["val"]) for node in self.nodes}
+
+
+def _text(form: Any) -> str:
+    return re.sub(r"\bu\d+\b", "u", repr(form))
+
+
+def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Store]:
+    """Those of the first run's assignments that each call is to make."""
+    for slot in first.others | second.others:
+        forms = [_text(run.left.get(slot, (ABSENT,))[0]) for run in (first, second)]
+        if forms[0] != forms[1]:
+            raise _refusal(f"changes {slot.name} at each call", _AS_STATE)
+    recorder, runs = first.recorder, (first, second)
+    groups = [[run.values, *(run.left[slot][1] for slot in first.others)] for run in runs]
+    pure = functionalize(recorder, [x for each in groups for group in each for x in group])
+    outputs: Iterator[Node] = iter(pure.module.graph.output_node().args[0])  # type: ignore[arg-type]
+    before, after = ([[next(outputs) for _ in group] for group in each] for each in groups)
+    recorded = dict(zip(pure.module.graph.find_nodes(op="placeholder"), pure.placeholders, strict=True))
+    inputs = {node: position for run in runs for position, node in enumerate(run.nodes)}
+    numbers = value_numbers(pure.module, lambda x: inputs.get(recorded[x], (id(recorder.weights.get(recorded[x])),)))
+    updates = dict(zip(pure.written, outputs, strict=True))
+    changing = {id(recorder.weights.get(node)) for node in pure.written} | first.assigners.keys()
+
+    def varying(nodes: Sequence[Node]) -> set[Node]:
+        """What is not the same at each call."""
+        return {
+            x for x in sources(nodes) if (real := recorder.weights.get(recorded.get(x))) is None or id(real) in changing
+        }  # type: ignore[arg-type]
+
+    # Each placeholder that is written must have a twin in the other run, which gets the same.
+    written = [numbers[node] for node in updates.values()]
+    is_alike = _text(first.results) == _text(second.results) and all(written.count(n) % 2 == 0 for n in written)
+    is_alike &= [[numbers[x] for x in group] for group in before] == [[numbers[x] for x in group] for group in after]
+    if not is_alike or varying([x for group in before for x in group]) & varying([x for group in after for x in group]):
+        names = ", ".join(slot.name for slot in list(first.others)[:3])
+        raise _refusal(f"reads {names} and then assigns it" if names else "reads the clock", _AS_STATE * bool(names))
+
+    stored, once = list[Store](), list[Store]()
+    for (slot, change), nodes in zip(first.others.items(), before[1:], strict=True):
+        form, tensors = first.left[slot]
+        is_repeated = not same(change.new, second.others[slot].new)
+        if is_repeated and (form is None or isinstance(slot.holder, Opaque)):
+            raise _refusal(f"assigns {slot.name} a {type(change.new).__name__} at each call")
+        if not is_repeated:
+            once.append((slot, (form if is_plain(change.new) and not isinstance(slot.holder, Opaque) else [], [])))  # type: ignore[arg-type]
+        elif varying(nodes) or not _is_derived_weight(tensors, sources(nodes)):
+            stored.append((slot, (form, tensors)))  # type: ignore[arg-type]
+    # A flag must not be set without the cache that it speaks of.
+    return stored + once if all(form for _, (form, _) in once) else stored
+
+
+def _is_derived_weight(tensors: Sequence[torch.Tensor], weights: set[Node]) -> bool:
+    """As pruning and weight norm assign before each use. Storing it would copy a whole weight at each call."""
+    sizes = [node.meta["val"].numel() for node in weights]
+    return len(tensors) == 1 and bool(sizes) and isinstance(size := tensors[0].numel(), int) and size >= max(*sizes, 2)

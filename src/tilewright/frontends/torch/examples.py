@@ -1,0 +1,120 @@
+"""A call to trace a model for. It keeps the tensors' types and strides, and none of their values."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch._export.non_strict_utils import make_constraints, make_fake_inputs, produce_guards_and_solve_constraints
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tilewright.errors import OptionError, UnsupportedError
+from tilewright.frontends.torch.dynamic import Dims, flat_dims, traceable_shapes, without_star
+from tilewright.frontends.torch.table import spec_of_tensor, to_torch
+from tilewright.runtime import memory, structure
+from tilewright.runtime.arrays import Layout, as_torch, dense, is_ordinary, is_torch, layout_of
+from tilewright.runtime.signature import Input, Signature
+
+
+class Fakes(NamedTuple):
+    """Tensors with no values to trace on."""
+
+    mode: FakeTensorMode
+    tensors: Sequence[torch.Tensor]
+    #: Of the symbols in their shapes.
+    ranges: dict[Any, Any]
+
+
+class _Taker(torch.nn.Module):
+    """What torch reads the names of the inputs from."""
+
+    def forward(self, *tensors: torch.Tensor) -> None: ...
+
+
+def _blank(each: Input, shape: Sequence[int], layout: Layout) -> torch.Tensor:
+    dtype, (order, strides) = to_torch(each._spec.dtype), layout
+    if strides and tuple(shape) == each.shape:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    return torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=dtype, device="cpu")
+
+
+@dataclass(frozen=True)
+class Example:
+    #: All but its results.
+    signature: Signature
+    #: For each tensor: its layout, which decides which ops give views, and the dimensions that may vary.
+    layouts: tuple[Layout, ...]
+    dims: Sequence[Dims]
+
+    def like(self, tensors: Sequence[Any]) -> "Example":
+        """For another call's tensors."""
+        inputs = (replace(each, shape=tuple(x.shape)) for each, x in zip(self.signature.inputs, tensors, strict=True))
+        return Example(replace(self.signature, inputs=tuple(inputs)), tuple(map(layout_of, tensors)), self.dims)
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+        given = iter(tensors)
+        return {name: structure.rebuild(each, given) for name, each in self.signature.parameters.items()}
+
+    def call(self, model: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        given, count = list(arguments.items()), self.signature.positional
+        return model(*(value for _, value in given[:count]), **dict(given[count:]))
+
+    @contextmanager
+    def faked(self) -> Iterator[Fakes]:
+        """At the end, torch checks that the trace allows the declared sizes, and fills in their ranges."""
+        inputs, varying = self.signature.inputs, {"tensors": tuple(self.dims)} if any(self.dims) else None
+        shapes = traceable_shapes([each.shape for each in inputs], self.dims)
+        with tracing(None):
+            blanks = tuple(map(_blank, inputs, shapes, self.layouts))
+            mode, tensors, _, equalities, signature, _ = make_fake_inputs(_Taker(), blanks, {}, varying)
+        taker, fakes = torch.fx.GraphModule({}, torch.fx.Graph()), Fakes(mode, tensors, {})
+        for x in tensors:
+            taker.graph.placeholder("x").meta["val"] = x.detach()
+        yield fakes
+        if varying:
+            produce_guards_and_solve_constraints(mode, taker, varying, equalities, signature)
+            taker.meta["inline_constraints"] = {}
+            fakes.ranges.update(make_constraints(mode, taker, {"tensors": blanks}, varying, 0))
+
+
+def _parameters(model: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return [*inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters.values()]
+    except (TypeError, ValueError):  # a function of torch's own has no signature
+        return []
+
+
+def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = None) -> Example:
+    parameters, inputs, tensors = {}, [], []
+    for name, value in arguments.items():
+        parameters[name], leaves = structure.flatten(value, name)
+        for path, leaf in leaves:
+            try:
+                tensors.append(leaf if is_torch(leaf) else as_torch(dense(leaf.__array__()).copy()))
+                if not is_ordinary(type(leaf)) and is_torch(leaf) and not torch._subclasses.fake_tensor.is_fake(leaf):
+                    raise UnsupportedError(f"it is a {type(leaf).__name__}, a kind of tensor that changes ops")
+                spec = spec_of_tensor(tensors[-1], fixed=True)
+            except (UnsupportedError, TypeError) as reason:
+                raise UnsupportedError(f"the argument {path} cannot be compiled: {reason}") from None
+            inputs.append(Input(path, spec.shape, spec.dtype.numpy))
+    memory.require(sum(each._spec.bytes for each in inputs), "its arguments")
+    layouts = tuple(((), ()) if torch._subclasses.fake_tensor.is_fake(x) else layout_of(x) for x in tensors)
+    signature = Signature(parameters, positional, tuple(inputs), ["value", None])
+    return Example(signature, layouts, flat_dims(dynamic_shapes, parameters, tensors))
+
+
+def example_for(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any = None
+) -> Example:
+    declared = _parameters(model)
+    known = [each.name for each in declared if each.kind < each.VAR_POSITIONAL]
+    names = [known[position] if position < len(known) else f"arg{position}" for position in range(len(args))]
+    if twice := set(names) & set(kwargs):
+        raise OptionError(f"the example gives {', '.join(sorted(twice))} both by position and by keyword")
+    for first, each in enumerate(declared):
+        if each.kind is each.VAR_POSITIONAL:
+            dynamic_shapes = without_star(dynamic_shapes, each.name, names, first)
+    return describe(dict(zip(names, args, strict=True)) | kwargs, len(args), dynamic_shapes)

@@ -1,0 +1,94 @@
+"""Stands between a model's Python and torch's functions while it is traced."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.decompose import without_onednn
+from tilewright.frontends.torch.importer import is_users_source
+from tilewright.frontends.torch.layouts import Use
+from tilewright.frontends.torch.python.observer import WAY_ROUND, unobserved
+from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.table import aten
+from tilewright.frontends.torch.traceable import arguments_for
+
+_PROPERTIES = vars(torch._C.TensorBase)
+GET_DATA, SET_DATA = _PROPERTIES["data"].__get__, _PROPERTIES["data"].__set__
+#: Of a real tensor, these are not its stand-in's.
+_OWN = {_PROPERTIES[name].__get__ for name in ("grad", "requires_grad", "is_leaf", "grad_fn")}
+_SETS_GRADIENT = {_PROPERTIES["grad"].__set__, _PROPERTIES["_grad"].__set__}
+_READS_LAYOUT = {torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim_order}
+_READS_LAYOUT |= {
+    getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("as_strided", "as_strided_scatter")
+}
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+def place_in(module: str) -> dict[str, Any]:
+    """Of an op that the module with that path is running now."""
+    frame: Any = sys._getframe()
+    while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
+        frame = frame.f_back
+    line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
+    return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
+
+
+def _calls_back(func: Any, leaves: Sequence[Any]) -> bool:
+    """Whether it may run the model's own Python."""
+    is_foreign = isinstance(func, FunctionType) and not func.__module__.startswith("torch")
+    is_backward = func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+    return is_foreign or is_backward or any(isinstance(x, FunctionType | MethodType | torch.nn.Module) for x in leaves)
+
+
+class Interception(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, place: Callable[[], dict[str, Any]]) -> None:
+        """``place`` gives what each op is to record of where it came from."""
+        super().__init__()
+        self._recorder, self._place, self._rewrite = recorder, place, _NonStrictTorchFunctionHandler()._override
+        self.last_place: dict[str, Any] = {}
+        #: By a tensor's id: the tensor, and what its ``data`` has been set to.
+        self.repointed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.reads_layout, self.uses = False, list[Use]()
+
+    def current(self, x: Any) -> Any:
+        """What stands for it in the graph."""
+        return self.repointed[id(x)][1] if id(x) in self.repointed else self._recorder.stand_in(x)
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func == GET_DATA:
+            return args[0].detach()
+        self.reads_layout |= func in _READS_LAYOUT
+        func, args, kwargs = self._rewrite(func, *arguments_for(func, args, kwargs))
+        with without_onednn() if func in _RECURRENT else nullcontext():
+            result = func(*args, **kwargs)
+        if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
+            self.uses.append(Use(func, tuple(args), kwargs, result))
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with unobserved():
+            if func in _OWN or func is aten.lift_fresh.default:
+                return func(*args, **kwargs or {})
+            if func in _SETS_GRADIENT and id(self._recorder.stand_in(args[0])) in self._recorder.reals:
+                raise UnsupportedError(f"the model sets a weight's grad, which a program cannot repeat{WAY_ROUND}")
+            self.last_place = self._place()
+            given, tree = pytree.tree_flatten((args, kwargs or {}))
+            with self._recorder.placed(self.last_place):
+                leaves = list(map(self.current, given))
+            calls_back = _calls_back(func, given)
+        whole = nullcontext() if torch.is_grad_enabled() or calls_back else torch._C._AutoDispatchBelowAutograd()
+        with nullcontext() if calls_back else unobserved(), self._recorder.placed(self.last_place), whole:
+            if func == SET_DATA:
+                self.repointed[id(args[0])] = args[0], leaves[1].detach()
+                return None
+            result = self._call(func, *tree.unflatten(leaves))
+            # An op that gives its own argument must give the object that the model passed.
+            return next((ours for ours, x in zip(given, leaves, strict=True) if x is result), result)

@@ -1,0 +1,77 @@
+"""Changes to state that the whole process shares, made so that only the tracing thread sees them."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+from tilewright.runtime.locks import ForkSafeLock
+
+#: Such changes do not nest across threads, so one thread at a time may trace.
+TRACING = ForkSafeLock()
+_ORIGINAL = "_tilewright_original"
+
+
+class _ThisThread:
+    """True on the thread that made it, until it is closed. It is also a filter of logs, and a pattern for warnings."""
+
+    def __init__(self) -> None:
+        self._thread: int | None = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def __enter__(self) -> "_ThisThread":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread = None
+
+    def filter(self, _: logging.LogRecord) -> bool:
+        return not self
+
+    def match(self, _: str) -> bool:
+        return bool(self)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    with _ThisThread() as here:
+
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (replacement if here else original)(*args, **kwargs)
+
+        setattr(either, _ORIGINAL, unpatched(original))
+        with patch.object(owner, name, either):
+            yield
+
+
+def unpatched(value: Any) -> Any:
+    return getattr(value, "__dict__", {}).get(_ORIGINAL, value)
+
+
+@contextmanager
+def flag_set(owner: Any, name: str) -> Iterator[None]:
+    with _ThisThread() as here, patch.object(owner, name, here):
+        yield
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Torch logs pages of advice when a trace fails; our error says what matters."""
+    loggers = [each for name, each in list(logging.root.manager.loggerDict.items()) if name.startswith("torch")]
+    filters: Any = warnings.filters
+    with _ThisThread() as here, ExitStack() as stack:
+        for handler in {handler for each in loggers for handler in getattr(each, "handlers", ())}:
+            handler.addFilter(here)
+            stack.callback(handler.removeFilter, here)
+        filters.insert(0, rule := ("ignore", here, Warning, None, 0))
+        try:
+            yield
+        finally:
+            with suppress(ValueError):
+                filters.remove(rule)

@@ -1,0 +1,164 @@
+"""Says whether a trace still stands for its model: whether all that it could read is as it was.
+
+Dynamo's guards come from its reading of bytecode, which a trace that simply runs the model does not have. These use its
+quickest test, the version of a dict, and look closer only at what has moved.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain, compress
+from operator import attrgetter, call, is_, ne
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import dict_version
+
+from tilewright.frontends.torch.python.holders import (
+    ABSENT,
+    Attributes,
+    Elements,
+    Holder,
+    Items,
+    Slot,
+    differences,
+    is_plain,
+    same,
+)
+from tilewright.frontends.torch.python.reach import Reach
+from tilewright.runtime.arrays import is_ordinary
+from tilewright.runtime.locks import ForkSafeLock
+
+_TYPE = attrgetter("shape", "dtype")
+
+
+def _modes() -> tuple[Any, ...]:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), torch.get_default_dtype()
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_ordinary(type(value))
+
+
+def _firsts(keys: Sequence[Any]) -> list[int]:
+    """For each key, the position of the first that equals it."""
+    seen: dict[Any, int] = {}
+    return [seen.setdefault(key, position) for position, key in enumerate(keys)]
+
+
+class _Tensors:
+    """A tensor may give way to another of its kind. Names that were tied must stay so."""
+
+    def __init__(self, finders: Sequence[tuple[Callable[[], Any], str]], is_written: bool) -> None:
+        self._finders, self._names = [find for find, _ in finders], [name for _, name in finders]
+        self._is_written, tensors = is_written, list(map(call, self._finders))
+        self._facts = self._read(tensors)
+        self._ties, self._identity = self._tied(tensors), self._identified(tensors)
+
+    def _read(self, tensors: list[Any]) -> list[Any]:
+        return [list(map(_TYPE, tensors)), list(map(torch.Tensor.stride, tensors))]
+
+    def _identified(self, tensors: list[Any]) -> list[Any]:
+        return [list(map(id, tensors)), self._is_written and list(map(torch.Tensor.data_ptr, tensors))]
+
+    def _tied(self, tensors: list[Any]) -> list[Any]:
+        """Where one is written, so must those that share memory."""
+        ties: list[Any] = _firsts(list(map(id, tensors)))
+        if self._is_written:
+            owners = _firsts([x.untyped_storage()._cdata for x in tensors])
+            ties = [(a, b, x.data_ptr() - tensors[b].data_ptr()) for a, b, x in zip(ties, owners, tensors, strict=True)]
+        return ties
+
+    def change(self) -> str | None:
+        tensors = list(map(call, self._finders))
+        for now, before in zip(self._read(tensors), self._facts, strict=True):
+            if now != before:
+                return next(compress(self._names, map(ne, now, before)))
+        if (identity := self._identified(tensors)) != self._identity:
+            if name := next(compress(self._names, map(ne, self._tied(tensors), self._ties)), None):
+                return name
+            self._identity = identity
+        return None
+
+
+class Guards:
+    def __init__(
+        self, reach: Reach, touched: Sequence[torch.Tensor], called: Sequence[torch.nn.Module], *, is_written: bool
+    ) -> None:
+        """``touched`` has the tensors that the trace looked at, and ``is_written`` says whether it writes any."""
+        holders = [x for x in reach.holders if x.is_guarded and (x.keys is None or x.keys or x.names)]
+        for holder in holders:
+            holder.before = holder.seen(holder.before)
+        self._modes, self._turn = _modes(), ForkSafeLock()
+        self._dicts = [each for each in holders if isinstance(each, Items)]
+        self._versions = [-1] * len(self._dicts)
+        self._attributes = [x for x in holders if isinstance(x, Attributes) and x.before.keys() == x.keys]
+        self._lists = [each for each in holders if isinstance(each, Elements)]
+        self._others = [*dict.fromkeys(holders).keys() - {*self._dicts, *self._attributes, *self._lists}]
+        self._flatten()
+        # Data that one name holds may give way to equal data, as when a list of adapters is set again.
+        self._data = {
+            id(each.subject): each
+            for each in holders
+            if type(each.subject) in (list, dict)
+            and len(reach.slots.get(id(each.subject), ())) == 1
+            and all(map(is_plain, each.before.values()))
+        }
+        self._tensors = _Tensors([pair for x in touched for pair in reach.finders(x)], is_written)
+        self._evaluating = [(reach.paths[id(x)], x) for x in called if id(x) in reach.paths and not x.training]
+
+    def _flatten(self) -> None:
+        """Into the lists that loops in C compare."""
+        entries = [(each.subject, *item) for each in self._attributes for item in each.before.items()]
+        self._owners, self._keys, self._values = ([entry[part] for entry in entries] for part in range(3))
+        self._values += [element for each in self._lists for element in each.before.values()]
+        self._sequences, self._lengths = [x.subject for x in self._lists], [len(x.before) for x in self._lists]
+        self._tables = [each.subject for each in self._dicts]
+
+    def _is_identical(self) -> bool:
+        """Of the attributes and the lists."""
+        now = chain(map(object.__getattribute__, self._owners, self._keys), chain.from_iterable(self._sequences))
+        try:
+            return list(map(len, self._sequences)) == self._lengths and all(map(is_, now, self._values))
+        except (AttributeError, ValueError):
+            return False
+
+    def _change_in(self, holder: Holder) -> str | None:
+        before, now = holder.before, holder.seen(holder.read(holder.subject))
+        for key in differences(before, now):
+            old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if type(old) is type(new) and id(old) in self._data:
+                data = self._data[id(new)] = self._data.pop(id(old))
+                data.subject = before[key] = new
+                self._flatten()
+                if name := self._change_in(data):
+                    return name
+            elif not (_is_tensor(old) and _is_tensor(new)):
+                return holder.name(key) or "the model"
+        if holder.keys is None and not holder.names and not all(map(same, now, before)):
+            return holder.path or "the model"
+        holder.before = now
+        return None
+
+    def change(self) -> str | None:
+        """The name of something that is not as it was."""
+        if _modes() != self._modes:
+            return "the autocast mode or the default dtype"
+        with self._turn:
+            versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
+            moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
+            suspects = chain(moved, () if is_identical else (*self._attributes, *self._lists), self._others)
+            if name := next(filter(None, map(self._change_in, suspects)), None):
+                return name
+            self._versions = versions
+            if not is_identical:
+                self._flatten()
+            return self._tensors.change()
+
+    def training(self) -> str | None:
+        """The path of a module that was called in eval mode, and is now training."""
+        return next((path for path, module in self._evaluating if module.training), None)
+
+    def store(self, slot: Slot, value: Any) -> None:
+        """Makes an assignment that is known to leave the trace as it is."""
+        with self._turn:
+            slot.put(value)
+            slot.holder.before[slot.key] = value

@@ -1,0 +1,162 @@
+"""Follows the Python code that a trace runs, through the profiling hook of the tracing thread alone."""
+
+import builtins
+import dis
+import inspect
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.python.copies import Copies, EscapedError
+from tilewright.frontends.torch.python.reach import Reach, is_machinery
+
+WAY_ROUND = '\n  hint: torch.compile(model, backend="tilewright") runs such Python at each call, and compiles the rest'
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_BY_NAME = {getattr, hasattr, setattr, delattr, vars, dir}
+_WHOLE = {"__dict__", "attrgetter", "__getattribute__"}
+_CLOCKS = {value for name, value in vars(time).items() if name.startswith(("time", "perf_", "monotonic", "process_"))}
+_SEEDING = ("manual_seed", "seed", "set_state")
+_SEEDS_TORCH = {inspect.unwrap(each).__code__ for each in (torch.manual_seed, torch.seed, torch.set_rng_state)}
+
+
+@lru_cache(maxsize=4096)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME")))
+
+
+def _role(frame: FrameType) -> str:
+    """The globals of a library's code are no model's state, but it may read a model's attributes."""
+    module = str(frame.f_globals.get("__name__"))
+    if is_machinery(module):
+        return "library" if module.startswith("tilewright.frontends") else "machinery"
+    return "library" if module.partition(".")[0] in sys.stdlib_module_names else "model"
+
+
+class Observer:
+    def __init__(self, copies: Copies) -> None:
+        self.reach, self._copies = Reach(copies), copies
+        #: The modules that were called, by their ids; and the paths of those that are running.
+        self.called: dict[int, torch.nn.Module] = {}
+        self.paths = [""]
+        self.reads_clock = False
+        self._roles: dict[CodeType, str] = {}
+        self._importing: FrameType | None = None
+        self._raised: BaseException | None = None
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """An error of the hook's is raised even if the model has caught it."""
+        before: Any = sys.getprofile()
+        sys.setprofile(self._event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            before.enable() if hasattr(before, "enable") else sys.setprofile(before)  # cProfile's is no function
+            if self._raised is not None:
+                raise self._raised
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        try:
+            if self._importing is not None:
+                self._importing = None if event == "return" and frame is self._importing else self._importing
+            elif event == "call":
+                self._call(frame)
+            elif event == "c_call" and self._roles.get(frame.f_code, "machinery") != "machinery":
+                self._builtin(frame, argument)
+            elif event == "return" and frame.f_code is _MODULE_CALL:
+                self.paths.pop()
+        except (EscapedError, UnsupportedError) as error:
+            self._raised = error
+            raise
+
+    def _call(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_name == "_find_and_load":
+            self._importing = frame
+        elif code in _SEEDS_TORCH:
+            self._refuse("seeds torch's random numbers", frame.f_back)
+        elif code not in self._roles:
+            self._roles[code] = _role(frame)
+            self._first_call(frame)
+        if code is _MODULE_CALL:
+            if id(module := frame.f_locals["self"]) in self._copies.copies:
+                raise EscapedError(module)
+            module = self._copies.original(module)
+            self.called[id(module)] = module
+            self.paths.append(self.reach.paths.get(id(module), self.paths[-1]))
+        elif not _WHOLE.isdisjoint(code.co_names) and self._roles.get(code, "machinery") != "machinery":
+            self._open(frame)
+
+    def _first_call(self, frame: FrameType) -> None:
+        code, namespace, reach = frame.f_code, frame.f_globals, self.reach
+        if self._roles[code] == "machinery":
+            reach.ran(code) if namespace.get("__name__", "").startswith(
+                ("tilewright.", "torch.utils._context")
+            ) else None
+            return
+        reach.mention([*code.co_names, code.co_name])
+        reach.ran(code)
+        if self._roles[code] == "model":
+            names = {name for name in code.co_names if name in namespace or hasattr(builtins, name)}
+            # An attribute may have the name of a variable that changes all the time. Telling them apart is slow.
+            is_steady = all(isinstance(namespace.get(name, type), ModuleType | FunctionType | type) for name in names)
+            is_library = "site-packages" in code.co_filename
+            reach.add_globals(namespace, names if is_steady and is_library else _globals_of(code))
+            for name in () if is_library else _globals_of(code) - namespace.keys():  # what it imports by itself
+                reach.add(sys.modules.get(name), name)
+
+    def _open(self, frame: FrameType) -> None:
+        """A module's own methods look only in its tables, which are followed whole."""
+        if frame.f_globals is _MODULE_GLOBALS:
+            return
+        code, values = frame.f_code, list(frame.f_locals.values())
+        self.reach.mention(each for each in (*values, *code.co_consts) if type(each) is str)
+        for value in (*values, *map(frame.f_globals.get, code.co_names)):
+            self.reach.open(value, code.co_names)
+
+    def _builtin(self, frame: FrameType, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        if isinstance(owner, torch.Generator) and name in _SEEDING:
+            self._refuse("seeds a generator", frame)
+        elif owner is builtins and function in _BY_NAME:
+            self._open(frame)
+        elif function is os.urandom:
+            self._refuse("draws Python random numbers", frame)
+        elif self._roles[frame.f_code] == "model":
+            self.reads_clock |= (owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today")
+            mentioned = *frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_consts
+            for path in self.reach.iterators if name in ("next", "__next__", "send") else ():
+                if path.rpartition(".")[2] in mentioned:
+                    self._refuse(f"advances the iterator {path}", frame)
+
+    def _refuse(self, what: str, frame: FrameType | None) -> None:
+        while frame and frame.f_back and _role(frame) != "model":
+            frame = frame.f_back
+        where = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+        raise UnsupportedError(f"the model {what}{where}, which a program cannot repeat{WAY_ROUND}")
+
+
+_MODULE_GLOBALS = torch.nn.Module._call_impl.__globals__
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the machinery of tracing, which would run several times slower under the hook."""
+    hook = sys.getprofile()
+    is_ours = isinstance(getattr(hook, "__self__", None), Observer)
+    if is_ours:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(hook)

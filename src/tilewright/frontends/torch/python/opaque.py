@@ -1,0 +1,81 @@
+"""The objects whose state is in no dict or list, and how to get and restore it."""
+
+import functools
+import gc
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import BitGenerator, Generator, RandomState
+from torch._subclasses.fake_tensor import FakeTensor
+
+from tilewright.frontends.torch.python.holders import ABSENT, ATOMS, Opaque
+from tilewright.frontends.torch.symbols import SYMBOLIC
+from tilewright.runtime.arrays import bounds
+from tilewright.runtime.regions import Regions
+
+RANDOM = (random.Random, RandomState, Generator, BitGenerator)
+CACHE = type(functools.cache(len))
+_COPIED_BYTES = 1 << 16  # a larger array is watched as a weight is
+_DEEPEST = 6
+
+
+def traced_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The tensors and sizes with no values that it holds."""
+    if isinstance(value, (FakeTensor, *SYMBOLIC)):
+        yield value
+    elif depth < _DEEPEST and not isinstance(value, (*ATOMS, type, ModuleType, FunctionType, torch.Tensor)):
+        for each in gc.get_referents(value):
+            if not (depth and isinstance(each, torch.nn.Module)):
+                yield from traced_in(each, depth + 1)
+
+
+def _refill(subject: Any, contents: Any) -> None:
+    subject.clear()
+    subject.update(contents)
+
+
+def _array(array: Any, path: str) -> Opaque:
+    if array.dtype.hasobject or array.nbytes <= _COPIED_BYTES:
+        values = array.copy()
+        return Opaque(array, path, lambda x: (x.shape, x.dtype.str, x.tobytes()), lambda x, _: np.copyto(x, values))
+    regions, turn = Regions([(array, *bounds(array))]), threading.Lock()
+
+    def state(x: Any) -> Any:
+        with turn:
+            return x.shape, x.dtype.str, *regions.generations()
+
+    return Opaque(array, path, state, lambda *_: None)
+
+
+def _draws(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Callable[[Any, str], Opaque]:
+    """A model that draws from it is refused, so its state needs no guard."""
+    return lambda subject, path: Opaque(
+        subject, path, lambda x: pickle.dumps(get(x)), lambda x, state: put(x, pickle.loads(state)), is_guarded=False
+    )
+
+
+_KINDS: dict[type, Callable[[Any, str], Opaque | None]] = {
+    np.ndarray: _array,
+    set: lambda x, path: Opaque(x, path, tuple, _refill),
+    bytearray: lambda x, path: Opaque(x, path, bytes, lambda x, old: x.__setitem__(slice(None), old)),
+    threading.local: lambda x, path: Opaque(x, path, lambda x: (*vars(x).items(),), lambda x, a: _refill(vars(x), a)),
+    ContextVar: lambda x, path: Opaque(x, path, lambda x: x.get(ABSENT), lambda x, a: a is ABSENT or x.set(a)),
+    CACHE: lambda x, path: Opaque(x, path, lambda x: (*traced_in(x),), lambda x, _: x.cache_clear(), is_guarded=False),
+    random.SystemRandom: lambda *_: None,
+    random.Random: _draws(random.Random.getstate, random.Random.setstate),
+    RandomState: _draws(lambda x: x.get_state(legacy=False), RandomState.set_state),
+    Generator: _draws(lambda x: x.bit_generator.state, lambda x, state: setattr(x.bit_generator, "state", state)),
+    BitGenerator: _draws(lambda x: x.state, lambda x, state: setattr(x, "state", state)),
+}
+
+
+def opaque_holder(value: Any, path: str) -> Opaque | None:
+    make = next((_KINDS[kind] for kind in type(value).__mro__ if kind in _KINDS), None)
+    return make and make(value, path)

@@ -1,0 +1,234 @@
+"""The Python objects that a trace can reach, each with what it held before the trace could write it.
+
+An attribute is followed only once code that has run mentions its name, and a function's closure only once that function
+has run. So a model that holds its trainer or its dataset does not bring all of those along.
+"""
+
+import functools
+import gc
+import io
+import operator
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import torch
+
+from tilewright.frontends.torch.python.copies import Copies, EscapedError
+from tilewright.frontends.torch.python.holders import (
+    ATOMS,
+    Attributes,
+    ClassItems,
+    Elements,
+    Holder,
+    Items,
+    Slot,
+)
+from tilewright.frontends.torch.python.opaque import CACHE, opaque_holder
+
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MACHINERY = {"torch", "tilewright", "sympy", "mpmath", "logging", "warnings", "sys", "builtins", "importlib", "typing"}
+_LAYERS = ("torch.nn", "torch.ao", "torch.distributions")
+#: They never change, and hold what the collector says that they do.
+_WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType)
+_OF_A_TENSOR = frozenset({"grad", "requires_grad"})
+_HEAP_TYPE = 1 << 9
+
+
+def is_machinery(module: Any) -> bool:
+    """Whether a module of that name runs or traces models. Its state is not a model's."""
+    return isinstance(module, str) and module.partition(".")[0] in _MACHINERY and not module.startswith(_LAYERS)
+
+
+class Reach:
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
+        #: Parents come before what they hold.
+        self.holders: list[Holder] = []
+        #: These go by ids. The first keeps the objects alive.
+        self.objects: dict[int, Any] = {}
+        self.paths: dict[int, str] = {}
+        self.slots: defaultdict[int, list[Slot]] = defaultdict(list)
+        self.iterators: list[str] = []
+        #: What a tuple or the like holds, and so cannot give way to another.
+        self._fixed: set[int] = set()
+        self._dicts: dict[int, Items] = {}
+        #: The holder of each object's attributes, by the object's id.
+        self._namespaces: dict[int, Items] = {}
+        self._names: set[str] = set()
+        self._ran: set[CodeType] = set()
+        self._by_name: defaultdict[str, list[Holder]] = defaultdict(list)
+        self._by_code: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
+        self._pending: list[tuple[Any, str, bool]] = []
+        self.mention([*_MODULE_TABLES, "training"])
+
+    def add(self, value: Any, path: str = "") -> None:
+        self._pending.append((value, path, True))
+        self._drain()
+
+    def mention(self, names: Iterable[str]) -> None:
+        for name in [name for name in names if name not in self._names]:
+            self._names.add(name)
+            for holder in self._by_name.pop(name, ()):
+                self._follow(holder, [name])
+        self._drain()
+
+    def ran(self, code: CodeType) -> None:
+        self._ran.add(code)
+        for function in self._by_code.pop(code, ()):
+            self._function(function)
+        self._drain()
+
+    def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        holder = self._dict(namespace, "")
+        if holder.keys is not None:
+            self._follow(holder, names)
+        self._drain()
+
+    def open(self, value: Any, names: Iterable[str]) -> None:
+        """Code computes the name of an attribute: of this object, or of one that those names lead to from it."""
+        pending, seen = [self._copies.original(value)], set()
+        while pending:
+            each = pending.pop()
+            holder = self._namespaces.get(id(each))
+            if id(each) not in seen and holder and not isinstance(each, ModuleType):
+                seen.add(id(each))
+                self._follow_all(holder)
+                self._drain()
+                tables = [holder.before, holder.before.get("_modules", {})]
+                pending += [table[name] for table in tables for name in names if name in table]
+
+    def finders(self, tensor: torch.Tensor) -> list[tuple[Callable[[], Any], str]]:
+        """For each name that it has, what gives the tensor that is there at the time."""
+        found = [(slot.holder.finder(slot.key), slot.name) for slot in self.slots.get(id(tensor), ())]
+        is_fixed = id(tensor) in self._fixed or not found
+        return [*found, *[(lambda: tensor, self.paths.get(id(tensor), "constant"))] * is_fixed]
+
+    def _follow(self, holder: Holder, keys: Iterable[Any]) -> None:
+        is_copied, own = id(holder.subject) in self._copies.copies, holder.keys
+        keys = [key for key in keys if own is None or key not in own]
+        if own is not None:
+            own.update(keys)
+        for key in reversed(keys):
+            if key in holder.before and not isinstance(value := holder.before[key], ATOMS):
+                self.slots[id(value)].append(Slot(holder, key))
+                self._pending.append((value, holder.name(key), is_copied))
+
+    def _follow_all(self, holder: Holder) -> None:
+        if holder.keys is not None:
+            self._follow(holder, holder.before)
+            holder.keys = None
+
+    def _hold(self, holder: Holder) -> None:
+        self.holders.append(holder)
+        keys, holder.keys = holder.keys, set()
+        self._follow(holder, holder.before if keys is None else keys)
+        holder.keys = keys
+
+    def _dict(self, subject: dict[Any, Any], path: str, kind: type | None = None) -> Items:
+        if id(subject) not in self._dicts:
+            self._dicts[id(subject)] = ClassItems(subject, kind) if kind else Items(subject, path, set())
+            self.holders.append(self._dicts[id(subject)])
+        return self._dicts[id(subject)]
+
+    def _namespace(self, owner: Any, holder: Items) -> None:
+        self._namespaces[id(owner)], holder.names = holder, self._names
+        if holder.keys is not None:
+            self._follow(holder, [name for name in holder.before if name in self._names])
+            for name in holder.before.keys() - self._names:
+                self._by_name[name].append(holder)
+
+    def _function(self, function: FunctionType) -> None:
+        self._hold(Attributes(function, "", {"__code__", "__defaults__", "__kwdefaults__"}))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) in self._copies.copies and id(function) not in self._copies.copies:
+                raise EscapedError(cell)
+            if id(cell) not in self.objects:
+                self.objects[id(cell)] = cell
+                self._hold(Attributes(cell, name, {"cell_contents"}))
+
+    def _drain(self) -> None:
+        while self._pending:
+            value, path, is_from_copy = self._pending.pop()
+            if id(value) in self._copies.copies and not is_from_copy:
+                raise EscapedError(value)
+            if id(value) not in self.objects and not isinstance(value, ATOMS):
+                self.objects[id(value)], self.paths[id(value)] = value, path
+                self._enter(value, path)
+
+    def _parts(self, value: Any, path: str) -> Iterator[tuple[Any, str]]:
+        """What it holds for good."""
+        kind = type(value)
+        if issubclass(kind, tuple | frozenset):
+            yield from ((each, f"{path}.{number}".lstrip(".")) for number, each in enumerate(value))
+        elif kind in _WRAPPERS or kind is functools.partialmethod:
+            yield from ((each, path) for each in gc.get_referents(value))
+        elif kind is CACHE:
+            yield value.__wrapped__, path
+        elif issubclass(kind, weakref.ref):
+            yield value(), path
+        elif issubclass(kind, dict):
+            yield from ((key, path) for key in list(dict.keys(value)))
+        if kind.__flags__ & _HEAP_TYPE and not issubclass(kind, type):
+            yield from ((each, "") for each in kind.__mro__)
+        elif issubclass(kind, type):
+            yield from ((each, "") for each in value.__bases__)
+
+    def _enter(self, value: Any, path: str) -> None:
+        kind, is_copied = type(value), id(value) in self._copies.copies
+        if issubclass(kind, ModuleType):
+            if value is torch or not is_machinery(vars(value).get("__name__")):
+                self._namespace(value, self._dict(vars(value), path))
+            return
+        parts = [(part, name, is_copied) for part, name in self._parts(value, path) if not isinstance(part, ATOMS)]
+        self._pending += parts[::-1]
+        self._fixed.update(id(part) for part, _, _ in parts if kind in _WRAPPERS or issubclass(kind, tuple))
+        if issubclass(kind, type):
+            if value.__flags__ & _HEAP_TYPE and not is_machinery(value.__module__):
+                self._namespace(value, self._dict(gc.get_referents(vars(value))[0], path, value))
+            return
+        if kind is FunctionType:
+            self._function(value) if value.__code__ in self._ran else self._by_code[value.__code__].append(value)
+        elif kind is operator.attrgetter:
+            self.mention(part for name in value.__reduce__()[1] for part in name.split("."))
+        elif issubclass(kind, dict):
+            self._follow_all(self._dict(value, path))
+        elif issubclass(kind, list | deque):
+            self._hold(Elements(value, path))
+        elif holder := opaque_holder(value, path):
+            self._hold(holder)
+            return
+        elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
+            self.iterators.append(path)
+        self._instance(value, path)
+
+    def _instance(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            self.holders.append(holder := Attributes(value, path, set()))
+            with torch._C.DisableTorchFunction():
+                holder.before = {name: getattr(value, name) for name in _OF_A_TENSOR if value.is_leaf}
+            for name in holder.before:
+                self._follow(holder, [name]) if name in self._names else self._by_name[name].append(holder)
+        elif is_machinery(kind.__module__) and kind is not FunctionType and not issubclass(kind, torch.nn.Module):
+            return
+        elif kind.__flags__ & _HEAP_TYPE:
+            members = (x for each in kind.__mro__ for x in vars(each).values() if type(x) is MemberDescriptorType)
+            own = {x.__name__ for x in members if x.__objclass__.__flags__ & _HEAP_TYPE} - {"__weakref__"}
+            self.holders.append(Attributes(value, path, {"__class__", *["__dict__"] * bool(kind.__dictoffset__)}))
+            if own:
+                self._hold(Attributes(value, path, own))
+        if kind.__dictoffset__ and kind not in _WRAPPERS and kind is not dict:
+            attributes = object.__getattribute__(value, "__dict__")
+            if attributes or not issubclass(kind, FunctionType | dict | torch.Tensor):
+                self._namespace(value, self._dict(attributes, path))

@@ -1,0 +1,152 @@
+"""Records the ATen ops that Python runs, on tensors with no values, as an FX graph.
+
+It leaves the model alone: a real tensor gets its stand-in as an op takes it. Composite ops such as ``linear`` stay whole
+unless autograd needs their parts.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, unset_fake_temporarily
+from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental import proxy_tensor
+from torch.utils import _pytree as pytree
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.python.observer import unobserved
+from tilewright.frontends.torch.table import aten, named
+from tilewright.runtime.arrays import is_ordinary
+
+#: In a node's metadata: the generator that it draws from, if that is not torch's default.
+GENERATOR = "tilewright.generator"
+#: The parts of the metadata that an op passes on to those that it becomes.
+PLACE = ("nn_module_stack", "stack_trace", "custom", GENERATOR)
+_ONE_TYPE = frozenset(named("linear matmul mm bmm mv dot addmm addmv baddbmm conv1d conv2d conv3d convolution"))
+
+
+def _require_one_type(op: Any, operands: Sequence[Any]) -> None:
+    """Eager does, where a fake tensor would promote them."""
+    if len(types := sorted({str(x.dtype) for x in operands if isinstance(x, torch.Tensor)})) > 1:
+        raise RuntimeError(f"{op} needs operands of one type, not {' and '.join(types)}")
+
+
+class _Tracer(proxy_tensor.PythonKeyTracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), {}
+        self.place: dict[str, Any] = {}
+
+    def create_node(self, kind: str, target: Any, *rest: Any, **named: Any) -> Node:  # type: ignore[override]
+        node = self.graph.create_node(kind, target, *rest, **named)
+        node.meta.update(self.place)
+        return node
+
+
+class Recorder(proxy_tensor.ProxyTorchDispatchMode):
+    def __init__(self, fake_mode: FakeTensorMode) -> None:
+        self.tracer: _Tracer
+        super().__init__(_Tracer(), "symbolic", _allow_fake_constant=True, _error_on_data_dependent_ops=False)
+        self.fake_mode, self.graph = fake_mode, self.tracer.graph
+        #: By the id of each real tensor, the tensor and its stand-in; and by the id of a stand-in, the real one.
+        self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.reals: dict[int, torch.Tensor] = {}
+        #: Each placeholder that is no input, with its real tensor.
+        self.weights: dict[Node, torch.Tensor] = {}
+        #: By the ids of real tensors: how to make a stand-in that is more than a placeholder.
+        self.makers: dict[int, Callable[[], torch.Tensor]] = {}
+        #: The ids of those whose stand-ins are views of another's.
+        self.views: set[int] = set()
+        #: Each generator's own object, where an op may be given another for it.
+        self._generators: dict[int, torch.Generator | None] = {torch.default_generator._cdata: None}
+        #: What the model has made from Python data, with its copy in the graph.
+        self.lifted: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self.fake_mode, enable_python_dispatcher(), self:
+            yield
+
+    @contextmanager
+    def placed(self, place: dict[str, Any]) -> Iterator[None]:
+        """``place`` goes into the metadata of each node."""
+        before, self.tracer.place = self.tracer.place, place
+        try:
+            yield
+        finally:
+            self.tracer.place = before
+
+    def bind(self, value: Any, node: Node) -> Any:
+        proxy_tensor.track_tensor_tree(value, Proxy(node, self.tracer), constant=None, tracer=self.tracer)
+        return value
+
+    def node_of(self, x: torch.Tensor) -> Node:
+        node: Node = proxy_tensor.get_proxy_slot(x, self.tracer).proxy.node
+        return node
+
+    def forget_after(self, count: int, weights: dict[Node, torch.Tensor]) -> None:
+        """Goes back to when it had so many nodes, and those weights."""
+        for node in reversed(list(self.graph.nodes)[count:]):
+            self.graph.erase_node(node)
+        self.weights = weights
+
+    def blank(self, like: torch.Tensor) -> torch.Tensor:
+        """A tensor with memory of its own, which is in no graph."""
+        with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction(), self.fake_mode:
+            with torch.inference_mode(False):
+                return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+    def placeholder(self, x: torch.Tensor) -> torch.Tensor:
+        self.bind(x, self.graph.placeholder("x"))
+        return x
+
+    def weight(self, real: torch.Tensor) -> torch.Tensor:
+        if torch.nn.parameter.is_lazy(real):
+            raise UnsupportedError("a parameter has no shape yet; call the model once before compiling it")
+        if not is_ordinary(type(real)):
+            raise UnsupportedError(f"the model uses a {type(real).__name__}, a kind of tensor that changes ops")
+        if real.layout != torch.strided or real.is_nested or real.is_quantized:
+            raise UnsupportedError(f"the model uses a tensor that is not dense: {real.layout}, of {real.dtype}")
+        x = self.placeholder(self.blank(real))
+        self.weights[self.node_of(x)] = real
+        return x
+
+    def stand_in(self, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or is_fake(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+            return x
+        if id(x) not in self.stand_ins:
+            made = self.makers[id(x)]() if id(x) in self.makers else self.weight(x)
+            self.stand_ins[id(x)], self.reals[id(made)] = (x, made), x
+        return self.stand_ins[id(x)][1]
+
+    def _lift(self, x: torch.Tensor) -> Any:
+        """A single number stays in the graph, where ``item`` can read it."""
+        if x.numel() <= 1 and x.untyped_storage().resizable():
+            return proxy_tensor.proxy_call(self, aten.lift_fresh.default, True, (x,), {})
+        with unset_fake_temporarily():
+            values = x.clone()
+        copy = proxy_tensor.proxy_call(self, aten.clone.default, True, (self.stand_in(values),), {})
+        self.lifted.append((x, copy))  # type: ignore[arg-type]
+        return copy
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        with unobserved():
+            if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+                return self._lift(args[0])
+            if func is aten.dropout.default and not all(args[1:]):  # eager gives its argument, and a trace a copy
+                func, args = aten.alias.default, args[:1]
+            leaves, tree = pytree.tree_flatten((args, kwargs))
+            if func.overloadpacket in _ONE_TYPE:
+                _require_one_type(func, leaves)
+            drawn = [each for each in leaves if isinstance(each, torch.Generator)]
+            drawn = [self._generators.setdefault(each._cdata, each) for each in drawn]
+            args, kwargs = tree.unflatten(
+                [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
+            )
+            with self.placed(self.tracer.place | {GENERATOR: drawn[0]}) if drawn else nullcontext():
+                return proxy_tensor.proxy_call(self, func, True, tuple(args), kwargs)

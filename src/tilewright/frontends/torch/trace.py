@@ -1,0 +1,208 @@
+"""Traces a model into a graph with no writes, whatever containers its arguments and results come in.
+
+The model is left as it was. What it assigns in Python becomes state or a stored result, or is refused.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+
+from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.torch.dynamic import Parameters, parameters_of
+from tilewright.frontends.torch.effects import Run, repeated_assignments
+from tilewright.frontends.torch.examples import Example, Fakes
+from tilewright.frontends.torch.explanations import explain
+from tilewright.frontends.torch.functionalize import Functional
+from tilewright.frontends.torch.geometry import storage_of
+from tilewright.frontends.torch.interception import Interception, place_in
+from tilewright.frontends.torch.layouts import choice_shows
+from tilewright.frontends.torch.one_thread import TRACING, quiet
+from tilewright.frontends.torch.python.changes import changes_in, undo
+from tilewright.frontends.torch.python.copies import Copies, EscapedError
+from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.python.observer import WAY_ROUND, Observer
+from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.sharing import Shared, SharedMemoryError, require_separate
+from tilewright.frontends.torch.traceable import traceable
+from tilewright.runtime import structure
+from tilewright.runtime.arrays import as_numpy
+from tilewright.runtime.signature import Signature
+
+_MOST_PINNED = 3  # after so many attempts, the model itself is traced
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that the model holds."""
+
+    name: str
+    tensor: torch.Tensor
+    find: Callable[[], Any]
+    #: For state that the model assigns rather than writes: puts a new tensor in its place.
+    assign: Callable[[Any], None] | None = None
+
+
+@dataclass(frozen=True)
+class Traced:
+    #: It takes the signature's tensors and then the held ones. It gives the signature's results, and then a new value
+    #: for each argument among the signature's ``writes``.
+    module: GraphModule
+    signature: Signature
+    held: Sequence[Held]
+    parameters: Parameters = field(default_factory=Parameters)
+    guards: Guards | None = None
+
+    @property
+    def needed(self) -> dict[int, Held]:
+        """Those that it reads or writes, by their positions among its arguments."""
+        nodes = self.module.graph.find_nodes(op="placeholder")
+        held = enumerate(self.held, len(self.signature.inputs))
+        return {position: each for position, each in held if nodes[position].users or position in self.signature.writes}
+
+    @property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        nodes = self.module.graph.find_nodes(op="placeholder")
+        return {each.name: node.meta["val"] for each, node in zip(self.signature.inputs, nodes, strict=False)}
+
+
+class Tracer:
+    """As it is, it calls the last of its roots."""
+
+    #: What the trace starts from, by the paths of their weights and ops.
+    roots: Mapping[str, Any]
+
+    def __init__(self, roots: Mapping[str, Any], example: Example) -> None:
+        self.roots, self.example = roots, example
+        self.pinned: Any = set()
+        self.shared: list[Shared] = []
+
+    def place(self) -> dict[str, Any]:
+        return place_in(self.observer.paths[-1])
+
+    def intercept(self) -> Interception:
+        return Interception(self.recorder, self.place)
+
+    def call(self, roots: Sequence[Any], arguments: dict[str, Any]) -> Any:
+        with self.observer.observing(), self.interception:
+            return self.example.call(roots[-1], arguments)
+
+    def start_run(self) -> None:
+        """Each run has stand-ins of its own."""
+        self.recorder.stand_ins = {}
+        for each in self.shared:
+            each.enter(self.recorder)
+
+    def _run(self, roots: Sequence[Any], fakes: Sequence[torch.Tensor]) -> Run:
+        self.interception = self.intercept()
+        self.start_run()
+        inputs = list(map(self.recorder.placeholder, fakes))
+        nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs)
+        before = structure.contents(arguments)
+        with self.recorder.recording():
+            result = self.call(roots, arguments)
+            changes = changes_in(self.observer.reach, self.copies)
+            stored = list(structure.assignments(before))
+            return Run(self.recorder, self.interception, self.observer.reach, nodes, inputs, result, stored, changes)
+
+    def _held(self, real: torch.Tensor, run: Run) -> Held:
+        shared = next((each for each in self.shared if each.whole is real), None)
+        (find, name), *_ = self.observer.reach.finders(shared.first if shared else real)
+        return Held(
+            name or "weight", real, partial(shared.around, find) if shared else find, run.assigners.get(id(real))
+        )
+
+    def _require_own_memory(self, pure: Functional, held: Sequence[Held], writes: Sequence[int]) -> None:
+        count = len(self.example.signature.inputs)
+        in_place = [n - count for n in writes if n >= count and held[n - count].assign is None]
+        require_separate([each.tensor for each in held], in_place)
+        arrays = [each for each in self.observer.reach.objects.values() if isinstance(each, np.ndarray)]
+        for real, copy in self.recorder.lifted:
+            if storage_of(copy) in pure.storages and any(np.shares_memory(as_numpy(real), each) for each in arrays):
+                raise UnsupportedError(f"the model writes a NumPy array, which a program cannot repeat{WAY_ROUND}")
+
+    def _attempt(self, fakes: Sequence[torch.Tensor]) -> Traced:
+        roots, reach = [self.copies(root) for root in self.roots.values()], self.observer.reach
+        for path, root in self.roots.items():
+            reach.add(root, path)
+        blanks = list(map(self.recorder.blank, fakes))
+        run = self._run(roots, fakes)
+        touched = [real for real, _ in self.recorder.stand_ins.values()]
+        if run.others or self.observer.reads_clock:
+            count, weights = len(self.recorder.graph.nodes), dict(self.recorder.weights)
+            run.stored += repeated_assignments(run, self._run(roots, blanks), self.observer.reads_clock)
+            self.recorder.forget_after(count, weights)
+        pure, writes = run.functional()
+        held = [self._held(self.recorder.weights[node], run) for node in pure.placeholders[len(fakes) :]]
+        self._require_own_memory(pure, held, writes)
+        is_written = any(position >= len(fakes) for position in writes)
+        guards = Guards(reach, touched, list(self.observer.called.values()), is_written=is_written)
+        is_laid_out = run.interception.reads_layout or choice_shows(run.interception.uses, pure.storages)
+        signature = replace(
+            self.example.signature,
+            results=run.results,
+            writes=writes,
+            stores=tuple(
+                target if isinstance(target, list) else partial(guards.store, target) for target, _ in run.stored
+            ),
+            layouts=self.example.layouts if is_laid_out else (),
+        )
+        environment = self.recorder.fake_mode.shape_env
+        if environment and environment.deferred_runtime_asserts:
+            insert_deferred_runtime_asserts(pure.module, environment, "the model", export=True)
+        return Traced(pure.module, signature, _named_apart(held), guards=guards)
+
+    @contextmanager
+    def _left_as_it_was(self, mode: FakeTensorMode) -> Iterator[None]:
+        self.copies = Copies(self.pinned)
+        self.recorder, self.observer = Recorder(mode), Observer(self.copies)
+        try:
+            with tracing(TracingContext(mode)), traceable():
+                yield
+        finally:
+            undo(changes_in(self.observer.reach, self.copies))
+
+    def faked(self) -> AbstractContextManager[Fakes]:
+        return self.example.faked()
+
+    def trace(self) -> Traced:
+        with TRACING, quiet(), torch.inference_mode(False), torch.no_grad():
+            for attempt in itertools.count(1):
+                try:
+                    with self.faked() as fakes, self._left_as_it_was(fakes.mode):
+                        traced = self._attempt(fakes.tensors)
+                    return replace(traced, parameters=parameters_of(traced.inputs, self.example.dims, fakes.ranges))
+                except EscapedError as error:
+                    self.pinned = {*self.pinned, id(error.original)} if attempt < _MOST_PINNED else _Everything()
+                except SharedMemoryError as error:
+                    self.shared = list(map(Shared, error.groups))
+                except Error:
+                    raise
+                except Exception as error:  # torch and the model raise many kinds
+                    raise explain(error, [each.name for each in self.example.signature.inputs]) from error
+        raise AssertionError("the attempts do not end")
+
+
+class _Everything:
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+def _named_apart(held: Sequence[Held]) -> list[Held]:
+    counts: dict[str, Iterator[int]] = {}
+    numbers = [next(counts.setdefault(each.name, itertools.count())) for each in held]
+    return [replace(each, name=f"{each.name}_{n}") if n else each for each, n in zip(held, numbers, strict=True)]
+
+
+def trace(model: Callable[..., Any], example: Example, *, owner: Any = None) -> Traced:
+    """``owner`` is the module that a function runs, from which the paths of weights and ops are to start."""
+    return Tracer({"": model} if owner is None else {"": owner, "call": model}, example).trace()

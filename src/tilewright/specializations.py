@@ -1,0 +1,49 @@
+"""What has been compiled from a model, for each state of its Python that has been met."""
+
+import warnings
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from tilewright.frontends.torch.one_thread import TRACING
+from tilewright.frontends.torch.python.guards import Guards
+from tilewright.runtime.locks import ForkSafeLock
+
+T = TypeVar("T")
+_MANY_TRACES = 8
+
+
+class Specializations(Generic[T]):
+    def __init__(self, most: int) -> None:
+        self._most, self._turn, self._changes = most, ForkSafeLock(), 0
+        #: The one used last comes first.
+        self.kept: list[tuple[Guards, T]] = []
+
+    @property
+    def latest(self) -> T:
+        return self.kept[0][1]
+
+    def _find(self, serves: Callable[[T], bool]) -> T | None:
+        for entry in (kept := self.kept):
+            if entry[0].change() is None and serves(entry[1]):
+                if entry is not kept[0]:
+                    self.kept = [entry, *(each for each in kept if each is not entry)]
+                return entry[1]
+        return None
+
+    def current(self, make: Callable[[], tuple[Guards, T]], serves: Callable[[T], bool] = lambda _: True) -> T:
+        """One that stands for the model as it is now. If there is none, ``make`` traces the model again."""
+        if (found := self._find(serves)) is not None:
+            return found
+        with self._turn:
+            with TRACING:  # what looked like a change may have been another thread's trace
+                if (found := self._find(serves)) is not None:
+                    return found
+                change = self.kept[0][0].change() if self.kept else None
+            self.kept = [made := make(), *self.kept][: self._most]
+            self._changes += change is not None
+            if change is not None and self._changes == _MANY_TRACES:
+                advice = "keep a number that changes in a tensor, or give freeze=True if it does not matter"
+                warnings.warn(
+                    f"the model is traced again and again, now since {change} has changed; {advice}", stacklevel=4
+                )
+            return made[1]
