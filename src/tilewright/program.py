@@ -46,7 +46,9 @@ class Program:
         #: What the caller's side must write. The executable itself keeps the rest of the state.
         self._writes = [position for position in signature.writes if position not in executable.kept]
         self._written_inputs = {position for position in self._writes if position not in weights}
-        self._state = State({position: weights.pop(position) for position in self._writes if position in weights}, weights)
+        self._state = State(
+            {position: weights.pop(position) for position in self._writes if position in weights}, weights
+        )
         self._turn = ForkSafeLock() if self._state.weights or executable.kept else nullcontext()
         self._weights, self._result_count = weights, structure.count(signature.results)
         #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.

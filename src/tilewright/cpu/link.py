@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
@@ -84,6 +84,7 @@ def _described(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], result
         calls=[(positions[call.callee.string_value()], main_path(call.location)) for call in llvm.calls],
         fingerprints=[each.fingerprint for each in listed]
         + decode(module.attributes.get(SUPERSEDED, TEXT.encode(""))).split(),
+        has_loops=any(isinstance(op, scf.WhileOp) for each in named.values() for op in each.body.block.ops),
     )
 
 

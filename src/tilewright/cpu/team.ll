@@ -11,8 +11,9 @@
                                       ; 3: its arguments; 4: the number of its call in the program's text
   i64, ptr, i64, ptr, ptr, i64, i64,  ; 6: threads; 7: scratch memory; 8: its size for one thread; 9: the entry;
                                       ; 10: its buffers; 11: the check that failed, or 0; 12: threads that have joined
-  ptr, i64, i64, [6 x i64],           ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far
-  [0 x [8 x i64]]                     ; 17: each thread's share: its first task, and in the high half the one past its last
+  ptr, i64, i64, i64, [5 x i64],      ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far;
+                                      ; 16: 1 if the caller may give the call up, and 2 once it has
+  [0 x [8 x i64]]                     ; 18: each thread's share: its first task, and in the high half the one past its last
 }
 %record = type {i64, i64, i64, i64}   ; the call; the thread, or -1 for the whole kernel; the ticks at the start and end
 
@@ -80,7 +81,10 @@ end:
   ret void
 }
 
+; A call that may be given up runs its tasks in slices. From then on none runs, so none reads what was left undone.
 define internal void @tw_tasks(ptr %team, i64 %thread, i64 %begin, i64 %stop) noinline {
+start:
+  %patience.p = getelementptr %team, ptr %team, i32 0, i32 16
   %kernel.p = getelementptr %team, ptr %team, i32 0, i32 2
   %arguments.p = getelementptr %team, ptr %team, i32 0, i32 3
   %all.p = getelementptr %team, ptr %team, i32 0, i32 7
@@ -91,9 +95,26 @@ define internal void @tw_tasks(ptr %team, i64 %thread, i64 %begin, i64 %stop) no
   %size = load i64, ptr %size.p
   %offset = mul i64 %size, %thread
   %scratch = getelementptr i8, ptr %all, i64 %offset
-  %start = call i64 @tw_now(ptr %team)
-  call void %kernel(ptr %arguments, i64 %begin, i64 %stop, ptr %scratch, ptr %team)
-  call void @tw_record(ptr %team, i64 %thread, i64 %start)
+  %count = sub i64 %stop, %begin
+  %part = lshr i64 %count, 5
+  %slice = add i64 %part, 1
+  %began = call i64 @tw_now(ptr %team)
+  br label %look
+look:
+  %first = phi i64 [%begin, %start], [%past, %run]
+  %patience = load atomic i64, ptr %patience.p acquire, align 8
+  %given.up = icmp eq i64 %patience, 2
+  br i1 %given.up, label %end, label %run
+run:
+  %whole = icmp eq i64 %patience, 0
+  %step = select i1 %whole, i64 %count, i64 %slice
+  %further = add i64 %first, %step
+  %past = call i64 @llvm.umin.i64(i64 %further, i64 %stop)
+  call void %kernel(ptr %arguments, i64 %first, i64 %past, ptr %scratch, ptr %team)
+  %finished = icmp eq i64 %past, %stop
+  br i1 %finished, label %end, label %look
+end:
+  call void @tw_record(ptr %team, i64 %thread, i64 %began)
   ret void
 }
 
@@ -109,7 +130,7 @@ look:
   %ran = phi i64 [0, %start], [%ran, %claim], [%more, %run], [%ran, %move]
   %around = add i64 %thread, %step
   %owner = urem i64 %around, %threads
-  %share.p = getelementptr %team, ptr %team, i32 0, i32 17, i64 %owner
+  %share.p = getelementptr %team, ptr %team, i32 0, i32 18, i64 %owner
   %share = load atomic i64, ptr %share.p monotonic, align 8
   %first = and i64 %share, u0xFFFFFFFF
   %past = lshr i64 %share, 32
@@ -178,7 +199,7 @@ deal:
   %past = udiv i64 %scaled, %busy
   %high = shl i64 %past, 32
   %share = or i64 %high, %first
-  %share.p = getelementptr %team, ptr %team, i32 0, i32 17, i64 %owner
+  %share.p = getelementptr %team, ptr %team, i32 0, i32 18, i64 %owner
   store atomic i64 %share, ptr %share.p release, align 8
   %dealt = icmp eq i64 %next, %busy
   br i1 %dealt, label %offer, label %deal

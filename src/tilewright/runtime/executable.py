@@ -1,19 +1,23 @@
 """An image, loaded and bound to its weights: it prepares them, and runs the main function."""
 
+import math
+import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.image import Entry, Image, Preparation
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.team import Log, Runner
+from tilewright.runtime.team import Interruptible, Log, Runner
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
 
 Weights = dict[int, Weight]
+_LONG_SECONDS = 0.4
 
 
 class _Prepared(list[Array]):
@@ -48,6 +52,8 @@ class Executable:
         self._result_bytes = [0 if n in self._updates else count for n, count in enumerate(image.main.result_bytes)]
         self._held: dict[Hashable, _Prepared] = {}
         self._bound: _Bound | None = None
+        #: How long the last call took.
+        self._seconds = math.inf
         self._watch = Watch({source for each in image.preparations for source in each.sources})
 
     def unbound(self) -> "Executable":
@@ -57,10 +63,14 @@ class Executable:
     def _arena_bytes(self, entry: Entry) -> int:
         return entry.arena_bytes + min(self._threads, entry.tasks) * self.image.scratch_bytes
 
-    def _call(self, entry: Entry, buffers: list[int], arena: Array, log: Log | None = None) -> None:
+    def _call(
+        self, entry: Entry, buffers: list[int], arena: Array, log: Log | None = None, how: Interruptible | None = None
+    ) -> None:
         threads, start = min(self._threads, entry.tasks), _address(arena)
         function, scratch = self._entries[entry.symbol], start + entry.arena_bytes
-        if status := self._runner.run(function, [*buffers, start], threads, scratch, self.image.scratch_bytes, log):
+        if status := self._runner.run(
+            function, [*buffers, start], threads, scratch, self.image.scratch_bytes, log, how
+        ):
             raise ExecutionError(self.image.checks[status - 1])
 
     def _prepare(self, weights: Weights, pending: dict[Hashable, Preparation]) -> dict[Hashable, _Prepared]:
@@ -111,7 +121,7 @@ class Executable:
             arguments[self._updates[n]] if n in self._updates else workspace.result(n, count)
             for n, count in enumerate(self._result_bytes)
         ]
-        self._run(self._buffers(bound, arguments, results), log)
+        self._run(self._buffers(bound, arguments, results), (bound, arguments, results), log)
         return [
             raw if n in self._updates else raw.view(dtype.numpy).reshape(shape)
             for n, (raw, (shape, dtype)) in enumerate(zip(results, self.image.results, strict=True))
@@ -125,16 +135,22 @@ class Executable:
             buffers[self._updates[n]] if n in self._updates else _address(x) for n, x in enumerate(results)
         ]
 
-    def _run(self, buffers: list[int], log: Log | None = None) -> None:
-        arena = self._workspace.arena(self._arena_bytes(self.image.main))
+    def _run(self, buffers: list[int], arrays: object, log: Log | None = None) -> None:
+        """The arena of a call that was interrupted is not used again, since its threads may not yet have left it."""
+        arena, start = self._workspace.arena(self._arena_bytes(self.image.main)), time.perf_counter()
+        may_be_long = self.image.has_loops or (self._seconds > _LONG_SECONDS and not self._updates)
+        how = Interruptible((arrays, arena), bool(self._updates)) if may_be_long else None
         try:
-            self._call(self.image.main, buffers, arena, log)
-        finally:
+            self._call(self.image.main, buffers, arena, log, how)
+        except ExecutionError:
             self._workspace.give_back(arena)
+            raise
+        self._workspace.give_back(arena)
+        self._seconds = time.perf_counter() - start
 
     def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
         """For a function that only updates its arguments: a call of it that looks at the weights now, and not again."""
         bound, arrays = self.prepare(weights), dict(arguments)
         buffers = self._buffers(bound, arrays, [arrays[self._updates[n]] for n in range(len(self._result_bytes))])
         memory.require(self._workspace.needs(self._arena_bytes(self.image.main), ()), "its intermediate values")
-        return lambda _kept=(bound, arrays): self._run(buffers)  # type: ignore[misc]
+        return partial(self._run, buffers, (bound, arrays))

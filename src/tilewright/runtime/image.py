@@ -67,6 +67,8 @@ class Image:
     calls: list[tuple[int, str]]
     #: Each kernel's fingerprint, and those that they had before their schedules changed the packing.
     fingerprints: list[str]
+    #: Whether the time of a call may depend on its values.
+    has_loops: bool
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"code": list(map(len, self.code)), "support": self.support.hex()}

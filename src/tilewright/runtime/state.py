@@ -49,7 +49,9 @@ class State:
             for pair in overlapping(views | self._read_views()):
                 written, other = sorted(pair, key=lambda position: position not in views)
                 if written in views:
-                    raise overlap_error(self.weights[written].name, (self.weights.get(other) or self._others[other]).name)
+                    raise overlap_error(
+                        self.weights[written].name, (self.weights.get(other) or self._others[other]).name
+                    )
             self._places, self._views, self._bounds = places, views, np.array([*map(bounds, views.values())], np.uint64)
         return tensors, self._views
 

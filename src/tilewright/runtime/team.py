@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -18,6 +18,8 @@ import psutil
 from tilewright.runtime.native import Library, load_support
 
 LINE = 64
+_MAY_GIVE_UP, _GIVEN_UP, _INTERRUPTED = 1, 2, -1
+_WAKE_SECONDS = 0.05  # a signal that another thread has taken does not wake the main one
 _Join = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -38,7 +40,8 @@ class Team(ctypes.Structure):
         ("log", ctypes.c_void_p),
         ("room", ctypes.c_int64),
         ("records", ctypes.c_int64),
-        ("padding", ctypes.c_int64 * 6),
+        ("patience", ctypes.c_int64),
+        ("padding", ctypes.c_int64 * 5),
     )
 
 
@@ -66,13 +69,15 @@ class _Pool:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._size = 0
 
-    def lend(self, count: int, job: Callable[[], None]) -> None:
+    def lend(self, count: int, job: Callable[[], None]) -> int:
+        """Gives how many threads will run it."""
         with suppress(RuntimeError):  # the system has no more threads; the team manages with fewer
             while self._size < count:
                 threading.Thread(target=self._serve, name="tilewright", daemon=True).start()
                 self._size += 1
-        for _ in range(min(count, self._size)):
+        for _ in range(count := min(count, self._size)):
             self._jobs.put(job)
+        return count
 
     def _serve(self) -> None:
         while True:
@@ -80,7 +85,7 @@ class _Pool:
 
 
 @cache
-def _pool(process: int) -> _Pool:
+def _pool(process: int, leads: bool = False) -> _Pool:
     return _Pool()  # threads do not survive a fork
 
 
@@ -106,6 +111,15 @@ def _torch_threads(process: int) -> Any:
     return None
 
 
+class Interruptible(NamedTuple):
+    """For a call that may be long. Python sees no signal while its main thread is in native code, so another leads."""
+
+    #: What the call's buffers are in. A call that is given up may outlive its caller's interest by a moment.
+    buffers: object
+    #: If it writes its arguments, it stops only where it might have failed, which is before the first write.
+    writes: bool
+
+
 class Runner:
     def __init__(self, support: bytes, code: Sequence[bytes]) -> None:
         library = load_support(support)
@@ -115,8 +129,43 @@ class Runner:
         self._clock = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("tw_clock"))
         self._origin = time.perf_counter(), self._clock()
 
+    def _lead_here(self, team: Team, join: Callable[[], None]) -> None:
+        team.joined = 1  # only the caller may lead: were it interrupted, the buffers would go while another ran
+        try:
+            _pool(os.getpid()).lend(team.threads - 1, join)
+            self._lead(ctypes.addressof(team))
+        finally:
+            team.offers = -1
+
+    def _lead_elsewhere(self, team: Team, join: Callable[[], None], how: Interruptible, pointers: object) -> None:
+        def lead(_kept: object = (how, pointers)) -> None:
+            try:
+                self._lead_here(team, join)
+            finally:
+                ended.release()
+
+        team.patience, ended, is_running = _MAY_GIVE_UP, threading.Semaphore(0), False
+        try:
+            if not (is_running := bool(_pool(os.getpid(), leads=True).lend(1, lead))):
+                lead()
+            while not ended.acquire(timeout=_WAKE_SECONDS):
+                pass
+        except BaseException:
+            team.status = _INTERRUPTED
+            team.patience = _MAY_GIVE_UP if how.writes else _GIVEN_UP
+            while how.writes and is_running and team.offers != -1:
+                time.sleep(_WAKE_SECONDS / 10)
+            raise
+
     def run(
-        self, entry: int, buffers: Sequence[int], threads: int, scratch: int, scratch_bytes: int, log: Log | None = None
+        self,
+        entry: int,
+        buffers: Sequence[int],
+        threads: int,
+        scratch: int,
+        scratch_bytes: int,
+        log: Log | None = None,
+        interruptible: Interruptible | None = None,
     ) -> int:
         """Runs the function at ``entry``, and gives its status."""
         pointers, team = (ctypes.c_void_p * len(buffers))(*buffers), _new_team(threads)
@@ -128,16 +177,12 @@ class Runner:
         def join() -> None:  # a thread that comes after the end still finds the team and the code alive
             self._join(ctypes.addressof(team))
 
-        parallel = threads > 1 and "torch" in sys.modules and _torch_threads(os.getpid())
-        if parallel:
+        if interruptible and threading.current_thread() is threading.main_thread():
+            self._lead_elsewhere(team, join, interruptible, pointers)
+        elif parallel := threads > 1 and "torch" in sys.modules and _torch_threads(os.getpid()):
             parallel(self._address, ctypes.addressof(team), threads, 0)
         else:
-            team.joined = 1  # only the caller may lead: were it interrupted, the buffers would go while another ran
-            try:
-                _pool(os.getpid()).lend(threads - 1, join)
-                self._lead(ctypes.addressof(team))
-            finally:
-                team.offers = -1
+            self._lead_here(team, join)
         if log is not None:
             seconds, ticks = time.perf_counter() - self._origin[0], self._clock() - self._origin[1]
             log.count, log.seconds_per_tick = team.records, seconds / max(ticks, 1)
