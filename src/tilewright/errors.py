@@ -33,8 +33,8 @@ class CallError(Error, TypeError, ValueError):
     """A call's arguments are not what the program was compiled for."""
 
 
-class ExecutionError(Error, IndexError):
-    """Native code stopped at a failed check, such as an index out of range."""
+class ExecutionError(Error, IndexError, RuntimeError, ValueError):
+    """A call stopped at a failed check, such as an index out of range. It is each kind that eager raises for those."""
 
 
 class CheckError(Error):

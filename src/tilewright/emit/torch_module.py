@@ -1,4 +1,4 @@
-"""Writes a TTIR function as a PyTorch module. Nothing of the file's own text gets in but through `Names`."""
+"""Writes a TTIR function as a PyTorch module. The file's own text gets in only through `Names`, or quoted."""
 
 import builtins
 import keyword
@@ -19,11 +19,12 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.mesh.unroll import unroll_mesh
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
-from tilewright.ir import ttir
+from tilewright.ir import host, ttir
 from tilewright.ir.control import is_plumbing, scalar_source
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import NAME, entries, returned, tags_of
+from tilewright.ir.locations import at
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.types import spec_of
 from tilewright.runtime.arrays import Array
@@ -96,9 +97,16 @@ class _Body:
                     self._loop(op)
                 elif isinstance(op, scf.IndexSwitchOp):
                     self._switch(op)
+                elif isinstance(op, host.Assert):
+                    self._assertion(op)
                 elif not is_plumbing(op):
                     self._op(op)
         return [scalar_source(value) for value in end.operands]
+
+    def _assertion(self, op: TableOp) -> None:
+        message = re.sub("[\"']", "`", op.settings["message"] + at(op.location))  # the layout rewrites quotes
+        target = f"{self.name(op.results[0], 'holds')} = " if op.results[0].first_use else ""
+        self.say(target, f"assert_true({self.terms[op.operands[0]]}, {message!r})")
 
     def _op(self, op: Operation) -> None:
         if not isinstance(op, TableOp) or type(op) not in EXPRESSIONS:

@@ -16,6 +16,7 @@ from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.ir.definition import INT64, INT64_ARRAY, decode
 from tilewright.ir.functions import entries, make_function, rebuilt, replace_function, tags_of, weights
+from tilewright.ir.host import must_run
 
 # The tags of an argument that const-eval adds: the function that makes it, the entry's arguments that the function
 # takes, and which of its results this is.
@@ -26,7 +27,7 @@ def weight_only(function: func.FuncOp, may_move: Callable[[Operation], bool]) ->
     known: set[SSAValue] = set(weights(function))
     found = []
     for op in function.body.block.ops:
-        if op.results and known.issuperset(op.operands) and may_move(op):
+        if op.results and known.issuperset(op.operands) and may_move(op) and not must_run(op):
             known.update(op.results)
             found.append(op)
     return found

@@ -18,8 +18,8 @@ from xdsl.passes import ModulePass
 from tilewright.dtypes import BOOL
 from tilewright.errors import ExecutionError
 from tilewright.graph.rewrite import Rules, made_by, rewrite
-from tilewright.graph.simplify import splat
-from tilewright.ir import ttir
+from tilewright.graph.simplify import splat, true_assertion
+from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import MAIN, entries, make_function
 from tilewright.ir.tensor import Tensor, apply, constant, full
@@ -35,7 +35,7 @@ def _candidates(function: func.FuncOp) -> tuple[list[Operation], list[SSAValue]]
     for op in function.body.block.ops:
         if (
             isinstance(op, TableOp)
-            and not isinstance(op, ttir.MESH_OPS)
+            and not isinstance(op, (*ttir.MESH_OPS, host.Assert))
             and all(operand.owner in fixed for operand in op.operands)
         ):
             fixed[op] = None
@@ -45,7 +45,7 @@ def _candidates(function: func.FuncOp) -> tuple[list[Operation], list[SSAValue]]
 
 
 def _rules(known: dict[SSAValue, Array]) -> Rules:
-    rules = Rules()
+    rules = Rules({host.Assert: [true_assertion]})
 
     @rules.on(*{type(value.owner) for value in known if len(value.owner.results) == 1})  # type: ignore[arg-type,union-attr]
     def fold(out: Tensor, *_: Tensor | None, **__: Any) -> Tensor | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.disjoint_set import DisjointSet
@@ -16,7 +16,7 @@ from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, outside_values, scalar_source
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
-from tilewright.ir.host import REASON
+from tilewright.ir.host import ASSERTS, REASON, must_run
 
 _MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
@@ -60,6 +60,7 @@ def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.Fun
         )
 
     given: list[SSAValue] = [r for op in ops for r in op.results if any(is_outside(use.operation) for use in r.uses)]
+    given = given or [*ops[-1].results]  # a call that only asserts still needs a result, to be planned
     function = ops[0].parent_op()
     assert isinstance(function, func.FuncOp)
     names = dict(zip(function.args, tags_of(function), strict=True)) if named else {}
@@ -124,6 +125,7 @@ class Hoist(ModulePass):
         )
         function = made.setdefault(structure_of(function) if is_static else function, function)
         call = func.CallOp(function.sym_name.data, taken, [value.type for value in given])
+        call.attributes |= {ASSERTS: UnitAttr()} if any(map(must_run, ops)) else {}
         call.location, block = ops[-1].location, ops[0].parent
         assert block is not None
         block.add_op(call)

@@ -103,7 +103,7 @@ class _Walk:
         wanted, kept = {x for x, uses in self._uses.items() if uses and uses[-1] == len(self._tasks)}, []
         for number in reversed(self.order):
             task = self._tasks[number]
-            if any(x in wanted or x not in self._makers for x in task.writes):
+            if not task.writes or any(x in wanted or x not in self._makers for x in task.writes):
                 wanted.difference_update(task.writes)
                 wanted.update(task.reads)
                 kept.append(number)

@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation
 
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
+from tilewright.ir.host import must_run
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import spec_of
 
@@ -58,16 +59,16 @@ def used_once(tensor: Tensor) -> bool:
     return tensor.value.has_one_use()
 
 
-def _is_dead(op: Operation) -> bool:
-    return bool(op.results) and not any(result.first_use for result in op.results)
+def is_dead(op: Operation) -> bool:
+    return bool(op.results) and not any(result.first_use for result in op.results) and not must_run(op)
 
 
-def _erase(op: Operation) -> None:
-    """Removes the op if nothing uses it, and those that only it used."""
+def _erase(op: Operation, replaced: Operation | None = None) -> None:
+    """Removes the op if it is dead or has been replaced, and those that only it used."""
     pending = [op]
     while pending:
         op = pending.pop()
-        if op.parent is not None and _is_dead(op):
+        if op.parent is not None and (op is replaced or is_dead(op)):
             operands = (operand for each in op.walk() for operand in each.operands)
             pending += [
                 each.owner for each in operands if isinstance(each.owner, Operation) and not op.is_ancestor(each.owner)
@@ -123,7 +124,7 @@ def _sweep(block: Block, rules: Sequence[Rules]) -> None:
         for each in built:  # such as a request to hoist it
             each.attributes.update(op.attributes)
         for each in (op, *built):
-            _erase(each)
+            _erase(each, None if new is None else op)
         pending += built
 
 

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 from tilewright.dtypes import BOOL, DType, Number, Shape
 from tilewright.graph.permutes import PERMUTES
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
-from tilewright.ir import shapes, ttir
+from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import as_written
 from tilewright.ir.functions import entries
 from tilewright.ir.parameters.sizes import is_symbolic
@@ -98,6 +98,11 @@ def square(out: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
 def known_condition(out: Tensor, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor | None:
     known = splat(condition)
     return None if known is None else (chosen if known else otherwise).to(out.dtype).expand(*out.shape)
+
+
+@simplifies(host.Assert)
+def true_assertion(out: Tensor, condition: Tensor, **_: Any) -> Tensor | None:
+    return condition if splat(condition) else None
 
 
 @simplifies(ttir.BatchNormInference)

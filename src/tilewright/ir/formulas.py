@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from tilewright.dtypes import SIGNED_BY_BITS, DType
-from tilewright.ir import ttir
+from tilewright.dtypes import BOOL, SIGNED_BY_BITS, DType
+from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Operand, Tensor, apply, elementwise, full, maximum, minimum, where
 
@@ -62,3 +62,12 @@ def round_to_even(x: Tensor) -> Tensor:
 
 def zeros_like(x: Tensor) -> Tensor:
     return full(x.shape, 0, x.dtype)
+
+
+def assert_all(condition: Tensor | bool, message: str) -> None:
+    """Fails each call in which an element of the condition is false."""
+    if isinstance(condition, bool):
+        if not condition:
+            apply(host.Assert, full((), False, BOOL), message=message)
+    elif condition.size:
+        apply(host.Assert, condition.reduce(ttir.ReduceAnd) if condition.rank else condition, message=message)

@@ -1,12 +1,14 @@
 """The ops that come before TTNN, beyond TTIR's own."""
 
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, Operation
 
 from tilewright.ir import shapes
 from tilewright.ir.definition import FLOAT32, INT32_ARRAY, INT64, TEXT, define
 
 #: The indices as int32. A card reads wherever an index points, so the host fails the call if one is out of range.
 CheckedIndices = define("host.checked_indices", "indices", lambda shape, **_: shape, 1, size=INT64, user=TEXT)
+#: Fails the call unless a boolean scalar is true. Its result says nothing, and it runs whether that is used or not.
+Assert = define("host.assert", "condition", shapes.scalar, 1, pure=False, message=TEXT)
 #: A user's kernel: what it computes (see `meaning`), and its TTKernel for each architecture that can run it.
 TileKernel = define(
     "host.tile_kernel", "tensors*", version=INT64, meaning=TEXT, wormhole_b0=TEXT(None), blackhole=TEXT(None)
@@ -41,7 +43,7 @@ WeightGradient = define(
     groups=INT64,
 )
 
-Host = Dialect("host", [TileKernel, WeightGradient, *GENERATION], [])
+Host = Dialect("host", [Assert, TileKernel, WeightGradient, *GENERATION], [])
 
 #: On a TTIR op: its author wants it on the host.
 SHOULD_HOIST = "ttir.should_hoist"
@@ -49,3 +51,10 @@ SHOULD_HOIST = "ttir.should_hoist"
 IN_F32 = "tilewright.in_f32"
 #: On a hoisted op: why.
 REASON = "tilewright.reason"
+#: On a call: its callee holds an `Assert`.
+ASSERTS = "tilewright.asserts"
+
+
+def must_run(op: Operation) -> bool:
+    """Whether it runs at every call, even if nothing uses its results and its operands never change."""
+    return isinstance(op, Assert) or ASSERTS in op.attributes

@@ -49,7 +49,9 @@ def with_cheap_repeats(flow: Flow, updates: Mapping[int, int], callee: Callable[
     until = {array.storage: len(calls) for array in flow.arguments} | _overwritten(calls, flow, plan)
     before: dict[int, list[int]] = {}
     for number, call in enumerate(calls):
-        kernel, (result, *_) = callee(call), call.results
+        if not call.results:
+            continue
+        kernel, result = callee(call), call.results[0]
         until[result] = max(uses.get(result, [number]))
         is_cheap = kernel.is_kernel and not kernel.may_fail and kernel.cost <= _PASSES * bytes_of(result)
         if is_cheap and result in plan.offsets and bytes_of(result) >= _LARGE_BYTES:

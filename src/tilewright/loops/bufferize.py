@@ -212,7 +212,7 @@ class Bufferize(ModulePass):
             )
             if is_routine(function):
                 new = _control(function, control, callees) if control else _straight_line(function, callees, op)
-            elif returned(function):
+            elif any(isinstance(each, bufferization.ToBufferOp) for each in function.body.block.ops):
                 new = _procedure(function)
             callees[function.sym_name.data] = (
                 Callee(in_place, spec_of(new.args[-1]).bytes) if is_routine(function) else _leaf(new, in_place)

@@ -106,7 +106,9 @@ def _recomputed(flow: Flow, static: set[Storage]) -> set[Storage]:
             reads[storage] += min(points, storage.size) if distinct else points
             if load.args or (storage in static and step.result.storage not in static):
                 kept.add(storage)
-    return kept | {storage for storage, count in reads.items() if count > storage.size}
+    # A lookup checks each index that it reads at. Inlined in a reader of only a part, it would pass over the others.
+    lookups = {nest.result.storage for nest in flow.nests if any(load.args for load in loads(nest.body))}
+    return kept | {x for x, count in reads.items() if count > x.size or (count < x.size and x in lookups)}
 
 
 def _long_lived(flow: Flow, static: set[Storage]) -> set[Storage]:

@@ -115,10 +115,10 @@ class Flow:
         return (step for step in self.steps if isinstance(step, Nest))
 
     def with_steps(self, steps: list[Step]) -> "Flow":
-        """The flow with these steps, less those that no result needs."""
+        """The flow with these steps, less those that no result needs. A call with no results is there to check."""
         needed, kept = {result.storage for result in self.results}, []
         for step in reversed(steps):
-            if not needed.isdisjoint(step.writes):
+            if not step.writes or not needed.isdisjoint(step.writes):
                 needed.update(step.reads)
                 kept.append(step)
         return replace(self, steps=kept[::-1])

@@ -155,7 +155,7 @@ class _Writer:
         types = [_type((storage.size,), storage.dtype) for storage in call.results]
         op = func.CallOp(call.callee, [self._window(operand) for operand in call.operands], types)
         op.location = call.location
-        self._add(op)
+        self.block.add_op(op)
         for storage, result in zip(call.results, op.results, strict=True):
             self._define(Array(storage, (storage.size,)), result)
 

@@ -146,7 +146,7 @@ class OnCard:
                 line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(self.module)
             ]
             traceback.clear_frames(error.__traceback__)  # they hold tensors of the device
-            if isinstance(error, IndexError):
+            if isinstance(error, IndexError) or _is_assertion(error):
                 raise ExecutionError(str(error)) from None
             self._leave()
             if not isinstance(error, Exception):
@@ -169,6 +169,11 @@ class OnCard:
                     self._stamps[names[position]] = stamp
             given = self._model.weights | {names[position]: as_writable(array) for position, array in arguments.items()}
             return [as_numpy(result) for result in self._model.run(given)]
+
+
+def _is_assertion(error: BaseException) -> bool:
+    """Whether the emitted ``assert_true`` raised it. ttnn's own failures are of the same type."""
+    return traceback.extract_tb(error.__traceback__)[-1].name == "assert_true"
 
 
 def as_writable(array: Array) -> Any:

@@ -133,6 +133,7 @@ LIMITS = [
         lambda use: not _may_count_in_place(use),
     ),
     Limit([host.CheckedIndices], "a card would read outside the table at an index that is out of range"),
+    Limit([host.Assert], "only the host can fail a call"),
     Limit(ttir.WRITES, "the cache stays on the host, where its owner sees the write"),
     Limit([ttir.Scatter], "ttnn's scatter does not promise the order of repeated indices, or check them"),
     Limit([ttir.Argmax, ttir.Sort, ttir.MaxPool2dWithIndices], "ttnn does not promise torch's index for ties and NaN"),

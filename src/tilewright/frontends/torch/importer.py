@@ -18,7 +18,9 @@ from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch import ops  # noqa: F401 (fills the table)
 from tilewright.frontends.torch.decompose import Decomposer
+from tilewright.frontends.torch.item_assertions import ASSERTIONS, build_assertion, only_feeds_assertions
 from tilewright.frontends.torch.mutation import functional_form
+from tilewright.frontends.torch.preconditions import assert_preconditions
 from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, size_of
 from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_tensor
 from tilewright.ir import ttir
@@ -36,9 +38,8 @@ _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 # The ops whose lowerings accept a 0-dimensional tensor for any number.
 _TAKE_ITEMS = frozenset(
     named("""add sub rsub mul div floor_divide remainder pow eq ne lt le gt ge where masked_fill index_fill clamp
-    clamp_min clamp_max fill full full_like new_full scalar_tensor _assert_scalar sym_constrain_range_for_size""")
+    clamp_min clamp_max fill full full_like new_full scalar_tensor""")
 )
-_ASSERTIONS = frozenset(named("_assert_scalar sym_constrain_range sym_constrain_range_for_size"))
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,10 @@ class Importer:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(module)
             return constant(as_numpy(held)) if isinstance(held, torch.Tensor) else held
+        if node.target in ASSERTIONS:
+            return build_assertion(node, self._values)
+        if only_feeds_assertions(node):
+            return None
         if is_size(number := node.meta.get("val")):
             return _number(node, number)
         if node.target is operator.getitem:
@@ -141,9 +146,9 @@ class Importer:
         op = functional_form(node.target) or node.target
         if op.overloadpacket not in _TAKE_ITEMS and any(map(_is_item, node.all_input_nodes)):
             raise UnsupportedError("an argument is a number that depends on a tensor's values")
-        declined = None
+        declined, (args, kwargs) = None, _by_schema(op, *self._resolve((node.args, node.kwargs)))
+        assert_preconditions(op, call, args, kwargs)
         if op in LOWERINGS:
-            args, kwargs = _by_schema(op, *self._resolve((node.args, node.kwargs)))
             try:
                 return LOWERINGS[op](call, *args, **kwargs)
             except UnsupportedError as reason:
@@ -168,9 +173,9 @@ def _is_item(node: Node) -> bool:
 
 def _number(node: Node, number: Any) -> Any:
     """A number that follows from shapes has its formula, so the ops that compute it are not needed."""
-    users = [user for user in node.users if not is_size(user.meta.get("val"))]
+    users = [user for user in node.users if not is_size(user.meta.get("val")) and user.target not in ASSERTIONS]
     using = {getattr(user.target, "overloadpacket", None) for user in users}
-    if using <= _ASSERTIONS:  # the program checks what they say before it runs
+    if not using:
         return True
     return (isinstance(number, torch.SymFloat) and using <= _TAKE_ITEMS and as_scalar(number)) or size_of(number)
 

@@ -56,13 +56,15 @@ _F = TypeVar("_F", bound=Lowering)
 LOWERINGS: dict[OpOverload, Lowering] = {}
 
 
-def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
-    """Enters a lowering. A packet, such as ``aten.add``, stands for each of its overloads that writes no argument."""
+def overloads_of(*ops: OpOverload | OpOverloadPacket) -> list[OpOverload]:
+    """A packet, such as ``aten.add``, stands for each of its overloads that writes no argument."""
+    listed = ([op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()] for op in ops)
+    return [overload for overloads in listed for overload in overloads if not overload._schema.is_mutable]
 
+
+def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
     def enter(lowering: _F) -> _F:
-        for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-            LOWERINGS.update({overload: lowering for overload in overloads if not overload._schema.is_mutable})
+        LOWERINGS.update(dict.fromkeys(overloads_of(*ops), lowering))
         return lowering
 
     return enter

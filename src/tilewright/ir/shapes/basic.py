@@ -183,3 +183,9 @@ def matmul(a: Shape, b: Shape, bias: Shape | None = None, *, transpose_a: bool, 
     require(not inner_a - inner_b, f"contracts {inner_a} with {inner_b}")
     product = (*broadcast_together(a[:-2], b[:-2]), *rows, *columns) or (1,)
     return product if bias is None else broadcast_together(product, bias)
+
+
+def scalar(operand: Shape, **_: Any) -> Shape:
+    if operand:
+        raise ValueError(f"needs a scalar, not the shape {list(operand)}")
+    return ()

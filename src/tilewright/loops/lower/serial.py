@@ -1,16 +1,18 @@
-"""Ops in which one step depends on the last, which linalg cannot say: scans, sorts and scatters.
+"""Ops in which one step depends on the last, which linalg cannot say: scans, sorts and scatters. And assertions.
 
 Each is a *procedure*: a kernel whose loops are written out over buffers, with one task for each row.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 
-from xdsl.dialects import bufferization, func, memref
+from xdsl.dialects import bufferization, cf, func, memref
 from xdsl.ir import Block, SSAValue
 
 from tilewright.dtypes import BOOL, F64, I64, INDEX, SIGNED_BY_BITS, U8, DType, Spec
-from tilewright.ir import shapes, ttir
+from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import in_place_tags, make_function
+from tilewright.ir.locations import at
 from tilewright.ir.types import memref_type, signless, spec_of, tensor_type, value_type
 from tilewright.loops.affine import Affine
 from tilewright.loops.code import Code, Values
@@ -25,6 +27,10 @@ _SCATTERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 class _Procedure(Code):
     """Statements over expressions."""
+
+    def buffer(self, tensor: SSAValue) -> SSAValue:
+        type = memref_type(spec_of(tensor).size, spec_of(tensor).dtype)
+        return self.add(bufferization.ToBufferOp.create(operands=[tensor], result_types=[type]))[0]
 
     def read(self, buffer: SSAValue, offset: Expr) -> Expr:
         dtype = spec_of(buffer).dtype
@@ -58,10 +64,7 @@ def _run(
     def build() -> func.FuncOp:
         block = Block(arg_types=[tensor_type((each.size,), signless(each.dtype)) for each in operands])
         code = _Procedure(block)
-        buffers = [
-            code.add(bufferization.ToBufferOp.create(operands=[arg], result_types=[memref_type(a.size, a.dtype)]))[0]
-            for arg, a in zip(block.args, operands, strict=True)
-        ]
+        buffers = list(map(code.buffer, block.args))
         buffers += code.add(memref.AllocOp([], [], memref_type(spec.size, spec.dtype)))
         if result is None:
             code.add(memref.CopyOp(buffers[0], buffers[-1]))
@@ -70,7 +73,28 @@ def _run(
         filled = code.add(bufferization.ToTensorOp(buffers[-1], restrict=True))
         return make_function(name, block, filled, tags=in_place_tags(result is None, len(operands)))
 
-    return b.call(name, build, operands, new_array(*spec))
+    b.call(name, build, operands, filled := new_array(*spec))
+    return filled
+
+
+def assert_true(b: Builder, condition: Array, message: str) -> None:
+    """Fails the call unless a scalar is true. The procedure has no result, so no pass takes it for dead."""
+    name = f"assert_{hashlib.sha256(message.encode(errors='replace')).hexdigest()[:16]}"
+
+    def build() -> func.FuncOp:
+        code = _Procedure(block := Block(arg_types=[tensor_type((1,), BOOL)]))
+        buffer = code.buffer(block.args[0])
+        with code.parallel([1]):
+            code.add(cf.AssertOp(code.emit(code.read(buffer, constant(0, INDEX))), message))
+        return make_function(name, block, [])
+
+    b.call(name, build, [condition])
+
+
+@lowers(host.Assert)
+def assertion(b: Builder, condition: Array, *, message: str) -> Array:
+    assert_true(b, condition, message + at(b.op.location))
+    return condition
 
 
 def _to_last(b: Builder, x: Array, dim: int) -> Array:

@@ -96,10 +96,9 @@ class Builder:
         self.flow.steps.append(nest)
         return nest.result
 
-    def call(self, name: str, make: Callable[[], func.FuncOp], operands: Sequence[Array], result: Array) -> Array:
-        """Fills ``result`` by the procedure of that name, which is made on its first use."""
+    def call(self, name: str, make: Callable[[], func.FuncOp], operands: Sequence[Array], *results: Array) -> None:
+        """Fills the results by the procedure of that name, which is made on its first use."""
         if name not in self.procedures:
             self.procedures[name] = make()
         windows = tuple(Window(operand.storage, 0, operand.size) for operand in operands)
-        self.flow.steps.append(Call(name, windows, (result.storage,), self.op.location))
-        return result
+        self.flow.steps.append(Call(name, windows, tuple(each.storage for each in results), self.op.location))

@@ -9,6 +9,7 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from tilewright.graph.const_eval import fixed_values
+from tilewright.graph.rewrite import is_dead
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import (
@@ -78,6 +79,6 @@ class ToTTNN(ModulePass):
         ]
         lowered = make_function(function.sym_name.data, block, results, public=True, tags=tags_of(function))
         for op in reversed(list(block.ops)[:-1]):
-            if not any(result.first_use for result in op.results):
+            if is_dead(op):
                 block.erase_op(op)
         return lowered

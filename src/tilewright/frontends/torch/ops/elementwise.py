@@ -32,7 +32,7 @@ def _fmod(a: Tensor, b: Tensor) -> Tensor:
     return f.copysign(abs(a) % abs(b), a) if a.dtype.is_float else a - a / b * b
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     a, b = a.widen(), b.widen()
     rest = _fmod(a, b)
     below = (rest.ne(0) & ((rest < 0) ^ (b < 0))).to(a.dtype)
@@ -128,7 +128,7 @@ PREDICATES: dict[str, Formula] = {
 }
 DIVISIONS: dict[str | None, Formula] = {
     None: operator.truediv,
-    "floor": _floor_divide,
+    "floor": floor_divide,
     "trunc": lambda a, b: _rounding(f.trunc)(a / b),
 }
 # Eager computes these powers without pow(), which differs at zeros and infinities.
@@ -180,7 +180,7 @@ for _names, _function in FORMULAS.items():
 for _names, _function in PREDICATES.items():
     lowers(*named(_names))(partial(predicate, _function))
 lowers(*named("mul multiply"))(partial(scaling, operator.mul))
-lowers(aten.floor_divide)(partial(scaling, _floor_divide))
+lowers(aten.floor_divide)(partial(scaling, floor_divide))
 lowers(aten.max.other)(partial(one_op, ttir.Maximum))
 lowers(aten.min.other)(partial(one_op, ttir.Minimum))
 lowers(aten.round.default, prims.round)(partial(formula, _rounding(f.round_to_even)))
@@ -243,6 +243,11 @@ def item(call: Call, x: Tensor) -> Tensor:
     return x.reshape()
 
 
-@lowers(*named("_assert_tensor_metadata _assert_async _assert_scalar sym_constrain_range sym_constrain_range_for_size"))
-def assertion(call: Call, *_: Any, **__: Any) -> None:
-    """Shapes and types are fixed, and a program checks no values but its indices."""
+@lowers(aten._assert_tensor_metadata)
+def assert_metadata(call: Call, *_: Any, **__: Any) -> None:
+    """Shapes and types are fixed, so the trace has checked them."""
+
+
+@lowers(aten._assert_async)
+def assert_nonzero(call: Call, x: Tensor, message: str = "Expected Tensor with single nonzero value") -> None:
+    f.assert_all(x.to(BOOL), message or "Assertion is failed")

@@ -77,6 +77,8 @@ for _prim, _op in PRIMITIVES.items():
     lowers(_prim)(partial(primitive, _op))
 lowers(aten.any.default, aten.any.dim, aten.any.dims)(partial(quantify, ttir.ReduceOr))
 lowers(aten.all.default, aten.all.dim, aten.all.dims)(partial(quantify, ttir.ReduceAnd))
+lowers(aten._is_any_true)(lambda call, x: quantify(ttir.ReduceOr, call, x))
+lowers(aten._is_all_true)(lambda call, x: quantify(ttir.ReduceAnd, call, x))
 lowers(aten.argmax)(partial(position, _by(ttir.Argmax)))
 lowers(aten.argmin)(partial(position, _argmin))
 lowers(aten.max.dim)(partial(extreme, ttir.Max, _by(ttir.Argmax)))
