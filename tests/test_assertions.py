@@ -146,7 +146,7 @@ def test_the_message_has_the_users_words_and_line():
 def test_the_torch_form_raises_too():
     source = tw.compile(positive, (CHANCES,)).ir("torch")
     assert run_emitted(source, [CHANCES.numpy()])[0].tolist() == (CHANCES + 1).tolist()
-    with pytest.raises(RuntimeError, match="positive at .*test_assertions.py"):
+    with pytest.raises(RuntimeError, match=r"positive at .*test_assertions.py"):
         run_emitted(source, [NAN.numpy()])
 
 

@@ -12,7 +12,7 @@ from tilewright.errors import ExecutionError, UnmatchedScheduleError, Unsupporte
 from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable, Weights
-from tilewright.runtime.image import NOT_FINITE, Image
+from tilewright.runtime.image import NEEDS_DIRECT_SUMS, Image
 from tilewright.runtime.memory import Workspace
 from tilewright.runtime.team import Log
 
@@ -99,10 +99,10 @@ class Build:
                 message = f"schedule.sequence is for the kernel {key}, which this program does not have\n{hint}"
                 raise diagnostic(UnmatchedScheduleError, sequence.location, message)
 
-    def text(self, stage: str) -> str:
+    def text(self, stage: str, *, winograd: bool = True) -> str:
         from tilewright.pipeline import stage_text
 
-        return stage_text(self.module(), stage, self.machine, self.chosen, layered=self.layered)
+        return stage_text(self.module(), stage, self.machine, self.chosen, winograd=winograd, layered=self.layered)
 
 
 class CpuExecutable:
@@ -137,7 +137,7 @@ class CpuExecutable:
             if self._code:
                 self._code.prepare(weights)
         except ExecutionError as error:
-            if str(error) != NOT_FINITE:  # a call will turn to the direct sums
+            if str(error) != NEEDS_DIRECT_SUMS:  # a call will turn to the direct sums
                 raise
 
     @cached_property
@@ -148,6 +148,6 @@ class CpuExecutable:
         try:
             return self.require_runnable()(arguments, weights, log)
         except ExecutionError as error:
-            if str(error) != NOT_FINITE:
+            if str(error) != NEEDS_DIRECT_SUMS:
                 raise
         return self._direct(arguments, weights)

@@ -237,13 +237,19 @@ def printed(module: ModuleOp, *, generic: bool = False) -> str:
 
 
 def stage_text(
-    module: ModuleOp, stage: str, machine: Machine, chosen: Chosen = _DEFAULTS, *, layered: bool = False
+    module: ModuleOp,
+    stage: str,
+    machine: Machine,
+    chosen: Chosen = _DEFAULTS,
+    *,
+    winograd: bool = True,
+    layered: bool = False,
 ) -> str:
     """A TTIR module, which is used up, as it is at a later stage."""
     if stage not in STAGES:
         raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(STAGES)}")
     with exclusively():
-        _lower(module, cpu_pipeline(machine, chosen, winograd=True, layered=layered)[: STAGES.index(stage) + 1])
+        _lower(module, cpu_pipeline(machine, chosen, winograd=winograd, layered=layered)[: STAGES.index(stage) + 1])
         if stage not in ("llvm", "asm"):
             return printed(module)
         text = to_llvm(module, machine).text

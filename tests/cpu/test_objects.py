@@ -170,3 +170,14 @@ def test_only_its_own_files_are_replaced(tmp_path, name):
 def test_a_name_that_does_not_suit_c_is_refused(tmp_path):
     with pytest.raises(tw.Error, match="must suit C"):
         tw.compile(torch.exp, randn(9)).emit(tmp_path / "3d-net.o", "object")
+
+
+def test_winograds_method_gives_way_to_direct_sums(tmp_path):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 8, 1)).requires_grad_(False)
+    x, index = randn(1, 64, 28, 28), torch.tensor([0])
+    tw.compile(lambda x, index: model(x)[index], (x, index)).emit(tmp_path / "net.o", "object")
+    for value in (1.0, 1e8, torch.nan):
+        x[0, :, 9, 9] = value
+        actual = run_from_c(tmp_path, [x, index, torch.empty(1, 8, 28, 28)])[-1]
+        assert_close(actual, model(x), rtol=1e-3, atol=1e-4, equal_nan=True)
+    assert "out of range" in run_from_c(tmp_path, [x, index + 1, torch.empty(1, 8, 28, 28)])

@@ -65,3 +65,44 @@ def test_an_infinity_in_work_on_the_weights_alone():
     conv, image = nn.Conv2d(64, 64, 3, padding=1), nn.Parameter(randn(1, 64, 28, 28))
     image.data[0, 3, 4, 5] = torch.inf
     assert_matches_torch(lambda x: conv(image) + x, randn(28))
+
+
+def pixel(value, channels=slice(None)):
+    return lambda x, weight: x[0, channels, 12, 12].fill_(value)
+
+
+def spot_among_zeros(x, weight):
+    x.zero_()[0, :, 12, 12] = 1e-12
+
+
+def under_a_causal_mask(x, weight):
+    """No result of the tile that the value spoils is large."""
+    weight[:, :, 2], weight[:, :, 1, 1:] = 0, 0
+    x[0, :, 11, 11] = 1e8
+
+
+def huge_weight(x, weight):
+    x.relu_()
+    weight[3, 5, 1, 1] = 1e8
+
+
+OUTLIERS = {
+    "pixel": pixel(1e8),
+    "one channel": pixel(-9999, 5),
+    "region": lambda x, weight: x[0, :, :9].fill_(-9999),
+    "zeros": spot_among_zeros,
+    "mask": under_a_causal_mask,
+    "weight": huge_weight,
+}
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 30), (64, 56), (256, 14)])
+def test_a_huge_value_harms_only_the_windows_that_hold_it(channels, side):
+    conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False).requires_grad_(False)
+    program, weight = tw.compile(conv, image := randn(1, channels, side, side)), conv.weight.clone()
+    program(image), program(image * 1e20), program(image * 1e-20), program(image * 0)
+    assert program._image.main.flops < direct_flops(conv, image) and "_direct" not in vars(program._cpu)
+    for name, spoil in OUTLIERS.items():
+        spoil(x := image.clone(), conv.weight.copy_(weight))
+        exact, scale = (F.conv2d(f(x.double()), f(conv.weight.double()), padding=1) for f in (torch.clone, torch.abs))
+        assert ((program(x) - exact).abs() <= 2e-6 * scale).all(), name

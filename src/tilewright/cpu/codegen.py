@@ -30,8 +30,8 @@ def _target(machine: Machine) -> Any:
     return target.create_target_machine(cpu=machine.name, features=machine.features, opt=2, **model)
 
 
-def _parsed(text: str) -> Any:
-    module = llvm.parse_assembly(text, llvm.create_context())
+def _parsed(text: str, context: Any = None) -> Any:
+    module = llvm.parse_assembly(text, context or llvm.create_context())
     module.verify()
     return module
 
@@ -66,14 +66,26 @@ def _linkable(code: bytes, machine: Machine) -> bytes:
     return code
 
 
-def linkable_object(text: str, machine: Machine, names: Mapping[str, str]) -> bytes:
-    """For a linker. The functions in ``names`` are renamed; the others are hidden, or dropped if nothing calls them."""
-    target, module = _target(machine), _parsed(text)
+def _export(module: Any, names: Mapping[str, str]) -> None:
     for function in module.functions:
         if function.name in names:
             function.name = names[function.name]
         elif not function.is_declaration:
             function.linkage = "internal"
+
+
+def linkable_object(
+    support: str, programs: Mapping[str, str], main: str, machine: Machine, names: Mapping[str, str]
+) -> bytes:
+    """For a linker. Each program's function ``main`` is exported under its key, and ``names`` renames the support's.
+
+    The other functions are hidden, or dropped if nothing calls them.
+    """
+    target, module = _target(machine), _parsed(support, context := llvm.create_context())
+    for name, text in programs.items():
+        _export(program := _parsed(text, context), {main: name})
+        module.link_in(program)
+    _export(module, {**names, **{name: name for name in programs}})
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))

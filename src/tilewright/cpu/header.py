@@ -3,21 +3,30 @@
 import ctypes
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.cpu.machine import Machine, model_name
 from tilewright.dtypes import F32, F64, Spec
 from tilewright.loops.arena import aligned
 from tilewright.options import MOST_THREADS
 from tilewright.runtime import structure
-from tilewright.runtime.image import Image
+from tilewright.runtime.image import NEEDS_DIRECT_SUMS, Image
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.team import LINE, Team
 
 _HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
+
+
+class Variant(NamedTuple):
+    """One of an object's main functions."""
+
+    symbol: str
+    image: Image
+    #: The place in the weights of each of its arguments that is there.
+    offsets: Mapping[int, int]
 
 
 def identifier(text: str) -> str:
@@ -68,17 +77,35 @@ def _cpu_test(machine: Machine) -> str:
     return "\n          && ".join(f'__builtin_cpu_supports("{each}")' for each in features) or "1"
 
 
+def _calls(name: str, variants: Sequence[Variant], buffers: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The second variant's checks are numbered after the first's."""
+
+    def call(number: int, indent: str, target: str) -> Iterator[str]:
+        listed = ", ".join(each.replace(" ", "\0") for each in buffers[number])
+        listed = textwrap.fill(listed, 120, initial_indent=indent + "    ", subsequent_indent=indent + "    ")
+        yield from (f"{indent}void *buffers{number}[] = {{", listed.replace("\0", " "), f"{indent}}};")
+        yield f"{indent}{target} = {name}_call(model, {variants[number].symbol}, buffers{number});"
+
+    yield from call(0, " " * 4, "int status")
+    if len(variants) > 1:
+        checks = variants[0].image.checks
+        yield f"    if (status == {checks.index(NEEDS_DIRECT_SUMS) + 1}) {{ /* Winograd's method gives way to direct sums. */"
+        yield from call(1, " " * 8, "status")
+        yield from (f"        if (status) status += {len(checks)};", "    }")
+
+
 def header(
     name: str,
     digest: str,
     stamp: str,
     machine: Machine,
-    image: Image,
+    variants: Sequence[Variant],
     signature: Signature,
-    offsets: Mapping[int, int],
     weight_bytes: int,
 ) -> str:
-    """``offsets`` has the place in the weights of each of the main function's arguments that is there."""
+    """A second variant has direct sums, and runs where the first one's convolutions need those."""
+    images = [each.image for each in variants]
+    image, scratch_bytes = images[0], max(each.scratch_bytes for each in images)
     inputs, outputs = (
         _names("in", [each.name for each in signature.inputs]),
         _names("out", list(_paths(signature.results))),
@@ -88,10 +115,14 @@ def header(
     parameters = [
         f"{'const ' * (each in read_only)}{_element(spec)} *{each} /* {spec} */" for each, spec in tensors.items()
     ]
-    places = {position: f"(void *){each}" for position, each in enumerate(inputs)}
-    places |= {position: f"weights + {offset}u" for position, offset in offsets.items()}
-    if signature.seeded:
-        places[len(image.arguments) - 1] = "&seed"
+
+    def arguments(variant: Variant) -> list[str]:
+        found = {position: f"(void *){each}" for position, each in enumerate(inputs)}
+        found |= {position: f"weights + {offset}u" for position, offset in variant.offsets.items()}
+        found |= {len(image.arguments) - 1: "&seed"} if signature.seeded else {}
+        return [found.get(position, "NULL") for position in range(len(variant.image.used))]
+
+    places = arguments(variants[0])
     updates, used, results = {pair[0]: pair[1] for pair in image.updates}, 0, list[str]()
     for number, size in enumerate(image.main.result_bytes):
         results.append(places[updates[number]] if number in updates else f"workspace + {used}u")
@@ -109,7 +140,8 @@ def header(
         for n, target in targets
         if target != results[n]
     ]
-    buffers = [*(places.get(position, "NULL") for position in range(len(image.used))), *results, f"workspace + {used}u"]
+    buffers = [[*arguments(each), *results, f"workspace + {used}u"] for each in variants]
+    checks = [text for each in images for text in each.checks]
     return Template((resources.files("tilewright.cpu") / "header.txt").read_text()).substitute(
         name=name,
         NAME=name.upper(),
@@ -124,21 +156,15 @@ def header(
             for each, spec in tensors.items()
         ),
         team="\n".join(_team()),
-        messages="\n".join(
-            f"    case {number}: return {_quoted(text)};" for number, text in enumerate(image.checks, 1)
-        ),
+        messages="\n".join(f"    case {number}: return {_quoted(text)};" for number, text in enumerate(checks, 1)),
         most_threads=MOST_THREADS,
-        tasks=image.main.tasks,
+        tasks=max(each.main.tasks for each in images),
         weight_bytes=weight_bytes,
-        fixed_bytes=used + aligned(image.main.arena_bytes) + ctypes.sizeof(Team),
-        thread_bytes=LINE + image.scratch_bytes,
-        scratch_bytes=image.scratch_bytes,
+        fixed_bytes=used + aligned(max(each.main.arena_bytes for each in images)) + ctypes.sizeof(Team),
+        thread_bytes=LINE + scratch_bytes,
+        scratch_bytes=scratch_bytes,
         parameters="".join(f",\n    {each}" for each in (*parameters, *["int64_t seed"] * signature.seeded)),
-        buffers=textwrap.fill(
-            ", ".join(each.replace(" ", "\0") for each in buffers),
-            120,
-            initial_indent=" " * 8,
-            subsequent_indent=" " * 8,
-        ).replace("\0", " "),
+        entries="\n".join(f"void {each.symbol}(void **buffers, void *team);" for each in variants),
+        calls="\n".join(_calls(name, variants, buffers)),
         copies="\n".join(["    (void)weights;", *copies]),
     )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tilewright.dtypes import BY_NAME, Spec
 
-#: The check that fails where only a convolution's direct sums would give the right infinities and NaNs.
-NOT_FINITE = "a convolution by Winograd's method met an infinity or a NaN"
+#: The check that fails where only a convolution's direct sums would be accurate.
+NEEDS_DIRECT_SUMS = "a convolution by Winograd's method met an infinity, a NaN or a value far above its neighbours"
 
 
 class Entry(NamedTuple):

@@ -125,7 +125,7 @@ def _one_value_a_place(call: Call, x: Tensor, indices: Sequence[Tensor | None], 
     if mask.dtype in (BOOL, U8) and not others and values.rank >= from_end and (count := values.shape[-from_end]) != 1:
         yield (
             mask.to(BOOL).to(I64).sum().eq(count),
-            "the values cannot be broadcast to the places that the mask selects",
+            "the values do not match the places that the mask selects",
         )
 
 

@@ -49,6 +49,7 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
     strides, dilations = (shapes.per_dimension(settings.get(name, 1), rank) for name in ("stride", "dilation"))
     paddings, bias = shapes.paddings(settings["padding"], rank), bias and bias.reshape(bias.size)
     plain = (kernel, {*strides, *dilations, groups}, b.dtype, weight.dtype) == ([3, 3], {1}, F32, F32)
+    plain = plain and all(max(pair) < 3 for pair in paddings)  # a window of only padding would always fail its check
     if b.winograd and plain and x.size and (size := tile_size(shape[1], shape[2], inputs, outputs)):
         return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], size), bias).reshape(*b.shape)
     x = pad(b, x, padding=(0, 0, *sum(paddings, ()), 0, 0), value=0)

@@ -58,7 +58,7 @@ class Builder:
     flow: Flow
     #: The module's hand-written loops, by name.
     procedures: dict[str, func.FuncOp]
-    #: Whether the program can be run again with direct sums, should a convolution's result not be finite.
+    #: Whether the program can be run again with direct sums, should a convolution's result not be accurate.
     winograd: bool = False
 
     @property

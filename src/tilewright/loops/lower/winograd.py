@@ -1,23 +1,27 @@
 """Winograd's 3×3 convolution, which makes an m×m tile of results from (m + 2)² products where the direct sum has 9m².
 
 Each tile of the image and each filter is evaluated at the points 0, ±p and ∞, as in Toom-Cook multiplication. That
-leaves one matrix product for each pair of points. An infinity or a NaN would spread over its whole tile, so the result
-is checked, and the runtime answers a failure by running the direct sums.
+leaves one matrix product for each pair of points.
+
+Every result of a tile is a sum of those products, so it errs by about 1e-6 of the largest of them. A huge value, an
+infinity or a NaN would thus spoil pixels whose windows do not hold it. So each pixel's largest result is checked against
+the tile's largest product, and the runtime answers a failure by running the direct sums.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from tilewright.dtypes import F32, Shape
+from tilewright.dtypes import F32, I32, Shape
 from tilewright.loops.affine import Affine
 from tilewright.loops.expr import Array, Expr, call, check, guard
 from tilewright.loops.lower.movement import padded_at
 from tilewright.loops.lower.table import Builder, Indices
 from tilewright.loops.nest import new_array
-from tilewright.runtime.image import NOT_FINITE
+from tilewright.runtime.image import NEEDS_DIRECT_SUMS
 
 # The positive points for each size of tile. For 4, these keep the factors nearer to 1 than the usual 1 and 2 do.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
@@ -26,6 +30,7 @@ _TRANSFORM = 32  # transforming one value takes about as long as this many multi
 _WORTHWHILE = 0.75
 _BAND = 12  # a row of this many tiles is enough for one product, if the filters stay in the cache
 _CACHED_BYTES = 640 << 10
+_MOST_CANCELLATION = 64  # a tile's largest product over a pixel's largest result; photographs in ResNet-50 reach 13
 
 
 def tile_size(height: int, width: int, inputs: int, outputs: int) -> int | None:
@@ -101,12 +106,17 @@ def _along(
     )
 
 
+def _largest(b: Builder, shape: Shape, extents: Shape, term: Callable[[Indices, Indices], Expr]) -> Array:
+    """The bits of the largest magnitude. As integers they have the same order, with NaN last, and compare faster."""
+    return b.reduce(shape, extents, "max", lambda i, r: term(i, r).bitcast(I32) & I32.highest)
+
+
 def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence[int], size: int) -> Array:
     """``corner`` is the padding above and to the left of the image, and ``shape`` is the result's."""
     (batch, height, width, outputs), inputs = shape, x.shape[-1]
     points, span, down, across = _POINTS[size], size + 2, math.ceil(height / size), math.ceil(width / size)
     filters = _filters(b, weight, points)
-    tiles = batch, down, across
+    tiles, uncropped = (batch, down, across), (batch, down * size, across * size)
 
     def pixel(i: Indices) -> Expr:
         return padded_at(x, (i[0], i[1] * size + i[3] - corner[0], i[2] * size + i[4] - corner[1], i[5]), 0)
@@ -129,10 +139,15 @@ def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence
         tile = (i[0] * down + i[1]) * across + i[3]
         return sums.at(tile // band, i[2] * span + i[4], tile % band, i[5])
 
-    def checked(values: list[Expr]) -> list[Expr]:
-        return [check(abs(value) < math.inf, value, NOT_FINITE) for value in _outward(values, points)]
+    outward = partial(_outward, points=points)
+    rows = _along(b, (batch, down, size, across, span, outputs), 2, span, product, outward)
+    whole = _along(b, (batch, down, size, across, size, outputs), 4, span, lambda i: rows.at(*i), outward)
+    of_tile = _largest(b, tiles, (span, span, outputs), lambda i, r: product((i[0], i[1], r[0], i[2], r[1], r[2])))
+    of_pixel = _largest(b, whole.shape[:-1], (outputs,), lambda i, r: whole.at(*i, *r))
 
-    rows = _along(b, (batch, down, size, across, span, outputs), 2, span, product, lambda m: _outward(m, points))
-    whole = _along(b, (batch, down, size, across, size, outputs), 4, span, lambda i: rows.at(*i), checked)
-    whole = whole.reshape(batch, down * size, across * size, outputs)
-    return b.map(shape, lambda i: whole.at(*i))
+    def checked(i: Indices) -> Expr:
+        limit = of_pixel.reshape(*uncropped).at(*i[:-1]).bitcast(F32) * _MOST_CANCELLATION
+        holds = (of_tile.at(i[0], i[1] // size, i[2] // size).bitcast(F32) <= limit) & (limit < math.inf)
+        return check(holds, whole.reshape(*uncropped, outputs).at(*i), NEEDS_DIRECT_SUMS)
+
+    return b.map(shape, checked)
