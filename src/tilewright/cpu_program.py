@@ -14,6 +14,7 @@ from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.image import NEEDS_DIRECT_SUMS, Image
 from tilewright.runtime.memory import Workspace
+from tilewright.runtime.places import folder_restorer, without_folders
 from tilewright.runtime.team import Log
 
 if TYPE_CHECKING:
@@ -67,10 +68,11 @@ class Build:
 
     def image(self, module: "Callable[[], ModuleOp] | None" = None, *, winograd: bool = True) -> Image:
         """``module`` gives the TTIR more quickly than parsing does."""
+        ttir = without_folders(self.ttir)  # as a saved file has it, so that loading one finds this code
 
         def key(tuned: Mapping[str, str]) -> str:
             choices = winograd, self.layered, self.weight_dtype, self.given and self.given[0], sorted(tuned.items())
-            return cache.key(f"{choices}\n{self.ttir}", self.machine)
+            return cache.key(f"{choices}\n{ttir}", self.machine)
 
         def used(image: Image) -> Mapping[str, str]:
             """Tuning one model must not cost all the others their place in the cache."""
@@ -83,8 +85,9 @@ class Build:
 
             graph = self._narrowed(module()) if module else self.module()
             image = compile_module(graph, self.machine, self.chosen, winograd=winograd, layered=self.layered)
-            cache.store(key(used(image)), image)
-        return image
+            cache.store(key(used(image)), image.with_places(without_folders))
+            return image
+        return image.with_places(folder_restorer(self.ttir))
 
     def require_kernels(self, image: Image) -> None:
         """A schedule that applies to nothing is a mistake that would otherwise go unseen.

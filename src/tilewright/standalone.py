@@ -23,6 +23,7 @@ from tilewright.runtime.arrays import Array, bounds
 from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.files import replacing
 from tilewright.runtime.image import NEEDS_DIRECT_SUMS, Image
+from tilewright.runtime.places import without_folders
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.signed import require_replaceable, signed
 from tilewright.runtime.weights import read
@@ -79,6 +80,7 @@ def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
         raise OptionError(
             f"the object's name starts each name in its header, so it must suit C: {path.stem!r} does not"
         )
+    build = replace(build, ttir=without_folders(build.ttir))
     build, signature = _with_plain_inputs(build, source), source.signature
     machine = nearest_model() if build.machine == host() else build.machine
     # The weights are prepared here, by the same kernels in this machine's instructions.

@@ -184,7 +184,4 @@ def test_a_writer_killed_half_way(directory, compiled):
     (remains,) = directory.iterdir()
     use(3)
     assert len(compiled) == 1
-    assert remains.exists()  # for all that a reader knows, its writer is still at work
-    os.utime(remains, (1, 1))
-    use(4)
     assert not remains.exists()

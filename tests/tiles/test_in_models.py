@@ -238,3 +238,10 @@ def test_tenstorrents_simulator_gives_torchs_values(block, subtests):
                 program, inputs, expected = fused(name, SIMULATED)
                 assert_close(run(program, *inputs)[0], expected)
         assert_close(run(tw.compile(model, (x,), target=SIMULATED), x)[0], model.plain(x), 0.02)
+
+
+def test_its_files_name_no_folder(block, tmp_path):
+    program = tw.compile(block[0], (block[1],), target="n150", device="sim")
+    program.save(tmp_path / "model.tw"), program.emit(tmp_path)
+    assert not [file for file in tmp_path.iterdir() if str(Path(__file__).parents[2]).encode() in file.read_bytes()]
+    assert_close(tw.load(tmp_path / "model.tw")(block[1]), block[0].plain(block[1]), 0.05)

@@ -14,6 +14,7 @@ from tilewright.errors import FileError
 from tilewright.options import CARD_STAGES, STAGES
 from tilewright.program import Program
 from tilewright.runtime.files import replacing
+from tilewright.runtime.places import without_folders
 
 _STAGES = tuple(dict.fromkeys((*STAGES, "object", *CARD_STAGES)))
 
@@ -21,7 +22,7 @@ _STAGES = tuple(dict.fromkeys((*STAGES, "object", *CARD_STAGES)))
 def write_text(path: Path, text: str) -> None:
     try:
         with replacing(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+            temporary.write_text(without_folders(text), encoding="utf-8")
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from error
 

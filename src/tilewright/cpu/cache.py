@@ -6,7 +6,6 @@ would trust. The cache is an optimization: when it cannot be read or written, co
 
 import hashlib
 import os
-import time
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -16,12 +15,11 @@ import platformdirs
 
 from tilewright.cpu.machine import Machine
 from tilewright.errors import OptionError
-from tilewright.runtime.files import replacing
+from tilewright.runtime.files import remove_abandoned_drafts, replacing
 from tilewright.runtime.image import Image
 
 _SUFFIX = ".twcode"
 _DEFAULT_MEGABYTES = 512
-_ABANDONED_SECONDS = 3600
 
 
 def _directory() -> Path:
@@ -79,14 +77,15 @@ def store(key: str, image: Image) -> None:
 
 
 def _evict(directory: Path) -> None:
+    remove_abandoned_drafts(directory, f"*{_SUFFIX}")
     found = []
     for item in os.scandir(directory):
         with suppress(OSError):  # another process may be evicting too
-            if _SUFFIX in item.name:
+            if item.name.endswith(_SUFFIX):
                 found.append((item.stat().st_mtime, item.stat().st_size, item.path))
     room = _limit()
-    for used, size, path in sorted(found, reverse=True):
+    for _, size, path in sorted(found, reverse=True):
         room -= size
-        if room < 0 or (not path.endswith(_SUFFIX) and time.time() - used > _ABANDONED_SECONDS):
+        if room < 0:
             with suppress(OSError):
                 os.unlink(path)

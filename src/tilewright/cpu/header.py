@@ -89,7 +89,8 @@ def _calls(name: str, variants: Sequence[Variant], buffers: Sequence[Sequence[st
     yield from call(0, " " * 4, "int status")
     if len(variants) > 1:
         checks = variants[0].image.checks
-        yield f"    if (status == {checks.index(NEEDS_DIRECT_SUMS) + 1}) {{ /* Winograd's method gives way to direct sums. */"
+        yield "    /* Winograd's method gives way to direct sums. */"
+        yield f"    if (status == {checks.index(NEEDS_DIRECT_SUMS) + 1}) {{"
         yield from call(1, " " * 8, "status")
         yield from (f"        if (status) status += {len(checks)};", "    }")
 

@@ -28,6 +28,7 @@ from tilewright.ir.locations import at
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.types import spec_of
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.places import without_folders
 
 _LONGEST_INLINED = 48
 _LONGEST_NAME = 48
@@ -104,7 +105,8 @@ class _Body:
         return [scalar_source(value) for value in end.operands]
 
     def _assertion(self, op: TableOp) -> None:
-        message = re.sub("[\"']", "`", op.settings["message"] + at(op.location))  # the layout rewrites quotes
+        # The layout would rewrite a quote within a string.
+        message = re.sub("[\"']", "`", op.settings["message"] + without_folders(at(op.location)))
         target = f"{self.name(op.results[0], 'holds')} = " if op.results[0].first_use else ""
         self.say(target, f"assert_true({self.terms[op.operands[0]]}, {message!r})")
 

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 from tilewright.report.text import as_text
+from tilewright.runtime.places import without_folders
 
 
 class Report:
@@ -25,7 +26,7 @@ class Report:
         folder = resources.files(__name__)
         parts = {name: (folder / f"page.{name}").read_text(encoding="utf-8") for name in ("css", "js")}
         # No name can end the element that holds the data, and the script shows each as text.
-        parts["json"] = json.dumps(self._facts, separators=(",", ":")).replace("<", "\\u003c")
+        parts["json"] = without_folders(json.dumps(self._facts, separators=(",", ":"))).replace("<", "\\u003c")
         return re.sub(
             r"/\* (css|js|json) \*/", lambda found: parts[found[1]], (folder / "page.html").read_text("utf-8")
         )

@@ -1,7 +1,8 @@
 """A compiled program apart from its weights: machine code, and how to call it."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -67,6 +68,10 @@ class Image:
     calls: list[tuple[int, str]]
     #: Each kernel's fingerprint, and those that they had before their schedules changed the packing.
     fingerprints: list[str]
+
+    def with_places(self, respell: Callable[[str], str]) -> "Image":
+        calls = [(kernel, respell(place)) for kernel, place in self.calls]
+        return replace(self, checks=list(map(respell, self.checks)), calls=calls)
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"code": list(map(len, self.code)), "support": self.support.hex()}

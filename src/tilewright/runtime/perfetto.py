@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import FileError
 from tilewright.runtime.files import as_path, replacing
+from tilewright.runtime.places import without_folders
 
 
 class Slice(NamedTuple):
@@ -33,6 +34,6 @@ def write_slices(path: str | os.PathLike[str], slices: Iterable[Slice]) -> None:
         events.append({"ph": "X", "name": name, "args": details, "ts": start * 1e6, "dur": length * 1e6} | ids)
     try:
         with replacing(as_path(path)) as new:
-            new.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+            new.write_text(without_folders(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"})))
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}") from error

@@ -9,7 +9,8 @@ import os
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from tilewright.errors import FileError
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.files import replacing
+from tilewright.runtime.places import without_folders
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import Weight, new_serial_number, read
 
@@ -56,6 +58,25 @@ def write_tensors(path: Path, arrays: Mapping[str, Array], metadata: dict[str, s
     safetensors.serialize_file(tensors, path, metadata)
 
 
+def _relative(generator: dict[str, Any] | None, path: Path) -> dict[str, Any] | None:
+    """A model that came from a folder is named by the way there from the saved file, where its tokenizer is found."""
+    if not generator or not os.path.isabs(name := generator.get("name") or ""):
+        return generator
+    with suppress(ValueError):  # there is no way from one drive to another
+        generator = generator | {"folder": os.path.relpath(name, path.parent)}
+    return generator | {"name": Path(name).name}
+
+
+def _absolute(generator: dict[str, Any] | None, path: Path) -> dict[str, Any] | None:
+    if (
+        generator
+        and "folder" in generator
+        and os.path.isdir(folder := os.path.abspath(path.parent / generator["folder"]))
+    ):
+        return generator | {"name": folder}
+    return generator
+
+
 def save(path: Path, saved: Saved) -> None:
     arrays = {_key(position, weight.name): read(weight) for position, weight in enumerate(saved.weights)}
     listed = [
@@ -67,8 +88,10 @@ def save(path: Path, saved: Saved) -> None:
         }
         for weight, array in zip(saved.weights, arrays.values(), strict=True)
     ]
-    fields = {"signature": saved.signature.to_json(), "options": saved.options, "weights": listed, "ttir": saved.ttir}
-    manifest = json.dumps({"version": FORMAT_VERSION} | fields | {"generator": saved.generator})
+    checks = tuple(each._replace(name=without_folders(each.name)) for each in saved.signature.checks)
+    fields: dict[str, Any] = {"signature": replace(saved.signature, checks=checks).to_json(), "options": saved.options}
+    fields |= {"weights": listed, "ttir": without_folders(saved.ttir), "generator": _relative(saved.generator, path)}
+    manifest = json.dumps({"version": FORMAT_VERSION} | fields)
     try:
         with replacing(path) as temporary:
             metadata = {_MANIFEST: manifest, _CHECKSUM: hashlib.sha256(manifest.encode()).hexdigest()}
@@ -139,6 +162,8 @@ def load(path: Path) -> Saved:
             weights.append(weight := _StoredWeight(each["name"], spec, path, file, key, each["crc32"]))
             if len(signature.inputs) + position in signature.writes:
                 weight.kept = weight.tensor().copy()
-        return Saved(manifest["ttir"], signature, manifest["options"], weights, manifest.get("generator"))
+        return Saved(
+            manifest["ttir"], signature, manifest["options"], weights, _absolute(manifest.get("generator"), path)
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{path} is damaged: its manifest cannot be read ({error!r})") from error

@@ -1,17 +1,17 @@
 """What eager runs and torch cannot trace as it is written, in forms that it can."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.distributions import distribution
 from torch.nn import functional
 from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
+
+from tilewright.frontends.torch.distributions import asserting_distributions
 
 _LABELLED = (functional.cross_entropy, functional.nll_loss)
 
@@ -48,28 +48,12 @@ def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
     yield
 
 
-class _AssertingTorch:
-    """Torch as distributions see it. They branch on their arguments only to raise, which an assertion does as well."""
-
-    def __init__(self) -> None:
-        self._tracing_thread = threading.get_ident()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    def _is_all_true(self, valid: torch.Tensor) -> Any:
-        if threading.get_ident() != self._tracing_thread:
-            return torch._is_all_true(valid)
-        torch._assert_async(valid.all(), "a distribution's parameter or value does not satisfy its constraint")
-        return True
-
-
 @contextmanager
 def traceable() -> Iterator[None]:
     """A transformer reads its mask's values only to choose a kernel; applying the mask gives the same result."""
     with (
         patch.object(transformer, "_detect_is_causal_mask", lambda _, is_causal=None, size=None: is_causal is True),
-        patch.object(distribution, "torch", _AssertingTorch()),
+        asserting_distributions(),
     ):
         yield
 

@@ -4,8 +4,8 @@ Each tile of the image and each filter is evaluated at the points 0, ±p and ∞
 leaves one matrix product for each pair of points.
 
 Every result of a tile is a sum of those products, so it errs by about 1e-6 of the largest of them. A huge value, an
-infinity or a NaN would thus spoil pixels whose windows do not hold it. So each pixel's largest result is checked against
-the tile's largest product, and the runtime answers a failure by running the direct sums.
+infinity or a NaN would thus spoil pixels whose windows do not hold it. So each pixel's largest result is checked
+against the tile's largest product, and the runtime answers a failure by running the direct sums.
 """
 
 import math
