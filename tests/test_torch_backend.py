@@ -108,9 +108,15 @@ def test_one_warning_however_many_shapes():
     assert len(eager_warnings(lambda: assert_matches_eager(lambda x: torch.linalg.det(x + 1), *calls))) == 1
 
 
-def test_complex_numbers_run_eagerly(native_calls):
-    (message,) = eager_warnings(lambda: assert_matches_eager(lambda x: torch.fft.rfft(x * 2).abs() + 1, [randn(8)]))
+def test_a_complex_result_is_made_eagerly(native_calls):
+    (message,) = eager_warnings(lambda: assert_matches_eager(lambda x: torch.fft.rfft(x * 2), [randn(8)]))
     assert "rfft" in message
+    assert len(native_calls) == 1
+
+
+@pytest.mark.usefixtures("may_run_eagerly")
+def test_a_complex_op_that_does_not_compile_runs_eagerly(native_calls):
+    assert_matches_eager(lambda x: torch.fft.rfft(x * 2).acos().abs() + 1, [randn(8)])
     assert len(native_calls) == 2
 
 

@@ -27,6 +27,20 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic) or is_torch(value) or _is_jax(value)
 
 
+def key_data(tensor: Any) -> Any:
+    """A typed key of JAX's as the integers that its lowered functions take. Any other tensor stays as it is."""
+    if _is_jax(tensor) and (jax := sys.modules["jax"]).dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(tensor)
+    return tensor
+
+
+def real_pairs(tensor: Any) -> Any:
+    """A complex torch tensor as a program holds such a weight: with a last dimension for the two parts."""
+    if is_torch(tensor) and tensor.is_complex():
+        return sys.modules["torch"].view_as_real(tensor.detach().resolve_conj())
+    return tensor
+
+
 def type_name(tensor: Any) -> str:
     """The element type under the name that both libraries use."""
     return str(tensor.dtype).removeprefix("torch.") if is_torch(tensor) else str(tensor.dtype.name)

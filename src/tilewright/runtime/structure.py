@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 from tilewright.errors import CallError, UnsupportedError
-from tilewright.runtime.arrays import is_tensor
+from tilewright.runtime.arrays import is_tensor, key_data
 
 Structure: TypeAlias = list[Any]
 
@@ -111,7 +111,7 @@ def match(structure: Structure, value: Any, path: str) -> list[Any]:
     if structure[0] == "tensor":
         if not is_tensor(value):
             raise CallError(f"{path} must be a tensor, not {type(value).__name__}")
-        return [value]
+        return [key_data(value)]
     if len(structure) < 4:
         same = (not is_tensor(value) and _parts(value) is None) or isinstance(value, enum.Enum)
         if not same or repr(flatten(value, path)[0]) != repr(structure):

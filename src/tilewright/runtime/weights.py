@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.dtypes import Spec
 from tilewright.errors import CallError
-from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch
+from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, real_pairs
 from tilewright.runtime.signature import check
 
 #: Keys of dicts, and attributes of other objects.
@@ -36,7 +36,7 @@ class Weight(Protocol):
 
 
 def read(weight: Weight) -> Array:
-    tensor = weight.tensor()
+    tensor = real_pairs(weight.tensor())
     if tensor is None:
         raise CallError(f"the model no longer has the weight {weight.name}, or has untied it; compile it again")
     check(f"the weight {weight.name}", tensor, weight.spec)
@@ -142,7 +142,7 @@ class TorchWeight:
         start = tensor.data_ptr()
         extent = (start, tensor.nbytes) if tensor.is_contiguous() else (storage.data_ptr(), storage.nbytes())
         sample = _sample(*extent) if tensor.is_cpu and start else None
-        return serial, version, start, tensor.shape, tensor.stride(), tensor.dtype, sample
+        return serial, version, start, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), sample
 
     def refresh(self) -> None:
         if (tensor := self.find()) is not None:

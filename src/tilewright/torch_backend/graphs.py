@@ -11,13 +11,14 @@ from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import CallError, ExportError, UnsupportedError
+from tilewright.frontends.torch.complex_ops import is_complex
 from tilewright.frontends.torch.convert import MissingOpsError
 from tilewright.frontends.torch.importer import location_of
 from tilewright.frontends.torch.table import from_torch
 from tilewright.ir.locations import at
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.torch_backend.sizes import Varying
+from tilewright.torch_backend.sizes import Varying, is_weight
 from tilewright.torch_backend.variant import ORIGIN, Variant
 
 _MOST_VARIANTS = 64
@@ -30,14 +31,20 @@ _MODE_SWITCHES = (
 )
 
 
-def _obstacle(node: Node) -> str | None:
+def _passes_complex(graph: GraphModule, args: tuple[Any, ...]) -> bool:
+    """Whether an argument that is no weight, or a result, is complex. Only the values in between may be."""
+    results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+    return any(map(is_complex, pytree.tree_leaves([results, [x for x in args if not is_weight(x)]])))
+
+
+def _obstacle(node: Node, takes_complex: bool) -> str | None:
     """What is wrong with the tensors that a node takes or gives."""
     for example in pytree.tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)]):
         if isinstance(example, torch.Tensor):
             if example.device.type != "cpu" or example.layout != torch.strided:
                 return f"it works on a {example.layout} tensor on {example.device}"
             try:
-                from_torch(example.dtype)
+                from_torch(example.dtype.to_real() if takes_complex else example.dtype)
             except UnsupportedError as reason:
                 return str(reason)
     return None
@@ -99,7 +106,8 @@ class CompiledGraph(torch.nn.Module):
 
     def _compile(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         calls = [node for node in self._graph.graph.nodes if node.op.startswith("call_")]
-        eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node))}
+        takes_complex = not _passes_complex(self._graph, args)
+        eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node, takes_complex))}
         if transform := next(
             (node for node in calls if "_functorch" in str(getattr(node.target, "__module__", ""))), None
         ):

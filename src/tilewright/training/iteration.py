@@ -22,7 +22,7 @@ from tilewright.ir.locations import located
 from tilewright.ir.tensor import Tensor, building, full
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.ttnn import Held, HeldAttr
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import Array, real_pairs
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import ArrayWeight, TorchWeight, Weight
 from tilewright.training.job import Cohort, Job, members_of, without
@@ -64,7 +64,7 @@ class _Builder:
 
     def _tensor(self, name: str, find: Callable[[], Any], *, is_written: bool) -> Tensor:
         try:
-            weight = TorchWeight(name, spec_of_tensor(find()), find)
+            weight = TorchWeight(name, spec_of_tensor(find() if is_written else real_pairs(find())), find)
         except UnsupportedError as reason:
             raise UnsupportedError(f"the weight {name} cannot be compiled: {reason}") from None
         if not is_written:

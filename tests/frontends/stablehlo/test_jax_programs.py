@@ -207,3 +207,13 @@ def test_a_program_takes_the_arrays_of_jax():
     np.testing.assert_allclose(program(*args), function(*args), rtol=1e-6)
     with pytest.raises(tw.Error, match=r"must be a tensor, not \w+Tracer"):
         jax.jit(program)(*args)
+
+
+@pytest.mark.parametrize("count", [None, 3])
+def test_typed_keys_are_arguments(count):
+    def draw(keys):
+        return jax.vmap(lambda key: jax.random.uniform(key, (4,)))(keys.reshape(-1))
+
+    keys = [jax.random.split(key, count) if count else key for key in map(jax.random.key, (1, 2))]
+    program = tw.compile(jax.jit(draw).lower(keys[0]).as_text())
+    np.testing.assert_array_equal(program(keys[1]), draw(keys[1]))

@@ -10,12 +10,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilewright as tw
 from tilewright.frontends.torch import ops  # noqa: F401 (fills the table)
+from tilewright.frontends.torch.complex_ops import COMPLEX_LOWERINGS
 from tilewright.frontends.torch.table import LOWERINGS
 
 aten = torch.ops.aten
 
 OUT_OF_SCOPE = {
-    "complex": {"_fft_c2r", "_fft_r2c"},
     "the shape depends on values": {"nonzero"},
     "a fixed shape is a constant, so no graph asks": {
         "sym_is_contiguous",
@@ -65,7 +65,7 @@ REWRITTEN = {
 
 
 def test_every_core_op_is_in_the_table_or_rewritten():
-    absent = {name for name, op in core_ops().items() if op not in LOWERINGS}
+    absent = {name for name, op in core_ops().items() if op not in LOWERINGS and op not in COMPLEX_LOWERINGS}
     assert absent == set(REWRITTEN).union(*OUT_OF_SCOPE.values())
 
 

@@ -15,12 +15,12 @@ from tilewright.chips import Mesh
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the table)
+from tilewright.frontends.complex_numbers import Complex
 from tilewright.frontends.mlir import structure  # noqa: F401
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, MOST_OPS, shape_of
 from tilewright.frontends.mlir.table import (
     READERS,
     TAKE_ANY_VALUE,
-    Complex,
     Source,
     op_name,
     require_operands,

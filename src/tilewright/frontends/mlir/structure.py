@@ -4,9 +4,10 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, I32
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.complex_numbers import Complex
 from tilewright.frontends.mlir.attributes import integer, require
 from tilewright.frontends.mlir.literals import Literal
-from tilewright.frontends.mlir.table import READERS, Complex, Source, reads, require_operands, storage_type
+from tilewright.frontends.mlir.table import READERS, Source, reads, require_operands, storage_type
 from tilewright.ir.control import switch, while_loop
 from tilewright.ir.locations import at
 from tilewright.ir.tensor import Tensor, full

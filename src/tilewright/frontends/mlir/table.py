@@ -35,14 +35,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _FIELD = re.compile(r"\b(\w++)\s*=\s*(\[[^\]=]*+\]|[-\w.]+)")
 
 
-@dataclass(frozen=True)
-class Complex:
-    """A complex tensor, which may pass between ops but not out of the program."""
-
-    real: Tensor
-    imag: Tensor
-
-
 class Walker(Protocol):
     """What a reader may ask of the importer."""
 

@@ -2,16 +2,13 @@
 
 import ml_dtypes
 
-from tilewright.dtypes import BOOL, BY_NAME, DType
+from tilewright.dtypes import BOOL, DType
+from tilewright.frontends.bitcasts import reinterpret
 from tilewright.frontends.mlir.attributes import FLOATS, integer, require, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
-from tilewright.ir.tensor import Operand, Tensor, arange, elementwise, full, where
-
-
-def _unsigned(bits: int) -> DType:
-    return BOOL if bits == 1 else BY_NAME[f"ui{bits}"]
+from tilewright.ir.tensor import Operand, Tensor, elementwise, full, where
 
 
 def _right(x: Tensor, by: Operand) -> Tensor:
@@ -49,18 +46,7 @@ def convert(source: Source, x: Tensor) -> Tensor:
 
 @reads("stablehlo.bitcast_convert")
 def bitcast_convert(source: Source, x: Tensor) -> Tensor:
-    """Between widths, the narrow side has one more dimension, which starts from the lowest bits."""
-    dtype = source.dtype
-    if dtype.bits == x.dtype.bits:
-        return f.bitcast(x, dtype)
-    narrow, wide = sorted((dtype.bits, x.dtype.bits))
-    x, count = f.bitcast(x, _unsigned(x.dtype.bits)), wide // narrow
-    places = arange(count, step=narrow).to(_unsigned(wide))
-    if dtype.bits == narrow:
-        pieces = _right(x.unsqueeze(-1), places) & (1 << narrow) - 1
-        return f.bitcast(pieces.to(_unsigned(narrow)), dtype)
-    require(x.shape[-1:] == (count,), f"needs a last dimension of {count} to make one {dtype}")
-    return f.bitcast(elementwise(ttir.LogicalLeftShift, x.to(places.dtype), places).sum(-1), dtype)
+    return reinterpret(x, source.dtype)
 
 
 @reads("stablehlo.reduce_precision")

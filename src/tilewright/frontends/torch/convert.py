@@ -29,6 +29,7 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
+from tilewright.runtime.arrays import real_pairs
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.structure import with_sizes
 from tilewright.runtime.weights import TorchWeight, Weight, mark_changed
@@ -195,7 +196,7 @@ def _convert(exported: Exported) -> Imported:
                     weights.append(
                         TorchWeight(
                             name,
-                            spec_of_tensor(find()),
+                            spec_of_tensor(real_pairs(find())),
                             partial(still_tied, names := finders[id(find())]),
                             assign,
                             partial(tied_route, names),

@@ -11,22 +11,25 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from xdsl.dialects.builtin import LocationAttr
+from torch.utils import _pytree as pytree
+from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 from xdsl.ir import Operation
 
-from tilewright.dtypes import Shape
+from tilewright.dtypes import Shape, Spec
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.complex_numbers import Complex, as_complex, each_part
 from tilewright.frontends.torch import ops  # noqa: F401 (fills the table)
+from tilewright.frontends.torch.complex_ops import COMPLEX_LOWERINGS, from_pairs, involves_complex, is_complex
 from tilewright.frontends.torch.decompose import Decomposer
 from tilewright.frontends.torch.item_assertions import ASSERTIONS, build_assertion, only_feeds_assertions
 from tilewright.frontends.torch.mutation import functional_form
 from tilewright.frontends.torch.preconditions import assert_preconditions
 from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, size_of
-from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_tensor
+from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_parts
 from tilewright.ir import ttir
 from tilewright.ir.locations import describe, located
 from tilewright.ir.tensor import Tensor, build, building, constant, full
-from tilewright.runtime.arrays import as_numpy
+from tilewright.runtime.arrays import as_numpy, real_pairs
 
 WRAPPED = "wrapped"  # the attribute under which the exported module holds the user's
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -77,7 +80,23 @@ class Importer:
         self._values: dict[Node, Any] = {}
         self._decompose = Decomposer()
 
-    def run(self, module: GraphModule, arguments: Sequence[Any], depth: int = 0) -> Any:
+    def run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
+        """The graph's results. An argument that is complex in the graph is given as its pairs of parts."""
+        nodes = module.graph.find_nodes(op="placeholder")
+        with building(self._end, UNKNOWN_LOC):
+            given = [
+                from_pairs(x) if isinstance(x, Tensor) and is_complex(node.meta.get("val")) else x
+                for node, x in zip(nodes, arguments, strict=False)
+            ]
+        results = self._run(module, given, 0)
+        if not self.missing and any(isinstance(x, Complex) for x in pytree.tree_leaves(results)):
+            raise UnsupportedError(
+                "the model returns or writes a complex tensor, and only the values between its ops may be complex\n"
+                "  hint: return torch.view_as_real() of it"
+            )
+        return results
+
+    def _run(self, module: GraphModule, arguments: Sequence[Any], depth: int) -> Any:
         """The graph's results. Within a decomposition, where ``depth`` is positive, a missing op raises."""
         given = iter(arguments)
         for node in module.graph.nodes:
@@ -108,7 +127,8 @@ class Importer:
     def _build(self, module: GraphModule, node: Node, depth: int) -> Any:
         if node.op == "get_attr":
             held = operator.attrgetter(str(node.target))(module)
-            return constant(as_numpy(held)) if isinstance(held, torch.Tensor) else held
+            value = constant(as_numpy(real_pairs(held))) if isinstance(held, torch.Tensor) else held
+            return from_pairs(value) if is_complex(held) else value
         if node.target in ASSERTIONS:
             return build_assertion(node, self._values)
         if only_feeds_assertions(node):
@@ -120,25 +140,21 @@ class Importer:
             return sequence[position]
         if (body := _REGIONS.get(getattr(node.target, "__name__", ""))) is not None:
             region, *operands = self._resolve(node.args[body:])
-            return self.run(region, operands, depth)
+            return self._run(region, operands, depth)
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
         example = node.meta.get("val")
         several = isinstance(example, list | tuple)
         examples = list(example) if isinstance(example, list | tuple) else [] if example is None else [example]
-        specs = tuple(spec_of_tensor(each) if isinstance(each, torch.Tensor) else None for each in examples)
+        specs = tuple(spec_of_parts(each) if isinstance(each, torch.Tensor) else None for each in examples)
         if specs and all(spec and not spec.size for spec in specs):
             return _stand_in(example)
         built = self._lower(node, Call(node, specs, self._values.__getitem__, self._fresh_seed), depth)
         if not specs:
             return built
-        results = []
-        for result, spec in zip(built if several else [built], specs, strict=True):
-            if spec and not spec.size:
-                result = full(spec.shape, 0, spec.dtype)
-            if spec and result is not None and result.shape != spec.shape:
-                result = _as_torch_spells_it(result, spec.shape)
-            results.append(result.to(spec.dtype) if spec and result is not None else result)
+        results = [
+            _as_torch_types_it(*each) for each in zip(built if several else [built], specs, examples, strict=True)
+        ]
         return results if several else results[0]
 
     def _lower(self, node: Node, call: Call, depth: int) -> Any:
@@ -147,19 +163,21 @@ class Importer:
         if op.overloadpacket not in _TAKE_ITEMS and any(map(_is_item, node.all_input_nodes)):
             raise UnsupportedError("an argument is a number that depends on a tensor's values")
         declined, (args, kwargs) = None, _by_schema(op, *self._resolve((node.args, node.kwargs)))
-        assert_preconditions(op, call, args, kwargs)
-        if op in LOWERINGS:
+        if (table := COMPLEX_LOWERINGS if involves_complex(node) else LOWERINGS) is LOWERINGS:
+            assert_preconditions(op, call, args, kwargs)
+        if op in table:
             try:
-                return LOWERINGS[op](call, *args, **kwargs)
+                return table[op](call, *args, **kwargs)
             except UnsupportedError as reason:
                 declined = reason
         try:
             if depth == _DEEPEST_DECOMPOSITION:
                 raise UnsupportedError("")
             graph, operands = self._decompose(node, op)
-            return self.run(graph, self._resolve(operands), depth + 1)
+            return self._run(graph, self._resolve(operands), depth + 1)
         except UnsupportedError as reason:
-            needs = f"it needs {op}" if depth and not str(declined or reason) else ""
+            needs = f"it needs {op}" if depth else "it has no form" if table is COMPLEX_LOWERINGS else ""
+            needs = "" if str(declined or reason) else needs + " for complex values" * (table is COMPLEX_LOWERINGS)
             raise (UnsupportedError(needs) if needs else declined or reason) from None
 
 
@@ -180,6 +198,16 @@ def _number(node: Node, number: Any) -> Any:
     return (isinstance(number, torch.SymFloat) and using <= _TAKE_ITEMS and as_scalar(number)) or size_of(number)
 
 
+def _as_torch_types_it(result: Any, spec: Spec | None, example: Any) -> Any:
+    if spec is None or not spec.size or result is None:
+        return _stand_in(example) if spec and not spec.size else result
+
+    def typed(part: Tensor) -> Tensor:
+        return (part if part.shape == spec.shape else _as_torch_spells_it(part, spec.shape)).to(spec.dtype)
+
+    return each_part(as_complex(result), typed) if is_complex(example) else typed(result)
+
+
 def _as_torch_spells_it(result: Tensor, shape: Shape) -> Tensor:
     """Two formulas of one size may differ."""
     if result.rank != len(shape) or any(ours - theirs for ours, theirs in zip(result.shape, shape, strict=True)):
@@ -191,10 +219,11 @@ def _stand_in(example: Any) -> Any:
     if isinstance(example, list | tuple):
         return [_stand_in(each) for each in example]
     try:
-        spec = spec_of_tensor(example) if isinstance(example, torch.Tensor) else None
-        return full(spec.shape, 0, spec.dtype) if spec else _UNKNOWN
+        spec = spec_of_parts(example) if isinstance(example, torch.Tensor) else None
+        zeros = spec and full(spec.shape, 0, spec.dtype)
     except UnsupportedError:
         return _UNKNOWN
+    return _UNKNOWN if not zeros else as_complex(zeros) if is_complex(example) else zeros
 
 
 def _by_schema(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -89,6 +89,13 @@ def spec_of_tensor(tensor: torch.Tensor, *, fixed: bool = False) -> Spec:
     return Spec(tuple(map(example_of, tensor.shape)) if fixed else sizes_of(tensor.shape), from_torch(tensor.dtype))
 
 
+def spec_of_parts(tensor: torch.Tensor) -> Spec:
+    """That of a real tensor, or of each part of a complex one."""
+    if tensor.is_complex() and tensor.layout == torch.strided:
+        return Spec(sizes_of(tensor.shape), from_torch(tensor.dtype.to_real()))
+    return spec_of_tensor(tensor)
+
+
 def named(names: str) -> list[OpOverloadPacket]:
     """The ATen ops and the prims that go by these names, which are set apart by spaces."""
     found = []

@@ -44,6 +44,15 @@ def iota(call: Call, _length: int, *, start: int, step: int, **_: Any) -> Tensor
     return _progression(call, start, step)
 
 
+@lowers(aten.fft_fftfreq, aten.fft_rfftfreq)
+def frequencies(call: Call, size: int, spacing: float, **_: Any) -> Tensor:
+    """A whole spectrum's second half is the negative frequencies."""
+    steps = arange(call.shape[0])
+    if call.node.target is aten.fft_fftfreq.default:
+        steps = where(steps < (size + 1) // 2, steps, steps - size)
+    return steps.to(call.dtype) * (1 / (as_type(size, F64) * spacing)).to(call.dtype)
+
+
 @lowers(aten.eye)
 def eye(call: Call, *_: Any, **__: Any) -> Tensor:
     return diagonals(*call.shape).eq(0)

@@ -69,7 +69,7 @@ ONE_OP = {
     "log1p": ttir.Log1P,
     "maximum": ttir.Maximum,
     "minimum": ttir.Minimum,
-    "neg negative": ttir.Neg,
+    "neg negative _neg_view _neg_view_copy": ttir.Neg,
     "reciprocal": ttir.Reciprocal,
     "relu": ttir.Relu,
     "remainder": ttir.Remainder,

@@ -5,29 +5,28 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from tilewright.dtypes import BOOL, Number
-from tilewright.errors import UnsupportedError
+from tilewright.dtypes import BOOL, U8, Number
+from tilewright.frontends.bitcasts import reinterpret
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
-from tilewright.ir.formulas import bitcast
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import literal, make
 from tilewright.ir.parameters.sizes import expression_of, is_symbolic
 from tilewright.ir.shapes import slice_span, with_size
 from tilewright.ir.tensor import Tensor, arange, concat, full, where
 
-_SAME_VALUES = """alias alias_copy clone contiguous detach detach_copy lift_fresh lift_fresh_copy positive resolve_conj
+SAME_VALUES = """alias alias_copy clone contiguous detach detach_copy lift_fresh lift_fresh_copy positive resolve_conj
     resolve_neg view_of device_put copy_strided _to_copy type_as convert_element_type"""
-_SAME_ORDER = """reshape reshape_as view_as _unsafe_view _reshape_alias flatten unflatten ravel
+SAME_ORDER = """reshape reshape_as view_as _unsafe_view _reshape_alias flatten unflatten ravel
     unsqueeze unsqueeze_copy collapse collapse_view split_dim"""
 
 
-@lowers(*named(_SAME_VALUES), aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other)
+@lowers(*named(SAME_VALUES), aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other)
 def same_values(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x
 
 
-@lowers(*named(_SAME_ORDER), aten.view.default, aten.view_copy.default)
+@lowers(*named(SAME_ORDER), aten.view.default, aten.view_copy.default)
 def reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
     return x.reshape(*call.shape)
 
@@ -42,10 +41,11 @@ def squeeze(call: Call, x: Tensor, dims: int | Sequence[int] | None = None) -> T
 
 
 @lowers(aten.view.dtype, aten.view_copy.dtype, prims.view_of_dtype)
-def reinterpret(call: Call, x: Tensor, _dtype: object) -> Tensor:
-    if x.dtype.bytes != call.dtype.bytes:
-        raise UnsupportedError("the two types differ in width")
-    return x if BOOL in (x.dtype, call.dtype) else bitcast(x, call.dtype)
+def view_as_type(call: Call, x: Tensor, _dtype: object) -> Tensor:
+    """Between widths, the last dimension grows or shrinks. A bool is a byte."""
+    source, target = (U8 if dtype is BOOL else dtype for dtype in (x.dtype, call.dtype))
+    x = x.reshape(*call.shape, target.bytes // source.bytes) if target.bytes > source.bytes else x
+    return reinterpret(x.to(source), target).reshape(*call.shape)
 
 
 @lowers(aten.resize, aten.resize_as)

@@ -59,6 +59,8 @@ def _viewed(call: Call, shape: Shape, strides: Shape, start: int | None) -> tupl
     owner, example = _owner(source), source.meta["val"]
     if owner.meta["val"].dtype != example.dtype:
         raise UnsupportedError("it views memory that holds another type")
+    if any(x.is_conj() or x.is_neg() for x in (example, owner.meta["val"])):
+        raise UnsupportedError("it views memory through a lazy conjugate or negation")
     memory = _memory(call.value_of(owner), owner.meta["val"])
     start = size_of(example.storage_offset()) if start is None else start
     if 0 not in shape and _end(shape, strides, start) > memory.size:
