@@ -141,6 +141,8 @@ class Program:
         views = {position: view for position, view in views.items() if position not in passed}
         memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
         arguments = {position: dense(view) for position, view in views.items()}
+        if signature.checks:  # they are judged once the code has run, so that must write nothing of the caller's
+            arguments |= {position: arguments[position].copy() for position in self._writes}
         for number, generator in enumerate(signature.generators or [None] * signature.seeded):
             arguments[len(signature.inputs) + len(self._source.weights) + number] = _draw_seed(generator)
         return views, arguments, weights

@@ -16,14 +16,14 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from tilewright import api
-from tilewright.frontends.torch.convert import convert
+from tilewright.frontends.torch.convert import convert, weight_of
 from tilewright.frontends.torch.examples import describe
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.replay import GraphTracer
-from tilewright.frontends.torch.trace import Traced
+from tilewright.frontends.torch.trace import Held, Traced
 from tilewright.options import Options, in_part
 from tilewright.program import Program
-from tilewright.runtime.weights import LiveWeight, Weight, frozen
+from tilewright.runtime.weights import Weight, frozen
 from tilewright.torch_backend.layouts import Layouts, are_plain
 from tilewright.torch_backend.sizes import Varying, is_weight
 
@@ -74,7 +74,11 @@ class Variant:
     def _bind(self, weights: Sequence[Weight], args: Sequence[Any]) -> tuple[Weight, ...]:
         def bound(weight: Weight) -> Weight:
             position = self._weights.get(weight.name)
-            return weight if position is None else LiveWeight(weight.name, weight.spec, weakref.ref(args[position]))
+            return (
+                weight
+                if position is None
+                else weight_of(Held(weight.name, args[position], weakref.ref(args[position])))
+            )
 
         live = tuple(map(bound, weights))
         return frozen(live, self._written) if self._is_frozen else live

@@ -1,7 +1,8 @@
 """Turns an exported program into a TTIR module, with its weights left outside."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -27,6 +28,7 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
+from tilewright.runtime.arrays import real_pairs
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.structure import with_sizes
 from tilewright.runtime.weights import LiveWeight, Weight
@@ -155,9 +157,14 @@ def convert(traced: Traced) -> Imported:
     return parametric(assumptions, at, again, shapes, traced.signature.inputs)
 
 
+def _pairs_of(find: Callable[[], Any]) -> Any:
+    return real_pairs(find())
+
+
 def weight_of(held: Held) -> LiveWeight:
+    find = partial(_pairs_of, held.find) if held.tensor.is_complex() else held.find
     try:
-        return LiveWeight(held.name, spec_of_tensor(held.tensor), held.find, held.assign)
+        return LiveWeight(held.name, spec_of_tensor(real_pairs(held.tensor)), find, held.assign)
     except UnsupportedError as reason:
         raise UnsupportedError(f"the weight {held.name} cannot be compiled: {reason}") from None
 

@@ -150,7 +150,8 @@ def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Sto
     before, after = ([[next(outputs) for _ in group] for group in each] for each in groups)
     recorded = dict(zip(pure.module.graph.find_nodes(op="placeholder"), pure.placeholders, strict=True))
     inputs = {node: position for run in runs for position, node in enumerate(run.nodes)}
-    numbers = value_numbers(pure.module, lambda x: inputs.get(recorded[x], (id(recorder.weights.get(recorded[x])),)))
+    names = {node: recorder.constants.get(id(real), (id(real),)) for node, real in recorder.weights.items()} | inputs
+    numbers = value_numbers(pure.module, lambda node: names[recorded[node]])
     updates = dict(zip(pure.written, outputs, strict=True))
     changing = {id(recorder.weights.get(node)) for node in pure.written} | first.assigners.keys()
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from tilewright.errors import ExportError
-from tilewright.frontends.torch.importer import is_users_source
+from tilewright.frontends.torch.places import is_users_source
 
 
 def explain(error: Exception, inputs: Sequence[str] = (), module: str = "") -> ExportError:

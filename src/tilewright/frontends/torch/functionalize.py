@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.geometry import order_matters, repeats_elements, same_type, same_view, storage_of
-from tilewright.frontends.torch.importer import location_of
+from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.recorder import PLACE, Recorder
 from tilewright.frontends.torch.symbols import SYMBOLIC
 from tilewright.frontends.torch.table import aten

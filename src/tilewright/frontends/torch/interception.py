@@ -1,6 +1,5 @@
 """Stands between a model's Python and torch's functions while it is traced."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import FunctionType, MethodType
@@ -13,7 +12,6 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.decompose import without_onednn
-from tilewright.frontends.torch.importer import is_users_source
 from tilewright.frontends.torch.layouts import Use
 from tilewright.frontends.torch.python.observer import WAY_ROUND, unobserved
 from tilewright.frontends.torch.recorder import Recorder
@@ -29,16 +27,6 @@ _READS_LAYOUT = {torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.s
 _READS_LAYOUT |= {
     getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("as_strided", "as_strided_scatter")
 }
-_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
-
-
-def place_in(module: str) -> dict[str, Any]:
-    """Of an op that the module with that path is running now."""
-    frame: Any = sys._getframe()
-    while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
-        frame = frame.f_back
-    line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
-    return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
 
 
 def _calls_back(func: Any, leaves: Sequence[Any]) -> bool:
@@ -67,7 +55,7 @@ class Interception(TorchFunctionMode):
             return args[0].detach()
         self.reads_layout |= func in _READS_LAYOUT
         func, args, kwargs = self._rewrite(func, *arguments_for(func, args, kwargs))
-        with without_onednn() if func in _RECURRENT else nullcontext():
+        with without_onednn() if func is torch.lstm else nullcontext():
             result = func(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
             self.uses.append(Use(func, tuple(args), kwargs, result))

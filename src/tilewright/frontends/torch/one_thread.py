@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -51,7 +52,7 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
 
 
 def unpatched(value: Any) -> Any:
-    return getattr(value, "__dict__", {}).get(_ORIGINAL, value)
+    return getattr(value, _ORIGINAL, value) if type(value) is FunctionType else value
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilewright.dtypes import BOOL, DType
+from tilewright.dtypes import BOOL
 from tilewright.frontends import special
-from tilewright.frontends.torch.ops.promotion import as_type, common_type, promoted
+from tilewright.frontends.torch.ops.promotion import as_type, promoted
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
@@ -32,7 +32,7 @@ def _fmod(a: Tensor, b: Tensor) -> Tensor:
     return f.copysign(abs(a) % abs(b), a) if a.dtype.is_float else a - a / b * b
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     a, b = a.widen(), b.widen()
     rest = _fmod(a, b)
     below = (rest.ne(0) & ((rest < 0) ^ (b < 0))).to(a.dtype)
@@ -69,7 +69,7 @@ ONE_OP = {
     "log1p": ttir.Log1P,
     "maximum": ttir.Maximum,
     "minimum": ttir.Minimum,
-    "neg negative": ttir.Neg,
+    "neg negative _neg_view _neg_view_copy": ttir.Neg,
     "reciprocal": ttir.Reciprocal,
     "relu": ttir.Relu,
     "remainder": ttir.Remainder,
@@ -99,6 +99,7 @@ FORMULAS: dict[str, Formula] = {
     "cosh": special.cosh,
     "exp2": lambda x: f.power(2, x),
     "floor": _rounding(f.floor),
+    "fma": lambda a, b, c: a * b + c,
     "fmax": lambda a, b: where(f.isnan(a) | (b > a), b, a),
     "fmin": lambda a, b: where(f.isnan(a) | (b < a), b, a),
     "fmod": _fmod,
@@ -128,7 +129,7 @@ PREDICATES: dict[str, Formula] = {
 }
 DIVISIONS: dict[str | None, Formula] = {
     None: operator.truediv,
-    "floor": _floor_divide,
+    "floor": floor_divide,
     "trunc": lambda a, b: _rounding(f.trunc)(a / b),
 }
 # Eager computes these powers without pow(), which differs at zeros and infinities.
@@ -143,27 +144,19 @@ POWERS: dict[float, Formula] = {
 }
 
 
-def _computed_in(call: Call, *operands: Operand) -> DType:
-    """The result's type, unless the op is an in-place one whose other operand is wider than its target."""
-    if all(isinstance(operand, Tensor) and operand.dtype is call.dtype for operand in operands):
-        return call.dtype
-    dtype = common_type(*operands)
-    return dtype if dtype.is_float and dtype.bits > call.dtype.bits and call.writes else call.dtype
-
-
 def one_op(op: type[TableOp], call: Call, *operands: Operand) -> Tensor:
-    dtype = _computed_in(call, *operands)
+    dtype = call.dtype
     return apply(op, *(as_type(operand, dtype) for operand in operands))
 
 
 def formula(function: Formula, call: Call, *operands: Operand) -> Tensor:
-    dtype = _computed_in(call, *operands)
+    dtype = call.dtype
     return function(*(as_type(operand, dtype).widen() for operand in operands))
 
 
 def scaling(function: Formula, call: Call, a: Operand, b: Operand) -> Tensor:
     """Eager multiplies or divides a half type by a scalar without rounding the scalar, though it rounds one to add."""
-    dtype = _computed_in(call, a, b)
+    dtype = call.dtype
     exact = b.size != 1 or b.dtype is dtype if isinstance(b, Tensor) else not is_symbolic(b) and dtype.convert(b) == b
     a = as_type(a, dtype)
     return function(a, as_type(b, dtype)) if exact else function(a.widen(), as_type(b, dtype.widened))
@@ -180,7 +173,7 @@ for _names, _function in FORMULAS.items():
 for _names, _function in PREDICATES.items():
     lowers(*named(_names))(partial(predicate, _function))
 lowers(*named("mul multiply"))(partial(scaling, operator.mul))
-lowers(aten.floor_divide)(partial(scaling, _floor_divide))
+lowers(aten.floor_divide)(partial(scaling, floor_divide))
 lowers(aten.max.other)(partial(one_op, ttir.Maximum))
 lowers(aten.min.other)(partial(one_op, ttir.Minimum))
 lowers(aten.round.default, prims.round)(partial(formula, _rounding(f.round_to_even)))
@@ -243,6 +236,11 @@ def item(call: Call, x: Tensor) -> Tensor:
     return x.reshape()
 
 
-@lowers(*named("_assert_tensor_metadata _assert_async _assert_scalar sym_constrain_range sym_constrain_range_for_size"))
-def assertion(call: Call, *_: Any, **__: Any) -> None:
-    """Shapes and types are fixed, and a program checks no values but its indices."""
+@lowers(aten._assert_tensor_metadata)
+def assert_metadata(call: Call, *_: Any, **__: Any) -> None:
+    """Shapes and types are fixed, so the trace has checked them."""
+
+
+@lowers(aten._assert_async)
+def assert_nonzero(call: Call, x: Tensor, message: str = "Expected Tensor with single nonzero value") -> None:
+    f.assert_all(x.to(BOOL), message or "Assertion is failed")

@@ -20,7 +20,7 @@ ATOMS = (type(None), type(...), *_VALUES)
 
 def same(old: Any, new: Any) -> bool:
     """Whether no code could tell the two apart but by ``is``. The text of a float keeps NaN and the sign of zero."""
-    if old is new or (type(new) is FunctionType and unpatched(old) is unpatched(new)):
+    if old is new or (FunctionType in (type(old), type(new)) and unpatched(old) is unpatched(new)):
         return True
     if type(old) is not type(new):
         return False

@@ -1,0 +1,39 @@
+"""Where each op of a trace came from: its module's path, and its line in the user's source."""
+
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+from xdsl.dialects.builtin import LocationAttr
+
+from tilewright.ir.locations import located
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_SOURCE = torch.__file__.removesuffix("__init__.py")
+_OWN_SOURCE = f"{Path(__file__).parents[2]}{os.sep}"
+_CONTEXTS = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
+
+
+def is_users_source(file: str) -> bool:
+    return not file.startswith((_TORCH_SOURCE, _OWN_SOURCE, _CONTEXTS, "<eval_with_key>"))
+
+
+def place_in(module: str) -> dict[str, Any]:
+    """The metadata of an op that the module with that path is running now."""
+    frame: Any = sys._getframe()
+    while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
+        frame = frame.f_back
+    line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
+    return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
+
+
+def location_of(node: Node) -> LocationAttr:
+    """The innermost module and the innermost line outside torch that made the node."""
+    path = next(reversed((node.meta.get("nn_module_stack") or {"": ("",)}).values()))[0]
+    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if is_users_source(frame[0])]
+    return located(path, frames[-1][0], int(frames[-1][1])) if frames else located(path)
