@@ -3,11 +3,15 @@
 import argparse
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
-from frontends.torch.opinfo_share import CLAIMED, UNINITIALISED, operators, samples_of
+from frontends.torch.opinfo_share import CLAIMED, RANDOM, UNINITIALISED, operators, telling_samples
 
 import tilewright as tw
+
+#: Each of their samples that has a gradient draws a mask.
+ALWAYS_DROPS_OUT = {"nn.functional.multi_head_attention_forward"}
 
 
 class Trained(torch.nn.Module):
@@ -36,7 +40,7 @@ def gradients(sample):
         expected = torch.autograd.grad(model(model.others, weights), [*model.trained], allow_unused=True)
     except Exception:
         return None
-    if sample.is_random():
+    if sample.is_random() or not any(each is not None and each.numel() for each in expected):
         return None
     # After one step, the momentum is the gradient itself.
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), (model.others, weights, torch.zeros(()))
@@ -44,9 +48,9 @@ def gradients(sample):
     return [optimizer.state[x].get("momentum_buffer") for x in model.trained], list(expected)
 
 
-def outcomes(name, limit=None) -> Iterator[str | None]:
-    """For each sample, why it fails, or None."""
-    for sample, _ in samples_of(name, "float32", limit, requires_grad=True):
+def outcomes(name) -> Iterator[str | None]:
+    """For each sample that has a gradient to compare, in a seeded order: why it fails, or None."""
+    for sample, _ in telling_samples(name, "float32", requires_grad=True):
         try:
             with warnings.catch_warnings(action="ignore"):
                 if (pair := gradients(sample)) is None:
@@ -64,7 +68,8 @@ def differentiable():
     return [
         name
         for name in CLAIMED
-        if name not in UNINITIALISED and torch.float32 in operators()[name].supported_backward_dtypes("cpu")
+        if name not in UNINITIALISED | RANDOM | ALWAYS_DROPS_OUT
+        and torch.float32 in operators()[name].supported_backward_dtypes("cpu")
     ]
 
 
@@ -74,7 +79,7 @@ def main():
     parser.add_argument("--limit", type=int, help="the most samples for each op (default: all)")
     options, passed, tried, ops = parser.parse_args(), 0, 0, 0
     for name in options.names or differentiable():
-        results = list(outcomes(name, options.limit))
+        results = list(islice(outcomes(name), options.limit))
         if failures := [failure for failure in results if failure]:
             print(f"{name} fails {len(failures)} of {len(results)}: {failures[0]}", flush=True)
         passed, tried, ops = passed + len(results) - len(failures), tried + len(results), ops + bool(results)

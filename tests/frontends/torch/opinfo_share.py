@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 import tomllib
 import warnings
 from collections import Counter
@@ -19,6 +20,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.i
 _LISTS = tomllib.loads(Path(__file__).with_name("opinfo.toml").read_text())
 CLAIMED = _LISTS["claimed"].split()
 UNINITIALISED = set(_LISTS["uninitialised"].split())
+RANDOM = set(_LISTS["random"].split())
 KNOWN_FAILURES = {case: known["reason"] for known in _LISTS["known"] for case in known["cases"].split()}
 # How many times further from the f64 result than eager a result may be, where it is not close to eager's own.
 ERROR_RATIO = 4
@@ -80,8 +82,8 @@ def samples_of(name, dtype, limit=None, seed=0, requires_grad=False) -> Iterator
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", DTYPES[dtype], requires_grad))
-    if limit is not None and len(samples) > limit:
-        samples = random.Random(f"{name} {dtype} {seed}").sample(samples, limit)
+    if limit is not None:
+        samples = random.Random(f"{name} {dtype} {seed}").sample(samples, min(limit, len(samples)))
     for sample in (Sample(op, each) for each in samples):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -89,6 +91,14 @@ def samples_of(name, dtype, limit=None, seed=0, requires_grad=False) -> Iterator
         except Exception:  # there is then nothing to compare with
             continue
         yield sample, expected
+
+
+def telling_samples(name, dtype, requires_grad=False) -> Iterator[tuple[Sample, list]]:
+    """Those whose results have elements to compare, in a seeded order. Only the listed ops may draw them at random."""
+    for sample, expected in samples_of(name, dtype, sys.maxsize, requires_grad=requires_grad):
+        has_elements = any(not torch.is_tensor(each) or each.numel() for each in expected)
+        if has_elements and (name in RANDOM or not sample.is_random()):
+            yield sample, expected
 
 
 def is_as_accurate(actual, expected, exact):
@@ -117,9 +127,9 @@ def check(name, sample, expected):
                 raise
 
 
-def outcomes(name, dtype, limit=None, seed=0) -> Iterator[str | None]:
+def outcomes(name, samples) -> Iterator[str | None]:
     """For each sample, why it fails, or None."""
-    for sample, expected in samples_of(name, dtype, limit, seed):
+    for sample, expected in samples:
         try:
             with warnings.catch_warnings(action="ignore"):
                 check(name, sample, expected)
@@ -138,7 +148,7 @@ def main():
     passed, tried = Counter(), Counter()
     for name in options.names or operators():
         for dtype in (dtype for dtype in dtypes_of(name) if dtype in options.dtypes):
-            results = list(outcomes(name, dtype, options.limit))
+            results = list(outcomes(name, samples_of(name, dtype, options.limit)))
             failures = [failure for failure in results if failure]
             if failures:
                 print(f"{name}:{dtype} fails {len(failures)} of {len(results)}: {failures[0]}", flush=True)
