@@ -59,7 +59,7 @@ class Lowered:
         self._ttir, self.signature, self.options, self.chip = saved.ttir, saved.signature, options, options.chip
         if options.device == "ttnn":
             require_ttnn()
-        self.unplanned = lower_for_card(module, options, "unplanned")
+        self.unplanned = lower_for_card(module, options, "unplanned", len(self.signature.writes))
         self.module = planned(self.unplanned, options)
         #: The positions of the weights that each call writes, and that stay on the card.
         self.kept = frozenset(kept_weights(entries(self.module)[0], len(self.signature.inputs)))
@@ -100,9 +100,9 @@ class Lowered:
             return self.source.text
         if stage == "ttnn":
             return to_text(self.module)
-        return printed(
-            simulated(self.unplanned) if stage == "simulated" else lower_for_card(module, self.options, stage)
-        )
+        if stage == "simulated":
+            return printed(simulated(self.unplanned))
+        return printed(lower_for_card(module, self.options, stage, len(self.signature.writes)))
 
     def emit(self, folder: Path, weights: Mapping[int, Weight]) -> None:
         arrays = {self.source.arguments[position]: read(weight) for position, weight in weights.items()}

@@ -51,6 +51,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.tenstorrent.choices import MarkNamed
+from tilewright.tenstorrent.exact import KeepExact
 from tilewright.tenstorrent.legalize import Legalize
 from tilewright.tenstorrent.limits import refusals
 from tilewright.tenstorrent.lower import ToTTNN
@@ -103,7 +104,8 @@ def _fusion(options: Options) -> list[ModulePass]:
     return [FuseKernels(options.chip)]
 
 
-def card_pipeline(options: Options) -> list[Stage]:
+def card_pipeline(options: Options, written: int = 0) -> list[Stage]:
+    """The last ``written`` results are new values of arguments."""
     chip, const_eval = options.chip, options.const_eval or "host"
     assert chip is not None
     shared = [Partition(options.mesh_shape, options.shard), Simplify()] if options.shard else []
@@ -111,7 +113,7 @@ def card_pipeline(options: Options) -> list[Stage]:
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
-        Stage("hoisted", [Legalize(), Hoist(partial(refusals, chip), const_eval)], _TTIR),
+        Stage("hoisted", [Legalize(), KeepExact(chip, written), Hoist(partial(refusals, chip), const_eval)], _TTIR),
         Stage("unplanned", [ToTTNN(options), once, *_fusion(options), Recompute(chip)], _TTNN),
         Stage(
             "ttnn",
@@ -193,10 +195,10 @@ def compile_scheduled(module: ModuleOp, machine: Machine) -> Image:
         return _compile(module, machine, cpu_pipeline(machine)[-1:])
 
 
-def lower_for_card(module: ModuleOp, options: Options, last: str = "ttnn") -> ModuleOp:
+def lower_for_card(module: ModuleOp, options: Options, last: str = "ttnn", written: int = 0) -> ModuleOp:
     """Turns a TTIR module into what it is at that stage."""
     with exclusively():
-        _lower(module, card_pipeline(options)[: CARD_STAGES.index(last) + 1])
+        _lower(module, card_pipeline(options, written)[: CARD_STAGES.index(last) + 1])
     return module
 
 

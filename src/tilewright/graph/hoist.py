@@ -13,17 +13,13 @@ from xdsl.utils.disjoint_set import DisjointSet
 from tilewright.graph.const_eval import structure_of, weight_only
 from tilewright.graph.placement import between_host_and_shards, drawn_to_host
 from tilewright.ir import ttir
-from tilewright.ir.control import is_plumbing, outside_values, scalar_source
+from tilewright.ir.control import is_plumbing, read_by
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
 from tilewright.ir.host import REASON
 
 _MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
-
-
-def _reads(op: Operation) -> list[SSAValue]:
-    return [*map(scalar_source, op.operands), *(outside_values(op) if op.regions else ())]
 
 
 def _is_literal(op: object) -> bool:
@@ -37,7 +33,7 @@ def _is_cheap(op: Operation) -> bool:
 
 def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.FuncOp, list[SSAValue], list[SSAValue]]:
     """A copy of the ops as a function, with the values that it takes and those that it gives."""
-    members, read = set(ops), dict.fromkeys(value for op in ops for value in _reads(op))
+    members, read = set(ops), dict.fromkeys(value for op in ops for value in read_by(op))
     outside = [value for value in read if value.owner not in members]
     taken = [value for value in outside if not _is_literal(value.owner)]
     block = Block(arg_types=[value.type for value in taken])
@@ -70,8 +66,8 @@ def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.Fun
 @dataclass(frozen=True)
 class Hoist(ModulePass):
     name = "hoist"
-    #: Given a function's ops in order, and which values differ from call to call: why the device must not run some.
-    refusals: Callable[[Sequence[Operation], Callable[[SSAValue], bool]], dict[Operation, str]]
+    #: Given a function's ops in order: why the device must not run some.
+    refusals: Callable[[Sequence[Operation]], dict[Operation, str]]
     #: Where what depends only on the weights runs: "host", "device", or "off" for along with the rest.
     const_eval: str
 
@@ -103,8 +99,8 @@ class Hoist(ModulePass):
         def varies(value: SSAValue) -> bool:
             return value not in fixed and value.owner not in static and not _is_literal(value.owner)
 
-        reasons = self.refusals([op for op in ops[:-1] if op not in on_host and op not in spanning], varies)
-        inputs = {op: list(filter(varies, _reads(op))) for op in ops if op not in static}
+        reasons = self.refusals([op for op in ops[:-1] if op not in on_host and op not in spanning])
+        inputs = {op: list(filter(varies, read_by(op))) for op in ops if op not in static}
         reasons |= dict.fromkeys(
             (op for op in drawn_to_host(inputs, {op: None for op in inputs if op in reasons}, _is_cheap)), _FEWER_BYTES
         )
@@ -156,7 +152,7 @@ def _in_order(ops: list[Operation], hoisted: set[Operation], static: set[Operati
     turns: dict[object, int] = {}
     pieces = DisjointSet[Operation]([op for op in ops if op in static])
     for op in ops[:-1]:
-        sources = [value.owner for value in _reads(op) if value.owner in turns]
+        sources = [value.owner for value in read_by(op) if value.owner in turns]
         sources = [each for each in sources if (each in static) == (op in static)]
         earliest = max((turns[each] for each in sources), default=0)
         turns[op] = earliest + (earliest + (op not in hoisted)) % 2  # the host has the even turns

@@ -129,3 +129,8 @@ def outside_values(op: Operation) -> list[SSAValue]:
     defined: set[SSAValue] = {value for each in inner for value in each.results}
     defined |= {argument for each in op.walk() for region in each.regions for argument in region.block.args}
     return list(dict.fromkeys(value for each in inner for value in each.operands if value not in defined))
+
+
+def read_by(op: Operation) -> list[SSAValue]:
+    """The tensors that the op or its regions read."""
+    return [*map(scalar_source, op.operands), *(outside_values(op) if op.regions else ())]

@@ -47,5 +47,7 @@ Host = Dialect("host", [TileKernel, WeightGradient, *GENERATION], [])
 SHOULD_HOIST = "ttir.should_hoist"
 #: On an op: a card computes it in f32 whatever its activations are, as it must for a small update to a weight to count.
 IN_F32 = "tilewright.in_f32"
+#: On an op that a card runs in f32 though its activations may be bf16: why.
+WHY_F32 = "tilewright.why_f32"
 #: On a hoisted op: why.
 REASON = "tilewright.reason"

@@ -15,7 +15,7 @@ from tilewright.errors import OptionError
 from tilewright.ir import ttnn
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import entries
-from tilewright.ir.host import REASON
+from tilewright.ir.host import REASON, WHY_F32
 from tilewright.ir.ttnn import DRAM, held_of
 from tilewright.ir.types import spec_of
 from tilewright.options import Options
@@ -88,6 +88,7 @@ def _row(op: Operation, start: float, **known: Any) -> dict[str, Any]:
         "format": held.format if held else dtype.numpy.name,
         "place": str(held.place) if held else "host",
         "why": "",
+        "why_f32": decode(op.attributes[WHY_F32]) if held and WHY_F32 in op.attributes else "",
     }
     return (
         row

@@ -1,7 +1,7 @@
 "use strict";
 const $ = (id) => document.getElementById(id);
 const facts = JSON.parse($("facts").textContent);
-const ops = facts.ops.map((op, number) => ({ ...op, number }));
+const ops = facts.ops.map((op, number) => ({ ...op, number, why: [op.why_f32, op.why].filter(Boolean).join("; ") }));
 
 // Strings become text nodes, so no name is ever read as markup.
 function element(tag, properties, ...children) {

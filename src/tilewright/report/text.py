@@ -104,9 +104,12 @@ def _by_kind(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _reasons(facts: dict[str, Any]) -> Iterator[str]:
-    if hoisted := Counter((op["op"], op["why"]) for op in facts["ops"] if op["runs_on"] == "host"):
-        rows = [[f"{count:,} ×", *what] for what, count in hoisted.most_common(_ROWS)]
-        yield from _table("On the host", "><<", rows, len(hoisted))
+    hoisted = Counter((op["op"], op["why"]) for op in facts["ops"] if op["runs_on"] == "host")
+    widened = Counter((op["op"], op["why_f32"]) for op in facts["ops"] if op["why_f32"])
+    for title, counts in ("On the host", hoisted), ("Kept in f32", widened):
+        if counts:
+            rows = [[f"{count:,} ×", *what] for what, count in counts.most_common(_ROWS)]
+            yield from _table(title, "><<", rows, len(counts))
     if facts["policy"] != "dram" and (spills := sorted(facts["spills"], key=lambda each: -each["bytes"])):
         rows = [
             [size(each["bytes"]), op["op"], op["path"], "copied out: " * each["copied"] + each["why"]]

@@ -9,6 +9,7 @@ from tilewright.graph.rewrite import made_by
 from tilewright.graph.simplify import splat
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import INT32_ARRAY, TableOp, as_written
+from tilewright.ir.host import WHY_F32
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR, TILE, Held, card_type, held_of
 from tilewright.ir.types import spec_of
@@ -48,6 +49,7 @@ class Builder:
     def stand_for(self, op: Operation) -> None:
         """What is built next has the TTIR op's location, and the precision that was chosen for it."""
         self.location, self.precision = op.location, precision_of(op, self._options)
+        self._why_f32 = op.attributes.get(WHY_F32)
 
     @property
     def compute(self) -> dict[str, Any]:
@@ -68,6 +70,8 @@ class Builder:
             properties["operandSegmentSizes"] = INT32_ARRAY.encode([int(each is not None) for each in operands])
         given = [each for each in operands if each is not None]
         made: Operation = op.create(operands=given, result_types=[type], properties=properties, location=self.location)
+        if self._why_f32 and (result := held_of(made.results[0])) and result.format == "f32":
+            made.attributes[WHY_F32] = self._why_f32
         self.block.add_op(made)
         return made.results[0]
 

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 
 from tilewright.graph.paths import chosen_for, enclosing, matches, require_match, require_paths
 from tilewright.ir.definition import TableOp
-from tilewright.ir.host import IN_F32, SHOULD_HOIST
+from tilewright.ir.host import SHOULD_HOIST, WHY_F32
 from tilewright.options import PRECISIONS, Options
 from tilewright.tenstorrent.buffers import l1_capacity
 
@@ -24,7 +24,7 @@ class Precision(NamedTuple):
 
 def precision_of(op: Operation, options: Options) -> Precision:
     chosen = Precision(*(chosen_for(op, getattr(options, name), PRECISIONS[name][0]) for name in Precision._fields))
-    return chosen._replace(activation_dtype="f32") if IN_F32 in op.attributes else chosen
+    return chosen._replace(activation_dtype="f32") if WHY_F32 in op.attributes else chosen
 
 
 def l1_limit(options: Options) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from tilewright.chips import Chip
 from tilewright.dtypes import BOOL, F16, I32, DType
@@ -192,7 +192,7 @@ LIMITS = [
 ]
 
 
-def _refusal(op: Operation, chip: Chip) -> str | None:
+def refusal(op: Operation, chip: Chip) -> str | None:
     if not isinstance(op, TableOp):
         return "a card has no control flow"
     if (asked := op.attributes.get(host.SHOULD_HOIST)) is not None:
@@ -202,28 +202,11 @@ def _refusal(op: Operation, chip: Chip) -> str | None:
     return next(met, None if use.op in LOWERINGS else "ttnn has no such op")
 
 
-def _keeps_magnitudes(op: Operation) -> bool:
-    """Whether each element of the result comes from one of each operand, as in an outer product too."""
-    if isinstance(op, ttir.Matmul):
-        return Tensor(op.operands[0]).shape[-2 if op.settings["transpose_a"] else -1] == 1
-    return isinstance(op, MOVES) or type(op) in ttir.ELEMENTWISE
-
-
-def refusals(chip: Chip, ops: Sequence[Operation], varies: Callable[[SSAValue], bool]) -> dict[Operation, str]:
+def refusals(chip: Chip, ops: Sequence[Operation]) -> dict[Operation, str]:
     """Why the host must run some of the ops, which come in order."""
-    reasons = {op: reason for op in ops if (reason := _refusal(op, chip))}
+    reasons = {op: reason for op in ops if (reason := refusal(op, chip))}
     convolutions = [op for op in ops if isinstance(op, ttir.Conv2d)]
     differing = per_chip(block) if convolutions and (block := convolutions[0].parent) else set()
     for convolution in (op for op in convolutions if not differing.isdisjoint(op.operands[1:])):
         reasons.setdefault(convolution, "its weights differ by chip, and one set is prepared for the whole mesh")
-    counting: set[object] = set()
-    for op in filter(_keeps_magnitudes, ops):
-        # Positions become floats on their way to a sine or a cosine, and bf16 cannot count past 256.
-        varying = [x.owner for x in op.operands if varies(x)]
-        source, out = Tensor(op.operands[0]), Tensor(op.results[0])
-        if isinstance(op, ttir.Typecast) and _is_integer(source.dtype) and source.dtype.bits > 8 and out.dtype.is_float:
-            counting.add(op)
-        elif varying and counting.issuperset(varying):
-            counting.add(op)
-            reasons.setdefault(op, "its floats come from integers, which the card's formats would round")
     return reasons

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import UNKNOWN_LOC, UnitAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from tilewright.dtypes import F64, Spec
 from tilewright.errors import UnsupportedError
@@ -15,7 +15,7 @@ from tilewright.frontends.torch.convert import Entry
 from tilewright.frontends.torch.holdings import Holding
 from tilewright.frontends.torch.joint import Joint
 from tilewright.frontends.torch.table import spec_of_tensor
-from tilewright.ir import host, ttir
+from tilewright.ir import host
 from tilewright.ir.definition import INT64
 from tilewright.ir.functions import IN_PLACE, MEMORY_BUDGET, RESIDENT, entries
 from tilewright.ir.locations import located
@@ -41,15 +41,6 @@ class Iteration(NamedTuple):
 def _in_f32(ops: Iterator[Operation]) -> None:
     for op in ops:
         op.attributes[host.IN_F32] = UnitAttr()
-
-
-def _elementwise_from(value: SSAValue) -> Iterator[Operation]:
-    pending, seen = [value], set[Operation]()
-    while pending:
-        for op in {use.operation for use in pending.pop().uses if type(use.operation) in ttir.ELEMENTWISE} - seen:
-            seen.add(op)
-            pending += op.results
-    return iter(seen)
 
 
 class _Builder:
@@ -120,7 +111,6 @@ class _Builder:
         loss, *results = entry.run(traced.graph, values)
         for name, new in zip(self._held, results[len(trained) :], strict=True):
             if new is not None:
-                _in_f32(_elementwise_from(own[name].value))
                 self._write(own[name], self._arranged(new))
         gradients = zip(trained, results, strict=False)
         return loss, {name: (own[name], self._arranged(grad).widen()) for name, grad in gradients if grad is not None}

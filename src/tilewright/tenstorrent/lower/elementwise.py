@@ -39,8 +39,6 @@ def binary(b: Builder, out: Tensor, x: Tensor, y: Tensor) -> SSAValue:
     number = b.number(y) if op in _TAKE_A_NUMBER and x.shape == out.shape and x.dtype.is_float else None
     if number is None:
         return b.make(ttnn.BINARY[op], [b.card(x), b.card(y)], out)
-    if op in ttir.PREDICATES and b.format_of(x.dtype) == "bf16":  # it must be rounded as the tensor was
-        number = BF16.convert(number)
     return b.make(ttnn.BINARY[op], [b.card(x)], out, scalar=number)
 
 

@@ -1,0 +1,175 @@
+"""Works forward through a function, to find what each value has to lose in bf16."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from tilewright.dtypes import BF16, Number
+from tilewright.graph.const_eval import fixed_values
+from tilewright.graph.rewrite import made_by
+from tilewright.graph.simplify import splat
+from tilewright.ir import host, ttir
+from tilewright.ir.control import read_by
+from tilewright.ir.functions import resident
+from tilewright.ir.tensor import Tensor
+from tilewright.tenstorrent.exact.needs import COUNT, MARGIN, Need
+from tilewright.tenstorrent.limits import MOVES
+
+PRODUCTS = (ttir.Matmul, ttir.Linear)
+SUMS = (ttir.Add, ttir.Subtract)
+TOTALS = (ttir.Sum, ttir.Mean, ttir.Cumsum)
+ROUNDINGS = (ttir.Floor, ttir.Ceil, ttir.Trunc, ttir.Remainder)
+#: Each element of the result is an element of an operand, or zero, or the negative of one.
+SELECTIONS = (*MOVES, ttir.Reverse, ttir.MeshShard, ttir.Typecast, ttir.Where, ttir.Gather, ttir.Embedding)
+SELECTIONS += (ttir.Maximum, ttir.Minimum, ttir.Max, ttir.Min, ttir.Neg, ttir.Abs, ttir.Relu)  # type: ignore[assignment]
+#: The error of each is relative to its operands' errors.
+SCALINGS = (ttir.Multiply, ttir.Div, ttir.Sqrt, ttir.Rsqrt, ttir.Reciprocal)
+
+#: More layers than any need takes to the host.
+_DEEP = 2
+#: A product of so few terms, such as an outer one or a change of coordinates, is arithmetic and not a layer.
+_FEW_TERMS = 4
+_LARGEST_COUNT = 256
+_LARGEST_EPSILON = 2.0**-8
+_CONVOLUTIONS = (ttir.Conv2d, ttir.Conv3d)
+_FUSED = (ttir.Attention, host.DecodeAttention, host.TileKernel)
+#: After a layer these count as part of it. Most have no kernel that is exact in f32.
+_FINISHES = (ttir.LayerNorm, ttir.RMSNorm, ttir.MaxPool2d, ttir.AvgPool2d, ttir.Erfc)
+#: Where these are flat, a result is known far better than its operand: sigmoid(7 ± 0.03) is 0.99909 ± 0.00003.
+_FLATTENING = (ttir.Sigmoid, ttir.Tanh, ttir.Softmax, ttir.Erf, ttir.Hardsigmoid, ttir.Softsign, ttir.Atan, ttir.Atan2)
+_FLATTENING += (ttir.Exp, ttir.Expm1, ttir.Log, ttir.Log1P, ttir.Sin, ttir.Cos, ttir.Pow)  # type: ignore[assignment]
+_NEVER_NEGATIVE = (ttir.Abs, ttir.Exp, ttir.Relu, ttir.Relu6, ttir.Sigmoid, ttir.Softmax, ttir.Sqrt, ttir.Rsqrt)
+_KEEP_SIGNS = (*SELECTIONS, *SCALINGS, *TOTALS, *PRODUCTS, ttir.Add, ttir.AvgPool2d, ttir.MaxPool2d, ttir.AllReduce)
+
+
+@dataclass(frozen=True)
+class Traits:
+    #: The most products and convolutions on a path to it.
+    layers: int = 0
+    #: It carries a layer's error, so rounding it costs little more.
+    is_estimate: bool = False
+    #: bf16 holds it exactly.
+    fits: bool = False
+    is_nonnegative: bool = False
+    #: Why its last bits count even if no sink reads it: it is made of whole numbers, or is just inside a bound.
+    fragility: Need | None = None
+
+    def suffers(self, need: Need) -> bool:
+        """Whether bf16 would take from it something that the need could have had."""
+        return not self.fits and (not self.is_estimate or self.layers <= need.layers)
+
+
+def floats_read(op: Operation) -> list[Tensor]:
+    return [x for x in map(Tensor, read_by(op)) if x.dtype.is_float]
+
+
+def is_epsilon(x: Tensor) -> bool:
+    return 0 < (splat(x) or 0) < _LARGEST_EPSILON
+
+
+def is_layer(op: Operation) -> bool:
+    if isinstance(op, PRODUCTS):
+        left = Tensor(op.operands[0])
+        return left.shape[-2 if op.settings["transpose_a"] and left.rank > 1 else -1] > _FEW_TERMS
+    return isinstance(op, _CONVOLUTIONS + _FUSED)
+
+
+def _fits(number: Number) -> bool:
+    return math.isnan(number) or BF16.convert(number) == number
+
+
+def _is_margin(x: Tensor) -> bool:
+    """Whether it is a bound such as 1 - 1e-4, which bf16 would round to the whole number that it is to avoid."""
+    bound = splat(x) or 0
+    return math.isfinite(bound) and bound != round(bound) and BF16.convert(bound) == round(bound)
+
+
+class Survey:
+    """The traits of a function's values."""
+
+    def __init__(self, function: func.FuncOp, ops: Sequence[Operation]) -> None:
+        self.fixed, self.resident = fixed_values(function), resident(function)
+        self._traits: dict[SSAValue, Traits] = {x: self._of_argument(x) for x in function.args}
+        for op in ops:
+            self._traits |= {result: self._of_result(op, Tensor(result)) for result in op.results}
+
+    def __getitem__(self, x: Tensor) -> Traits:
+        return self._traits[x.value]
+
+    def varying(self, op: Operation) -> list[Tensor]:
+        return [x for x in floats_read(op) if x.value not in self.fixed]
+
+    def _of_argument(self, argument: BlockArgument) -> Traits:
+        """What stays on the card is as far from the host as a deep layer's result."""
+        held, fits = self.resident.get(argument), Tensor(argument).dtype is BF16
+        return Traits(_DEEP, held.format != "f32", fits) if held else Traits(fits=fits)
+
+    def _of_result(self, op: Operation, out: Tensor) -> Traits:
+        if out.dtype.is_float and (number := splat(out)) is not None:
+            return Traits(fits=_fits(number), is_nonnegative=number >= 0)
+        layers = max((self._traits[x].layers for x in read_by(op)), default=0)
+        if isinstance(op, ttir.COLLECTIVES) or (isinstance(op, _FUSED) and out.value not in self.fixed):
+            layers += _DEEP
+        elif out.value not in self.fixed:
+            layers += is_layer(op)
+        if not out.dtype.is_float:
+            return Traits(layers)
+        # After a layer, a model in bf16 is no more exact than the card is.
+        fits = self._still_fits(op) or (out.dtype is BF16 and layers > 0)
+        is_estimate = layers > 0 and self._is_estimate(op, out)
+        fragility = None if fits or is_estimate or out.value in self.fixed else self._fragility(op, out)
+        return Traits(layers, is_estimate, fits, self._is_nonnegative(op), fragility)
+
+    def _still_fits(self, op: Operation) -> bool:
+        if isinstance(op, ttir.Typecast) and not (source := Tensor(op.operands[0]).dtype).is_float:
+            return source.bits <= 8
+        if isinstance(op, ttir.Pad) and not _fits(op.settings["value"]):
+            return False
+        return isinstance(op, ttir.Sign) or (isinstance(op, SELECTIONS) and all(self[x].fits for x in floats_read(op)))
+
+    def _is_bias(self, x: Tensor, out: Tensor) -> bool:
+        """Whether it is a trained offset, which inference would have folded into the layer."""
+        while made := made_by(x, *MOVES):
+            x = made.operands[0]
+        return x.value in self.resident and x.size < out.size
+
+    def _is_estimate(self, op: Operation, out: Tensor) -> bool:
+        operands = floats_read(op)
+        if is_layer(op) or isinstance(op, _FINISHES):
+            return True
+        if isinstance(op, ttir.Embedding):  # ttnn looks up only in bf16
+            return op.operands[0] in self.resident or self[Tensor(op.operands[1])].layers > 0
+        if op.regions or isinstance(op, _FLATTENING) or not any(self[x].is_estimate for x in operands):
+            return False
+        if isinstance(op, SUMS):  # a small estimate beside a large exact term, as a flow beside its grid, is finer
+            return all(self[x].is_estimate or is_epsilon(x) or self._is_bias(x, out) for x in operands)
+        return isinstance(op, SCALINGS + PRODUCTS) or all(self[x].is_estimate or self[x].fits for x in operands)
+
+    def _is_nonnegative(self, op: Operation) -> bool:
+        signs = [self[x].is_nonnegative for x in floats_read(op)]
+        if isinstance(op, _NEVER_NEGATIVE) or (isinstance(op, ttir.Multiply) and op.operands[0] is op.operands[1]):
+            return True
+        if isinstance(op, ttir.Typecast) and not signs:
+            return Tensor(op.operands[0]).dtype.lowest == 0
+        if isinstance(op, ttir.Neg) or (isinstance(op, ttir.Pad) and op.settings["value"] < 0):
+            return False
+        return any(signs) if isinstance(op, ttir.Maximum) else isinstance(op, _KEEP_SIGNS) and all(signs)
+
+    def _fragility(self, op: Operation, out: Tensor) -> Need | None:
+        operands = floats_read(op)
+        if isinstance(op, ROUNDINGS) or (isinstance(op, ttir.Typecast) and not operands):
+            return COUNT
+        if isinstance(op, ttir.Maximum | ttir.Minimum) and any(map(_is_margin, operands)):
+            return MARGIN
+        if isinstance(op, ttir.Sum | ttir.Cumsum) and operands and self[operands[0]].fits:
+            terms = (
+                out.shape[op.settings["dim"]] if isinstance(op, ttir.Cumsum) else operands[0].size // (out.size or 1)
+            )
+            return COUNT if terms > _LARGEST_COUNT and operands[0].dtype is not BF16 else None
+        inherited = [self[x].fragility for x in self.varying(op)]
+        is_arithmetic = isinstance(op, (*SUMS, *PRODUCTS, ttir.Multiply, ttir.Div, ttir.Sum, ttir.Cumsum))
+        inherits = isinstance(op, SELECTIONS) or (is_arithmetic and all(inherited))
+        return next(filter(None, inherited), None) if inherits else None
