@@ -6,17 +6,21 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 
 from tilewright.errors import OptionError
-from tilewright.ir.locations import module_path
+from tilewright.ir.locations import module_path, parts_of
 from tilewright.options import ByPath, is_part
 
 
+def _enclosing(location: Attribute) -> list[str]:
+    names = module_path(location).split(".")
+    return [".".join(names[:count]) for count in range(1, len(names) + 1)]
+
+
 def enclosing(op: Operation) -> list[str]:
-    """The path of the op's module, and of each that holds it."""
-    parts = module_path(op.location).split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    """The path of each module whose work the op does, and of each that holds one of those."""
+    return list(dict.fromkeys(path for part in parts_of(op.location) for path in _enclosing(part)))
 
 
 def matches(glob: str, names: Iterable[str]) -> bool:
@@ -39,10 +43,14 @@ def require_match(option: str, globs: Iterable[str], names: Collection[str], hin
 
 
 def chosen_for(op: Operation, given: ByPath, default: Any) -> Any:
-    """Of the globs that match, the last counts."""
+    """Of the globs that match, the last counts. One that singles a layer out beats those for what was folded into it."""
     if not isinstance(given, dict):
         return default if given is None else given
-    return next((given[glob] for glob in reversed(given) if matches(glob, enclosing(op))), default)
+    own, *folded = map(_enclosing, parts_of(op.location))
+    for_layer = [glob for glob in given if matches(glob, own)]
+    for_folded = [glob for glob in given if any(matches(glob, paths) for paths in folded)]
+    counted = for_layer if set(for_layer) - set(for_folded) else for_folded
+    return given[counted[-1]] if counted else default
 
 
 def require_paths(option: str, given: ByPath, ops: Iterable[Operation]) -> None:

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 from xdsl.dialects import func
 from xdsl.ir import Block, Operation
 
+from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
+from tilewright.ir.locations import fused, module_path
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import spec_of
 
 Rule = Callable[..., Tensor | Sequence[Tensor] | None]
 _MOST_GROWTH = 10_000  # visits for each op, beyond which the rules must be going round in a circle
+_PRODUCTS = (ttir.Matmul, ttir.Linear, ttir.Conv2d, ttir.Conv3d, ttir.ConvTranspose2d, ttir.Attention)
+_LAYERS = (*_PRODUCTS, ttir.Softmax, ttir.LayerNorm, ttir.RMSNorm, ttir.Gelu)
 _R = TypeVar("_R", bound=Rule)
 
 
@@ -62,9 +66,9 @@ def _is_dead(op: Operation) -> bool:
     return bool(op.results) and not any(result.first_use for result in op.results)
 
 
-def _erase(op: Operation) -> None:
-    """Removes the op if nothing uses it, and those that only it used."""
-    pending = [op]
+def _erase(op: Operation) -> list[Operation]:
+    """Removes the op if nothing uses it, and those that only it used. Gives those that it removed."""
+    pending, erased = [op], []
     while pending:
         op = pending.pop()
         if op.parent is not None and _is_dead(op):
@@ -73,6 +77,18 @@ def _erase(op: Operation) -> None:
                 each.owner for each in operands if isinstance(each.owner, Operation) and not op.is_ancestor(each.owner)
             ]
             op.parent.erase_op(op)
+            erased.append(op)
+    return erased
+
+
+def _hand_down(erased: Sequence[Operation], built: Sequence[Operation]) -> None:
+    """A layer that is merged into another op keeps its module path and its tags, since options name it by those."""
+    layers = sorted((op for op in erased if isinstance(op, _LAYERS)), key=lambda op: not isinstance(op, _PRODUCTS))
+    for heir in (op for op in built if layers and isinstance(op, _LAYERS)):
+        for layer in layers:
+            heir.attributes = layer.attributes | heir.attributes
+        if any(module_path(layer.location) != module_path(heir.location) for layer in layers):
+            heir.location = fused(op.location for op in (*layers, heir))
 
 
 def _key(op: Operation) -> Hashable:
@@ -122,7 +138,8 @@ def _sweep(block: Block, rules: Sequence[Rules]) -> None:
                 old.replace_all_uses_with(tensor.value)
         for each in built:  # such as a request to hoist it
             each.attributes.update(op.attributes)
-        for each in (op, *built):
+        _hand_down(_erase(op), built)
+        for each in built:
             _erase(each)
         pending += built
 

@@ -26,9 +26,14 @@ def located(path: str, file: str | None = None, line: int = 0, column: int = 0) 
     return source or UNKNOWN_LOC
 
 
+def parts_of(location: Attribute) -> list[LocationAttr]:
+    """The location of each op whose work this one does."""
+    return list(location.locations) if isinstance(location, FusedLoc) else [location]  # type: ignore[call-overload,list-item]
+
+
 def fused(locations: Iterable[LocationAttr]) -> LocationAttr:
     """One location for an op that does the work of several."""
-    parts = (part for each in locations for part in (each.locations if isinstance(each, FusedLoc) else [each]))  # type: ignore[union-attr]
+    parts = (part for each in locations for part in parts_of(each))
     known = list({id(part): part for part in parts if part is not UNKNOWN_LOC}.values())
     if len(known) > 1:
         return FusedLoc(ArrayAttr(known), NoneAttr())
@@ -56,12 +61,15 @@ def at(location: Attribute) -> str:
 
 
 def module_path(location: Attribute) -> str:
-    """Empty for the model's top level."""
-    return location.desc.data if isinstance(location, NameLoc) else ""
+    """Empty for the model's top level. Of several, it is the first one's."""
+    first = next(iter(parts_of(location)), None)
+    return first.desc.data if isinstance(first, NameLoc) else ""
 
 
 def with_path(location: LocationAttr, old: str, new: str) -> LocationAttr:
     """With another start to its module path."""
+    if isinstance(location, FusedLoc):
+        return fused(with_path(part, old, new) for part in parts_of(location))
     if isinstance(location, NameLoc) and location.desc.data.startswith(old):
         return NameLoc(StringAttr(new + location.desc.data.removeprefix(old)), location.location)
     return location
@@ -69,5 +77,5 @@ def with_path(location: LocationAttr, old: str, new: str) -> LocationAttr:
 
 def main_path(location: Attribute) -> str:
     """For an op that may do the work of several: the first module path among them, or else the first place."""
-    parts = list(location.locations) if isinstance(location, FusedLoc) else [location]  # type: ignore[call-overload]
+    parts = parts_of(location)
     return next(filter(None, (*map(module_path, parts), *map(describe, parts))), "")
