@@ -52,6 +52,7 @@ from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.tenstorrent.choices import MarkNamed
 from tilewright.tenstorrent.exact import KeepExact
+from tilewright.tenstorrent.exact.attention import UnfuseBiasedAttention
 from tilewright.tenstorrent.legalize import Legalize
 from tilewright.tenstorrent.limits import refusals
 from tilewright.tenstorrent.lower import ToTTNN
@@ -109,11 +110,12 @@ def card_pipeline(options: Options, written: int = 0) -> list[Stage]:
     chip, const_eval = options.chip, options.const_eval or "host"
     assert chip is not None
     shared = [Partition(options.mesh_shape, options.shard), Simplify()] if options.shard else []
+    legal = [UnfuseBiasedAttention(), Legalize()]
     once = ConstEval(bool, is_upload if const_eval == "off" else bool)
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
-        Stage("hoisted", [Legalize(), KeepExact(chip, written), Hoist(partial(refusals, chip), const_eval)], _TTIR),
+        Stage("hoisted", [*legal, KeepExact(chip, written), Hoist(partial(refusals, chip), const_eval)], _TTIR),
         Stage("unplanned", [ToTTNN(options), once, *_fusion(options), Recompute(chip)], _TTNN),
         Stage(
             "ttnn",

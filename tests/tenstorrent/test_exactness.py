@@ -46,6 +46,10 @@ def relative_bucket(positions):
     return (torch.log(distance / 8) / math.log(128 / 8) * 8.3).long()
 
 
+def linear_bias(x, mask):
+    return F.scaled_dot_product_attention(x[:, :, :4], x, x, (mask.cumsum(-1) - 1).expand(1, 1, 4, -1) / 2)
+
+
 PROGRAMS = {
     "a cast to an integer": (lambda x: (x * 1000).long(), UNIT),
     "a cast to bytes": (lambda x: (x * 255 + 0.5).clamp(0, 255).to(torch.uint8), UNIT),
@@ -56,7 +60,7 @@ PROGRAMS = {
     "fmod": (lambda x: x.fmod(1.5), WIDE),
     "a fraction": (lambda x: x.frac(), WIDE),
     "a wrapped phase": (lambda x: x - 2 * math.pi * (x / (2 * math.pi)).round(), WIDE),
-    "fake quantization": (lambda x: ((x / 0.013).round().clamp(-128, 127) * 0.013 - x), NORMAL),
+    "fake quantization": (lambda x: (x / 0.013).round().clamp(-128, 127) * 0.013 - x, NORMAL),
     "a table between its rows": (lerp_table, UNIT),
     "a count of flags": (lambda m: (m > 0).float().sum(-1), MASK),
     "a length as an index": (lambda m: TABLE[m.sum(-1).long()], MASK),
@@ -73,8 +77,16 @@ PROGRAMS = {
     "angles from a mask": (lambda m: (m.cumsum(-1)[..., None] * FREQUENCIES).cos(), MASK),
     "rotary angles": (rotary, torch.arange(3000.0, 3008), NORMAL[:, :16]),
     "Fourier features": (lambda x: (2 * math.pi * x @ PROJECTION).sin(), UNIT),
-    "an affine grid": (lambda x, t: F.grid_sample(x, F.affine_grid(t, [1, 2, 9, 9], False), align_corners=False), IMAGE, THETA),
-    "the nearest pixel": (lambda x, g: F.grid_sample(x, g.tanh(), "nearest", align_corners=True), IMAGE, NORMAL.reshape(1, 8, 20, 2)),
+    "an affine grid": (
+        lambda x, t: F.grid_sample(x, F.affine_grid(t, [1, 2, 9, 9], False), align_corners=False),
+        IMAGE,
+        THETA,
+    ),
+    "the nearest pixel": (
+        lambda x, g: F.grid_sample(x, g.tanh(), "nearest", align_corners=True),
+        IMAGE,
+        NORMAL.reshape(1, 8, 20, 2),
+    ),
     "a threshold": (lambda x: x > 0.999, NEAR_ONE),
     "two inputs compared": (lambda x, y: x >= y, CLOSE, CLOSE.flip(0)),
     "equality": (lambda x: x == 301, torch.arange(290.0, 310)),
@@ -98,16 +110,29 @@ PROGRAMS = {
     "odds": (lambda p: p / (1 - p + 1e-8), NEAR_ONE),
     "a margin that is scaled": (lambda p: (1 - p.clamp(max=1 - 1e-4)) * 1e4, UNIT + 1),
     "a squashed density": (lambda u: (1 - (u + 2).tanh() ** 2 + 1e-6).log(), NORMAL.clamp(-2, 2)),
-    "cross entropy": (lambda z, y: F.binary_cross_entropy((z + 6).sigmoid(), y, reduction="none"), NORMAL, UNIT.round()),
+    "cross entropy": (
+        lambda z, y: F.binary_cross_entropy((z + 6).sigmoid(), y, reduction="none"),
+        NORMAL,
+        UNIT.round(),
+    ),
     "a narrow range scaled to one": (lambda x: 1 / (x.amax(-1) - x.amin(-1) + 1e-8), CLOSE),
     "a noise schedule": (lambda t: (1 - (1 - BETAS).cumprod(0)[t]).sqrt(), torch.arange(4)),
     "a long product": (lambda b: (1 - b).cumprod(0)[:100], BETAS),
     "a decay to a power": (lambda x, t: 1 - x**t, NEAR_ONE, WIDE.abs() + 500),
+    "what is left of one": (lambda x: (1 - (x / 30).cos(), (x / 999).exp() - 1), UNIT),
+    "an epsilon taken back": (lambda x: (x + 1e-3) - x, UNIT),
+    "the padding of a mask": (lambda m: 700 - m.sum(-1), MASK[2:]),
+    "a soft edge": (lambda n: (torch.arange(700.0) - n[:, None]).clamp(0, 1), tensor([512.0, 384])),
+    "the nearest of many": (lambda x, y: torch.cdist(x, y).argmin(-1), torch.randn(300, 16), torch.randn(200, 16)),
+    "a bias by position": (linear_bias, torch.randn(1, 1, 700, 32), torch.ones(1, 700)),
     "the lowest float as a mask": (unmasked_rows, MASK),
-    "two masks of the lowest float": (lambda x: x.masked_fill(x > 0, LOWEST).clamp(min=LOWEST).add(x).softmax(-1), NORMAL.abs()),
+    "two masks of the lowest float": (
+        lambda x: x.masked_fill(x > 0, LOWEST).clamp(min=LOWEST).add(x).softmax(-1),
+        NORMAL.abs(),
+    ),
     "halves": (lambda x: (x * 3).long(), WIDE.half()),
     "bfloat16 itself": (lambda x: (x * 0.37 + 0.21).long(), WIDE.bfloat16()),
-}  # fmt: skip
+}
 WHOLE = ("floor", "round", "floor division", "a count of flags", "a histogram", "distances between positions")
 
 
@@ -170,6 +195,7 @@ def test_a_sink_within_a_loop():
 def network(tail, width=40, bias=0.0):
     body = nn.Sequential(nn.Linear(40, 64), nn.ReLU(), nn.Linear(64, width))
     nn.init.constant_(body[2].bias, bias)
+    body[2].weight.data /= 2
     return Module(lambda self, x: tail(self.body(x)), body=body, after=nn.Linear(40, 40))
 
 
@@ -179,6 +205,12 @@ TAILS = {
     "a squashed density": (lambda u: (1 - u.tanh() ** 2 + 1e-6).log(), 4.0),
     "a flow": (lambda h: F.grid_sample(IMAGE, GRID + h.reshape(GRID.shape) / 100, align_corners=False), 0.0),
     "a phase": (lambda h: (WIDE + h).sin(), 0.0),
+    "durations": (lambda h: (h / 4).round().clamp(min=1).flatten().cumsum(0).long(), 28.0),
+    "a count by a product": (lambda h: ((h > 0).float().reshape(1, -1) @ (UNIT < 0.95).float().flatten()).long(), 7.0),
+    "a hidden score": (lambda h: ((s := h.masked_fill(NORMAL > 0, LOWEST)).softmax(-1), (s == LOWEST).sum()), 0.0),
+    "a running phase": (lambda h: (h / 9).flatten().cumsum(0).sin(), 1.0),
+    "a small angle": (lambda h: F.cosine_similarity(h[:4], h[4:]).acos(), 0.7),
+    "a small sine": (lambda h: (1 - F.cosine_similarity(h[:4], h[4:]) ** 2).sqrt(), 0.7),
     "a count": (lambda h: (h > 0).float().sum().long() - (h[:, :3] > 0).sum(), 7.0),
 }
 

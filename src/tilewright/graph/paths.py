@@ -43,7 +43,7 @@ def require_match(option: str, globs: Iterable[str], names: Collection[str], hin
 
 
 def chosen_for(op: Operation, given: ByPath, default: Any) -> Any:
-    """Of the globs that match, the last counts. One that singles a layer out beats those for what was folded into it."""
+    """Of the globs that match, the last counts. One for a layer alone beats those for what was folded into it."""
     if not isinstance(given, dict):
         return default if given is None else given
     own, *folded = map(_enclosing, parts_of(op.location))

@@ -10,14 +10,14 @@ from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor
 from tilewright.tenstorrent.exact import needs
 from tilewright.tenstorrent.exact.needs import Need
-from tilewright.tenstorrent.exact.traits import ROUNDINGS, Survey, floats_read
-from tilewright.tenstorrent.limits import MOVES
+from tilewright.tenstorrent.exact.traits import ROUNDINGS, Survey, before_moves, floats_read, is_epsilon
 
 Wants = list[tuple[Tensor, Need]]
 Sink = Callable[[Operation, Survey], Wants]
 
 #: An exponent multiplies the relative error of its base.
 _LARGEST_MILD_EXPONENT = 4
+_LARGEST_COUNT = 256
 
 
 def _all(need: Need) -> Sink:
@@ -41,14 +41,40 @@ def _ranking(op: Operation, survey: Survey) -> Wants:
 
 def _logarithm(op: Operation, survey: Survey) -> Wants:
     """It is small near 1, where bf16 is not fine. That of a total, as in log-softmax, needs only its rough size."""
-    source = Tensor(op.operands[0])
-    while made := made_by(source, *MOVES):
-        source = made.operands[0]
-    return _all(needs.MAGNITUDE if made_by(source, ttir.Sum, ttir.Mean) else needs.POLE)(op, survey)
+    is_total = made_by(before_moves(Tensor(op.operands[0])), ttir.Sum, ttir.Mean)
+    return _all(needs.MAGNITUDE if is_total else needs.POLE)(op, survey)
 
 
 def _logarithm_of_one_more(op: Operation, survey: Survey) -> Wants:
     return [(x, needs.POLE) for x in floats_read(op) if not survey[x].is_nonnegative]
+
+
+def _may_be_a_count(x: Tensor) -> bool:
+    """Whether it is a long total of an argument, which may be a mask of floats."""
+    made = made_by(total := before_moves(x), ttir.Sum, ttir.Cumsum)
+    if not made or made_by(before_moves(terms := made.operands[0])):
+        return False
+    count = terms.shape[made.settings["dim"]] if made.op is ttir.Cumsum else terms.size // (total.size or 1)
+    return bool(count > _LARGEST_COUNT)
+
+
+def _difference(op: Operation, survey: Survey) -> Wants:
+    """What is left of 1 - cos(x), of (x + eps) - x or of two counts may be below bf16's last bit.
+
+    After a layer, such a difference is a gate, whose small values do not count.
+    """
+    terms = floats_read(op)
+    computed = [made for x in survey.varying(op) if (made := made_by(x))]
+    if not computed or survey[Tensor(op.results[0])].depth:
+        return []
+    is_guarded = any(made.op is ttir.Add and any(map(is_epsilon, made.operands)) for made in computed)
+    if is_guarded or 1 in map(splat, terms):
+        return _all(needs.MARGIN)(op, survey)
+    return _all(needs.COUNT)(op, survey) if any(map(_may_be_a_count, terms)) else []
+
+
+def _exponential(op: Operation, survey: Survey) -> Wants:
+    return [(x, needs.BIAS) for x in floats_read(op) if survey[x].is_ramp]
 
 
 def _quotient(op: Operation, _: Survey) -> Wants:
@@ -64,12 +90,15 @@ def _power(op: Operation, survey: Survey) -> Wants:
 SINKS: dict[type[Operation], Sink] = {
     ttir.Typecast: _cast,
     **dict.fromkeys(ROUNDINGS, _all(needs.INDEX)),
-    **dict.fromkeys((ttir.Sin, ttir.Cos, ttir.Tan, ttir.Asin, ttir.Acos), _all(needs.ANGLE)),
+    **dict.fromkeys((ttir.Sin, ttir.Cos, ttir.Tan), _all(needs.ANGLE)),
+    **dict.fromkeys((ttir.Asin, ttir.Acos), _all(needs.ARC)),
     **dict.fromkeys((ttir.Eq, ttir.Ne, ttir.Lt, ttir.Le, ttir.Gt, ttir.Ge), _comparison),
     ttir.Sign: _all(needs.SIGN),
     **dict.fromkeys((ttir.Argmax, ttir.Sort, ttir.MaxPool2dWithIndices), _ranking),
     ttir.Log: _logarithm,
     ttir.Log1P: _logarithm_of_one_more,
+    ttir.Subtract: _difference,
+    **dict.fromkeys((ttir.Softmax, ttir.Exp), _exponential),
     ttir.Div: _quotient,
     **dict.fromkeys((ttir.Sqrt, ttir.Rsqrt, ttir.Reciprocal, ttir.Atan2), _all(needs.MAGNITUDE)),
     ttir.Pow: _power,
