@@ -132,7 +132,7 @@ CHAINS = {
     "gate": (lambda a, b: F.silu(a) * b + 1, [(70, 50)] * 2, ["generic_op"]),
     "numbers": (lambda a: ((a / 3 - 2) ** 2).clamp(max=5).sqrt(), [(3, 33, 5)], ["generic_op"]),
     "broadcasts": (lambda a, r, c, s: (a - r) * c + s, [(2, 40, 70), (70,), (2, 40, 1), (2, 1, 1)], ["generic_op"]),
-    "a row late": (lambda a, r: (a.cos() * a.sin() + a) * r, [(40, 70), (70,)], ["generic_op"]),
+    "a row late": (lambda a, r: (a.sigmoid() * a.tanh() + a) * r, [(40, 70), (70,)], ["generic_op"]),
     "fork": (lambda a: (b := a.tanh() * 2, b.exp() + b)[1], [(64, 64)], ["generic_op"] * 2),
     "slices": (lambda a: a[:, :64].sigmoid() * a[:, 64:], [(40, 128)], ["generic_op"]),
     "ragged slices": (lambda a: a[:, :40].sigmoid() * a[:, 40:], [(40, 80)], ["slice", "generic_op"]),
@@ -203,7 +203,7 @@ def test_random_moves_are_followed_tile_by_tile(seed):
 def test_a_long_chain_is_cut_and_f32_is_left_alone():
     def chain(x):
         for _ in range(30):
-            x = x.sin() + 1
+            x = x.tanh() + 1
         return x
 
     x = torch.randn(32, 32)
