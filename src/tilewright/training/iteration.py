@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from xdsl.dialects.builtin import UNKNOWN_LOC, UnitAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from tilewright.dtypes import F64, Spec
 from tilewright.errors import UnsupportedError
@@ -16,7 +16,7 @@ from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.convert import Entry, weight_of
 from tilewright.frontends.torch.joint import WAY_ROUND
 from tilewright.frontends.torch.trace import Held, Traced
-from tilewright.ir import host, ttir, ttnn
+from tilewright.ir import host, ttnn
 from tilewright.ir.definition import INT64
 from tilewright.ir.functions import IN_PLACE, MEMORY_BUDGET, RESIDENT, entries
 from tilewright.ir.locations import located
@@ -43,15 +43,6 @@ class Iteration(NamedTuple):
 def _in_f32(ops: Iterator[Operation]) -> None:
     for op in ops:
         op.attributes[host.IN_F32] = UnitAttr()
-
-
-def _elementwise_from(value: SSAValue) -> Iterator[Operation]:
-    pending, seen = [value], set[Operation]()
-    while pending:
-        for op in {use.operation for use in pending.pop().uses if type(use.operation) in ttir.ELEMENTWISE} - seen:
-            seen.add(op)
-            pending += op.results
-    return iter(seen)
 
 
 class _Builder:
@@ -139,7 +130,6 @@ class _Builder:
             if position < len(signature.inputs):
                 self._writes.append((own[position], new))
             else:
-                _in_f32(_elementwise_from(own[position].value))
                 self._write(own[position], self._arranged(new))
         return replace(signature, results=Signature.form_of(loss, stored)), pairs
 
