@@ -211,7 +211,7 @@ def compile_generator(model: Any, max_length: int | None = None, *, target: Any 
     return compiled(model, max_length, options_from(options | {"target": target}))
 
 
-def generate(model: Any, input_ids: Any = None, **keywords: Any) -> Any:
+def generate(model: Any, input_ids: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
     """Takes and gives what ``model.generate`` does, and also takes the keywords of `compile`.
 
     The first call compiles a `Generator`, which is kept until those keywords or the model's modules change.
@@ -225,7 +225,7 @@ def generate(model: Any, input_ids: Any = None, **keywords: Any) -> Any:
         if (streamer := keywords.get("streamer")) is not None:  # or whoever reads it would wait for ever
             streamer.end()
         raise
-    return generator(input_ids, **keywords)
+    return generator(input_ids, generation_config, **keywords)
 
 
 def from_imported(

@@ -1,5 +1,6 @@
 """Small causal language models with seeded weights."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -37,6 +38,25 @@ def small(kind, **changes):
     torch.manual_seed(0)
     settings = SIZES | {"initializer_range": 0.1} | ARCHITECTURES.get(kind, {}) | changes
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
+
+
+def word_tokenizer():
+    """Its tokens are "pad", "user", "bot", "w0" to "w198", and one that stop strings need."""
+    words = {
+        word: number for number, word in enumerate(["pad", "user", "bot", *(f"w{n}" for n in range(199)), "abcdef"])
+    }
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="pad"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{% for turn in messages %}user {{ turn.content }} {% endfor %}bot"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+def long_rope(kind, switch, **changes):
+    """Its rotary factors change once a sequence is longer than ``switch``."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": switch, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [2.0 + each for each in range(16)]}
+    rope |= {"short_mscale": 1.1, "long_mscale": 1.4} if kind == "phimoe" else {}
+    return small(kind, rope_parameters=rope, original_max_position_embeddings=switch, **changes)
 
 
 def padded(*lengths):

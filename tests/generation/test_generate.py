@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
-import transformers
 from commands import report, tilewright
-from generation.models import ARCHITECTURES, SIZES, assert_same, padded, small
+from generation.models import ARCHITECTURES, SIZES, assert_same, padded, small, word_tokenizer
 
 import tilewright as tw
 
@@ -129,6 +127,8 @@ def test_prefill_and_decode_share_their_weights(generate, model):
         (lambda: {name: x.flip(1) for name, x in padded(3, 2).items()}, {}, "padding_side"),
         (lambda: {"input_ids": torch.ones(1, 2).bool()}, {}, "must be integers"),
         (partial(padded, 3), {"prompt_lookup_num_tokens": 2}, "does not take prompt_lookup"),
+        (partial(padded, 3), {"cache_implementation": "quantized"}, "no quantized cache"),
+        (partial(padded, 3), {"generation_config": {"top_k": 2}}, "must be a GenerationConfig"),
         (partial(padded, 3), {"num_beams": 2}, "no beam search"),
         (partial(padded, 3), {"max_new_token": 2}, "max_new_token"),
         (partial(padded, 3), {"do_sample": True, "temperature": -1.0}, "temperature"),
@@ -144,8 +144,8 @@ def test_models_that_are_refused(model):
         tw.compile_generator(model.model)
     with pytest.raises(tw.Error, match="context of 160, not 161"):
         tw.compile_generator(model, max_length=161)
-    with pytest.raises(tw.Error, match=r"BloomForCausalLM .* cache of fixed size"):
-        tw.compile_generator(small("bloom"))
+    with pytest.raises(tw.Error, match=r"MambaForCausalLM .* cache of fixed size"):
+        tw.compile_generator(small("mamba"))
 
 
 def test_a_generator_follows_its_models_modules_and_is_freed_with_it():
@@ -172,11 +172,7 @@ def test_a_generator_of_version_2_still_loads():
 
 
 def test_the_command(model, tmp_path):
-    words = {word: number for number, word in enumerate(["pad", "user", "bot", *(f"w{n}" for n in range(200))])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="pad"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "{% for turn in messages %}user {{ turn.content }} {% endfor %}bot"
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+    tokenizer = word_tokenizer()
     assert len(tokenizer) == SIZES["vocab_size"]
     for each in model, tokenizer:
         each.save_pretrained(tmp_path)

@@ -8,9 +8,10 @@ import subprocess
 import pytest
 import torch
 from commands import report
-from generation.models import padded, small
+from generation.models import long_rope, padded, small
 
 import tilewright as tw
+from tilewright.generation.simulated import simulated
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,8 @@ def generator(model):
     return tw.compile_generator(model, target="n150", device="sim")
 
 
-def test_logits_at_each_step_of_a_fixed_text(generator, model):
+def lowest_correlation(generator, model):
+    """Of the logits, over the steps of a fixed text."""
     text = padded(40, 37)
 
     def forced(before, scores):
@@ -37,7 +39,47 @@ def test_logits_at_each_step_of_a_fixed_text(generator, model):
         "output_logits": True,
     }
     ours, theirs = (torch.cat(each(**prompts, **keywords).logits) for each in (generator, model.generate))
-    assert min(torch.corrcoef(torch.stack(pair))[0, 1] for pair in zip(ours, theirs, strict=True)) > 0.99
+    return min(torch.corrcoef(torch.stack(pair))[0, 1] for pair in zip(ours, theirs, strict=True))
+
+
+def test_logits_at_each_step_of_a_fixed_text(generator, model):
+    assert lowest_correlation(generator, model) > 0.99
+
+
+CHANGING = {
+    "window": lambda: small("mistral", num_hidden_layers=1),
+    "switch": lambda: long_rope("llama", 27, num_hidden_layers=1),
+    "restart": lambda: long_rope("phi3", 27, num_hidden_layers=1),
+}
+
+
+@pytest.mark.sample("switch")
+@pytest.mark.parametrize("name", CHANGING)
+def test_logits_past_a_window_or_a_switch(name):
+    model = CHANGING[name]()
+    assert lowest_correlation(tw.compile_generator(model, target="n150", device="sim"), model) > 0.99
+
+
+def test_the_emitted_loop_fills_its_caches_again_at_a_switch(tmp_path):
+    model, text = CHANGING["restart"](), padded(31)["input_ids"]
+    generator = tw.compile_generator(model, 32, target="n150", device="sim")
+    generator.emit(tmp_path)
+    decode, prefill = (simulated(generator._steps.program(1, tokens, 32)) for tokens in (1, 32))
+    loop = runpy.run_path(str(tmp_path / "generate.py"))["Generator"](None, {}, decode, prefill)
+    loop.start(text[:, :25].tolist())
+    for length in range(25, 32):
+        loop.step(None if length == 25 else text[:, length - 1])
+        expected = model(text[:, :length]).logits[0, -1].detach()
+        assert torch.corrcoef(torch.stack([loop.logits()[0], expected]))[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("name", ["gpt2", "window", "switch"])
+def test_a_causal_step_stays_on_the_card(name):
+    """A window that is longer than the generator hides nothing."""
+    model = CHANGING[name]() if name in CHANGING else small(name, num_hidden_layers=1)
+    text = tw.compile_generator(model, 6 if name == "window" else None, target="n150").ir("python")
+    forward = text.partition("def forward(")[2].partition("\n\n\n")[0]
+    assert "attention_decode(" in forward and not any(call in forward for call in ("upload(", "download(", "host_"))
 
 
 def test_the_card_chooses_what_its_logits_say(generator):

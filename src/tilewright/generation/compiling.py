@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,14 +12,17 @@ from torch.export import Dim
 from tilewright.assembly import source_of
 from tilewright.chips import ONE_CHIP
 from tilewright.errors import ExportError, OptionError, UnsupportedError
-from tilewright.frontends.torch import causal_lm
+from tilewright.frontends.torch.causal_lm import step as causal_lm
+from tilewright.frontends.torch.causal_lm.trial import HINT, try_model
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.export import TRACING, export
 from tilewright.generation import state
 from tilewright.generation.generator import Generator
+from tilewright.generation.lengths import Lengths
 from tilewright.options import Options
 
 _LONGEST = 1 << 20  # for a model that names no context
+_LEAST_CAPACITY = state.whole_tiles(1)
 
 
 @contextmanager
@@ -52,23 +56,28 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     if options.shard is not None or options.mesh_shape != ONE_CHIP:
         raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
     longest = _longest(model, max_length)
-    batch, tokens, capacity = (Dim(name, min=1) for name in state.SIZES)
+    batch, tokens = (Dim(name, min=1) for name in state.SIZES[:2])
+    capacity = Dim(state.SIZES[2], min=_LEAST_CAPACITY, max=max(state.whole_tiles(longest), _LEAST_CAPACITY + 1))
     with TRACING, _evaluating(model):
-        tried = causal_lm.tried_state(model, longest)
+        trial = try_model(model, longest)
+        layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
+        if max_length is not None and layout.longest < max_length:
+            raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
         shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
-        shapes += [(2, x.shape[1], state.whole_tiles(2), x.shape[3]) for x in tried[state.CACHES :]]
+        shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
         dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
         names = state.names(len(tried))
 
         def step(**given: torch.Tensor) -> Any:
-            return causal_lm.step(model, longest, *given.values())
+            return causal_lm.step(model, layout, *given.values())
 
         example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
         try:
             imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
         except ExportError as error:
             reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
-            raise ExportError(f"{reason}{causal_lm.HINT}") from error
+            raise ExportError(f"{reason}{HINT}") from error
     imported = state.in_place(imported)
-    source = source_of(imported)._replace(generator={"max_length": longest, "name": model.name_or_path})
+    lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
+    source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
     return Generator(source, options, imported.module, imported.again, model)

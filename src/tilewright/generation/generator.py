@@ -1,11 +1,9 @@
 """A compiled language model: call it, inspect it, save it."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import transformers
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.dynamic_program import Variants
@@ -13,8 +11,10 @@ from tilewright.errors import OptionError
 from tilewright.frontends.imported import Imported
 from tilewright.generation.decoding import Decoder
 from tilewright.generation.emitted import EmittedLoop
+from tilewright.generation.lengths import Lengths
 from tilewright.generation.on_card import OnCard
 from tilewright.generation.on_cpu import OnCpu
+from tilewright.generation.saved_config import config_from_json, config_to_json
 from tilewright.generation.steps import Steps
 from tilewright.options import Options
 from tilewright.pipeline import printed
@@ -41,9 +41,8 @@ class Generator:
             raise OptionError(f"{refused[0]} is for a program, and a generator does not take it")
         assert source.generator is not None
         self._source, self._model, self._settings = source, model, source.generator
-        self._steps = Steps(
-            Variants(source, options, module, again, from_torch=False), int(self._settings["max_length"])
-        )
+        variants = Variants(source, options, module, again, from_torch=False)
+        self._steps = Steps(variants, Lengths.from_settings(self._settings))
         self._backend = OnCpu(self._steps) if options.chip is None else OnCard(self._steps)
 
     @property
@@ -55,7 +54,7 @@ class Generator:
     def _config(self) -> Any:
         if self._model is not None:
             return self._model.generation_config
-        return transformers.GenerationConfig.from_dict(self._settings["config"])
+        return config_from_json(self._settings["config"])
 
     def __repr__(self) -> str:
         return f"<tilewright.Generator(max_length={self.max_length})>"
@@ -66,10 +65,10 @@ class Generator:
     def __reduce__(self) -> Any:
         raise OptionError("a generator cannot be pickled; write it with save(), and read it with tilewright.load()")
 
-    def __call__(self, input_ids: Any = None, **keywords: Any) -> Any:
+    def __call__(self, input_ids: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
         """Takes and gives what the model's ``generate`` does, for greedy decoding and for sampling."""
-        decoder = Decoder(self._backend.session, self._config, self._steps.vocabulary, self.max_length)
-        return decoder.run(input_ids, keywords)
+        decoder = Decoder(self._backend.session, self._config, self._steps.vocabulary, self._steps.lengths)
+        return decoder.run(input_ids, generation_config, keywords)
 
     def ir(self, stage: str = "ttir") -> str:
         """``"ttir"`` is the parametric step. The other stages are those of a decode step for one user."""
@@ -88,7 +87,7 @@ class Generator:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it, with the model's weights and generation config as they are now, for `tilewright.load`."""
         self._steps.variants.warn_if_saving_narrows()
-        settings = self._settings | {"config": json.loads(self._config.to_json_string())}
+        settings = self._settings | {"config": config_to_json(self._config)}
         write(path, self._source._replace(generator=settings), self._steps.variants.options)
 
     def refresh(self) -> None:

@@ -72,7 +72,7 @@ class OnCard:
             if on_ttnn and self._card is None:
                 self._card = card.shared_card(module(decode))
                 self._card.users.add(self)
-            loop = card.executed(loop_text(*sources, self._steps.max_length, ()))
+            loop = card.executed(loop_text(*sources, self._steps.max_length, (), self._steps.lengths.switches))
             self._model = loop.Generator(self._card and self._card.device, {}, module(decode), module(prefill))
         elif self._programs[0] is not prefill:
             self._model.use_prefill(module(prefill), prepared_alike(*sources))

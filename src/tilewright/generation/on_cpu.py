@@ -35,7 +35,11 @@ class _Session:
         for user, prompt in enumerate(prompts):
             self._prefill(user, prompt[:-1])
             self._state[TOKENS][user] = prompt[-1]
-            self._state[POSITION_IDS][user] = self._state[POSITIONS][user] = len(prompt) - 1
+            self._state[POSITIONS][user] = len(prompt) - 1
+
+    @property
+    def _first_row(self) -> int:
+        return self._steps.lengths.first_row(self._length, self._capacity)
 
     def _make_room(self, length: int, batch: int) -> None:
         self._capacity = self._steps.capacity(length)
@@ -54,7 +58,7 @@ class _Session:
         run = _stepper(program, state)
         for start in range(0, len(tokens), _CHUNK):
             state[TOKENS][0, : len(tokens) - start] = tokens[start : start + _CHUNK]
-            state[POSITION_IDS][0] = np.minimum(np.arange(start, start + _CHUNK), len(tokens))
+            state[POSITION_IDS][0] = np.minimum(np.arange(start, start + _CHUNK), len(tokens)) + self._first_row
             state[POSITIONS][0] = start
             run()
 
@@ -63,6 +67,7 @@ class _Session:
             self._make_room(self._length, len(self._state[TOKENS]))
         if tokens is not None:
             self._state[TOKENS][:, 0] = tokens
+        self._state[POSITION_IDS][:, 0] = self._state[POSITIONS] + self._first_row
         self._decode()
         self._length += 1
 

@@ -3,7 +3,7 @@
 A step takes the state and overwrites it. The state is, for each user:
 
 - ``tokens``: those to feed. The step leaves its greedy choice here.
-- ``position_ids``: each token's position, to look up in tables.
+- ``position_ids``: each token's position, to look up in tables. Past a switch, see `Lengths.first_row`.
 - ``positions``: where the first goes in the cache. A card wants the two in different formats.
 - ``logits``: those of the last token.
 - Each layer's keys and values. A user's start at position 0, so padding never enters them.

@@ -8,6 +8,7 @@ from typing import Protocol
 from tilewright.dynamic_program import MOST_VARIANTS, Variants
 from tilewright.frontends.buckets import bucket_for
 from tilewright.generation import state
+from tilewright.generation.lengths import Lengths
 from tilewright.pipeline import uncollected
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array
@@ -45,8 +46,8 @@ def _program(variants: Variants, batch: int, tokens: int, capacity: int) -> Prog
 
 
 class Steps:
-    def __init__(self, variants: Variants, max_length: int) -> None:
-        self.variants, self.max_length = variants, max_length
+    def __init__(self, variants: Variants, lengths: Lengths) -> None:
+        self.variants, self.lengths, self.max_length = variants, lengths, lengths.max_length
         #: For a batch, a number of tokens and a cache's capacity. One token is a decode step, and more are a prefill.
         self.program = lru_cache(maxsize=MOST_VARIANTS)(partial(_program, variants))
         self.vocabulary: int = variants.source.signature.inputs[state.LOGITS].shape[1]

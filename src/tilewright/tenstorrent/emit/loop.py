@@ -28,11 +28,26 @@ def prepared_alike(prefill: Source, decode: Source) -> dict[str, str]:
     return {name: names[fingerprint] for name, fingerprint in prefill.fingerprints.items() if fingerprint in names}
 
 
-def loop_text(prefill: Source, decode: Source, max_length: int, stop_tokens: Sequence[int]) -> str:
+def loop_text(
+    prefill: Source,
+    decode: Source,
+    max_length: int,
+    stop_tokens: Sequence[int],
+    switches: Sequence[int] = (),
+    restarts: Sequence[int] = (),
+    *,
+    ragged: bool = True,
+) -> str:
     same = [f'"{ours}": "{theirs}"' for ours, theirs in prepared_alike(prefill, decode).items()]
     lines = [
         f"MAX_LENGTH = {int(max_length)}",
         *listing("STOP_TOKENS = [", [str(int(token)) for token in stop_tokens], "]"),
+        "# From each of these lengths on, the model has other rotary angles.",
+        f"SWITCHES = {list(map(int, switches))}",
+        "# At each of these, it fills its caches again from the whole text.",
+        f"RESTARTS = {list(map(int, restarts))}",
+        "# Whether the prompts of a batch may differ in length.",
+        f"RAGGED = {bool(ragged)}",
         "# The functions of prefill.py that prepare weights as one of decode.py does.",
         *listing("SAME = {", same, "}"),
     ]
