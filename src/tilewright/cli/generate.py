@@ -48,11 +48,24 @@ def _tokens(tokenizer: Any, prompt: str, system: str | None, chat: bool) -> Any:
     return tokenizer(prompt or tokenizer.bos_token or "", return_tensors="pt")
 
 
+def _most_new(config: Any, length: int, context: int) -> int:
+    """As many as the model's generation config allows, if it says, and as fit after a prompt of ``length``."""
+    wanted: int = config.max_new_tokens or (config.max_length - length if config.max_length else _NEW_TOKENS)
+    if wanted < 1:
+        raise OptionError(
+            f"the prompt has {length:,} tokens, and the model's generation config has a max_length of "
+            f"{config.max_length:,}\n  hint: give --max-new-tokens"
+        )
+    return max(min(wanted, context - length), 1)
+
+
 @flags.with_keywords()
 def generate(
     name: Annotated[str, typer.Argument(metavar="SOURCE", help="hf:NAME, or a .tw file of a generator.")],
     prompt: Annotated[str | None, typer.Argument(help="The text to go on from; - reads standard input.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help=f"By default {_NEW_TOKENS}, or what fits.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help=f"By default the model's own, or {_NEW_TOKENS}.")
+    ] = None,
     max_length: Annotated[int | None, typer.Option(min=2, help="By default, the model's context.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="Sample; 0 decodes greedily.")] = None,
     top_k: Annotated[int | None, typer.Option(min=1, help="Sample from so many tokens.")] = None,
@@ -87,8 +100,9 @@ def generate(
     chosen: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     chosen = {key: value for key, value in chosen.items() if value is not None}
     chosen = {"do_sample": False} if temperature == 0 else chosen | {"do_sample": True} if chosen else {}
-    chosen |= {"stop_strings": stop, "tokenizer": tokenizer} if stop else {}
-    most = max_new_tokens or max(min(_NEW_TOKENS, generator.max_length - length), 1)
+    chosen |= {"stop_strings": stop} if stop else {}
+    chosen |= {"tokenizer": tokenizer, "return_dict_in_generate": False, "num_return_sequences": 1}
+    most = max_new_tokens or _most_new(generator._config, length, generator.max_length)
     torch.seed() if seed is None else torch.manual_seed(seed)
     try:
         given = {"attention_mask": encoded["attention_mask"], "max_new_tokens": most, "streamer": streamer}
