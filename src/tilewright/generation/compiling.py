@@ -56,8 +56,9 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     if options.shard is not None or options.mesh_shape != ONE_CHIP:
         raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
     longest = _longest(model, max_length)
-    batch, tokens = (Dim(name, min=1) for name in state.SIZES[:2])
-    capacity = Dim(state.SIZES[2], min=_LEAST_CAPACITY, max=max(state.whole_tiles(longest), _LEAST_CAPACITY + 1))
+    most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)  # some models export only for sizes in their context
+    bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most), strict=True)
+    batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
     with TRACING, _evaluating(model):
         trial = try_model(model, longest)
         layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]

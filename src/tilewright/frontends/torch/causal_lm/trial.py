@@ -68,9 +68,9 @@ def _own_cache(model: Any) -> Any:
 
 
 def _prompts(model: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two and their mask. The second is padded, if there is room."""
+    """Two and their mask. The second is padded, if there is room. Tokens repeat, so that ties between them show."""
     vocabulary = model.get_input_embeddings().num_embeddings
-    tokens = (torch.arange(2 * length).view(2, length) * 7 + 3) % vocabulary
+    tokens = (torch.arange(2 * length).view(2, length) ** 2 % 13 * 7 + 3) % vocabulary
     return tokens, (torch.arange(length) >= torch.tensor([[0], [length // 2]])).long()
 
 
@@ -183,12 +183,13 @@ def _try(model: Any, longest: int) -> Trial:
     with _StableTopK() as top_k:
         (logits, caches, windows), (padded, _, _) = (_stepped(model, layout, text, count) for text in texts)
     wanted = torch.stack(expected.logits, 1)
-    if not _agree(model, logits, wanted[0]):
-        if top_k.chose_others:
-            raise UnsupportedError(
-                f"the logits of {type(model).__name__} depend on which of several equal values topk takes, and torch "
-                "does not define that\n  hint: an untrained router of zeros does this; give it other weights"
-            )
+    agrees, agrees_padded = _agree(model, logits, wanted[0]), _agree(model, padded, wanted[1])
+    if top_k.chose_others and not (agrees and agrees_padded):
+        raise UnsupportedError(
+            f"the logits of {type(model).__name__} depend on which of several equal values topk takes, which torch "
+            "does not define\n  hint: if that is an untrained router of zeros, give it other weights"
+        )
+    if not agrees:
         raise _refusal(model, "it gives other logits, so it has state or a notion of position of its own")
     return Trial(
         layout,
@@ -196,7 +197,7 @@ def _try(model: Any, longest: int) -> Trial:
         [x for pair in caches.values() for x in pair],
         _restarts(model, longest) if layout.tables.switches else (),
         min(windows, default=None),
-        not layout.reads_length and _agree(model, padded, wanted[1]),
+        agrees_padded and not layout.reads_length,
     )
 
 
