@@ -216,7 +216,7 @@ def compile_generator(model: Any, max_length: int | None = None, *, target: Any 
 def generate(model: Any, input_ids: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
     """Takes and gives what ``model.generate`` does, and also takes the keywords of `compile`.
 
-    The first call compiles a `Generator`, which is kept until those keywords or the model's modules change.
+    The first call compiles a `Generator`, which is kept until those keywords change.
     """
     try:
         with needing("hf", "a generator"):
@@ -254,9 +254,10 @@ def _program(source: saved.Saved, options: Options) -> "Program | Generator":
     if source.generator is None:
         return DynamicProgram(Variants(source, options, module(), None, from_torch=False))
     with needing("hf", "a generator"):
-        from tilewright.generation.generator import Generator
+        from tilewright.generation.generator import CompiledModel, Generator
 
-    return Generator(source, options, module())
+    compiled = CompiledModel(source, options, module(), None)
+    return Generator(lambda: compiled)
 
 
 def _from_file(path: str | os.PathLike[str], options: Callable[[dict[str, Any]], Options]) -> "Program | Generator":

@@ -16,8 +16,9 @@ from tilewright import api
 from tilewright.chips import BOARDS
 from tilewright.errors import InvalidIRError
 from tilewright.frontends.torch.convert import convert
-from tilewright.frontends.torch.export import export
+from tilewright.frontends.torch.examples import example_for
 from tilewright.frontends.torch.ops import generation
+from tilewright.frontends.torch.trace import trace
 from tilewright.generation import state
 from tilewright.ir import ttnn
 from tilewright.ir.functions import entries
@@ -92,7 +93,7 @@ model_of = cache(lambda name: Tiny(**MODELS[name]))
 @cache
 def step(name, board, count=1, *, from_start=False, only_caches=False, **options):
     model = model_of(name)
-    imported = state.in_place(convert(export(model, tuple(model.empty(count)), {})))
+    imported = state.in_place(convert(trace(model, example_for(model, model.empty(count), {}))))
     if from_start:
         state.from_the_start(imported.module)
     if only_caches:

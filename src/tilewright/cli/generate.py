@@ -94,7 +94,7 @@ def generate(
 
     from tilewright.cli.hub import load_tokenizer
 
-    tokenizer = load_tokenizer(tokenizer_name or generator._settings.get("name"))
+    tokenizer = load_tokenizer(tokenizer_name or generator._latest.settings.get("name"))
     encoded = _tokens(tokenizer, sys.stdin.read() if prompt == "-" else prompt, system, chat)
     length, streamer = encoded["input_ids"].shape[1], _streamer(tokenizer, quiet=as_json)
     chosen: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +16,18 @@ from tilewright.errors import ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch.causal_lm import step as causal_lm
 from tilewright.frontends.torch.causal_lm.trial import HINT, try_model
 from tilewright.frontends.torch.convert import convert
-from tilewright.frontends.torch.export import TRACING, export
+from tilewright.frontends.torch.examples import describe
+from tilewright.frontends.torch.python.copies import Copies
+from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.trace import trace
 from tilewright.generation import state
-from tilewright.generation.generator import Generator
+from tilewright.generation.generator import CompiledModel, Generator
 from tilewright.generation.lengths import Lengths
 from tilewright.options import Options
+from tilewright.specializations import Specializations
 
 _LONGEST = 1 << 20  # for a model that names no context
+_MOST_TRACES = 4
 _LEAST_CAPACITY = state.whole_tiles(1)
 
 
@@ -51,34 +57,53 @@ def _longest(model: Any, max_length: int | None) -> int:
     return max_length
 
 
-def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
-    require_causal(model)
-    if options.shard is not None or options.mesh_shape != ONE_CHIP:
-        raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
+def _twin(model: Any) -> Any:
+    """One to run eagerly. It shares only the parameters and the configs."""
+    twin = Copies()(model).eval()
+    for module in twin.modules():
+        module._buffers.update({name: x.clone() for name, x in module._buffers.items() if x is not None})
+    return twin
+
+
+def _compile(model: Any, max_length: int | None, options: Options) -> tuple[Guards, CompiledModel]:
     longest = _longest(model, max_length)
     most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)  # some models export only for sizes in their context
     bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most), strict=True)
     batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
-    with TRACING, _evaluating(model):
-        trial = try_model(model, longest)
-        layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
-        if max_length is not None and layout.longest < max_length:
-            raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
-        shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
-        shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
-        dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
-        names = state.names(len(tried))
+    trial = try_model(_twin(model), longest)
+    layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
+    if max_length is not None and layout.longest < max_length:
+        raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
+    shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
+    shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
+    dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
+    example = {name: x.new_empty(shape) for name, x, shape in zip(state.names(len(tried)), tried, shapes, strict=True)}
 
-        def step(**given: torch.Tensor) -> Any:
+    def step(**given: torch.Tensor) -> Any:
+        with _evaluating(model):  # the trace gives this function a copy of the model
             return causal_lm.step(model, layout, *given.values())
 
-        example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
-        try:
-            imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
-        except ExportError as error:
-            reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
-            raise ExportError(f"{reason}{HINT}") from error
-    imported = state.in_place(imported)
+    try:
+        traced = trace(step, describe(example, 0, dims), owner=model)
+    except ExportError as error:
+        reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
+        raise ExportError(f"{reason}{HINT}") from error
+    if traced.signature.writes or traced.signature.stores:
+        raise UnsupportedError(f"{type(model).__name__} keeps state of its own, which a generator would not{HINT}")
+    imported = state.in_place(convert(traced))
     lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
-    source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
-    return Generator(source, options, imported.module, imported.again, model)
+    source = source_of(imported, freeze=options.freeze)._replace(
+        generator=asdict(lengths) | {"name": model.name_or_path}
+    )
+    assert traced.guards is not None
+    return traced.guards, CompiledModel(source, options, imported.module, imported.again)
+
+
+def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
+    require_causal(model)
+    if options.shard is not None or options.mesh_shape != ONE_CHIP:
+        raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
+    current = partial(
+        Specializations[CompiledModel](_MOST_TRACES).current, partial(_compile, model, max_length, options)
+    )
+    return Generator(current, model)

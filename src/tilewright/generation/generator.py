@@ -21,40 +21,53 @@ from tilewright.pipeline import printed
 from tilewright.program import write
 from tilewright.runtime.files import as_path
 from tilewright.runtime.saved import Saved
+from tilewright.runtime.weights import refresh
 
 if TYPE_CHECKING:
     from tilewright.report import Report
 
 
-class Generator:
-    """Made by `tilewright.compile_generator` and `tilewright.load`. It may be called from several threads at once."""
+class CompiledModel:
+    """One trace of a model's step, and what runs it."""
 
     def __init__(
-        self,
-        source: Saved,
-        options: Options,
-        module: ModuleOp,
-        again: Callable[[Mapping[str, int]], Imported] | None = None,
-        model: Any = None,
+        self, source: Saved, options: Options, module: ModuleOp, again: Callable[[Mapping[str, int]], Imported] | None
     ) -> None:
         if refused := [name for name in ("trace", "schedule", "tune") if getattr(options, name)]:
             raise OptionError(f"{refused[0]} is for a program, and a generator does not take it")
         assert source.generator is not None
-        self._source, self._model, self._settings = source, model, source.generator
+        self.source, self.options, self.settings = source, options, source.generator
         variants = Variants(source, options, module, again, from_torch=False)
-        self._steps = Steps(variants, Lengths.from_settings(self._settings))
-        self._backend = OnCpu(self._steps) if options.chip is None else OnCard(self._steps)
+        self.steps = Steps(variants, Lengths.from_settings(self.settings))
+        self.backend = OnCpu(self.steps) if options.chip is None else OnCard(self.steps)
+
+
+class Generator:
+    """Made by `tilewright.compile_generator` and `tilewright.load`. It may be called from several threads at once."""
+
+    def __init__(self, current: Callable[[], CompiledModel], model: Any = None) -> None:
+        """``current`` gives what stands for the model as it is at the time."""
+        self._current, self._model, self._latest = current, model, current()
+
+    @property
+    def _compiled(self) -> CompiledModel:
+        self._latest = latest = self._latest if self._latest.options.freeze else self._current()
+        return latest
+
+    @property
+    def _steps(self) -> Steps:
+        return self._compiled.steps
 
     @property
     def max_length(self) -> int:
         """The most tokens in a prompt and its continuation together."""
-        return self._steps.max_length
+        return self._latest.steps.max_length
 
     @property
     def _config(self) -> Any:
         if self._model is not None:
             return self._model.generation_config
-        return config_from_json(self._settings["config"])
+        return config_from_json(self._latest.settings["config"])
 
     def __repr__(self) -> str:
         return f"<tilewright.Generator(max_length={self.max_length})>"
@@ -67,7 +80,8 @@ class Generator:
 
     def __call__(self, input_ids: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
         """Takes and gives what the model's ``generate`` does, for greedy decoding and for sampling."""
-        decoder = Decoder(self._backend.session, self._config, self._steps.vocabulary, self._steps.lengths)
+        compiled = self._compiled
+        decoder = Decoder(compiled.backend.session, self._config, compiled.steps.vocabulary, compiled.steps.lengths)
         return decoder.run(input_ids, generation_config, keywords)
 
     def ir(self, stage: str = "ttir") -> str:
@@ -86,17 +100,17 @@ class Generator:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it, with the model's weights and generation config as they are now, for `tilewright.load`."""
-        self._steps.variants.warn_if_saving_narrows()
-        settings = self._settings | {"config": config_to_json(self._config)}
-        write(path, self._source._replace(generator=settings), self._steps.variants.options)
+        (compiled := self._compiled).steps.variants.warn_if_saving_narrows()
+        settings = compiled.settings | {"config": config_to_json(self._config)}
+        write(path, compiled.source._replace(generator=settings), compiled.options)
 
     def refresh(self) -> None:
         """As `Program.refresh`."""
-        for weight in self._source.weights:
-            weight.refresh()
+        self._latest = self._current()
+        refresh(self._latest.source.weights)
 
     @property
     def _card(self) -> EmittedLoop:
-        if not isinstance(self._backend, OnCard):
+        if not isinstance(self._latest.backend, OnCard):
             raise OptionError('this is for a card: compile with a target such as "n150"')
         return EmittedLoop(self._steps)

@@ -14,26 +14,20 @@ _keeping = ForkSafeLock()
 class _Kept:
     """Lives in its model's attributes, so that the two are freed together. A copy of the model starts with none."""
 
-    def __init__(self, generator: Generator, key: Any) -> None:
-        self.generator, self.key = generator, key
+    generator: Generator | None = None
+    options: Options | None = None
 
     def __reduce__(self) -> Any:
         return dict, ()
 
 
-def _structure(model: Any) -> Any:
-    """What a trace depends on, as far as that can be seen. New values of the weights need no new trace."""
-    modules = [
-        (each, vars(each).get("forward"), *each._forward_pre_hooks, *each._forward_hooks) for each in model.modules()
-    ]
-    shapes = [(x.shape, x.dtype) for x in model.parameters()]
-    return modules, shapes, model.config.to_dict(), model.config._attn_implementation
-
-
 def kept(model: Any, options: Options) -> Generator:
+    """The attribute is set before the model is traced, so that it does not count as a change."""
     require_causal(model)
     with _keeping:
-        if not isinstance(held := vars(model).get(_KEPT), _Kept) or held.key != (options, _structure(model)):
-            vars(model).pop(_KEPT, None)
-            held = vars(model)[_KEPT] = _Kept(compiled(model, None, options), (options, _structure(model)))
-    return held.generator
+        if not isinstance(held := vars(model).get(_KEPT), _Kept):
+            held = vars(model)[_KEPT] = _Kept()
+        if held.generator is None or held.options != options:
+            held.generator = None
+            held.generator, held.options = compiled(model, None, options), options
+        return held.generator

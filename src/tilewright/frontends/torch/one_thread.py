@@ -39,16 +39,21 @@ class _ThisThread:
 
 
 @contextmanager
-def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    original = getattr(owner, name)
+def for_this_thread(original: Callable[..., Any], replacement: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """A function to put in the original's place. Guards take it for the original."""
     with _ThisThread() as here:
 
         def either(*args: Any, **kwargs: Any) -> Any:
             return (replacement if here else original)(*args, **kwargs)
 
         setattr(either, _ORIGINAL, unpatched(original))
-        with patch.object(owner, name, either):
-            yield
+        yield either
+
+
+@contextmanager
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    with for_this_thread(getattr(owner, name), replacement) as either, patch.object(owner, name, either):
+        yield
 
 
 def unpatched(value: Any) -> Any:

@@ -1,18 +1,17 @@
 """Evaluates the model's own mask functions at each user's position in the cache."""
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import masking_utils
 
+from tilewright.frontends.torch.one_thread import TRACING, for_this_thread
 from tilewright.frontends.torch.ops import generation
-from tilewright.runtime.locks import ForkSafeLock
 
-_REGISTERING = ForkSafeLock()
 _FORMATS = ("sdpa", "eager")
 
 
@@ -55,21 +54,12 @@ class Masks:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """`transformers` finds a formatter in one table for the process, so ours serve only this thread."""
-        table, thread = masking_utils.AttentionMaskInterface, threading.get_ident()
-
-        def for_this_thread(formatter: Callable[..., Any]) -> Callable[..., Any]:
-            def choose(*args: Any, **asked: Any) -> Any:
-                return self.build(formatter, **asked) if threading.get_ident() == thread else formatter(*args, **asked)
-
-            return choose
-
-        with _REGISTERING:
-            before = dict(table())
-            try:
-                for name, formatter in before.items():
-                    if any(formatter is before[each] for each in _FORMATS):
-                        table.register(name, for_this_thread(formatter))
-                yield
-            finally:
-                for name, formatter in before.items():
-                    table.register(name, formatter)
+        table = masking_utils.AttentionMaskInterface
+        with TRACING, ExitStack() as stack:
+            for name, formatter in (before := dict(table())).items():
+                if any(formatter is before[each] for each in _FORMATS):
+                    table.register(
+                        name, stack.enter_context(for_this_thread(formatter, partial(self.build, formatter)))
+                    )
+                    stack.callback(table.register, name, formatter)
+            yield

@@ -1,5 +1,6 @@
 """One step of a Hugging Face causal language model, as a function of tensors that export can take."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -46,11 +47,12 @@ class Feed(NamedTuple):
 @contextmanager
 def _experts_by_token(model: Any) -> Iterator[None]:
     """Of the ways that `transformers` has to run a mixture of experts, only this one has fixed shapes."""
-    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
     with ExitStack() as stack:
-        for config in configs.values():
+        for module in model.modules():
+            config = getattr(module, "config", None)
             if getattr(config, "_experts_implementation_internal", None) in ("auto", "eager", "grouped_mm"):
-                stack.enter_context(patch.object(config, "_experts_implementation_internal", "batched_mm"))
+                own = stack.enter_context(patch.object(module, "config", copy.copy(config)))  # other threads share it
+                own._experts_implementation_internal = "batched_mm"
         yield
 
 
