@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.functionalize import functionalize
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.symbols import SYMBOLIC, add_meanings, as_condition, is_size, size_of, sizes_of
-from tilewright.frontends.torch.table import aten
+from tilewright.frontends.torch.table import aten, overloads_of
 from tilewright.ir.parameters import sizes as parameter_sizes
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import PARAMETER, Expression, parameter
@@ -31,7 +31,19 @@ def _torch_table() -> dict[Any, Callable[..., Any]]:
     return dict(_decomp.decomposition_table)
 
 
+def _for_each(op: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    count = max(len(arg) for arg in args if isinstance(arg, list))
+    return [op(*(arg[n] if isinstance(arg, list) else arg for arg in args), **kwargs) for n in range(count)]
+
+
 def _definition(op: OpOverload, layouts: list[Any]) -> Callable[..., Any]:
+    if op.name() == "prims::fma":  # Dynamo defines it only once an optimizer is compiled
+        return lambda a, b, c: a * b + c
+    single = op.name().startswith("aten::_foreach_") and getattr(
+        aten, op.overloadpacket.__name__[len("_foreach_") :], None
+    )
+    if single and any(torch.Tag.pointwise in each.tags for each in overloads_of(single)):
+        return partial(_for_each, single)
     # A composite's C++ definition is what eager runs, so it comes before the Python table. But many take fixed sizes.
     if any(is_symbolic(each[0] if isinstance(each, tuple) else each) for each in layouts) and op in _torch_table():
         return _torch_table()[op]

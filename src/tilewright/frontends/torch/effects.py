@@ -177,13 +177,17 @@ def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Sto
             raise _refusal(f"assigns {slot.name} a {type(change.new).__name__} at each call")
         if not is_repeated:
             once.append((slot, (form if is_plain(change.new) and not isinstance(slot.holder, Opaque) else [], [])))  # type: ignore[arg-type]
-        elif varying(nodes) or not _is_derived_weight(tensors, sources(nodes)):
+        elif varying(nodes) or not _is_derived_weight(slot, change, sources(nodes)):
             stored.append((slot, (form, tensors)))  # type: ignore[arg-type]
     # A flag must not be set without the cache that it speaks of.
     return stored + once if all(form for _, (form, _) in once) else stored
 
 
-def _is_derived_weight(tensors: Sequence[torch.Tensor], weights: set[Node]) -> bool:
-    """As pruning and weight norm assign before each use. Storing it would copy a whole weight at each call."""
-    sizes = [node.meta["val"].numel() for node in weights]
-    return len(tensors) == 1 and bool(sizes) and isinstance(size := tensors[0].numel(), int) and size >= max(*sizes, 2)
+def _is_derived_weight(slot: Slot, change: Change, weights: set[Node]) -> bool:
+    """As pruning and weight norm assign before each use, in the place of a parameter that they have split up.
+
+    Storing it would copy a whole weight at each call, and the module makes it again before it is next used.
+    """
+    parts = slot.holder.before.get("_parameters", ())
+    is_split = isinstance(slot.key, str) and any(name.startswith(f"{slot.key}_") for name in parts)
+    return is_split and bool(weights) and same_type(change.old, change.new)

@@ -87,6 +87,7 @@ class _Functionalizer:
         self._source, self._new = source, Recorder(source.fake_mode)
         self._targets = {node: targets for node in source.graph.nodes if (targets := _targets(node))}
         self._storages = {storage_of(_value(each)) for targets in self._targets.values() for each in targets}
+        self._storages |= {storage_of(_value(node)) for node in source.graph.nodes if _changes_view(node)}
         self._memories: dict[int | None, _Memory] = {}
         #: Each recorded value's node in the new graph, and the version of its memory that this shows.
         self._copies: dict[Node, tuple[Any, int]] = {}
@@ -168,8 +169,10 @@ class _Functionalizer:
         if contents is None:
             if view.dtype != _value(memory.owner).dtype or view.is_conj() or view.is_neg():
                 raise _refusal(writer, "writes a view that has both another type and an unusual layout")
-            layout = view.shape, view.stride(), view.storage_offset()
-            contents = aten.as_strided_scatter.default(self._fake(memory.owner), value, *layout)
+            layout = [*view.shape], [*view.stride()], view.storage_offset()
+            operands = pytree.tree_map(self._new.tracer.unwrap_proxy, (self._fake(memory.owner), value, *layout))
+            scatter = self._new.tracer.create_proxy("call_function", aten.as_strided_scatter.default, operands, {})
+            contents = self._new.bind(self._new.blank(_value(memory.owner)), scatter.node)
         # It keeps the owner's strides, which `as_strided` goes by.
         memory.contents = self._new.graph.call_function(aten.alias.default, (self._new.node_of(contents),))
         memory.contents.meta.update(self._new.tracer.place, val=_value(memory.owner))
@@ -212,9 +215,13 @@ class _Functionalizer:
     def _add(self, node: Node) -> None:
         if getattr(node.target, "overloadpacket", None) is aten.set_:
             raise _refusal(node, "gives a tensor other memory, which a program cannot repeat")
-        if _changes_view(node) and not same_view(_value(source := node.all_input_nodes[0]), _value(node)):
-            if self._same.get(source, source).op == "placeholder":
-                raise _refusal(node, "changes the shape or the strides of an argument or a weight")
+        source = node.all_input_nodes[0] if _changes_view(node) else None
+        if (
+            source
+            and self._same.get(source, source).op == "placeholder"
+            and not same_view(_value(source), _value(node))
+        ):
+            raise _refusal(node, "changes the shape or the strides of an argument or a weight")
         if targets := self._targets.get(node):
             self._write(node, targets)
         elif node.target is operator.getitem and node.args[0] in self._targets:

@@ -23,6 +23,7 @@ GET_DATA, SET_DATA = _PROPERTIES["data"].__get__, _PROPERTIES["data"].__set__
 #: Of a real tensor, these are not its stand-in's.
 _OWN = {_PROPERTIES[name].__get__ for name in ("grad", "requires_grad", "is_leaf", "grad_fn")}
 _SETS_GRADIENT = {_PROPERTIES["grad"].__set__, _PROPERTIES["_grad"].__set__}
+_DROPOUTS = {torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default}
 _READS_LAYOUT = {torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim_order}
 _READS_LAYOUT |= {
     getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("as_strided", "as_strided_scatter")
@@ -53,6 +54,8 @@ class Interception(TorchFunctionMode):
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func == GET_DATA:
             return args[0].detach()
+        if func in _DROPOUTS and args and not all([*args[1:], *kwargs.values()][:2]):
+            return args[0]  # as in eager; torch's traced form gives a copy
         self.reads_layout |= func in _READS_LAYOUT
         func, args, kwargs = self._rewrite(func, *arguments_for(func, args, kwargs))
         with without_onednn() if func is torch.lstm else nullcontext():

@@ -6,6 +6,7 @@ unless autograd needs their parts.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +26,15 @@ GENERATOR = "tilewright.generator"
 #: The parts of the metadata that an op passes on to those that it becomes.
 PLACE = ("nn_module_stack", "stack_trace", "custom", GENERATOR)
 _ONE_TYPE = frozenset(named("linear matmul mm bmm mv dot addmm addmv baddbmm conv1d conv2d conv3d convolution"))
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether eager runs it as other ops, and it gives tensors."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not torch._C._dispatch_has_kernel(op.name()) or not all("Tensor" in str(x.type) for x in op._schema.returns):
+        return False
+    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
 
 
 def _require_one_type(op: Any, operands: Sequence[Any]) -> None:
@@ -135,6 +145,13 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.lifted.append((x, copy))  # type: ignore[arg-type]
         return copy
 
+    def _composite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its result comes from its parts, as in eager. The fake mode's cache forgets that one may be a view."""
+        operands = pytree.tree_map(self.tracer.unwrap_proxy, (args, kwargs))
+        result = op.decompose(*args, **kwargs)
+        name = op.overloadpacket.__name__.strip("_")
+        return self.bind(result, self.tracer.create_proxy("call_function", op, *operands, name=name).node)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
@@ -142,8 +159,6 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         with unobserved():
             if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
                 return self._lift(args[0])
-            if func is aten.dropout.default and not all(args[1:]):  # eager gives its argument, and a trace a copy
-                func, args = aten.alias.default, args[:1]
             leaves, tree = pytree.tree_flatten((args, kwargs))
             if func.overloadpacket in _ONE_TYPE:
                 _require_one_type(func, leaves)
@@ -153,4 +168,6 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
                 [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
             )
             with self.placed(self.tracer.place | {GENERATOR: drawn[0]}) if drawn else nullcontext():
+                if _is_composite(func):
+                    return self._composite(func, tuple(args), kwargs)
                 return proxy_tensor.proxy_call(self, func, True, tuple(args), kwargs)

@@ -47,7 +47,8 @@ def value_numbers(module: GraphModule, name_of: Callable[[Node], Hashable]) -> d
         if node.op == "placeholder":
             key = "placeholder", name_of(node)
         elif node.op == "get_attr":
-            key = repr(getattr(module, str(node.target)).tolist()), node.meta["val"].dtype
+            constant = getattr(module, str(node.target))
+            key = repr(constant.tolist()), constant.dtype
         elif _is_size(node):
             key = str(node.meta["val"])
         else:

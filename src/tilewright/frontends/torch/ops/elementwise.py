@@ -99,7 +99,6 @@ FORMULAS: dict[str, Formula] = {
     "cosh": special.cosh,
     "exp2": lambda x: f.power(2, x),
     "floor": _rounding(f.floor),
-    "fma": lambda a, b, c: a * b + c,
     "fmax": lambda a, b: where(f.isnan(a) | (b > a), b, a),
     "fmin": lambda a, b: where(f.isnan(a) | (b < a), b, a),
     "fmod": _fmod,

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from tilewright.dtypes import I64, Number, Shape, strides_of
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.geometry import storage_of
 from tilewright.frontends.torch.ops.convolution import per_dimension
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.layout import constant_pad, pad_widths
@@ -29,13 +29,10 @@ def _offsets(shape: Sequence[int], strides: Sequence[int], start: int = 0) -> Te
 
 def _owner(node: Any) -> Node:
     """The first of the chain of views that ends in the node."""
-    view = node.args[0] if node.target is operator.getitem else node
-    if isinstance(view.target, OpOverload) and view.target.is_view:
-        first, second = (each.meta["val"].untyped_storage() for each in (node, view.args[0]))
-        if first._cdata == second._cdata:  # an op such as reshape is a view only where it can be
-            return _owner(view.args[0])
+    view, storage = node.args[0] if node.target is operator.getitem else node, storage_of(node.meta["val"])
+    base = next((each for each in view.all_input_nodes if storage_of(each.meta.get("val")) == storage), None)
     assert isinstance(node, Node)
-    return node
+    return node if base is None else _owner(base)
 
 
 def _end(shape: Sequence[int], strides: Sequence[int], start: int) -> int:
