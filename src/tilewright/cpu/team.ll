@@ -81,7 +81,7 @@ end:
   ret void
 }
 
-; A call that may be given up runs its tasks in slices. From then on none runs, so none reads what was left undone.
+; A call that may be given up runs its tasks one by one. From then on none runs, so none reads what was left undone.
 define internal void @tw_tasks(ptr %team, i64 %thread, i64 %begin, i64 %stop) noinline {
 start:
   %patience.p = getelementptr %team, ptr %team, i32 0, i32 16
@@ -96,8 +96,6 @@ start:
   %offset = mul i64 %size, %thread
   %scratch = getelementptr i8, ptr %all, i64 %offset
   %count = sub i64 %stop, %begin
-  %part = lshr i64 %count, 5
-  %slice = add i64 %part, 1
   %began = call i64 @tw_now(ptr %team)
   br label %look
 look:
@@ -107,9 +105,8 @@ look:
   br i1 %given.up, label %end, label %run
 run:
   %whole = icmp eq i64 %patience, 0
-  %step = select i1 %whole, i64 %count, i64 %slice
-  %further = add i64 %first, %step
-  %past = call i64 @llvm.umin.i64(i64 %further, i64 %stop)
+  %step = select i1 %whole, i64 %count, i64 1
+  %past = add i64 %first, %step
   call void %kernel(ptr %arguments, i64 %first, i64 %past, ptr %scratch, ptr %team)
   %finished = icmp eq i64 %past, %stop
   br i1 %finished, label %end, label %look

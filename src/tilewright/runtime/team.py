@@ -67,12 +67,12 @@ class _Pool:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._size = 0
+        self._size, self._busy = 0, set[int]()
 
-    def lend(self, count: int, job: Callable[[], None]) -> int:
-        """Gives how many threads will run it."""
+    def lend(self, count: int, job: Callable[[], None], *, at_once: bool = False) -> int:
+        """Gives how many threads will run it. ``at_once`` does not count on those that have other jobs."""
         with suppress(RuntimeError):  # the system has no more threads; the team manages with fewer
-            while self._size < count:
+            while self._size < count + len(self._busy) * at_once:
                 threading.Thread(target=self._serve, name="tilewright", daemon=True).start()
                 self._size += 1
         for _ in range(count := min(count, self._size)):
@@ -80,8 +80,11 @@ class _Pool:
         return count
 
     def _serve(self) -> None:
-        while True:
-            self._jobs.get()()
+        while job := self._jobs.get():
+            self._busy.add(threading.get_ident())
+            job()
+            self._busy.discard(threading.get_ident())
+            del job
 
 
 @cache
@@ -146,7 +149,7 @@ class Runner:
 
         team.patience, ended, is_running = _MAY_GIVE_UP, threading.Semaphore(0), False
         try:
-            if not (is_running := bool(_pool(os.getpid(), leads=True).lend(1, lead))):
+            if not (is_running := bool(_pool(os.getpid(), leads=True).lend(1, lead, at_once=True))):
                 lead()
             while not ended.acquire(timeout=_WAKE_SECONDS):
                 pass

@@ -1,0 +1,345 @@
+"""A program follows the Python around its model, or refuses what it cannot repeat."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import threading
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn, randn
+from torch.nn.utils import parametrize, prune
+from torch.testing import assert_close
+
+import tilewright as tw
+
+GAIN = 1.0
+FLAGS = types.ModuleType("flags")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+class Settings:
+    shared = 1.0
+
+    def __init__(self):
+        self.nested, self.table = {"gains": [1.0, 1.0]}, np.ones(4, np.float32)
+        self.slotted, self.local, self.names = Slotted(), threading.local(), {"a"}
+
+    @property
+    def gain(self):
+        return self.nested["gains"][1] * self.slotted.gain * self.shared * getattr(self.local, "gain", 1)
+
+
+def outside(x, power=1):
+    return x**power * GAIN * getattr(FLAGS, "gain", 1) * float(os.environ.get("TEST_GAIN", 1))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.act, self.settings = nn.Linear(4, 4), nn.LeakyReLU(0.5), Settings()
+        self.gain_1, self.pair, self.extra, self.idle = 1.0, (torch.ones(4), 1), None, 0
+        self.branches = nn.ModuleDict({"a": nn.Tanh(), "b": nn.Sigmoid()})
+
+    def forward(self, x):
+        y = self.act(self.layer(x)) * self.settings.gain * torch.tensor(self.settings.table) * self.pair[0]
+        y = y * getattr(self, f"gain_{self.pair[1]}") + (0 if self.extra is None else self.extra)
+        for name in sorted(self.settings.names):
+            y = self.branches[name](y)
+        return outside(y + hasattr(self, "added"))
+
+
+class Halved(nn.Module):
+    def forward(self, x):
+        return x / 2
+
+
+CHANGES = {
+    "a number": lambda m, _: setattr(m.act, "negative_slope", 0.1),
+    "a module": lambda m, _: setattr(m, "act", nn.Tanh()),
+    "a module's class": lambda m, _: setattr(m.act, "__class__", nn.Tanh),
+    "a module's forward": lambda m, _: setattr(m.act, "forward", torch.neg),
+    "a class's forward": lambda m, patch: patch.setattr(nn.LeakyReLU, "forward", lambda _, x: -x),
+    "a function of torch's": lambda m, patch: patch.setattr(F, "leaky_relu", lambda x, *_: -x),
+    "a hook": lambda m, _: m.layer.register_forward_hook(lambda *args: -args[2]),
+    "a hook before": lambda m, _: m.register_forward_pre_hook(lambda _, args: -args[0]),
+    "a hook on all modules": lambda m, patch: patch.setitem(
+        nn.modules.module._global_forward_hooks, -1, lambda *a: -a[2]
+    ),
+    "pruning": lambda m, _: prune.l1_unstructured(m.layer, "weight", 0.5),
+    "a parametrization": lambda m, _: parametrize.register_parametrization(m.layer, "weight", Halved()),
+    "a parameter removed": lambda m, _: setattr(m.layer, "bias", None),
+    "None to a tensor": lambda m, _: setattr(m, "extra", torch.ones(4)),
+    "a new attribute": lambda m, _: setattr(m, "added", None),
+    "an attribute of a computed name": lambda m, _: setattr(m, "gain_1", 3.0),
+    "a tensor in a tuple": lambda m, _: setattr(m, "pair", (torch.arange(4.0), 1)),
+    "deep in an object": lambda m, _: m.settings.nested["gains"].__setitem__(1, 3.0),
+    "a list of other data": lambda m, _: m.settings.nested.__setitem__("gains", [1.0, 3.0]),
+    "a slot": lambda m, _: setattr(m.settings.slotted, "gain", 3.0),
+    "a class's attribute": lambda m, patch: patch.setattr(Settings, "shared", 3.0),
+    "a thread's own": lambda m, _: setattr(m.settings.local, "gain", 3.0),
+    "a set": lambda m, _: m.settings.names.add("b"),
+    "an array": lambda m, _: m.settings.table.__setitem__(2, 3),
+    "a global": lambda m, patch: patch.setitem(globals(), "GAIN", 3.0),
+    "a module's variable": lambda m, patch: patch.setattr(FLAGS, "gain", 3.0, raising=False),
+    "a default": lambda m, patch: patch.setattr(outside, "__defaults__", (2,)),
+    "the environment": lambda m, patch: patch.setenv("TEST_GAIN", "3"),
+}
+
+
+def traces(program):
+    return len(program._programs.kept)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@torch.no_grad()
+def test_a_change_is_followed(name, monkeypatch):
+    model, x = Model(), randn(3, 4)
+    program, before = tw.compile(model, x), model(x)
+    assert_close(program(x), before)
+    CHANGES[name](model, monkeypatch)
+    results = [program(x), program(x)]
+    assert not torch.allclose(model(x), before)
+    assert_close(results, [model(x)] * 2)
+    assert traces(program) == 2
+
+
+@torch.no_grad()
+def test_what_makes_no_difference_is_not_traced_again():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(0.5)), randn(3, 4)
+    program = tw.compile(model, x)
+    model.iteration, model[0].weight, model[1].negative_slope = 7, nn.Parameter(randn(4, 4)), float("0.5")
+    model.register_forward_hook(print).remove()
+    assert_close(program(x), model(x))
+    assert traces(program) == 1
+
+
+@torch.no_grad()
+def test_each_state_is_traced_once():
+    model, x = Model(), randn(3, 4)
+    program = tw.compile(model, x)
+    for gain in (2.0, 1.0, 2.0, 1.0):
+        model.settings.nested["gains"] = [1.0, gain]
+        assert_close(program(x), model(x))
+    assert traces(program) == 2
+
+
+def test_a_closure_and_a_partial():
+    gain, x = 1.0, randn(3)
+    keywords = functools.partial(lambda x, shift: x * gain + shift["by"], shift=(shift := {"by": 0}))
+    program = tw.compile(keywords, x)
+    gain, shift["by"] = 2.0, 5
+    assert_close(program(x), x * 2 + 5)
+
+
+def test_a_number_that_keeps_changing_is_named():
+    settings, x = {"gain": 0.0}, randn(3)
+    program = tw.compile(lambda x: x * settings["gain"], x)
+    with pytest.warns(UserWarning, match=r"settings\.gain has changed"):
+        for settings["gain"] in range(1, 10):
+            assert_close(program(x), x * settings["gain"])
+
+
+@torch.no_grad()
+def test_the_mode_of_a_model():
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()), randn(8, 4)
+    training = tw.compile(model, x)
+    evaluating = tw.compile(model.eval(), x)
+    assert_close([training(x), evaluating(x)], [model(x)] * 2)
+    model.train()
+    with pytest.raises(tw.Error, match=r"(?s)compiled in eval mode.*model\.eval\(\)"):
+        evaluating(x)
+    assert model[0].num_batches_tracked == 0 and (training(x) == 0).any() and model[0].num_batches_tracked == 1
+
+
+@torch.no_grad()
+def test_autocast_and_the_default_type():
+    model, x = nn.Linear(4, 4), randn(3, 4)
+    program = tw.compile(function := lambda x: (model(x), torch.ones(2) / 3), x)
+    for enabled in (True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            assert_close(program(x), function(x))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(program(x), function(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_an_adapter_under_a_generator():
+    import peft
+
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.5)
+    )
+    for name in "ab":
+        model.add_adapter(peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False), name)
+    ids, call, seen = torch.tensor([[5, 9, 11]]), {"max_new_tokens": 6, "do_sample": False}, []
+    generator = tw.compile_generator(model.eval(), 32)
+    for name in "aba":
+        model.set_adapter(name)
+        seen.append(model.generate(ids, **call).tolist())
+        assert generator(ids, **call).tolist() == seen[-1]
+    assert seen[0] != seen[1]
+
+
+class Doing(nn.Module):
+    def __init__(self, action):
+        super().__init__()
+        self.action, self.count, self.log, self.h, self.first = action, 0, [], None, True
+        self.ticks, self.array, self.queue = itertools.count(), np.zeros(1), collections.deque(maxlen=3)
+        self.draws, self.table = np.random.default_rng(0), torch.zeros(0)
+
+    def forward(self, x):
+        found = self.action(self, x)
+        return x if found is None else x + found
+
+
+def recur(self, x):
+    self.h = x if self.h is None else self.h + x
+    return self.h
+
+
+def previous(self, x):
+    before, self.h = x if self.h is None else self.h, x
+    return before
+
+
+def once(self, x):
+    was, self.first = self.first, False
+    return int(was)
+
+
+def noise_once(self, x):
+    self.h = torch.randn(3) if self.h is None else self.h
+    return self.h
+
+
+def lazy_counter(self, x):
+    self.h = torch.zeros(()) if self.h is None else self.h
+    self.h += 1
+
+
+REFUSED = {
+    "a counter": (lambda self, x: setattr(self, "count", self.count + 1), "changes count at each call"),
+    "a global counter": (lambda self, x: globals().__setitem__("GAIN", GAIN + 1), "changes GAIN"),
+    "a log": (lambda self, x: self.log.append(x), r"changes log\.1"),
+    "a queue": (lambda self, x: self.queue.append(1), "changes queue"),
+    "an array": (lambda self, x: self.array.__iadd__(1).size, "changes array"),
+    "an array as a tensor": (lambda self, x: torch.from_numpy(self.array).add_(1), "writes a NumPy array"),
+    "a tensor that grows": (lambda self, x: setattr(self, "table", torch.cat([self.table, x])), "table"),
+    "state that starts as None": (recur, "reads h and then assigns it"),
+    "the last argument": (previous, "reads h and then assigns it"),
+    "a first call that differs": (once, "reads first and then assigns it"),
+    "noise that is kept": (noise_once, "reads h and then assigns it"),
+    "a counter made on first use": (lazy_counter, "reads h and then assigns it"),
+    "an iterator": (lambda self, x: next(self.ticks), "advances the iterator ticks"),
+    "random": (lambda self, x: int(random.random() > 2), "Python random numbers"),
+    "numpy's random": (lambda self, x: np.random.rand(), "Python random numbers"),
+    "a numpy generator": (lambda self, x: self.draws.normal(), "Python random numbers"),
+    "a new numpy generator": (lambda self, x: np.random.default_rng().normal(), "Python random numbers"),
+    "the clock": (lambda self, x: time.perf_counter(), "reads the clock"),
+    "a seed": (lambda self, x: torch.manual_seed(3) and 0, "seeds torch"),
+    "a seeded generator": (lambda self, x: torch.rand(3, generator=torch.Generator().manual_seed(1)), "seeds"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_cannot_be_repeated_is_refused_and_leaves_no_trace(name):
+    def state():
+        own = model.count, model.log, model.h, model.first, repr(model.ticks), list(model.array), list(model.queue)
+        draws = random.getstate(), np.random.get_state()[1:3], model.draws.bit_generator.state
+        return repr((own, GAIN, model.table, draws, torch.get_rng_state().sum()))
+
+    model, x = Doing(REFUSED[name][0]), torch.ones(3)
+    before = state()
+    with pytest.raises(tw.Error, match=f"(?s){REFUSED[name][1]}.*torch.compile"):
+        tw.compile(model, x)
+    assert state() == before
+
+
+@pytest.mark.parametrize("dynamic", [None, [{0: torch.export.Dim("rows")}]])
+def test_what_a_call_assigns_is_stored(dynamic, tmp_path):
+    def keep(self, x):
+        self.h, self.first, self.count = {"doubled": x * 2}, False, x.shape[0]
+
+    model, seen = Doing(keep), {}
+    model.register_forward_hook(lambda module, args, result: seen.__setitem__("result", result + 1))
+    program = tw.compile(model, randn(3), dynamic_shapes=dynamic)
+    assert (model.h, model.first, seen) == (None, True, {})
+    for x in (randn(3), randn(5 if dynamic else 3)):
+        assert_close((program(x), model.h, seen), (x, {"doubled": x * 2}, {"result": x + 1}))
+        assert (model.first, model.count) == (False, len(x))
+    assert traces(program) == 1
+    program.save(tmp_path / "model.tw")
+    assert_close(tw.load(tmp_path / "model.tw")(x), x)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_what_a_call_assigns_in_its_arguments(saved, tmp_path):
+    def advance(x, state, log):
+        state["h"], state["inner"].last = state["h"] + x, x * 2
+        log.append(x.sum())
+        return state["h"] * 1
+
+    def fresh():
+        return {"h": torch.zeros(3), "inner": types.SimpleNamespace(last=torch.zeros(3))}
+
+    x, state = torch.ones(3), fresh()
+    program = tw.compile(advance, (x, fresh(), []))
+    if saved:
+        program.save(tmp_path / "model.tw")
+        program = tw.load(tmp_path / "model.tw")
+    for count in (1, 2):
+        assert_close(program(x, state, log := []), x * count)
+        assert_close((state["h"], state["inner"].last, log), (x * count, x * 2, [x.sum()]))
+
+
+def test_each_generator_seeds_its_own_draws():
+    first, second, x = torch.Generator(), torch.Generator(), torch.zeros(50)
+
+    def draw(x):
+        return x + torch.randn(50, generator=first), x.clone().uniform_(generator=second), torch.rand_like(x)
+
+    def seeded(*seeds):
+        first.manual_seed(seeds[0]), second.manual_seed(seeds[1]), torch.manual_seed(seeds[2])
+        return program(x)
+
+    program = tw.compile(draw, x)
+    base = seeded(1, 1, 1)
+    for seeds in ((2, 1, 1), (1, 2, 1), (1, 1, 2)):
+        assert list(map(torch.equal, seeded(*seeds), base)) == [seed == 1 for seed in seeds]
+    assert not any(map(torch.equal, program(x), program(x)))
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"target": "n150", "dynamic_shapes": [{1: torch.export.Dim("n")}], "device": "sim"}]
+)
+def test_a_gradient_is_never_cut_silently(keywords):
+    x = randn(2, 3, requires_grad=True)
+    program = tw.compile(lambda x: (x * 2, x.argmax(0)), x, **keywords)
+    with pytest.raises(tw.Error, match=r"(?s)no derivative.*torch\.compile"):
+        (x + program(x)[0]).sum().backward()
+    with torch.no_grad():
+        assert not program(x)[0].requires_grad
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(tw.Error, match="tangent"):
+        program(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones(2, 3)))
+
+
+def test_a_write_to_what_needs_a_gradient_is_refused():
+    program = tw.compile(lambda x: x.mul_(2), randn(3))
+    with pytest.raises(tw.Error, match="needs a gradient"):
+        program(randn(3, requires_grad=True) + 1)
