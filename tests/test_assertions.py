@@ -228,3 +228,22 @@ def test_an_emitted_program_raises(trace):
         torch.testing.assert_close(on_ttnn(program, x)[0], function(x), rtol=0.05, atol=0)
         with pytest.raises(AssertionError, match="positive at"):
             on_ttnn(program, -x)
+
+
+def test_under_torch_compile_with_gradients():
+    def loss(x):
+        return F.binary_cross_entropy(x * 1, CHANCES)
+
+    compiled = torch.compile(loss, backend="tilewright")
+    torch.testing.assert_close(compiled(CHANCES.clone().requires_grad_()), loss(CHANCES))
+    assert_raises_as_eager(compiled, loss, ABOVE_ONE.clone().requires_grad_())
+
+
+@pytest.mark.parametrize("keywords", [{}, CARD], ids=["cpu", "card"])
+def test_a_function_that_only_asserts(keywords):
+    def function(x):
+        torch._assert_async(x.isfinite().all())
+
+    program = tw.compile(function, (CHANCES,), **keywords)
+    assert program(CHANCES) is None
+    assert_raises_as_eager(program, function, NAN)

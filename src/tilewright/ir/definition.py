@@ -132,19 +132,12 @@ class TableOp(irdl.IRDLOperation):
 
 
 def define(
-    name: str,
-    operands: str,
-    rule: Callable[..., Shape] | None = None,
-    results: int = 1,
-    /,
-    *,
-    pure: bool = True,
-    **settings: Setting,
+    name: str, operands: str, rule: Callable[..., Shape] | None = None, results: int = 1, /, **settings: Setting
 ) -> type[TableOp]:
     """An op class. ``operands`` reads like ``"input weight? others*"``: ``?`` is optional and ``*`` variadic."""
     names = tuple(operands.split())
     segmented = sum(operand.endswith("?") for operand in names) > 1
-    fields: dict[str, Any] = {"name": name, "traits": irdl.traits_def(*[Pure()] * bool(results and pure))}
+    fields: dict[str, Any] = {"name": name, "traits": irdl.traits_def(*[Pure()] * bool(results))}
     for operand in names:
         definitions: dict[str, Any] = {"?": irdl.opt_operand_def, "*": irdl.var_operand_def}
         fields[operand.rstrip("?*")] = definitions.get(operand[-1], irdl.operand_def)(builtin.TensorType)

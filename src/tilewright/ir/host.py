@@ -1,6 +1,7 @@
 """The ops that come before TTNN, beyond TTIR's own."""
 
 from xdsl.ir import Dialect, Operation
+from xdsl.irdl import traits_def
 
 from tilewright.ir import shapes
 from tilewright.ir.definition import FLOAT32, INT32_ARRAY, INT64, TEXT, define
@@ -8,7 +9,8 @@ from tilewright.ir.definition import FLOAT32, INT32_ARRAY, INT64, TEXT, define
 #: The indices as int32. A card reads wherever an index points, so the host fails the call if one is out of range.
 CheckedIndices = define("host.checked_indices", "indices", lambda shape, **_: shape, 1, size=INT64, user=TEXT)
 #: Fails the call unless a boolean scalar is true. Its result says nothing, and it runs whether that is used or not.
-Assert = define("host.assert", "condition", shapes.scalar, 1, pure=False, message=TEXT)
+Assert = define("host.assert", "condition", shapes.scalar, 1, message=TEXT)
+Assert.traits = traits_def()  # it is not pure
 #: A user's kernel: what it computes (see `meaning`), and its TTKernel for each architecture that can run it.
 TileKernel = define(
     "host.tile_kernel", "tensors*", version=INT64, meaning=TEXT, wormhole_b0=TEXT(None), blackhole=TEXT(None)

@@ -80,7 +80,7 @@ class Importer:
         self._values: dict[Node, Any] = {}
         self._decompose = Decomposer()
 
-    def run(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
+    def run(self, module: GraphModule, arguments: Sequence[Any], depth: int = 0) -> Any:
         """The graph's results. An argument that is complex in the graph is given as its pairs of parts."""
         nodes = module.graph.find_nodes(op="placeholder")
         with building(self._end, UNKNOWN_LOC):
@@ -88,7 +88,7 @@ class Importer:
                 from_pairs(x) if isinstance(x, Tensor) and is_complex(node.meta.get("val")) else x
                 for node, x in zip(nodes, arguments, strict=False)
             ]
-        results = self._run(module, given, 0)
+        results = self._run(module, given, depth)
         if not self.missing and any(isinstance(x, Complex) for x in pytree.tree_leaves(results)):
             raise UnsupportedError(
                 "the model returns or writes a complex tensor, and only the values between its ops may be complex\n"
