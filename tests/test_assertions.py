@@ -247,3 +247,12 @@ def test_a_function_that_only_asserts(keywords):
     program = tw.compile(function, (CHANCES,), **keywords)
     assert program(CHANCES) is None
     assert_raises_as_eager(program, function, NAN)
+
+
+def test_a_mask_whose_count_is_asserted_is_not_read_as_indices():
+    def function(x):
+        torch._check((kept := x[x > 0]).shape[0] == 3)
+        return kept
+
+    with pytest.raises(tw.Error, match="depends on"):
+        tw.compile(function, (CHANCES,))

@@ -7,7 +7,7 @@ from training import opinfo_gradients
 from training.opinfo_gradients import differentiable, outcomes
 
 #: For some of their samples, the gradient's shape depends on values.
-LACKING = {"__getitem__", "index_fill", "index_put"}
+LACKING = {"__getitem__", "index_fill", "index_put", "narrow"}
 SAMPLED = "cdist", "masked.sum", "masked_scatter", "nn.functional.pdist", "sgn"
 
 

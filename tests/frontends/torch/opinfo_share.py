@@ -68,7 +68,7 @@ class Sample:
         return [tensor.clone() for tensor in self.tensors]
 
     def is_random(self):
-        with Randomness() as randomness:
+        with Randomness() as randomness, warnings.catch_warnings(action="ignore"):
             self(*self.copies())
         return randomness.drawn
 

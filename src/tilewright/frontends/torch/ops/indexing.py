@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtypes import I64, Shape
+from tilewright.dtypes import BOOL, I64, U8, Shape
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.reductions import as_vector
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
@@ -68,6 +69,8 @@ def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Indexed:
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if any(each and each.dtype in (BOOL, U8) for each in indices):  # even where torch knows how many places it selects
+        raise UnsupportedError("a mask selects a number of places that depends on its values")
     found = indexed(x, indices)
     return take(found.merged, found.dim, found.index)
 
