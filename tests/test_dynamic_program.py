@@ -63,8 +63,8 @@ def test_a_size_that_breaks_an_assumption_is_imported_again(tmp_path, recwarn):
 
 
 def test_torch_compile_exports_for_all_shapes_at_once(monkeypatch, recwarn):
-    exports, export = [], variant.export
-    monkeypatch.setattr(variant, "export", lambda *args: exports.append(args) or export(*args))
+    exports, export = [], variant._trace
+    monkeypatch.setattr(variant, "_trace", lambda *args: exports.append(args) or export(*args))
     torch._dynamo.reset()
     compiled = torch.compile(model := Block(), backend="tilewright", dynamic=True)
     counts = []

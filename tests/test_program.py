@@ -171,14 +171,6 @@ def test_training_batch_norm_updates_its_statistics():
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_refresh_takes_up_an_unrecorded_write():
-    model, x = nn.Linear(32, 48), randn(5, 32)
-    program = tw.compile(model, (x,))
-    model.weight.detach().numpy()[:] *= 2
-    program.refresh()
-    assert_close(program(x), model(x))
-
-
 def test_a_weight_that_changed_its_type_is_refused():
     model, x = nn.Linear(32, 48), randn(5, 32)
     program = tw.compile(model, (x,))

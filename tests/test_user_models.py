@@ -24,8 +24,9 @@ class Running(nn.Module):
         return before
 
 
-def test_an_assigned_buffer_is_state():
-    model, x = Running(as_buffer=True), torch.ones(3)
+@pytest.mark.parametrize("as_buffer", [True, False])
+def test_an_assigned_tensor_is_state(as_buffer):
+    model, x = Running(as_buffer), torch.ones(3)
     program = tw.compile(model, (x,))
     assert [program(x)[0].item() for _ in range(3)] == [0, 1, 2] and model.total[0] == 3
 
@@ -48,13 +49,12 @@ def test_tracing_leaves_nothing_in_the_model():
     assert_matches_torch(LazyTable(), randn(3))
 
 
-def test_an_untied_weight_is_refused():
+def test_an_untied_weight_is_followed():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
-    program = assert_matches_torch(model, randn(3))
+    program = assert_matches_torch(model, x := randn(3))
     model[1].weight = nn.Parameter(randn(3, 3))
-    with pytest.raises(tw.Error, match="untied"):
-        program(randn(3))
+    torch.testing.assert_close(program(x), model(x))
 
 
 def test_a_copy_of_a_strided_argument_is_not_the_argument():
@@ -69,11 +69,6 @@ def test_torch_func_runs_eagerly(transformed):
         torch.testing.assert_close(
             torch.compile(lambda x: transformed(x) + 1, backend="tilewright")(x), transformed(x) + 1
         )
-
-
-def test_an_assigned_attribute_is_refused():
-    with pytest.raises(tw.Error, match="reads total and then assigns"):
-        tw.compile(Running(as_buffer=False), (torch.ones(3),))
 
 
 def fused_step(model, x):

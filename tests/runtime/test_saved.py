@@ -58,6 +58,15 @@ def test_a_sample_with_state_still_loads(version):
         assert (labels.tolist(), total.tolist(), nothing) == ([0, 0], [12 * calls, -10 * calls], None)
 
 
+def test_a_sample_with_assertions_stores_and_layouts_still_loads():
+    program, log = tw.load(FORMATS / "v4.tw"), {}
+    assert program(X.copy(), scale=2, log=log)["y"].tolist() == [[-4, -6], [16, -4]]
+    assert log["last"].tolist() == [-4, -6]
+    for x, words in ((X + np.inf, "must be finite"), (np.asfortranarray(X), "strides")):
+        with pytest.raises(tw.Error, match=words):
+            program(x, scale=2, log={})
+
+
 def test_every_version_has_a_sample():
     assert {each.name for each in FORMATS.glob("*.tw")} == {f"v{n + 1}.tw" for n in range(FORMAT_VERSION)}
 

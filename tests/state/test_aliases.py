@@ -108,7 +108,7 @@ def test_a_shift_towards_the_start():
         (lambda x: x.add_(x.t()), "also reads"),
         (lambda x: x.unfold(0, 3, 1).mul_(2), "share one place"),
         (lambda x: x.t_(), "shape or the strides of an argument"),
-        (lambda x: torch.add(x[0], 1, out=x), "resizes"),
+        (lambda x: torch.add(x[0] * 2, 1, out=x), "resizes"),
         (lambda x: x.set_(x + 1), "other memory"),
         (lambda x: setattr(x, "data", x + 1), "an argument's data"),
     ],
@@ -124,7 +124,7 @@ def test_out_grows_the_models_own_tensor():
 
 def test_a_written_argument_that_is_a_weight():
     model = nn.Linear(3, 3).requires_grad_(False)
-    with pytest.raises(tw.Error, match="overlaps bias"):
+    with pytest.raises(tw.Error, match=r"overlaps model\.bias"):
         tw.compile(lambda x: model(x.add_(1)), randn(3))(model.bias)
 
 

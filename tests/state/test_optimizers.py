@@ -82,7 +82,8 @@ def test_a_step_follows_a_closure_and_a_replaced_parameter():
     twins.train(1)
     for model in twins.models:
         model[0].bias = nn.Parameter(torch.ones(64))  # which the optimizer does not have
-    twins.train(2).assert_alike()
+    twins.train(2)
+    assert_close(*(model.state_dict() for model in twins.models))
 
 
 def test_the_model_sees_each_step_on_a_card():

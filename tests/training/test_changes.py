@@ -41,8 +41,6 @@ def test_a_change_is_followed(name):
     twins = Twins(Task(Scaled(), lambda: (randn(4, 300), randn(4, 3)), F.mse_loss)).train(1)
     for model in twins.models:
         CHANGES[name](model)
-    if ".data" in name:
-        twins.step.refresh()
     twins.train(2).assert_alike()
 
 
@@ -93,10 +91,9 @@ class Doubled(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("action", "words"),
     [
-        (lambda self: setattr(self, "state", self.state * 2), "reads state and then assigns it"),
+        (lambda self: setattr(self, "state", self.state[:1] * 2), "reads state and then assigns it"),
         (lambda self: setattr(self.weight, "data", self.weight * 2), r"assigns a tensor's \.data"),
         (lambda self: self.weight.data.mul_(2), "writes weight, which is also trained"),
-        (lambda self: setattr(self, "state", Doubled.apply(self.listed[0])), "weight reaches an autograd.Function"),
     ],
 )
 def test_what_a_step_cannot_repeat_is_refused(action, words):
@@ -108,10 +105,16 @@ def test_what_a_step_cannot_repeat_is_refused(action, words):
     assert type(model.weight) is nn.Parameter
 
 
-def test_a_plain_tensor_that_the_model_writes_is_state():
-    def halve(model):
-        model.state.mul_(0.5)
+def test_a_parameter_that_enters_a_function_from_a_list():
+    class Listed(Doing):
+        def forward(self, x):
+            return super().forward(x) @ Doubled.apply(self.listed[0])
 
+    Twins(Task(Listed(id), lambda: (randn(3, 3), randn(3, 3)), F.mse_loss)).train().assert_alike()
+
+
+@pytest.mark.parametrize("halve", [lambda x: x.state.mul_(0.5), lambda x: setattr(x, "state", x.state / 2)])
+def test_a_plain_tensor_that_the_model_changes_is_state(halve):
     twins = Twins(Task(Doing(halve), lambda: (randn(3, 3), randn(3, 3)), F.mse_loss)).train()
     assert twins.model.state.tolist() == [0.125] * 3
 
@@ -124,8 +127,8 @@ def test_two_steps_for_a_card_take_turns_with_one_model():
         torch.testing.assert_close(step(x[:size], y[:size]), twins.eager(x[:size], y[:size]), atol=0.03, rtol=0)
 
 
-def test_losing_a_cards_newer_values_is_told():
-    twins = Twins(mlp(), **N150).train(1, atol=0.02)
-    nn.init.zeros_(twins.model[2].weight)
-    with pytest.warns(UserWarning, match=r"call step\.sync\(\) before"):
-        twins.step(*twins.task.batch())
+def test_a_change_to_part_of_the_model_loses_none_of_a_cards_training():
+    twins = Twins(mlp(), **N150).train(2, atol=0.02)
+    for model in twins.models:
+        model[2].weight.data[3] = 0
+    twins.train(2, atol=0.02).assert_alike(atol=0.01)

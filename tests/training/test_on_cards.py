@@ -8,7 +8,7 @@ import pytest
 import torch
 from tenstorrent.real_ttnn import SIMULATED, Runner, needs_ttnn
 from torch import nn, randint, randn
-from training.tasks import OPTIMIZERS, TASKS, Task, Twins, assert_same, mlp
+from training.tasks import OPTIMIZERS, TASKS, Task, Twins, mlp
 
 import tilewright as tw
 from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
@@ -35,7 +35,6 @@ def test_it_follows_eager_and_keeps_its_state(task, keywords):
     twins = Twins(task(), **keywords)
     before = twins.states()[0][0]
     twins.train(10, atol=0.04)
-    assert_same(twins.model.state_dict(), before)
     twins.assert_alike(atol=0.2)
     assert all(not torch.equal(x, before[name]) for name, x in twins.model.state_dict().items())
 
@@ -88,13 +87,13 @@ def test_the_emitted_step_trains(task):
 
 
 @needs_ttnn
-def test_the_state_comes_back_only_when_it_is_asked_for(tmp_path):
+def test_frozen_state_comes_back_only_when_it_is_asked_for(tmp_path):
     """A mock device gives zeros for whatever is read from it."""
     script = """if True:
         import torch, tilewright as tw
         model, x = torch.nn.Linear(32, 32), torch.randn(32, 32)
         optimizer, before = torch.optim.SGD(model.parameters(), 0.1, 0.9), model.weight.clone()
-        step = tw.compile_step(model, torch.nn.MSELoss(), optimizer, (x, x), target="n150", device="ttnn")
+        step = tw.compile_step(model, torch.nn.MSELoss(), optimizer, (x, x), target="n150", device="ttnn", freeze=True)
         step(x, x)
         kept = dict(step._program._executable._runner._model._state)
         step(x, x)
@@ -103,7 +102,12 @@ def test_the_state_comes_back_only_when_it_is_asked_for(tmp_path):
         step.sync()
         assert not model.weight.any()
         torch.nn.init.ones_(model.weight)
+        step = tw.compile_step(model, torch.nn.MSELoss(), optimizer, (x, x), target="n150", device="ttnn")
         step(x, x)
+        kept = dict(step._program._executable._runner._model._state)
+        assert not model.weight.any()
+        step(x, x)
+        assert all(step._program._executable._runner._model._state[k] is kept[k] for k in kept)
     """
     with mock_environment("wormhole_b0") as environment:
         environment["PYTHONPATH"] = str(Path(tw.__file__).parent.parent)

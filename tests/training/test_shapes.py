@@ -28,7 +28,7 @@ def test_a_loaders_last_batch(keywords):
     twins = Twins(mlp(), lambda x: torch.optim.Adam(x, eps=1e-2), dynamic_shapes=(BATCH, BATCH), **keywords)
     assert [each.shape for each in twins.step.inputs] == [("batch", 20), ("batch",)]
     train(twins, rows(16, 16, 1, 16, 1), atol=0.02 if keywords else 1e-5)
-    assert "tensor<16x20xf32>" in twins.step.ir() and len(twins.step._variants) == 2
+    assert "tensor<16x20xf32>" in twins.step.ir() and len(twins.step._variants.kept) == 2
 
 
 @pytest.mark.sample()
@@ -65,4 +65,4 @@ def test_a_shape_that_was_not_declared_changes_nothing():
         with pytest.raises(tw.Error, match=words):
             twins.step(*batch)
     assert_same(twins.states()[0], before)
-    assert len(twins.step._variants) == 1
+    assert len(twins.step._variants.kept) == 1

@@ -14,7 +14,7 @@ from tilewright.loops.arena import aligned
 from tilewright.options import MOST_THREADS
 from tilewright.runtime import structure
 from tilewright.runtime.image import NEEDS_DIRECT_SUMS, Image
-from tilewright.runtime.signature import Signature
+from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.team import LINE, Team
 
 _HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
@@ -117,10 +117,12 @@ def header(
         f"{'const ' * (each in read_only)}{_element(spec)} *{each} /* {spec} */" for each, spec in tensors.items()
     ]
 
+    seeds = [seed_name(number) for number in range(signature.seeded)]
+
     def arguments(variant: Variant) -> list[str]:
         found = {position: f"(void *){each}" for position, each in enumerate(inputs)}
         found |= {position: f"weights + {offset}u" for position, offset in variant.offsets.items()}
-        found |= {len(image.arguments) - 1: "&seed"} if signature.seeded else {}
+        found |= {position: f"&{each}" for position, each in enumerate(seeds, len(image.arguments) - len(seeds))}
         return [found.get(position, "NULL") for position in range(len(variant.image.used))]
 
     places = arguments(variants[0])
@@ -151,7 +153,7 @@ def header(
         stamp_bytes=len(stamp),
         cpu=model_name(machine),
         cpu_test=_cpu_test(machine),
-        usage=", ".join([*tensors, *["seed"] * signature.seeded]),
+        usage=", ".join([*tensors, *seeds]),
         sizes="\n".join(
             f"#define {name}_{each}_SIZE {spec.size}".upper().replace("DEFINE", "define", 1)
             for each, spec in tensors.items()
@@ -164,7 +166,7 @@ def header(
         fixed_bytes=used + aligned(max(each.main.arena_bytes for each in images)) + ctypes.sizeof(Team),
         thread_bytes=LINE + scratch_bytes,
         scratch_bytes=scratch_bytes,
-        parameters="".join(f",\n    {each}" for each in (*parameters, *["int64_t seed"] * signature.seeded)),
+        parameters="".join(f",\n    {each}" for each in (*parameters, *(f"int64_t {seed}" for seed in seeds))),
         entries="\n".join(f"void {each.symbol}(void **buffers, void *team);" for each in variants),
         calls="\n".join(_calls(name, variants, buffers)),
         copies="\n".join(["    (void)weights;", *copies]),

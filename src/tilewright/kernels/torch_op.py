@@ -40,7 +40,7 @@ def _meaning(reference: Callable[..., Any], call: Call, operands: Sequence[Tenso
 
     def formula(end: Operation, arguments: list[Tensor]) -> Tensor:
         widened = [x.to(dtype) for x, dtype in zip(arguments, wide, strict=True)]
-        result = Importer(end, _no_seed).expand(graph, widened)
+        result = Importer(end, _no_seed).run(graph, widened, depth=1)
         if not isinstance(result, Tensor) or result.shape != call.shape:
             raise UnsupportedError(f"the kernel's reference must give one tensor of shape {list(call.shape)}")
         return result.to(call.dtype)

@@ -32,6 +32,10 @@ class Input:
         return Spec(self.shape, BY_NUMPY_NAME[self.dtype.name])
 
 
+def seed_name(number: int) -> str:
+    return f"seed_{number}" if number else "seed"
+
+
 def is_dual_level() -> bool:
     """Whether any tensor may carry a tangent."""
     return "torch" in sys.modules and sys.modules["torch"].autograd.forward_ad._current_level >= 0

@@ -34,6 +34,9 @@ class Record(dict[Any, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
     def __missing__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
             return tuple(self.values())[key]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from tilewright.frontends.torch.geometry import storage_of
@@ -25,7 +26,7 @@ class Layouts:
     """How the results of an eager run would lie in memory."""
 
     def __init__(self, graph: GraphModule, args: Sequence[Any]) -> None:
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), torch.no_grad():
             self._arguments = [
                 torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype) if isinstance(arg, torch.Tensor) else arg
                 for arg in args

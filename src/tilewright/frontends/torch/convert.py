@@ -29,7 +29,7 @@ from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
 from tilewright.runtime.arrays import real_pairs
-from tilewright.runtime.signature import Signature
+from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.structure import with_sizes
 from tilewright.runtime.weights import LiveWeight, Weight
 
@@ -85,7 +85,7 @@ class Entry:
         if generator in seeds:
             seeds[generator] += _SEED_STEP
         else:
-            name = f"seed_{len(seeds)}" if seeds else "seed"
+            name = seed_name(len(seeds))
             seeds[generator] = self._argument(len(self._block.args), name, Spec((), I64), ArgumentType.INPUT)
         return seeds[generator]
 

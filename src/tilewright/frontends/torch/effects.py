@@ -174,7 +174,7 @@ def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Sto
         form, tensors = first.left[slot]
         is_repeated = not same(change.new, second.others[slot].new)
         if is_repeated and (form is None or isinstance(slot.holder, Opaque)):
-            raise _refusal(f"assigns {slot.name} a {type(change.new).__name__} at each call")
+            raise _refusal(f"changes {slot.name} at each call", _AS_STATE)
         if not is_repeated:
             once.append((slot, (form if is_plain(change.new) and not isinstance(slot.holder, Opaque) else [], [])))  # type: ignore[arg-type]
         elif varying(nodes) or not _is_derived_weight(slot, change, sources(nodes)):

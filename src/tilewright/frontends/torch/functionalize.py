@@ -24,7 +24,7 @@ from tilewright.frontends.torch.geometry import order_matters, repeats_elements,
 from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.recorder import PLACE, Recorder
 from tilewright.frontends.torch.symbols import SYMBOLIC
-from tilewright.frontends.torch.table import aten
+from tilewright.frontends.torch.table import aten, overloads_of
 from tilewright.ir.locations import at
 
 # Torch undoes these as their gradients do, which zeroes what no window covers; or from the wrong base.
@@ -60,6 +60,14 @@ def _may_write(op: OpOverload) -> bool:
 def _changes_view(node: Node) -> bool:
     op = node.target
     return isinstance(op, OpOverload) and torch.Tag.inplace_view in op.tags and op.overloadpacket not in _RESIZES
+
+
+@cache
+def _as_view(op: Any) -> OpOverload:
+    """For an op such as ``squeeze_``, the one that gives that view and leaves its operand alone."""
+    wanted = [str(each.type) for each in op._schema.arguments]
+    overloads = overloads_of(getattr(aten, op.overloadpacket.__name__.removesuffix("_")))
+    return next(each for each in overloads if [str(x.type) for x in each._schema.arguments] == wanted)
 
 
 def _targets(node: Node) -> list[Node]:
@@ -101,8 +109,7 @@ class _Functionalizer:
     def _copy(self, node: Node) -> Node:
         new = self._new.graph.node_copy(node, self._read)
         if _changes_view(node):
-            name = node.target.overloadpacket.__name__.removesuffix("_")  # type: ignore[union-attr]
-            new.target = getattr(getattr(aten, name), node.target._overloadname)  # type: ignore[union-attr]
+            new.target = _as_view(node.target)
         return new
 
     def _read(self, node: Node) -> Any:

@@ -77,10 +77,6 @@ class Importer:
             )
         return results
 
-    def expand(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
-        """As for a decomposition: the first op that is missing raises."""
-        return self._run(module, arguments, 1)
-
     def _run(self, module: GraphModule, arguments: Sequence[Any], depth: int) -> Any:
         """The graph's results. Within a decomposition, where ``depth`` is positive, a missing op raises."""
         given = iter(arguments)

@@ -156,7 +156,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        with unobserved():
+        with unobserved(), torch._C.DisableTorchFunction():
             if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
                 return self._lift(args[0])
             leaves, tree = pytree.tree_flatten((args, kwargs))

@@ -159,7 +159,7 @@ def model_source(
         *listing("WRITTEN = (", [quoted[n] for n in signature.writes if n not in state], ")"),
         *["# What stays on the card. Of these, `run` takes and gives the inputs as ttnn's tensors."] * bool(kept),
         *(listing("RESIDENT = {", kept, "}") if kept else ()),
-        f"SEED = {quoted[-1] if signature.seeded else None}",
+        f"SEEDS = [{', '.join(quoted[len(quoted) - signature.seeded :])}]",
         f"RESULT_COUNT = {structure.count(signature.results)}",
         "",
         *(line for value, name in writer.constants.items() for line in statement(0, f"{name} = ", value)),

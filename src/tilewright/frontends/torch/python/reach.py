@@ -223,8 +223,8 @@ class Reach:
         elif is_machinery(kind.__module__) and kind is not FunctionType and not issubclass(kind, torch.nn.Module):
             return
         elif kind.__flags__ & _HEAP_TYPE:
-            members = (x for each in kind.__mro__ for x in vars(each).values() if type(x) is MemberDescriptorType)
-            own = {x.__name__ for x in members if x.__objclass__.__flags__ & _HEAP_TYPE} - {"__weakref__"}
+            members = (x for each in kind.__mro__ if "__slots__" in vars(each) for x in vars(each).values())
+            own = {x.__name__ for x in members if type(x) is MemberDescriptorType}
             self.holders.append(Attributes(value, path, {"__class__", *["__dict__"] * bool(kind.__dictoffset__)}))
             if own:
                 self._hold(Attributes(value, path, own))
