@@ -98,7 +98,7 @@ def _from_checkpoint(architecture: Any, name: str, **settings: Any) -> tuple[Any
 
 class _Reads(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ids: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -70,7 +70,7 @@ class _Call:
         twin._buffers.update({name: x.clone() for name, x in twin._buffers.items() if x is not None})
         is_method = getattr(self.forward, "__self__", None) is self.module
         forward = partial(self.forward.__func__, twin) if is_method else self.forward  # type: ignore[attr-defined]
-        arguments = inspect.BoundArguments(self.arguments.signature, self.arguments.arguments | changed)  # type: ignore[arg-type]
+        arguments = inspect.BoundArguments(self.arguments.signature, self.arguments.arguments | changed)
         return forward(*arguments.args, **arguments.kwargs)
 
     def at(self, positions: torch.Tensor) -> Any:
@@ -128,7 +128,8 @@ def _switches(call: _Call, longest: int) -> list[int]:
 
 
 def _branches(call: _Call, length: int) -> list[bool]:
-    with _Branches() as branches:
+    branches = _Branches()
+    with branches:
         call.at(torch.tensor([length - 1]))
     return branches.taken
 
@@ -165,7 +166,7 @@ class Tables:
 def _rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if table.is_complex():
         return torch.view_as_complex(_rows(torch.view_as_real(table), rows))
-    return functional.embedding(rows, table.flatten(1)).unflatten(-1, table.shape[1:])
+    return functional.embedding(rows, table.flatten(1)).reshape(*rows.shape, *table.shape[1:])
 
 
 def find_tables(model: torch.nn.Module, longest: int, run: Callable[[torch.Tensor], object]) -> Tables:
