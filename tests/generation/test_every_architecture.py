@@ -12,7 +12,7 @@ import tilewright as tw
 MAY_BE_REFUSED = {
     "a position or a state of its own": "cpmant gpt_neo mllama openai-gpt prophetnet rwkv xlm xlnet",
     "ties in topk": "doge",
-    "does not export for all sizes": "aria_text gemma4_unified git mpt trocr",
+    "does not export for all sizes": "aria_text dbrx mpt trocr",
     "complex rotary angles": "deepseek_v2 llama4 llama4_text",
 }
 NEW_TOKENS = 4

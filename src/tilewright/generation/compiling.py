@@ -1,6 +1,6 @@
 """From a Hugging Face model to a `Generator`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +12,7 @@ from torch.export import Dim
 from tilewright.assembly import source_of
 from tilewright.chips import ONE_CHIP
 from tilewright.errors import ExportError, OptionError, UnsupportedError
+from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.causal_lm import step as causal_lm
 from tilewright.frontends.torch.causal_lm.trial import HINT, try_model
 from tilewright.frontends.torch.convert import convert
@@ -51,14 +52,28 @@ def _longest(model: Any, max_length: int | None) -> int:
     return max_length
 
 
+def _import_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Imported:
+    """Some models export only for a cache within their context, and others only for one with room beyond the prompt."""
+    most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)
+    for most_capacity in most, None:
+        bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most_capacity), strict=True)
+        batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
+        dims = (
+            [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(example) - state.CACHES)
+        )
+        try:
+            return convert(export(step, (), example, dict(zip(example, dims, strict=True)), owner=model))
+        except ExportError as error:
+            cause = error
+    reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
+    raise ExportError(f"{reason}{HINT}") from cause
+
+
 def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     require_causal(model)
     if options.shard is not None or options.mesh_shape != ONE_CHIP:
         raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
     longest = _longest(model, max_length)
-    most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)  # some models export only for sizes in their context
-    bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most), strict=True)
-    batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
     with TRACING, _evaluating(model):
         trial = try_model(model, longest)
         layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
@@ -66,18 +81,13 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
             raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
         shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
         shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
-        dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
         names = state.names(len(tried))
 
         def step(**given: torch.Tensor) -> Any:
             return causal_lm.step(model, layout, *given.values())
 
         example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
-        try:
-            imported = convert(export(step, (), example, dict(zip(names, dims, strict=True)), owner=model))
-        except ExportError as error:
-            reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
-            raise ExportError(f"{reason}{HINT}") from error
+        imported = _import_step(step, example, model, longest)
     imported = state.in_place(imported)
     lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
     source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
