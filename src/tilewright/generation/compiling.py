@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +13,21 @@ from torch.export import Dim
 from tilewright.assembly import source_of
 from tilewright.chips import ONE_CHIP
 from tilewright.errors import ExportError, OptionError, UnsupportedError
-from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.causal_lm import step as causal_lm
 from tilewright.frontends.torch.causal_lm.trial import HINT, try_model
 from tilewright.frontends.torch.convert import convert
-from tilewright.frontends.torch.export import TRACING, export
+from tilewright.frontends.torch.examples import describe
+from tilewright.frontends.torch.python.copies import Copies
+from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.trace import Traced, trace
 from tilewright.generation import state
-from tilewright.generation.generator import Generator
+from tilewright.generation.generator import CompiledModel, Generator
 from tilewright.generation.lengths import Lengths
 from tilewright.options import Options
+from tilewright.specializations import Specializations
 
 _LONGEST = 1 << 20  # for a model that names no context
+_MOST_TRACES = 4
 _LEAST_CAPACITY = state.whole_tiles(1)
 
 
@@ -52,43 +57,60 @@ def _longest(model: Any, max_length: int | None) -> int:
     return max_length
 
 
-def _import_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Imported:
+def _twin(model: Any) -> Any:
+    """One to run eagerly. It shares only the parameters and the configs."""
+    twin = Copies()(model).eval()
+    for module in twin.modules():
+        module._buffers.update({name: x.clone() for name, x in module._buffers.items() if x is not None})
+    return twin
+
+
+def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Traced:
     """Some models export only for a cache within their context, and others only for one with room beyond the prompt."""
-    most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)
+    most, caches = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY), len(example) - state.CACHES
     for most_capacity in most, None:
         bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most_capacity), strict=True)
         batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
-        dims = (
-            [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(example) - state.CACHES)
-        )
+        dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * caches
         try:
-            return convert(export(step, (), example, dict(zip(example, dims, strict=True)), owner=model))
+            return trace(step, describe(example, 0, dims), owner=model)
         except ExportError as error:
             cause = error
     reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
     raise ExportError(f"{reason}{HINT}") from cause
 
 
+def _compile(model: Any, max_length: int | None, options: Options) -> tuple[Guards, CompiledModel]:
+    longest = _longest(model, max_length)
+    trial = try_model(_twin(model), longest)
+    layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
+    if max_length is not None and layout.longest < max_length:
+        raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
+    shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
+    shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
+    example = {name: x.new_empty(shape) for name, x, shape in zip(state.names(len(tried)), tried, shapes, strict=True)}
+
+    def step(**given: torch.Tensor) -> Any:
+        with _evaluating(model):  # the trace gives this function a copy of the model
+            return causal_lm.step(model, layout, *given.values())
+
+    traced = _trace_step(step, example, model, longest)
+    if traced.signature.writes or traced.signature.stores:
+        raise UnsupportedError(f"{type(model).__name__} keeps state of its own, which a generator would not{HINT}")
+    imported = state.in_place(convert(traced))
+    lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
+    source = source_of(imported, freeze=options.freeze)._replace(
+        generator=asdict(lengths) | {"name": model.name_or_path}
+    )
+    assert traced.guards is not None
+    return traced.guards, CompiledModel(source, options, imported.module, imported.again)
+
+
 def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     require_causal(model)
     if options.shard is not None or options.mesh_shape != ONE_CHIP:
         raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
-    longest = _longest(model, max_length)
-    with TRACING, _evaluating(model):
-        trial = try_model(model, longest)
-        layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
-        if max_length is not None and layout.longest < max_length:
-            raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
-        shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
-        shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
-        names = state.names(len(tried))
-
-        def step(**given: torch.Tensor) -> Any:
-            return causal_lm.step(model, layout, *given.values())
-
-        example = {name: x.new_empty(shape) for name, x, shape in zip(names, tried, shapes, strict=True)}
-        imported = _import_step(step, example, model, longest)
-    imported = state.in_place(imported)
-    lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
-    source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
-    return Generator(source, options, imported.module, imported.again, model)
+    current = partial(
+        Specializations[CompiledModel](_MOST_TRACES).current, partial(_compile, model, max_length, options)
+    )
+    return Generator(current, model)

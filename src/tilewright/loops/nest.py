@@ -109,16 +109,18 @@ class Flow:
     steps: list[Step] = field(default_factory=list)
     results: list[Array] = field(default_factory=list)
     constants: dict[Storage, Values] = field(default_factory=dict)
+    #: Whether its arguments are a caller's, which a call that fails must leave as they were.
+    is_entry: bool = False
 
     @property
     def nests(self) -> Iterator[Nest]:
         return (step for step in self.steps if isinstance(step, Nest))
 
     def with_steps(self, steps: list[Step]) -> "Flow":
-        """The flow with these steps, less those that no result needs."""
+        """The flow with these steps, less those that no result needs. A call with no results is there to check."""
         needed, kept = {result.storage for result in self.results}, []
         for step in reversed(steps):
-            if not needed.isdisjoint(step.writes):
+            if not step.writes or not needed.isdisjoint(step.writes):
                 needed.update(step.reads)
                 kept.append(step)
         return replace(self, steps=kept[::-1])

@@ -1,14 +1,15 @@
 """A compiled program apart from its weights: machine code, and how to call it."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tilewright.dtypes import BY_NAME, Spec
 
-#: The check that fails where only a convolution's direct sums would give the right infinities and NaNs.
-NOT_FINITE = "a convolution by Winograd's method met an infinity or a NaN"
+#: The check that fails where only a convolution's direct sums would be accurate.
+NEEDS_DIRECT_SUMS = "a convolution by Winograd's method met an infinity, a NaN or a value far above its neighbours"
 
 
 class Entry(NamedTuple):
@@ -67,6 +68,12 @@ class Image:
     calls: list[tuple[int, str]]
     #: Each kernel's fingerprint, and those that they had before their schedules changed the packing.
     fingerprints: list[str]
+    #: Whether the time of a call may depend on its values.
+    has_loops: bool
+
+    def with_places(self, respell: Callable[[str], str]) -> "Image":
+        calls = [(kernel, respell(place)) for kernel, place in self.calls]
+        return replace(self, checks=list(map(respell, self.checks)), calls=calls)
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"code": list(map(len, self.code)), "support": self.support.hex()}

@@ -1,20 +1,22 @@
 """Torch's own decompositions, for the ops that the table lacks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.symbols import add_meanings, as_condition, is_size, size_of, sizes_of
+from tilewright.frontends.torch.functionalize import functionalize
+from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.symbols import SYMBOLIC, add_meanings, as_condition, is_size, size_of, sizes_of
+from tilewright.frontends.torch.table import aten, overloads_of
 from tilewright.ir.parameters import sizes as parameter_sizes
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import PARAMETER, Expression, parameter
@@ -29,7 +31,19 @@ def _torch_table() -> dict[Any, Callable[..., Any]]:
     return dict(_decomp.decomposition_table)
 
 
+def _for_each(op: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    count = max(len(arg) for arg in args if isinstance(arg, list))
+    return [op(*(arg[n] if isinstance(arg, list) else arg for arg in args), **kwargs) for n in range(count)]
+
+
 def _definition(op: OpOverload, layouts: list[Any]) -> Callable[..., Any]:
+    if op.name() == "prims::fma":  # Dynamo defines it only once an optimizer is compiled
+        return lambda a, b, c: a * b + c
+    single = op.name().startswith("aten::_foreach_") and getattr(
+        aten, op.overloadpacket.__name__[len("_foreach_") :], None
+    )
+    if single and any(torch.Tag.pointwise in each.tags for each in overloads_of(single)):
+        return partial(_for_each, single)
     # A composite's C++ definition is what eager runs, so it comes before the Python table. But many take fixed sizes.
     if any(is_symbolic(each[0] if isinstance(each, tuple) else each) for each in layouts) and op in _torch_table():
         return _torch_table()[op]
@@ -68,7 +82,8 @@ class Decomposer:
             operands.append(leaf)
         key = repr((op, tree, layouts, [... if isinstance(leaf, torch.fx.Node) else leaf for leaf in leaves]))
         if key not in self._graphs:
-            graph = _trace(_definition(op, layouts), leaves, tree, layouts)
+            with without_onednn() if op.overloadpacket is aten.lstm else nullcontext():
+                graph = _trace(_definition(op, layouts), leaves, tree, layouts)
             if (
                 graph.graph.find_nodes(op="call_function", target=op) and op in _torch_table()
             ):  # it is its own composite
@@ -79,7 +94,7 @@ class Decomposer:
 
 @contextmanager
 def without_onednn() -> Iterator[None]:
-    """Otherwise a composite such as the LSTM picks an opaque kernel of that library."""
+    """Otherwise an LSTM picks an opaque kernel of that library. Meanwhile other threads get torch's plain kernels."""
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
@@ -124,20 +139,22 @@ class _Tracing:
 def traced(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphModule:
     """``layouts`` has each argument's shape, strides and type; or for a number, its symbolic size."""
     tracing = _Tracing()
+    recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True, shape_env=tracing.environment), lifts=False)
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), without_onednn():
-            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=tracing.environment):
-                tensors = list(map(tracing.example, layouts))
-            graph: torch.fx.GraphModule = make_fx(function, tracing_mode="fake")(*tensors)
-            if any(
-                isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in graph.graph.nodes
-            ):
-                graph = make_fx(torch.func.functionalize(graph), tracing_mode="fake")(*tensors)
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with recorder.fake_mode:
+                examples = list(map(tracing.example, layouts))
+            with recorder.recording(python_kernels=False):
+                leaves, tree = pytree.tree_flatten(function(*map(recorder.placeholder, examples)))
+            module = functionalize(recorder, [x for x in leaves if isinstance(x, (torch.Tensor, *SYMBOLIC))]).module
     except Exception as error:  # torch raises many kinds
         raise UnsupportedError(f"torch cannot decompose it: {str(error).partition(chr(10))[0]}") from error
     tracing.finish()
-    graph.graph.eliminate_dead_code()
-    return graph
+    output: Any = module.graph.output_node()
+    nodes = iter(output.args[0])
+    output.args = (tree.unflatten([next(nodes) if isinstance(x, (torch.Tensor, *SYMBOLIC)) else x for x in leaves]),)
+    module.graph.eliminate_dead_code()
+    return module
 
 
 def _trace(definition: Callable[..., Any], leaves: list[Any], tree: Any, layouts: list[Any]) -> torch.fx.GraphModule:
