@@ -25,6 +25,15 @@ class _ThisThread:
     def __bool__(self) -> bool:
         return threading.get_ident() == self._thread
 
+    def __or__(self, other: bool) -> bool:
+        """`transformers` combines ``is_compiling()`` with other flags this way."""
+        return bool(self) | other
+
+    def __and__(self, other: bool) -> bool:
+        return bool(self) & other
+
+    __ror__, __rand__ = __or__, __and__
+
     def __enter__(self) -> "_ThisThread":
         return self
 
