@@ -168,3 +168,13 @@ def test_a_router_that_only_ties_is_refused():
     torch.nn.init.zeros_(model.model.layers[0].mlp.gate.weight)
     with pytest.raises(tw.Error, match="equal values topk"):
         tw.compile_generator(model)
+
+
+def test_a_generator_follows_its_rotary_module():
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model = small("llama", rope_parameters=rope, max_position_embeddings=30, **ONE_LAYER)
+    generator = tw.compile_generator(model)
+    model(padded(90)["input_ids"])
+    assert_same(generator, model, padded(1), max_new_tokens=20)
+    model.model.rotary_emb.attention_scaling = 1.5
+    assert_same(generator, model, padded(1), max_new_tokens=20)

@@ -1,6 +1,6 @@
 """From a Hugging Face model to a `Generator`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -19,7 +19,7 @@ from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.examples import describe
 from tilewright.frontends.torch.python.copies import Copies
 from tilewright.frontends.torch.python.guards import Guards
-from tilewright.frontends.torch.trace import trace
+from tilewright.frontends.torch.trace import Traced, trace
 from tilewright.generation import state
 from tilewright.generation.generator import CompiledModel, Generator
 from tilewright.generation.lengths import Lengths
@@ -65,29 +65,36 @@ def _twin(model: Any) -> Any:
     return twin
 
 
+def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Traced:
+    """Some models export only for a cache within their context, and others only for one with room beyond the prompt."""
+    most, caches = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY), len(example) - state.CACHES
+    for most_capacity in most, None:
+        bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most_capacity), strict=True)
+        batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
+        dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * caches
+        try:
+            return trace(step, describe(example, 0, dims), owner=model)
+        except ExportError as error:
+            cause = error
+    reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
+    raise ExportError(f"{reason}{HINT}") from cause
+
+
 def _compile(model: Any, max_length: int | None, options: Options) -> tuple[Guards, CompiledModel]:
     longest = _longest(model, max_length)
-    most = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY)  # some models export only for sizes in their context
-    bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most), strict=True)
-    batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
     trial = try_model(_twin(model), longest)
     layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
     if max_length is not None and layout.longest < max_length:
         raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
     shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
     shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
-    dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * (len(tried) - state.CACHES)
     example = {name: x.new_empty(shape) for name, x, shape in zip(state.names(len(tried)), tried, shapes, strict=True)}
 
     def step(**given: torch.Tensor) -> Any:
         with _evaluating(model):  # the trace gives this function a copy of the model
             return causal_lm.step(model, layout, *given.values())
 
-    try:
-        traced = trace(step, describe(example, 0, dims), owner=model)
-    except ExportError as error:
-        reason = f"{type(model).__name__} does not export as one step for any length of prompt and cache"
-        raise ExportError(f"{reason}{HINT}") from error
+    traced = _trace_step(step, example, model, longest)
     if traced.signature.writes or traced.signature.stores:
         raise UnsupportedError(f"{type(model).__name__} keeps state of its own, which a generator would not{HINT}")
     imported = state.in_place(convert(traced))
