@@ -5,8 +5,10 @@ quickest test, the version of a dict, and look closer only at what has moved.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import chain, compress
+from functools import cache
+from itertools import chain, compress, starmap
 from operator import attrgetter, call, is_, ne
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -36,6 +38,17 @@ def _modes() -> tuple[Any, ...]:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_ordinary(type(value))
+
+
+@cache
+def _plain_reader(key: str) -> Callable[[Any], Any]:
+    return type if key == "__class__" else attrgetter(key)
+
+
+def _reader(kind: type, key: str) -> Callable[[Any], Any]:
+    """The quickest that runs none of the object's own code."""
+    is_plain = key == "__class__" or not isinstance(kind.__getattribute__, FunctionType)
+    return _plain_reader(key) if is_plain else lambda subject: object.__getattribute__(subject, key)
 
 
 def _firsts(keys: Sequence[Any]) -> list[int]:
@@ -88,11 +101,13 @@ class Guards:
         for holder in holders:
             holder.before = holder.seen(holder.before)
         self._modes, self._turn = _modes(), ForkSafeLock()
-        self._dicts = [each for each in holders if isinstance(each, Items)]
+        # Most are a module's tables of hooks, which are empty.
+        self._empty = [x for x in holders if isinstance(x, Items) and x.keys is None and not x.before]
+        self._dicts = [x for x in holders if isinstance(x, Items) and (x.keys is not None or x.before)]
         self._versions = [-1] * len(self._dicts)
         self._attributes = [x for x in holders if isinstance(x, Attributes) and x.before.keys() == x.keys]
         self._lists = [each for each in holders if isinstance(each, Elements)]
-        self._others = [*dict.fromkeys(holders).keys() - {*self._dicts, *self._attributes, *self._lists}]
+        self._others = [*set(holders) - {*self._empty, *self._dicts, *self._attributes, *self._lists}]
         self._flatten()
         # Data that one name holds may give way to equal data, as when a list of adapters is set again.
         self._data = {
@@ -107,15 +122,22 @@ class Guards:
 
     def _flatten(self) -> None:
         """Into the lists that loops in C compare."""
-        entries = [(each.subject, *item) for each in self._attributes for item in each.before.items()]
-        self._owners, self._keys, self._values = ([entry[part] for entry in entries] for part in range(3))
+        groups: dict[Any, tuple[list[Any], list[Any]]] = {}
+        for holder in self._attributes:
+            for key, value in holder.before.items():
+                owners, values = groups.setdefault(_reader(type(holder.subject), key), ([], []))
+                owners.append(holder.subject), values.append(value)  # type: ignore[func-returns-value]
+        self._readers = [(read, owners) for read, (owners, _) in groups.items()]
+        self._values = [value for _, values in groups.values() for value in values]
         self._values += [element for each in self._lists for element in each.before.values()]
         self._sequences, self._lengths = [x.subject for x in self._lists], [len(x.before) for x in self._lists]
-        self._tables = [each.subject for each in self._dicts]
+        self._tables, self._empty_tables = ([each.subject for each in some] for some in (self._dicts, self._empty))
 
     def _is_identical(self) -> bool:
-        """Of the attributes and the lists."""
-        now = chain(map(object.__getattribute__, self._owners, self._keys), chain.from_iterable(self._sequences))
+        """Of the attributes, the lists and the empty dicts."""
+        if any(self._empty_tables):
+            return False
+        now = chain.from_iterable(chain(starmap(map, self._readers), self._sequences))
         try:
             return list(map(len, self._sequences)) == self._lengths and all(map(is_, now, self._values))
         except (AttributeError, ValueError):
@@ -145,8 +167,9 @@ class Guards:
         with self._turn:
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
             moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
-            suspects = chain(moved, () if is_identical else (*self._attributes, *self._lists), self._others)
-            if name := next(filter(None, map(self._change_in, suspects)), None):
+            suspects = chain(moved, () if is_identical else (*self._empty, *self._attributes, *self._lists))
+            others = (each for each in self._others if not each.is_unchanged())
+            if name := next(filter(None, map(self._change_in, chain(suspects, others))), None):
                 return name
             self._versions = versions
             if not is_identical:

@@ -60,6 +60,10 @@ class Holder(ABC):
     def finder(self, key: Any) -> Callable[[], Any]:
         return lambda: self.read(self.subject).get(key)
 
+    def is_unchanged(self) -> bool:
+        """A quick test, which may say no when a closer look would say yes."""
+        return False
+
     def seen(self, contents: dict[Any, Any]) -> dict[Any, Any]:
         """The part that the trace may read."""
         if self.keys is None:
@@ -161,3 +165,6 @@ class Opaque(Holder):
 
     def put(self, subject: Any, key: Any, value: Any) -> None:
         self._restore(subject, value)
+
+    def is_unchanged(self) -> bool:
+        return same(self.before[""], self._get(self.subject))
