@@ -13,7 +13,7 @@ from tilewright.tenstorrent.memory.checker import replay
 
 def model(x):
     y = x.exp().reshape(2, -1, x.shape[1])
-    return (y.tanh() * y.sin()).softmax(-1)
+    return (y.tanh() * y.erf()).softmax(-1)
 
 
 class Program:
@@ -49,7 +49,7 @@ class Program:
 
 def test_order():
     p = Program()
-    p.move(p.op("multiply"), before=p.op("sin"))
+    p.move(p.op("multiply"), before=p.op("erf"))
     p.fails("ttnn.multiply.* comes before its operand")
 
 
@@ -61,20 +61,20 @@ def test_a_view_used_after_its_buffer_is_freed():
 
 def test_a_second_free():
     p = Program()
-    free = p.free_of("sin")
+    free = p.free_of("erf")
     p.block.insert_op_after(free.clone(), free)
     p.fails("ttnn.deallocate.* has been freed")
 
 
 def test_a_leak():
     p = Program()
-    p.block.erase_op(p.free_of("sin"))
-    p.fails("ttnn.sin.* never freed")
+    p.block.erase_op(p.free_of("erf"))
+    p.fails("ttnn.erf.* never freed")
 
 
 def test_capacity():
     p = Program(rows=16384, policy="dram")  # each tensor takes 512 KiB of a core
-    p.place(L1, "tanh", "sin")
+    p.place(L1, "tanh", "erf")
     p.check()
     p.place(L1, "multiply")
     p.fails("ttnn.multiply.* needs 524,288 bytes of L1")
@@ -85,22 +85,22 @@ def test_scratch_meets_a_tensor_below_a_hole():
     p = Program(rows=20480, policy="dram")
     p.place(L1, "multiply")
     p.check()
-    p.place(L1, "sin")
+    p.place(L1, "erf")
     p.fails("ttnn.softmax.* bytes of scratch")
 
 
 def test_the_cap():
     p = Program(rows=16384, policy="dram", l1_cap=0.5)
-    p.place(L1, "tanh", "sin")
-    p.fails("ttnn.sin.* scratch")
+    p.place(L1, "tanh", "erf")
+    p.fails("ttnn.erf.* scratch")
 
 
 @pytest.mark.parametrize(
     ("place", "name", "message"),
     [
         (Place(HEIGHT, 8, 1), "multiply", "ttnn.softmax.* does not work on shards"),
-        (Place(BLOCK, 8, 16), "sin", "lacks the cores"),
-        (Place(HEIGHT, 4, 2), "sin", "lacks the cores"),
+        (Place(BLOCK, 8, 16), "erf", "lacks the cores"),
+        (Place(HEIGHT, 4, 2), "erf", "lacks the cores"),
         (L1, "exp", "is a view"),
     ],
 )

@@ -264,8 +264,8 @@ def test_between_layers_it_stays_on_the_card_and_the_report_says_why():
 
 
 def test_the_report_says_why_the_host_has_it():
-    (product,) = rows(compiled(lambda t: (t * 1000).sin(), UNIT), op="ttir.multiply", runs_on="host")
-    assert "angle" in product["why"]
+    (product,) = rows(compiled(lambda t: (t * 1000).long(), UNIT), op="ttir.multiply", runs_on="host")
+    assert "index" in product["why"]
 
 
 def count(self, x):

@@ -48,7 +48,7 @@ class Layers(nn.Module):
 
 def fork(x):
     y = x.exp()
-    return y.tanh() * y.sin()
+    return y.tanh() * y.erf()
 
 
 def graph(text):
@@ -170,7 +170,7 @@ def test_a_policy_of_one_s_own(tmp_path):
 
     program = tw.compile(fork, (x := torch.randn(64, 64),), target="n150", device="sim", policy=only_tanh)
     report = program.report().to_json()
-    assert (report["policy"], places(report, "tanh"), places(report, "sin")) == ("only_tanh", ["l1"], ["dram"])
+    assert (report["policy"], places(report, "tanh"), places(report, "erf")) == ("only_tanh", ["l1"], ["dram"])
     with pytest.warns(UserWarning, match="holds no code"):
         program.save(tmp_path / "fork.tw")
     assert torch.equal(tw.load(tmp_path / "fork.tw")(x), program(x))
@@ -273,7 +273,7 @@ def test_bad_options(options, message):
 
 
 def test_a_saved_program_keeps_its_plan(tmp_path):
-    options = {"policy": "greedy", "l1_cap": 0.5, "layouts": {"sin": "height_sharded"}, "trace": True}
+    options = {"policy": "greedy", "l1_cap": 0.5, "layouts": {"erf": "height_sharded"}, "trace": True}
     program = tw.compile(fork, (torch.randn(64, 64),), target="p150", **options)
     program.save(tmp_path / "fork.tw")
     assert tw.load(tmp_path / "fork.tw").ir("python") == program.ir("python")

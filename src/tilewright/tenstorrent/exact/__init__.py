@@ -1,7 +1,7 @@
 """Keeps bf16 away from what must be exact: indices, angles, comparisons, poles, margins and state.
 
 Needs start at the sinks and flow back, until they meet a value that bf16 holds exactly or that is already a layer's
-estimate. The ops on the way go to the host where that adds no round trip, and else run in f32.
+estimate. The ops on the way run in f32, or on the host.
 """
 
 from dataclasses import dataclass

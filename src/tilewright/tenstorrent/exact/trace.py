@@ -115,7 +115,7 @@ class Trace:
             return None
         if isinstance(op, SUMS):  # it may cancel, as x - floor(x) does
             terms = [self._survey[x] for x in floats_read(op)]
-            found = [each.fragility for each in terms if each.fragility]
-            return None if any(each.is_estimate for each in terms) else next(iter(found), None)
+            found = next((each.fragility for each in terms if each.fragility), None)
+            return None if any(each.is_estimate for each in terms) else found
         fragilities = [self._survey[x].fragility for x in self._survey.varying(op)]
         return fragilities[0] if fragilities and all(fragilities) else None
