@@ -332,3 +332,10 @@ def test_a_step_keeps_running_statistics_and_a_confident_loss():
     assert_near(ours[1].running_mean - 3, theirs[1].running_mean - 3)
     assert_near(ours[1].bias - 7, theirs[1].bias - 7)
     assert step.report().to_json()["round_trips"] == 0
+
+
+def test_the_count_of_a_mean_loss_leaves_the_gradient_on_the_card():
+    model = nn.Linear(40, 10)
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), (NORMAL, torch.arange(8))
+    step = tw.compile_step(model, nn.CrossEntropyLoss(), optimizer, batch, target="n150", device="sim")
+    assert step.report().to_json()["round_trips"] == 0

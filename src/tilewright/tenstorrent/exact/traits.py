@@ -207,6 +207,8 @@ class Survey:
         if isinstance(op, ttir.Maximum | ttir.Minimum) and any(map(_is_margin, operands)):
             return MARGIN
         inherited = [self[x].fragility for x in self.varying(op) or operands if splat(x) is None]
-        is_arithmetic = isinstance(op, (*SUMS, *PRODUCTS, ttir.Multiply, ttir.Div))
+        # Whole numbers keep their even steps when they are scaled, and not when they divide, as a loss's count does.
+        is_scaled = isinstance(op, ttir.Div) and op.operands[1] in self.fixed
+        is_arithmetic = is_scaled or isinstance(op, (*SUMS, *PRODUCTS, ttir.Multiply))
         inherits = isinstance(op, SELECTIONS) or (is_arithmetic and all(inherited))
         return next(filter(None, inherited), None) if inherits else None
