@@ -70,5 +70,7 @@ def test_a_layout_follows_its_layer(path):
 
 def test_a_merged_layer_survives_being_written_out(tmp_path):
     model = normed()
-    tw.compile(model, (IMAGE.repeat(2, 1, 1, 1),), dynamic_shapes=({0: Dim("batch", max=8)},)).save(tmp_path / "model.tw")
+    tw.compile(model, (IMAGE.repeat(2, 1, 1, 1),), dynamic_shapes=({0: Dim("batch", max=8)},)).save(
+        tmp_path / "model.tw"
+    )
     assert_near(tw.load(tmp_path / "model.tw")(x := torch.randn(3, 32, 8, 8)), model(x), 1e-5)
