@@ -46,7 +46,9 @@ class Program:
         #: What the caller's side must write. The executable itself keeps the rest of the state.
         self._writes = [position for position in signature.writes if position not in executable.kept]
         self._written_inputs = {position for position in self._writes if position not in weights}
-        self._state = State({position: weights.pop(position) for position in self._writes if position in weights}, weights)
+        self._state = State(
+            {position: weights.pop(position) for position in self._writes if position in weights}, weights
+        )
         self._turn = ForkSafeLock() if self._state.weights or executable.kept else nullcontext()
         self._weights, self._result_count = weights, structure.count(signature.results)
         #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.
@@ -139,6 +141,8 @@ class Program:
         views = {position: view for position, view in views.items() if position not in passed}
         memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
         arguments = {position: dense(view) for position, view in views.items()}
+        if signature.checks:  # they are judged once the code has run, so that must write nothing of the caller's
+            arguments |= {position: arguments[position].copy() for position in self._writes}
         for number, generator in enumerate(signature.generators or [None] * signature.seeded):
             arguments[len(signature.inputs) + len(self._source.weights) + number] = _draw_seed(generator)
         return views, arguments, weights

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
+from tilewright.ir.host import must_run
 from tilewright.ir.locations import fused, module_path
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import spec_of
@@ -62,16 +63,16 @@ def used_once(tensor: Tensor) -> bool:
     return tensor.value.has_one_use()
 
 
-def _is_dead(op: Operation) -> bool:
-    return bool(op.results) and not any(result.first_use for result in op.results)
+def is_dead(op: Operation) -> bool:
+    return bool(op.results) and not any(result.first_use for result in op.results) and not must_run(op)
 
 
-def _erase(op: Operation) -> list[Operation]:
-    """Removes the op if nothing uses it, and those that only it used. Gives those that it removed."""
+def _erase(op: Operation, replaced: Operation | None = None) -> list[Operation]:
+    """Removes the op if it is dead or has been replaced, and those that only it used. Gives those that it removed."""
     pending, erased = [op], []
     while pending:
         op = pending.pop()
-        if op.parent is not None and _is_dead(op):
+        if op.parent is not None and (op is replaced or is_dead(op)):
             operands = (operand for each in op.walk() for operand in each.operands)
             pending += [
                 each.owner for each in operands if isinstance(each.owner, Operation) and not op.is_ancestor(each.owner)
@@ -138,7 +139,7 @@ def _sweep(block: Block, rules: Sequence[Rules]) -> None:
                 old.replace_all_uses_with(tensor.value)
         for each in built:  # such as a request to hoist it
             each.attributes.update(op.attributes)
-        _hand_down(_erase(op), built)
+        _hand_down(_erase(op, None if new is None else op), built)
         for each in built:
             _erase(each)
         pending += built

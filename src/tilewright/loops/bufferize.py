@@ -5,6 +5,7 @@ Where a result updates an argument in place, the caller passes one buffer for bo
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def _constants(code: _Routine, name: str, flow: Flow, module: ModuleOp) -> dict[
 
 
 def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: ModuleOp) -> func.FuncOp:
-    flow, own = read(function), updates(function)
+    flow, own = replace(read(function), is_entry=is_entry(function)), updates(function)
 
     def callee_of(call: Call) -> Callee:
         return callees[call.callee]
@@ -212,7 +213,7 @@ class Bufferize(ModulePass):
             )
             if is_routine(function):
                 new = _control(function, control, callees) if control else _straight_line(function, callees, op)
-            elif returned(function):
+            elif any(isinstance(each, bufferization.ToBufferOp) for each in function.body.block.ops):
                 new = _procedure(function)
             callees[function.sym_name.data] = (
                 Callee(in_place, spec_of(new.args[-1]).bytes) if is_routine(function) else _leaf(new, in_place)

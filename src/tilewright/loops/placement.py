@@ -44,17 +44,23 @@ class Placement:
         return self.roots.get(storage, storage)
 
 
+def _first_safe(calls: list[Call], callee: Callable[[Call], Callee]) -> int:
+    """The position after the last call that may fail."""
+    return max((number + 1 for number, call in enumerate(calls) if callee(call).may_fail), default=0)
+
+
 def _share(
     flow: Flow, calls: list[Call], writable: set[Storage], callee: Callable[[Call], Callee]
 ) -> dict[Storage, Storage]:
     """An update takes over its operand's memory if nothing reads the old values afterwards."""
     last_read = {storage: call for call in calls for storage in call.reads}
     returned, roots = {array.storage for array in flow.results}, dict[Storage, Storage]()
-    for call in calls:
+    safe, callers = _first_safe(calls, callee) * flow.is_entry, {array.storage for array in flow.arguments}
+    for number, call in enumerate(calls):
         for result, position in callee(call).updates.items():
             old, _, size = call.operands[position]
             dies = last_read[old] is call and old not in returned and call.reads.count(old) == 1
-            if dies and old in writable and size == old.size:
+            if dies and old in writable and size == old.size and (number >= safe or old not in callers):
                 roots[call.results[result]] = roots.get(old, old)
         writable.update(call.results)
     return roots
@@ -80,7 +86,7 @@ def _overwritten(
 ) -> dict[Storage, Storage]:
     """Those that come after the last other read, and after the last call that may fail."""
     last_read = {storage: number for number, call in enumerate(calls) for storage in call.reads}
-    safe = max((number + 1 for number, call in enumerate(calls) if callee(call).may_fail), default=0)
+    safe = _first_safe(calls, callee)
     targets = overwriters(flow, calls, updates, callee)
     return {
         call.results[0]: targets[call]

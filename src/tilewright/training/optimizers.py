@@ -9,7 +9,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from tilewright.dtypes import F64
 from tilewright.errors import OptionError, UnsupportedError
-from tilewright.frontends.torch.importer import is_users_source
+from tilewright.frontends.torch.places import is_users_source
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, rsqrt, sqrt
 from tilewright.ir.tensor import Tensor, elementwise, maximum, minimum

@@ -4,8 +4,9 @@ It leaves the model alone: a real tensor gets its stand-in as an op takes it. Co
 unless autograd needs their parts.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,13 +19,22 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.table import aten, named
-from tilewright.runtime.arrays import is_ordinary
+from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
 
 #: In a node's metadata: the generator that it draws from, if that is not torch's default.
 GENERATOR = "tilewright.generator"
 #: The parts of the metadata that an op passes on to those that it becomes.
 PLACE = ("nn_module_stack", "stack_trace", "custom", GENERATOR)
 _ONE_TYPE = frozenset(named("linear matmul mm bmm mv dot addmm addmv baddbmm conv1d conv2d conv3d convolution"))
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether eager runs it as other ops, and it gives tensors."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not torch._C._dispatch_has_kernel(op.name()) or not all("Tensor" in str(x.type) for x in op._schema.returns):
+        return False
+    return bool(has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"))
 
 
 def _require_one_type(op: Any, operands: Sequence[Any]) -> None:
@@ -46,10 +56,11 @@ class _Tracer(proxy_tensor.PythonKeyTracer):
 
 
 class Recorder(proxy_tensor.ProxyTorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, *, lifts: bool = True) -> None:
+        """``lifts`` says whether a tensor that is made from Python data becomes a weight, or stays in the graph."""
         self.tracer: _Tracer
         super().__init__(_Tracer(), "symbolic", _allow_fake_constant=True, _error_on_data_dependent_ops=False)
-        self.fake_mode, self.graph = fake_mode, self.tracer.graph
+        self.fake_mode, self.graph, self._lifts = fake_mode, self.tracer.graph, lifts
         #: By the id of each real tensor, the tensor and its stand-in; and by the id of a stand-in, the real one.
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.reals: dict[int, torch.Tensor] = {}
@@ -61,12 +72,15 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.views: set[int] = set()
         #: Each generator's own object, where an op may be given another for it.
         self._generators: dict[int, torch.Generator | None] = {torch.default_generator._cdata: None}
+        #: By their ids, the contents of the weights that are made from Python data.
+        self.constants: dict[int, Hashable] = {}
         #: What the model has made from Python data, with its copy in the graph.
         self.lifted: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        with self.fake_mode, enable_python_dispatcher(), self:
+    def recording(self, *, python_kernels: bool = True) -> Iterator[None]:
+        """Many of torch's ops take symbolic sizes only in their Python forms."""
+        with self.fake_mode, enable_python_dispatcher() if python_kernels else nullcontext(), self:
             yield
 
     @contextmanager
@@ -82,8 +96,8 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         proxy_tensor.track_tensor_tree(value, Proxy(node, self.tracer), constant=None, tracer=self.tracer)
         return value
 
-    def node_of(self, x: torch.Tensor) -> Node:
-        node: Node = proxy_tensor.get_proxy_slot(x, self.tracer).proxy.node
+    def node_of(self, x: Any) -> Node:
+        node: Node = self.tracer.unwrap_proxy(x).node
         return node
 
     def forget_after(self, count: int, weights: dict[Node, torch.Tensor]) -> None:
@@ -98,9 +112,8 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
             with torch.inference_mode(False):
                 return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
-    def placeholder(self, x: torch.Tensor) -> torch.Tensor:
-        self.bind(x, self.graph.placeholder("x"))
-        return x
+    def placeholder(self, x: Any) -> Any:
+        return self.bind(x, self.graph.placeholder("x"))
 
     def weight(self, real: torch.Tensor) -> torch.Tensor:
         if torch.nn.parameter.is_lazy(real):
@@ -109,7 +122,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
             raise UnsupportedError(f"the model uses a {type(real).__name__}, a kind of tensor that changes ops")
         if real.layout != torch.strided or real.is_nested or real.is_quantized:
             raise UnsupportedError(f"the model uses a tensor that is not dense: {real.layout}, of {real.dtype}")
-        x = self.placeholder(self.blank(real))
+        x: torch.Tensor = self.placeholder(self.blank(real))
         self.weights[self.node_of(x)] = real
         return x
 
@@ -123,13 +136,21 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
 
     def _lift(self, x: torch.Tensor) -> Any:
         """A single number stays in the graph, where ``item`` can read it."""
-        if x.numel() <= 1 and x.untyped_storage().resizable():
+        if not self._lifts or (x.numel() <= 1 and x.untyped_storage().resizable()):
             return proxy_tensor.proxy_call(self, aten.lift_fresh.default, True, (x,), {})
         with unset_fake_temporarily():
             values = x.clone()
+            self.constants[id(values)] = x.shape, x.dtype, dense(as_numpy(values)).tobytes()
         copy = proxy_tensor.proxy_call(self, aten.clone.default, True, (self.stand_in(values),), {})
         self.lifted.append((x, copy))  # type: ignore[arg-type]
         return copy
+
+    def _composite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its result comes from its parts, as in eager. The fake mode's cache forgets that one may be a view."""
+        operands = pytree.tree_map(self.tracer.unwrap_proxy, (args, kwargs))
+        result = op.decompose(*args, **kwargs)
+        name = op.overloadpacket.__name__.strip("_")
+        return self.bind(result, self.tracer.create_proxy("call_function", op, *operands, name=name).node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -138,8 +159,6 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         with unobserved():
             if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
                 return self._lift(args[0])
-            if func is aten.dropout.default and not all(args[1:]):  # eager gives its argument, and a trace a copy
-                func, args = aten.alias.default, args[:1]
             leaves, tree = pytree.tree_flatten((args, kwargs))
             if func.overloadpacket in _ONE_TYPE:
                 _require_one_type(func, leaves)
@@ -149,4 +168,6 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
                 [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
             )
             with self.placed(self.tracer.place | {GENERATOR: drawn[0]}) if drawn else nullcontext():
+                if _is_composite(func):
+                    return self._composite(func, tuple(args), kwargs)
                 return proxy_tensor.proxy_call(self, func, True, tuple(args), kwargs)

@@ -44,11 +44,6 @@ class Call:
         assert self.results[0] is not None
         return self.results[0].dtype
 
-    @property
-    def writes(self) -> bool:
-        """Whether the node is an in-place op, such as ``add_``, that is lowered as its pure form."""
-        return isinstance(self.node.target, OpOverload) and self.node.target._schema.is_mutable
-
 
 Lowering: TypeAlias = Callable[..., Any]
 _F = TypeVar("_F", bound=Lowering)
@@ -56,13 +51,15 @@ _F = TypeVar("_F", bound=Lowering)
 LOWERINGS: dict[OpOverload, Lowering] = {}
 
 
-def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
-    """Enters a lowering. A packet, such as ``aten.add``, stands for each of its overloads that writes no argument."""
+def overloads_of(*ops: OpOverload | OpOverloadPacket) -> list[OpOverload]:
+    """A packet, such as ``aten.add``, stands for each of its overloads that writes no argument."""
+    listed = ([op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()] for op in ops)
+    return [overload for overloads in listed for overload in overloads if not overload._schema.is_mutable]
 
+
+def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
     def enter(lowering: _F) -> _F:
-        for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-            LOWERINGS.update({overload: lowering for overload in overloads if not overload._schema.is_mutable})
+        LOWERINGS.update(dict.fromkeys(overloads_of(*ops), lowering))
         return lowering
 
     return enter
@@ -85,6 +82,13 @@ def spec_of_tensor(tensor: torch.Tensor, *, fixed: bool = False) -> Spec:
     if tensor.layout != torch.strided:
         raise UnsupportedError(f"the layout {tensor.layout} is not supported")
     return Spec(tuple(map(example_of, tensor.shape)) if fixed else sizes_of(tensor.shape), from_torch(tensor.dtype))
+
+
+def spec_of_parts(tensor: torch.Tensor) -> Spec:
+    """That of a real tensor, or of each part of a complex one."""
+    if tensor.is_complex() and tensor.layout == torch.strided:
+        return Spec(sizes_of(tensor.shape), from_torch(tensor.dtype.to_real()))
+    return spec_of_tensor(tensor)
 
 
 def named(names: str) -> list[OpOverloadPacket]:

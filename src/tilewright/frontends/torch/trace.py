@@ -24,9 +24,10 @@ from tilewright.frontends.torch.examples import Example, Fakes
 from tilewright.frontends.torch.explanations import explain
 from tilewright.frontends.torch.functionalize import Functional
 from tilewright.frontends.torch.geometry import storage_of
-from tilewright.frontends.torch.interception import Interception, place_in
+from tilewright.frontends.torch.interception import Interception
 from tilewright.frontends.torch.layouts import choice_shows
 from tilewright.frontends.torch.one_thread import TRACING, quiet
+from tilewright.frontends.torch.places import place_in
 from tilewright.frontends.torch.python.changes import changes_in, undo
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.guards import Guards

@@ -61,6 +61,12 @@ def _power(real: Callable[[Any, Any], float], x: Any, y: Any) -> Any:
     return (operator.pow if isinstance(x, torch.SymInt | torch.SymFloat) else real)(x, y)
 
 
+def _asserted(valid: torch.Tensor) -> bool:
+    """A distribution branches on its arguments only to raise, which an assertion does as well."""
+    torch._assert_async(valid.all(), "a distribution's parameter or value does not satisfy its constraint")
+    return True
+
+
 @contextmanager
 def traceable() -> Iterator[None]:
     """A transformer reads its mask's values only to choose a kernel; applying the mask gives the same result.
@@ -72,6 +78,7 @@ def traceable() -> Iterator[None]:
         (checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
         (checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
         (_BatchNorm, "forward", partial(_averaging, _BatchNorm.forward)),
+        (torch, "_is_all_true", _asserted),
         (builtins, "max", partial(_extreme, max, torch.maximum)),
         (builtins, "min", partial(_extreme, min, torch.minimum)),
         (math, "pow", partial(_power, math.pow)),

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from tilewright.dtypes import I64, Number, Shape, strides_of
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.geometry import storage_of
 from tilewright.frontends.torch.ops.convolution import per_dimension
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.layout import constant_pad, pad_widths
@@ -29,13 +29,10 @@ def _offsets(shape: Sequence[int], strides: Sequence[int], start: int = 0) -> Te
 
 def _owner(node: Any) -> Node:
     """The first of the chain of views that ends in the node."""
-    view = node.args[0] if node.target is operator.getitem else node
-    if isinstance(view.target, OpOverload) and view.target.is_view:
-        first, second = (each.meta["val"].untyped_storage() for each in (node, view.args[0]))
-        if first._cdata == second._cdata:  # an op such as reshape is a view only where it can be
-            return _owner(view.args[0])
+    view, storage = node.args[0] if node.target is operator.getitem else node, storage_of(node.meta["val"])
+    base = next((each for each in view.all_input_nodes if storage_of(each.meta.get("val")) == storage), None)
     assert isinstance(node, Node)
-    return node
+    return node if base is None else _owner(base)
 
 
 def _end(shape: Sequence[int], strides: Sequence[int], start: int) -> int:
@@ -59,6 +56,8 @@ def _viewed(call: Call, shape: Shape, strides: Shape, start: int | None) -> tupl
     owner, example = _owner(source), source.meta["val"]
     if owner.meta["val"].dtype != example.dtype:
         raise UnsupportedError("it views memory that holds another type")
+    if any(x.is_conj() or x.is_neg() for x in (example, owner.meta["val"])):
+        raise UnsupportedError("it views memory through a lazy conjugate or negation")
     memory = _memory(call.value_of(owner), owner.meta["val"])
     start = size_of(example.storage_offset()) if start is None else start
     if 0 not in shape and _end(shape, strides, start) > memory.size:
