@@ -264,8 +264,8 @@ def test_between_layers_it_stays_on_the_card_and_the_report_says_why():
 
 
 def test_the_report_says_why_the_host_has_it():
-    (product,) = rows(compiled(lambda t: (t * 1000).sin(), UNIT), op="ttir.multiply", runs_on="host")
-    assert "angle" in product["why"]
+    (product,) = rows(compiled(lambda t: (t * 1000).long(), UNIT), op="ttir.multiply", runs_on="host")
+    assert "index" in product["why"]
 
 
 def count(self, x):
@@ -331,4 +331,11 @@ def test_a_step_keeps_running_statistics_and_a_confident_loss():
     step.sync()
     assert_near(ours[1].running_mean - 3, theirs[1].running_mean - 3)
     assert_near(ours[1].bias - 7, theirs[1].bias - 7)
+    assert step.report().to_json()["round_trips"] == 0
+
+
+def test_the_count_of_a_mean_loss_leaves_the_gradient_on_the_card():
+    model = nn.Linear(40, 10)
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), (NORMAL, torch.arange(8))
+    step = tw.compile_step(model, nn.CrossEntropyLoss(), optimizer, batch, target="n150", device="sim")
     assert step.report().to_json()["round_trips"] == 0
