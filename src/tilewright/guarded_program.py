@@ -77,7 +77,7 @@ class GuardedProgram(Program):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_programs"].latest, name)
 
-    def _tune(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def _tune(self, *arguments: Any) -> Any:
         return self._programs.latest._tune(*arguments)
 
     def _described(self) -> Program:

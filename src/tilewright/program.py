@@ -173,8 +173,8 @@ class Program:
             require_writable(name := inputs[position].name, views[position])
             if needs_gradient(tensors[position]):
                 raise CallError(f"the model writes {name}, which needs a gradient; a program has no derivative")
-            for other in self._state.read_weights_sharing(views[position]):
-                raise overlap_error(name, other)
+            for weight in self._state.read_weights_sharing(views[position]):
+                raise overlap_error(name, weight)
         for pair in overlapping(views) if writes else ():
             written, other = pair if pair[0] in writes else pair[::-1]
             if written in writes:

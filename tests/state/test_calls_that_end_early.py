@@ -10,7 +10,8 @@ CACHE, ROW, INDEX = "tensor<1x1x4x2xf32>", "tensor<1x1x1x2xf32>", "tensor<1xi32>
 UPDATE = f'"ttir.update_cache"(%cache, %row, %{{}}) <{{{{batch_offset = 0 : i32}}}}> : ({CACHE}, {ROW}, {INDEX}) -> ()'
 LATER = {
     "a second update": UPDATE.format("bad"),
-    "a lookup in the new cache": f"""%table = "ttir.reshape"(%cache) <{{shape = [4 : i32, 2 : i32]}}> : ({CACHE}) -> tensor<4x2xf32>
+    "a lookup in the new cache": f"""
+        %table = "ttir.reshape"(%cache) <{{shape = [4 : i32, 2 : i32]}}> : ({CACHE}) -> tensor<4x2xf32>
         %found = "ttir.embedding"(%bad, %table) : ({INDEX}, tensor<4x2xf32>) -> tensor<1x2xf32>""",
     "a check": f'"check.expect_eq"(%bad, %good) : ({INDEX}, {INDEX}) -> ()',
 }
@@ -19,7 +20,8 @@ LATER = {
 @pytest.mark.parametrize("name", LATER)
 def test_a_failed_call_leaves_a_cache_unwritten(name):
     result = ("%found", "tensor<1x2xf32>") if "%found" in LATER[name] else ("%row", ROW)
-    program = tw.compile(f"""func.func @main(%cache: {CACHE}, %row: {ROW}, %good: {INDEX}, %bad: {INDEX}) -> {result[1]} {{
+    program = tw.compile(f"""
+    func.func @main(%cache: {CACHE}, %row: {ROW}, %good: {INDEX}, %bad: {INDEX}) -> {result[1]} {{
         {UPDATE.format("good")}
         {LATER[name]}
         return {result[0]} : {result[1]}

@@ -70,7 +70,8 @@ def test_no_cache_keeps_a_traced_tensor(way, caching):
         result = program(x := randn(7, 4) if dynamic else x)
     left = caching.length, caching.table, caching.by_size, TABLES, Caching.by_class, "ramp" in vars(caching)
     assert left == (0, None, {}, {}, None, False)
-    assert type(expected := caching(x)) is torch.Tensor
+    expected = caching(x)
+    assert type(expected) is torch.Tensor
     if way != "failure":
         assert_close(result, F.mse_loss(expected, x) if way == "step" else expected)
 
@@ -111,7 +112,7 @@ def test_another_thread_sees_nothing_of_a_trace(build, caplog):
         with warnings.catch_warnings(record=True, action="always") as said:
             warnings.warn("heard", stacklevel=1)
         logging.getLogger("torch").error("heard")
-        flags = bool(torch.compiler.is_compiling()), torch.backends.mkldnn.enabled, len(said), max(3, 4)
+        flags = torch.compiler.is_compiling(), torch.backends.mkldnn.enabled, len(said), max(3, 4)
         seen.append((model.table, type(model.layer.weight), flags, served(x), doubled(x)))
 
     def pause(_):
@@ -129,7 +130,7 @@ def test_another_thread_sees_nothing_of_a_trace(build, caplog):
         build(model, x)
     assert seen
     for table, kind, flags, result, twice in seen:
-        assert (table, kind, flags) == (None, nn.Parameter, (False, True, 1, 4))
+        assert (table, kind, flags) == (None, nn.Parameter, (False, True, 1, 4)) and flags[0] is False
         assert_close((result, twice), (model.layer(x).detach(), x * 2))
 
 
@@ -145,3 +146,9 @@ def test_a_profiler_goes_on():
     with cProfile.Profile() as profiler:
         tw.compile(torch.relu, randn(3))
         assert sys.getprofile() is profiler
+
+
+def test_a_convolution_puts_no_condition_on_the_batch():
+    model = nn.Conv2d(3, 4, 3)
+    program = tw.compile(model, randn(2, 3, 5, 5), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert_close(program(x := randn(40, 3, 5, 5)), model(x).detach())

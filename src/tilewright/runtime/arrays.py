@@ -31,7 +31,7 @@ def _is_jax(value: object) -> bool:
 
 
 @cache
-def is_ordinary(kind: type) -> bool:
+def is_ordinary(kind: Any) -> bool:
     """Whether a class of torch tensors leaves every op as it is. A subclass may only add to what a tensor has."""
     torch = sys.modules["torch"]
     added = {name for each in kind.__mro__ if each not in torch.nn.Parameter.__mro__ for name in vars(each)}
@@ -109,9 +109,9 @@ def owned_by_torch(array: Array) -> Any:
     while isinstance(owner, np.ndarray):
         owner = owner.base
     dtype = getattr(torch, array.dtype.name)
-    if (storage := getattr(owner, "result", None)) is not None and array.flags.c_contiguous:
-        if storage.nbytes() == array.nbytes:
-            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape)
+    storage = getattr(owner, "result", None)
+    if storage is not None and array.flags.c_contiguous and storage.nbytes() == array.nbytes:
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape)
     tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), (values := dense(array)).__array_interface__["data"][0], values.nbytes)
     return tensor

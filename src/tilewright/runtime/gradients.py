@@ -11,7 +11,7 @@ from tilewright.runtime.arrays import Array, is_torch, owned_by_torch
 
 @cache
 def _barrier() -> Any:
-    class NoDerivative(sys.modules["torch"].autograd.Function):  # type: ignore[misc, name-defined]
+    class NoDerivative(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(ctx: Any, results: list[Any], *_: Any) -> Any:
             ctx.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
@@ -21,7 +21,7 @@ def _barrier() -> Any:
         def backward(*_: Any) -> Any:
             raise UnsupportedError(
                 "a gradient has reached a program, which has no derivative\n"
-                '  hint: use torch.compile(model, backend="tilewright") to pass it on, or detach() the argument to stop it'
+                '  hint: use torch.compile(model, backend="tilewright") to pass it on, or detach() the argument'
             )
 
     return NoDerivative

@@ -43,7 +43,7 @@ def is_dual_level() -> bool:
 
 def _problem(tensor: Any) -> str | None:
     torch = sys.modules["torch"]
-    if not is_ordinary(type(tensor)):
+    if not is_ordinary(tensor.__class__):
         return f"is a {type(tensor).__name__}, a kind of tensor that changes ops, which a program would ignore"
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return f"must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}"
@@ -153,5 +153,7 @@ class Signature:
         checks = tuple(Check(*each) for each in data.get("checks", ()))
         shapes = tuple(map(tuple, data.get("shapes", ())))
         layouts = tuple((tuple(order), tuple(strides)) for order, strides in data.get("layouts", ()))
-        later = checks, shapes, layouts, tuple(data.get("stores", ()))
-        return cls(data["parameters"], data["positional"], inputs, data["results"], *lists, *later)
+        stores = tuple(data.get("stores", ()))
+        return cls(
+            data["parameters"], data["positional"], inputs, data["results"], *lists, checks, shapes, layouts, stores
+        )

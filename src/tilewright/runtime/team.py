@@ -80,7 +80,8 @@ class _Pool:
         return count
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
+        while True:
+            job = self._jobs.get()
             self._busy.add(threading.get_ident())
             job()
             self._busy.discard(threading.get_ident())

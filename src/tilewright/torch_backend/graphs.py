@@ -113,7 +113,7 @@ class CompiledGraph(torch.nn.Module):
             self._warn(str(reason))
             return self._graph(*args)
         for mode in self._modes:
-            torch._C._set_grad_enabled(mode)  # type: ignore[arg-type]
+            torch._C._set_grad_enabled(mode)
         return results
 
     def _most_general(self, args: tuple[Any, ...], varying: Varying) -> Variant:

@@ -2,7 +2,7 @@
 
 - A tensor that the run read, and replaced by one of its type, is *state*.
 - For anything else, the model runs a second time. That must compute the same and leave the same behind, or the model
-  is refused. What it assigns again is *stored* after each call. What only the first run made is a cache, and is dropped.
+  is refused. What it assigns again is *stored* after each call. What only the first run made is a cache: it is dropped.
 """
 
 import re
@@ -137,7 +137,7 @@ def _text(form: Any) -> str:
     return re.sub(r"\bu\d+\b", "u", repr(form))
 
 
-def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Store]:
+def repeated_assignments(first: Run, second: Run) -> list[Store]:
     """Those of the first run's assignments that each call is to make."""
     for slot in first.others | second.others:
         forms = [_text(run.left.get(slot, (ABSENT,))[0]) for run in (first, second)]
@@ -155,19 +155,22 @@ def repeated_assignments(first: Run, second: Run, reads_clock: bool) -> list[Sto
     updates = dict(zip(pure.written, outputs, strict=True))
     changing = {id(recorder.weights.get(node)) for node in pure.written} | first.assigners.keys()
 
+    steady = {
+        new for new, old in recorded.items() if old in recorder.weights and id(recorder.weights[old]) not in changing
+    }
+
     def varying(nodes: Sequence[Node]) -> set[Node]:
-        """What is not the same at each call."""
-        return {
-            x for x in sources(nodes) if (real := recorder.weights.get(recorded.get(x))) is None or id(real) in changing
-        }  # type: ignore[arg-type]
+        """The sources that are not the same at each call."""
+        return sources(nodes) - steady
 
     # Each placeholder that is written must have a twin in the other run, which gets the same.
     written = [numbers[node] for node in updates.values()]
     is_alike = _text(first.results) == _text(second.results) and all(written.count(n) % 2 == 0 for n in written)
     is_alike &= [[numbers[x] for x in group] for group in before] == [[numbers[x] for x in group] for group in after]
     if not is_alike or varying([x for group in before for x in group]) & varying([x for group in after for x in group]):
-        names = ", ".join(slot.name for slot in list(first.others)[:3])
-        raise _refusal(f"reads {names} and then assigns it" if names else "reads the clock", _AS_STATE * bool(names))
+        if listed := ", ".join(slot.name for slot in list(first.others)[:3]):
+            raise _refusal(f"reads {listed} and then assigns it", _AS_STATE)
+        raise _refusal("reads the clock")
 
     stored, once = list[Store](), list[Store]()
     for (slot, change), nodes in zip(first.others.items(), before[1:], strict=True):

@@ -94,7 +94,11 @@ def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = N
         for path, leaf in leaves:
             try:
                 tensors.append(leaf if is_torch(leaf) else as_torch(dense(leaf.__array__()).copy()))
-                if not is_ordinary(type(leaf)) and is_torch(leaf) and not torch._subclasses.fake_tensor.is_fake(leaf):
+                if (
+                    is_torch(leaf)
+                    and not is_ordinary(leaf.__class__)
+                    and not torch._subclasses.fake_tensor.is_fake(leaf)
+                ):
                     raise UnsupportedError(f"it is a {type(leaf).__name__}, a kind of tensor that changes ops")
                 spec = spec_of_tensor(tensors[-1], fixed=True)
             except (UnsupportedError, TypeError) as reason:

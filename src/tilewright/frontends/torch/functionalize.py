@@ -107,7 +107,7 @@ class _Functionalizer:
         return self._memories.get(storage_of(_value(node))) if self._memories else None
 
     def _copy(self, node: Node) -> Node:
-        new = self._new.graph.node_copy(node, self._read)
+        new: Node = self._new.graph.node_copy(node, self._read)
         if _changes_view(node):
             new.target = _as_view(node.target)
         return new
@@ -215,7 +215,7 @@ class _Functionalizer:
         elif node is not memory.owner:
             # Of several views that go in together, each comes out in its own place.
             is_paired = maker is not node and isinstance(listed := maker.args[0], list) and len(sharing) > 1
-            base = listed[node.args[1]] if is_paired else sharing[0]  # type: ignore[index]
+            base = listed[node.args[1]] if is_paired else sharing[0]
             self._bases[node] = self._same.get(base, base)
             self._copies[node] = self._copies[node][0], memory.version
 
@@ -251,7 +251,7 @@ class _Functionalizer:
         return Functional(module, placeholders, written, self._storages)
 
 
-def functionalize(recorder: Recorder, outputs: Iterable[torch.Tensor]) -> Functional:
+def functionalize(recorder: Recorder, outputs: Iterable[Any]) -> Functional:
     """Of all that has been recorded so far, which stays as it is."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return _Functionalizer(recorder).run([recorder.node_of(x) for x in outputs])

@@ -1,4 +1,4 @@
-"""Where a traced tensor lies in its storage. Symbolic sizes count as the example's, which adds no condition to a trace."""
+"""Where a traced tensor lies in its storage. Symbolic sizes count as the example's, and no condition is recorded."""
 
 from typing import Any
 
@@ -54,7 +54,7 @@ def _is_dense(x: Array) -> bool:
 
 
 def order_matters(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Whether an op that writes one as it reads the other would be refused by eager, or would read what it has written."""
+    """Whether eager would refuse to write one as it reads the other, or would read what it has just written."""
     written, read = _outline(target), _outline(source)
     if storage_of(target) != storage_of(source) or not np.shares_memory(written, read):
         return False

@@ -41,7 +41,9 @@ class Interception(TorchFunctionMode):
     def __init__(self, recorder: Recorder, place: Callable[[], dict[str, Any]]) -> None:
         """``place`` gives what each op is to record of where it came from."""
         super().__init__()
-        self._recorder, self._place, self._rewrite = recorder, place, _NonStrictTorchFunctionHandler()._override
+        self._recorder, self._place = recorder, place
+        #: Export's forms of what has no op, such as a slice by a symbolic size.
+        self._rewrite: Callable[..., Any] = _NonStrictTorchFunctionHandler()._override
         self.last_place: dict[str, Any] = {}
         #: By a tensor's id: the tensor, and what its ``data`` has been set to.
         self.repointed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}

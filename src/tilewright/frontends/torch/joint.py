@@ -84,7 +84,7 @@ class _JointTracer(Tracer):
 
     def _leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
         """Those that the gradient reaches. Each op of the backward pass is to have the place of its forward op."""
-        pending, seen = [loss.grad_fn], {}
+        pending, seen = [loss.grad_fn], dict[Any, None]()
         while pending:
             if (node := pending.pop()) is not None and node not in seen:
                 seen[node] = None
@@ -95,7 +95,7 @@ class _JointTracer(Tracer):
         return [node.variable for node in seen if hasattr(node, "variable")]
 
     def _gradients(self, loss: torch.Tensor) -> list[torch.Tensor | None]:
-        """An ``autograd.Function`` is given a real parameter, so a gradient may come to that as well as to its stand-in."""
+        """An ``autograd.Function`` takes a real parameter, so a gradient may reach that as well as its stand-in."""
         reals, found = self.recorder.reals, {id(x): list[torch.Tensor]() for x in self._trained}
         leaves = [x for x in self._leaves(loss) if id(reals.get(id(x), x)) in found]
         if not leaves:

@@ -70,9 +70,16 @@ def unpatched(value: Any) -> Any:
 
 
 @contextmanager
-def flag_set(owner: Any, name: str) -> Iterator[None]:
-    with _ThisThread() as here, patch.object(owner, name, here):
-        yield
+def answering_true(function: Any, flag: str) -> Iterator[None]:
+    """For a function that gives a flag among its globals. It stays the same object, since others have imported it."""
+    code = compile(f"lambda: bool({flag})", function.__code__.co_filename, "eval").co_consts[0]
+    with _ThisThread() as here:
+        before = function.__code__, function.__globals__[flag]
+        function.__code__, function.__globals__[flag] = code, here
+        try:
+            yield
+        finally:
+            function.__globals__[flag], function.__code__ = before[1], before[0]
 
 
 @contextmanager

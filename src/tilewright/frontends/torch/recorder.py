@@ -1,7 +1,7 @@
 """Records the ATen ops that Python runs, on tensors with no values, as an FX graph.
 
-It leaves the model alone: a real tensor gets its stand-in as an op takes it. Composite ops such as ``linear`` stay whole
-unless autograd needs their parts.
+It leaves the model alone: a real tensor gets its stand-in as an op takes it. Composite ops such as ``linear`` stay
+whole unless autograd needs their parts.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -49,8 +49,8 @@ class _Tracer(proxy_tensor.PythonKeyTracer):
         self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), {}
         self.place: dict[str, Any] = {}
 
-    def create_node(self, kind: str, target: Any, *rest: Any, **named: Any) -> Node:  # type: ignore[override]
-        node = self.graph.create_node(kind, target, *rest, **named)
+    def create_node(self, kind: str, target: Any, *rest: Any, **keywords: Any) -> Node:
+        node = self.graph.create_node(kind, target, *rest, **keywords)
         node.meta.update(self.place)
         return node
 
@@ -71,7 +71,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         #: The ids of those whose stand-ins are views of another's.
         self.views: set[int] = set()
         #: Each generator's own object, where an op may be given another for it.
-        self._generators: dict[int, torch.Generator | None] = {torch.default_generator._cdata: None}
+        self._generators: dict[int, Any] = {torch.default_generator._cdata: None}  # type: ignore[attr-defined]
         #: By their ids, the contents of the weights that are made from Python data.
         self.constants: dict[int, Hashable] = {}
         #: What the model has made from Python data, with its copy in the graph.
@@ -107,10 +107,10 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.weights = weights
 
     def blank(self, like: torch.Tensor) -> torch.Tensor:
-        """A tensor with memory of its own, which is in no graph."""
-        with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction(), self.fake_mode:
-            with torch.inference_mode(False):
-                return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        """A tensor with memory of its own, which is in no graph. One for a weight on ``meta`` is on the CPU too."""
+        untraced = proxy_tensor.disable_proxy_modes_tracing()
+        with untraced, torch._C.DisableTorchFunction(), self.fake_mode, torch.inference_mode(False):
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
 
     def placeholder(self, x: Any) -> Any:
         return self.bind(x, self.graph.placeholder("x"))
@@ -147,10 +147,10 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
 
     def _composite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Its result comes from its parts, as in eager. The fake mode's cache forgets that one may be a view."""
-        operands = pytree.tree_map(self.tracer.unwrap_proxy, (args, kwargs))
+        operands, keywords = pytree.tree_map(self.tracer.unwrap_proxy, (args, kwargs))
         result = op.decompose(*args, **kwargs)
         name = op.overloadpacket.__name__.strip("_")
-        return self.bind(result, self.tracer.create_proxy("call_function", op, *operands, name=name).node)
+        return self.bind(result, self.tracer.create_proxy("call_function", op, operands, keywords, name).node)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -162,7 +162,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
             leaves, tree = pytree.tree_flatten((args, kwargs))
             if func.overloadpacket in _ONE_TYPE:
                 _require_one_type(func, leaves)
-            drawn = [each for each in leaves if isinstance(each, torch.Generator)]
+            drawn: list[Any] = [each for each in leaves if isinstance(each, torch.Generator)]
             drawn = [self._generators.setdefault(each._cdata, each) for each in drawn]
             args, kwargs = tree.unflatten(
                 [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]

@@ -78,14 +78,14 @@ class _ExportTracer(GraphTracer):
     def _outputs(self, interpret: Callable[..., Any], _: dict[str, Any]) -> Any:
         signature, inputs = self._program.graph_signature, iter(self._inputs)
         given = iter([next(inputs) if isinstance(x, FakeTensor) else x for x in self._given])
-        values = {
+        values: dict[Any, Any] = {
             spec.target or spec.arg.name: next(given)
             if spec.kind == InputKind.USER_INPUT
-            else self._weights.get(spec.target)  # type: ignore[arg-type]
+            else self._weights.get(spec.target)
             for spec in signature.input_specs
         }
         pairs = list(zip(signature.output_specs, interpret(self._program.graph_module, *values.values()), strict=True))
-        writes = [(values[spec.target], x.clone()) for spec, x in pairs if spec.target in values]  # type: ignore[index]
+        writes = [(values[spec.target], x.clone()) for spec, x in pairs if spec.target in values]
         results = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]
         results = pytree.tree_map_only(torch.Tensor, torch.clone, results) if writes else results
         for target, value in writes:

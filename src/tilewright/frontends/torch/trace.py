@@ -140,7 +140,7 @@ class Tracer:
         touched = [real for real, _ in self.recorder.stand_ins.values()]
         if run.others or self.observer.reads_clock:
             count, weights = len(self.recorder.graph.nodes), dict(self.recorder.weights)
-            run.stored += repeated_assignments(run, self._run(roots, blanks), self.observer.reads_clock)
+            run.stored += repeated_assignments(run, self._run(roots, blanks))
             self.recorder.forget_after(count, weights)
         pure, writes = run.functional()
         held = [self._held(self.recorder.weights[node], run) for node in pure.placeholders[len(fakes) :]]

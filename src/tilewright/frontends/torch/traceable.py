@@ -4,7 +4,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
-from tilewright.frontends.torch.one_thread import flag_set, replaced
+from tilewright.frontends.torch.one_thread import answering_true, replaced
 
 _LABELLED = (functional.cross_entropy, functional.nll_loss)
 
@@ -61,6 +61,13 @@ def _power(real: Callable[[Any, Any], float], x: Any, y: Any) -> Any:
     return (operator.pow if isinstance(x, torch.SymInt | torch.SymFloat) else real)(x, y)
 
 
+def _unguarded(function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Which library would run a convolution depends on the batch, and is no condition on a program's sizes."""
+    environment = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with environment.suppress_guards() if environment else nullcontext():
+        return function(x, *args, **kwargs)
+
+
 def _asserted(valid: torch.Tensor) -> bool:
     """A distribution branches on its arguments only to raise, which an assertion does as well."""
     torch._assert_async(valid.all(), "a distribution's parameter or value does not satisfy its constraint")
@@ -78,6 +85,7 @@ def traceable() -> Iterator[None]:
         (checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
         (checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
         (_BatchNorm, "forward", partial(_averaging, _BatchNorm.forward)),
+        (torch._C, "_select_conv_backend", partial(_unguarded, torch._C._select_conv_backend)),
         (torch, "_is_all_true", _asserted),
         (builtins, "max", partial(_extreme, max, torch.maximum)),
         (builtins, "min", partial(_extreme, min, torch.minimum)),
@@ -86,6 +94,6 @@ def traceable() -> Iterator[None]:
     with ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(replaced(*replacement))
-        for flag in ("_is_compiling_flag", "_is_exporting_flag"):
-            stack.enter_context(flag_set(torch.compiler, flag))
+        for name in ("is_compiling", "is_exporting"):
+            stack.enter_context(answering_true(getattr(torch.compiler, name), f"_{name}_flag"))
         yield

@@ -15,14 +15,14 @@ _DICTS = (dict, OrderedDict, defaultdict)
 
 
 class EscapedError(BaseException):
-    """The model can reach an original as well as its copy. It is no `Exception`, so that the model does not catch it."""
+    """The model can reach an original as well as its copy. It is no `Exception`, which a model may catch."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
 
 
 def _is_copyable(value: Any) -> bool:
-    kind = type(value)
+    kind: Any = type(value)
     is_simple = kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and not getattr(kind, "__slots__", ())
     return issubclass(kind, Module) and is_simple and not issubclass(kind, torch.jit.ScriptModule)
 
