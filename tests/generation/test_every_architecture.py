@@ -12,7 +12,7 @@ import tilewright as tw
 MAY_BE_REFUSED = {
     "a position or a state of its own": "cpmant gpt_neo mllama openai-gpt prophetnet rwkv xlm xlnet",
     "ties in topk": "doge",
-    "does not export for all sizes": "aria_text dbrx jetmoe mpt trocr",
+    "does not export for all sizes": "aria_text dbrx jetmoe mpt mvp roformer trocr xmod",
 }
 NEW_TOKENS = 4
 

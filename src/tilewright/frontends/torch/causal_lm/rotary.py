@@ -9,7 +9,7 @@ import copy
 import inspect
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -178,7 +178,7 @@ def find_tables(model: torch.nn.Module, longest: int, run: Callable[[torch.Tenso
         return call.run()
 
     positions = torch.tensor([[0, 1, max(longest - 2, 1)]])
-    with _intercepted(model, note):
+    with _intercepted(model, note), suppress(IndexError):  # learned positions may end before an unnamed context does
         run(positions)
     tables = {key: alike[0] for key, alike in calls.items() if all(_is_table(call, positions) for call in alike)}
     switches = sorted({length for call in tables.values() for length in _switches(call, longest)})
