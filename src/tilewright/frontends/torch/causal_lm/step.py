@@ -49,7 +49,7 @@ def _experts_by_token(model: Any) -> Iterator[None]:
     """Of the ways that `transformers` has to run a mixture of experts, only this one has fixed shapes."""
     with ExitStack() as stack:
         for module in model.modules():
-            config = getattr(module, "config", None)
+            config: Any = getattr(module, "config", None)
             if getattr(config, "_experts_implementation_internal", None) in ("auto", "eager", "grouped_mm"):
                 own = stack.enter_context(patch.object(module, "config", copy.copy(config)))  # other threads share it
                 own._experts_implementation_internal = "batched_mm"
