@@ -52,22 +52,22 @@ class Case(NamedTuple):
 
 
 def buffer(timing, name, cores):
-    shape, memory = timing.shape(name), timing.columns.get(f"{name}_MEMORY")
+    shape, memory = timing.shape(name), timing.cell(f"{name}_MEMORY")
     if not shape or not memory:
         return None
     place = DRAM if "DRAM" in memory else Place(HEIGHT, cores, 1) if "SHARDED" in memory else L1
-    layout = TILE if timing.columns[f"{name}_LAYOUT"] == "TILE" else ROW_MAJOR
-    return Buffer(name, shape, Held(FORMATS.get(timing.columns[f"{name}_DATATYPE"], "bf16"), layout, place))
+    layout = TILE if timing.cell(f"{name}_LAYOUT") == "TILE" else ROW_MAJOR
+    return Buffer(name, shape, Held(FORMATS.get(timing.cell(f"{name}_DATATYPE"), "bf16"), layout, place))
 
 
 def kernel_of(timing):
     """As `tenstorrent/demands` would describe it."""
-    family, cores, attributes = timing.family, int(timing.columns["CORE COUNT"]), timing.columns["ATTRIBUTES"]
+    family, cores, attributes = timing.family, int(timing.cell("CORE COUNT")), timing.cell("ATTRIBUTES")
     out, reads = buffer(timing, "OUTPUT_0", cores), [buffer(timing, f"INPUT_{n}", cores) for n in range(4)]
     reads = [each for each in reads if each][: 1 if family in ("shard", "unary", "copy") else None]
     passes, multiplies = [1] * len(reads), 0
     if family in ("product", "convolution"):
-        phases = PHASES[timing.columns["MATH FIDELITY"].lower()]
+        phases = PHASES[timing.cell("MATH FIDELITY").lower()]
         multiplies = divide_up(math.prod(out.tile_grid), cores) * in_tiles(reads[1].shape[-2]) * phases
     elif family == "unary" and set(re.findall(r"UnaryOpType::(\w+)", attributes)) - {"RELU", "ABS", "NEG"}:
         family = "transcendental"
@@ -83,9 +83,9 @@ def kernel_of(timing):
 
 
 def profile_cases(path, timings):
-    first = timings[0].columns  # one file does not name its chip, but its cycles and nanoseconds give the clock
-    cycles = float(first["DEVICE FW END CYCLE"]) - float(first["DEVICE FW START CYCLE"])
-    chip = BOARDS["p150" if cycles / float(first["DEVICE FW DURATION [NS]"]) > 1.2 else "n150"]
+    first = timings[0]  # one file does not name its chip, but its cycles and nanoseconds give the clock
+    cycles = float(first.cell("DEVICE FW END CYCLE")) - float(first.cell("DEVICE FW START CYCLE"))
+    chip = BOARDS["p150" if cycles / float(first.cell("DEVICE FW DURATION [NS]")) > 1.2 else "n150"]
     repeats = defaultdict(list)
     for timing in (each for each in timings if each.family):
         repeats[kernel_of(timing)].append(timing.seconds * SPEEDS[chip.architecture].hertz)
@@ -138,7 +138,7 @@ def show(heading, cases, errors, key):
 def gaps(profiles):
     """Between kernels: the least median of a profile, which is a trace's, and the next, of a host that keeps up."""
     column = "OP TO OP LATENCY [NS]"
-    medians = sorted(statistics.median(float(each.columns[column] or 0) for each in timings) for timings in profiles)
+    medians = sorted(statistics.median(float(each.cell(column) or 0) for each in timings) for timings in profiles)
     print("Median gaps, ns:", *(f"{each:.0f}" for each in medians))
     return {"traced": round(medians[0] * 1e-9, 9), "dispatched": round(statistics.median(medians) * 1e-9, 9)}
 

@@ -126,6 +126,16 @@ def test_the_last_call_of_a_profile_stands_beside_the_estimate(program, tmp_path
         lambda text: ("sep=;\n" + text.replace(",", ";").replace("000\n", ".000\n")).encode(),
         lambda text: text.replace(",10000", ',"10,000"').replace(",2000", ", 2000.0 ").encode() + b"\n\n,,,\n",
         lambda text: gzip.compress(text.encode()),
+        *(
+            lambda text, spell=spell: text.replace(HEADINGS, spell(HEADINGS)).encode()
+            for spell in (
+                str.title,
+                lambda line: line.lower().replace(" ", "_"),
+                lambda line: line.replace(" ", ""),
+                lambda line: line.replace(" ", " \u00a0").replace(",", " , "),
+                lambda line: '"' + line.replace(",", '","').replace(" [ns]", "\n(ns)") + '"',
+            )
+        ),
     ],
 )
 def test_a_profile_as_people_save_it(program, tmp_path, saved):

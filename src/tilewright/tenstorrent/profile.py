@@ -6,6 +6,8 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from tilewright.errors import FileError
 
 CODE, DURATION = "OP CODE", "DEVICE KERNEL DURATION [ns]"
 MOST_BYTES = 1 << 30
+_MOST_TITLE_ROWS = 1000
 #: The family of each kernel that our programs launch, by the start of its name. The first that matches counts.
 FAMILIES = {
     "Matmul": "product",
@@ -45,10 +48,20 @@ FAMILIES = {
 }
 
 
+def _folded(heading: str) -> str:
+    """Only its letters and digits, in capitals, so that ``op_code`` and ``Op  Code`` are both `CODE`."""
+    return re.sub(r"[\W_]+", "", heading).upper()
+
+
 class Timing(NamedTuple):
     code: str
     seconds: float
-    columns: dict[str, str]
+    #: By their folded headings.
+    cells: dict[str, str]
+
+    def cell(self, heading: str) -> str:
+        """Empty if the profile has no such column."""
+        return self.cells.get(_folded(heading), "")
 
     @property
     def family(self) -> str | None:
@@ -56,10 +69,8 @@ class Timing(NamedTuple):
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         """Of ``INPUT_0``, ``OUTPUT_0`` and so on. A size reads ``32[19]``, padded and not; older files have one."""
-        texts = (
-            self.columns.get(f"{tensor}_{axis}_PAD[LOGICAL]") or self.columns.get(f"{tensor}_{axis}") for axis in "WZYX"
-        )
-        found = [re.fullmatch(r"(?:\d+\[)?(\d{1,12})(?:\.0)?]?", text or "") for text in texts]
+        texts = (self.cell(f"{tensor}_{axis}_PAD[LOGICAL]") or self.cell(f"{tensor}_{axis}") for axis in "WZYX")
+        found = [re.fullmatch(r"(?:\d+\[)?(\d{1,12})(?:\.0)?]?", text) for text in texts]
         return tuple(int(each[1]) for each in found if each) if all(found) else None
 
 
@@ -74,22 +85,28 @@ def _text(path: Path) -> str:
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
+def _headings(rows: Iterator[list[str]]) -> list[str] | None:
+    """Reads up to and including their row."""
+    with suppress(csv.Error):  # as with the wrong delimiter
+        for row in islice(rows, _MOST_TITLE_ROWS):
+            if {_folded(CODE), _folded(DURATION)} <= set(names := [*map(_folded, row)]):
+                return names
+    return None
+
+
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """A spreadsheet may have saved it with semicolons or tabs, and with lines above the headings."""
     text = _text(path)
-    heading = re.search(
-        rf"(?:^|(?<=\r))[^\r\n]*?{re.escape(DURATION)}[^\r\n]*", text[: 1 << 16], re.IGNORECASE | re.MULTILINE
-    )
-    if not heading or CODE not in heading[0].upper():
-        raise FileError(f"{path} is not a profile of tt-metal's: it needs the columns {CODE} and {DURATION}")
-    above = len(text[: heading.start()].splitlines())
-    reader = csv.reader(io.StringIO(text[heading.start() :], newline=""), delimiter=max(",;\t", key=heading[0].count))
-    try:
-        names = [name.strip().upper() for name in next(reader)]
-        for row in reader:
-            yield above + reader.line_num, dict(zip(names, map(str.strip, row), strict=False))
-    except csv.Error as error:
-        raise FileError(f"{path}:{above + reader.line_num}: {error}") from error
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        if names := _headings(reader):
+            try:
+                for row in reader:
+                    yield reader.line_num, dict(zip(names, map(str.strip, row), strict=False))
+            except csv.Error as error:
+                raise FileError(f"{path}:{reader.line_num}: {error}") from error
+            return
+    raise FileError(f"{path} is not a profile of tt-metal's: it needs the columns {CODE} and {DURATION}")
 
 
 def _nanoseconds(text: str) -> float | None:
@@ -101,14 +118,14 @@ def _nanoseconds(text: str) -> float | None:
 
 def read_profile(path: Path) -> list[Timing]:
     """The kernels of its first device, in order. Signposts and the host's rows have no duration, and are left out."""
-    timings = list[Timing]()
+    timings, (code, duration, device) = list[Timing](), map(_folded, (CODE, DURATION, "DEVICE ID"))
     for line, row in _rows(path):
-        if (text := row.get(DURATION.upper(), "")).lower() in ("", "-", "nan", "n/a", DURATION.lower()):
+        if (text := row.get(duration, "")).lower() in ("", "-", "nan", "n/a") or _folded(text) == duration:
             continue
         if (nanoseconds := _nanoseconds(text)) is None:
             raise FileError(f"{path}:{line}: {DURATION} is {text[:40]!r}, which is not a duration")
-        if not timings or row.get("DEVICE ID") == timings[0].columns.get("DEVICE ID"):
-            timings.append(Timing(row.get(CODE, ""), nanoseconds * 1e-9, row))
+        if not timings or row.get(device) == timings[0].cells.get(device):
+            timings.append(Timing(row.get(code, ""), nanoseconds * 1e-9, row))
     if not timings:
         raise FileError(f"{path} has no kernel with a duration")
     return timings
