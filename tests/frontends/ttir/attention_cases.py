@@ -41,12 +41,19 @@ def _decode(q, k, v, at, window=1000, attend=attend):
     return torch.cat(users).squeeze(2)[None]
 
 
-def _masked(q, k, v, mask):
-    return attend(q.permute(1, 2, 0, 3), k, v, mask.transpose(1, 2)).permute(2, 0, 1, 3)
+def _scaled_last(q, k, v, mask=0, sink=None, scale=8**-0.5):
+    """As tt-metal's decode kernel goes: it adds the mask, appends the sink, and scales inside the exponential."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT + mask
+    scores = scores if sink is None else torch.cat([scores, sink[:, :1, None].expand(*q.shape[:3], 1)], -1)
+    return (scores * scale).softmax(-1)[..., : k.shape[2]] @ v
 
 
-def _sunk(q, k, v):
-    return _with_sink(q, k, v, torch.zeros(k.shape[2]), DECODE_SINK[:, :1, None])
+def _masked(q, k, v, mask, **others):
+    return _scaled_last(q.permute(1, 2, 0, 3), k, v, mask.transpose(1, 2), **others).permute(2, 0, 1, 3)
+
+
+_sunk = partial(_scaled_last, sink=DECODE_SINK)
 
 
 def _unpaged(blocks):
@@ -65,6 +72,11 @@ DECODE = [
     _DECODE(lambda *_: _decode(TOKENS, K, V, AT), TOKENS, K, V, None, AT, None),
     _DECODE(lambda *_: _masked(TOKENS, K, V, DECODE_MASK), TOKENS, K, V, DECODE_MASK, AT, None, is_causal=False),
     _DECODE(lambda *_: _decode(TOKENS, K, V, AT, attend=_sunk), TOKENS, K, V, None, AT, DECODE_SINK),
+    _DECODE(lambda *_: _masked(TOKENS, K, V, DECODE_MASK, sink=DECODE_SINK, scale=2.0), TOKENS, K, V, DECODE_MASK, AT,
+            DECODE_SINK, is_causal=False, scale=2.0),
+    _PAGED(lambda *_: _decode(*_WHOLE, PAGED_AT, attend=_sunk), *_PAGED_OPERANDS, None, PAGED_AT, DECODE_SINK),
+    _PAGED(lambda *x: _masked(TOKENS, *(each[:, :, -12:] for each in _WHOLE[1:]), x[5][..., -12:]), TOKENS, BLOCKS,
+           VALUES, PAGES % 5, TOKENS, randn(2, 1, 4, 64), PAGED_AT, None, is_causal=False, sliding_window_size=12),
     _PAGED(lambda *_: _decode(*_WHOLE, PAGED_AT), *_PAGED_OPERANDS, None, PAGED_AT, None),
     _PAGED(lambda *_: _decode(*_WHOLE, PAGED_AT, 12), *_PAGED_OPERANDS, None, PAGED_AT, None, sliding_window_size=12),
     _PAGED(lambda *x: _masked(TOKENS, *(_unpaged(each)[:1].expand(2, -1, -1, -1) for each in x[1:3]), x[5]), TOKENS,

@@ -46,11 +46,13 @@ def test_dropout_zeroes_its_share():
 def test_sampling_follows_the_shares_that_are_left():
     logits, names = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.tensor([7, 5, 6, 4], dtype=torch.int32)
     settings = {
-        (0, 1.0, 1.0): logits.softmax(0),
-        (4, 0.0, 0.5): (logits / 0.5).softmax(0),
+        (4, 1.0, 1.0): logits.softmax(0),
+        (4, 1.0, 2.0): torch.tensor([1, 16, 4, 9]) / 30,  # temp is one over the temperature
         (3, 1.0, 1.0): torch.tensor([0, 4, 2, 3]) / 9,
         (4, 0.6, 1.0): torch.tensor([0, 4, 0, 3]) / 7,
-        (4, 1.0, 0.0): torch.tensor([0.0, 1, 0, 0]),
+        (2, 1.0, 0.0): torch.tensor([0, 1, 0, 1]) / 2,
+        (4, 0.0, 1.0): torch.tensor([0.0, 1, 0, 0]),
+        (0, 1.0, 1.0): torch.tensor([0.0, 1, 0, 0]),
     }
     k, p, temp = torch.tensor(list(settings)).repeat_interleave(N, 0).T
     rows = logits.expand(len(k), 4), names.expand(len(k), 4)

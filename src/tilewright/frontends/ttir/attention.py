@@ -73,7 +73,10 @@ def _decode(
     scale: float | None,
     window: int | None = None,
 ) -> Tensor:
-    """One token of each user. The query is (1, users, heads, size), and the mask (users, 1, heads, positions)."""
+    """One token of each user. The query is (1, users, heads, size), and the mask (users, 1, heads, positions).
+
+    tt-metal's kernel scales the scores last, so the scale applies to the mask and the sink too.
+    """
     shapes.require_rank(4, query=query.shape, key=key.shape, mask=shape_of(mask))
     shapes.require_shape((1, *query.shape[1:]), query=query.shape)
     shapes.require_shape(query.shape[1:2], cur_pos_tensor=shape_of(position))
@@ -81,14 +84,16 @@ def _decode(
     require(not causal or (mask is None and position is not None), "is causal only with positions and no mask")
     _, users, heads, size = query.shape
     require(mask is None or mask.shape[1] == 1, "needs a mask for one query of each user")
-    mask = mask and mask.transpose(1, 2)
-    if position is not None:
-        back = position.to(I64).along(0, 4) - arange(key.shape[2])
+    factor = 1 / math.sqrt(size) if scale is None else scale
+    mask = mask and (mask if mask.dtype is BOOL else real(mask) * factor).transpose(1, 2)
+    if causal or window:
+        last = position.to(I64).along(0, 4) if causal and position else key.shape[2] - 1
+        back = last - arange(key.shape[2])
         mask = _narrowed(mask, back >= 0) if causal else mask
         mask = _narrowed(mask, back < window) if window else mask
     if sink is not None:
         require(sink.rank == 2 and sink.shape[0] >= heads, f"needs a row of its sink for each of {heads} heads")
-        sink = sink.slice(0, 0, heads).slice(1, 0, 1).along(1, 4)
+        sink = real(sink.slice(0, 0, heads).slice(1, 0, 1).along(1, 4)) * factor
     attended = _attend(query.reshape(users, heads, 1, size), key, value, mask, sink, False, scale)
     return attended.reshape(1, users, heads, attended.shape[3])
 
@@ -106,7 +111,7 @@ def decode(
     is_causal: bool = True,
     scale: float | None = None,
 ) -> Tensor:
-    """If causal, each user sees the keys up to and including its position."""
+    """If causal, each user sees the keys up to and including its position. The mask and the sink are scaled."""
     shapes.require_shape(key.shape, value=value.shape)
     return _decode(query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale)
 

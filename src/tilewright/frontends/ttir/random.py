@@ -1,5 +1,7 @@
 """Ops that draw random numbers. The same seed gives the same numbers, which are not those of a card's generator."""
 
+import math
+
 from tilewright.dtypes import F32, I64, DType, Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
@@ -38,17 +40,18 @@ def dropout(source: Source, input: Tensor, *, prob: float = 0, scale: float = 1,
 def sampling(
     source: Source, input_values: Tensor, input_indices: Tensor, k: Tensor, p: Tensor, temp: Tensor, *, seed: int = 0
 ) -> Tensor:
-    """Draws from each user's ``k`` likeliest candidates, and of those the fewest that hold a share of ``p``."""
+    """Draws from the fewest of a user's ``k`` best candidates that hold over ``p``. ``temp`` multiplies the logits."""
     shapes.require_rank(2, input_values=input_values.shape)
     users, count = input_values.shape
     shapes.require_shape(input_values.shape, input_indices=input_indices.shape)
     shapes.require_shape((users,), k=k.shape, p=p.shape, temp=temp.shape)
     require_indices(input_indices=input_indices, k=k)
     k, p, temp = k.to(I64).unsqueeze(1), p.to(F32).unsqueeze(1), temp.to(F32).unsqueeze(1)
-    logits, order = sorted_along(input_values.to(F32) / maximum(temp, 1e-6), 1, descending=True)
-    shares = apply(ttir.Softmax, where((arange(count) < k) | (k <= 0), logits, F32.lowest), dimension=1)
+    logits, order = sorted_along(input_values.to(F32), 1, descending=True)
+    is_candidate = (arange(count) < maximum(k, 1)) & (logits > -math.inf)
+    shares = apply(ttir.Softmax, where(is_candidate, logits * temp, F32.lowest), dimension=1)
     before = apply(ttir.Cumsum, shares, dim=1) - shares
-    ends = apply(ttir.Cumsum, where((before < p) | (p <= 0), shares, 0), dim=1)
+    ends = apply(ttir.Cumsum, where(before <= p, shares, 0), dim=1)
     place = (ends < _uniform(seed, (users, 1)) * ends.slice(1, -1, None)).to(I64).sum(1, keep=True)
     chosen = apply(ttir.Gather, input_indices, apply(ttir.Gather, order, place, dim=1), dim=1)
     return chosen.reshape(users).to(source.dtype)
