@@ -9,7 +9,8 @@ from tilewright.cpu.tuning_file import cpu_key, winners
 from tilewright.cpu_program import Build, CpuExecutable
 from tilewright.dtypes import I64, Spec
 from tilewright.errors import InvalidIRError, OptionError
-from tilewright.options import Options, is_part
+from tilewright.options import Options, in_part, is_part
+from tilewright.presharded_program import PreshardedProgram, has_presharded
 from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.limits import threads_for
@@ -64,6 +65,15 @@ def _build(source: saved.Saved, options: Options, threads: int, layered: bool) -
     return Build(source.ttir, machine, given, tuned, options.weight_dtype, layered)
 
 
+def _taking_shards(program: Program) -> Program:
+    def assemble(source: saved.Saved, module: "ModuleOp") -> Program:
+        with in_part():  # the user's schedules are for the first program
+            return assembled(source, options, lambda: module, from_torch=False)
+
+    options = replace(program._options, tune=None) if program._options.tune else program._options
+    return PreshardedProgram(program, assemble) if has_presharded(program._source) else program
+
+
 def assembled(
     source: saved.Saved,
     options: Options,
@@ -75,7 +85,7 @@ def assembled(
     layered: bool = False,
 ) -> Program:
     if options.chip is not None:
-        return _for_card(source, options, module(), from_torch=from_torch)
+        return _taking_shards(_for_card(source, options, module(), from_torch=from_torch))
     build = _build(source, options, threads := threads_for(options.threads), layered)
     image = build.image(module)
     if not is_part():
@@ -87,4 +97,4 @@ def assembled(
         executable.prepare(program._weights)
     if options.tune:
         program._tune(options.tune, example)
-    return program
+    return _taking_shards(program)

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilewright.chips import Mesh
 from tilewright.ir import shapes, ttir
 from tilewright.ir.control import outside_values
-from tilewright.ir.tensor import Tensor, apply, constant, full, where
+from tilewright.ir.tensor import Tensor, apply, concat, constant, full, where
 from tilewright.ir.ttcore import ShardDirection
 
 #: In place of a dimension: each chip along that axis has all of the tensor.
@@ -68,6 +68,17 @@ def reduce_scatter(x: Tensor, how: str, dim: int, axis: int, mesh: Mesh) -> Tens
 def partition(x: Tensor, dim: int, axis: int, mesh: Mesh) -> Tensor:
     """Each chip keeps its own part of its tensor, and sends nothing."""
     return _collective(ttir.MeshPartition, x, axis, mesh, dim=shapes.axis(dim, x.rank))
+
+
+def from_list(parts: Sequence[Tensor], mesh: Mesh) -> Tensor:
+    """Each chip takes the tensor that is listed for it."""
+    return sharded(concat([x.unsqueeze(0) for x in parts], 0), (0, 0), mesh).reshape(*parts[0].shape)
+
+
+def to_list(x: Tensor, mesh: Mesh) -> list[Tensor]:
+    """Each chip's tensor."""
+    stack = unsharded(x.unsqueeze(0), (0, 0), mesh)
+    return [stack.narrow(0, chip, 1).reshape(*x.shape) for chip in range(math.prod(mesh))]
 
 
 def by_chip(values: NDArray[Any], mesh: Mesh) -> Tensor:

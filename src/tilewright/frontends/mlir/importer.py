@@ -39,9 +39,10 @@ from tilewright.runtime.arrays import Array
 from tilewright.runtime.checks import Check
 from tilewright.runtime.weights import ArrayWeight
 
-_TERMINATORS = ("func.return", "stablehlo.return", "scf.yield", "scf.condition")
+_TERMINATORS = ("func.return", "stablehlo.return", "sdy.return", "scf.yield", "scf.condition")
 _REGION_COUNTS = {
     **{f"stablehlo.{name}": 1 for name in ("map", "reduce", "reduce_window", "scatter", "sort")},
+    **dict.fromkeys(("stablehlo.all_reduce", "stablehlo.reduce_scatter", "sdy.manual_computation"), 1),
     **dict.fromkeys(("stablehlo.if", "stablehlo.select_and_scatter", "stablehlo.while", "scf.while"), 2),
 }
 _KEPT_ATTRIBUTES = ("ttir.should_hoist",)
@@ -107,7 +108,7 @@ class Importer:
         self._weights: list[ArrayWeight] = []
         self._checks: list[tuple[Check, Tensor, Tensor]] = []
         self._sizes: dict[func.FuncOp, int | None] = {}
-        self._on_whole_tensors = False
+        self._on_whole_tensors = self.is_manual = False
         self._depth = 0
 
     def _inlined_size(self, function: func.FuncOp, depth: int) -> int:

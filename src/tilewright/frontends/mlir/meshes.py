@@ -2,16 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from xdsl.dialects import func
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 
 from tilewright.chips import ONE_CHIP, Mesh
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.limits import shape_of
-from tilewright.frontends.mlir.table import op_name, setting
-from tilewright.options import Options, mesh_from
+from tilewright.frontends.mlir.table import op_name, setting, text_of
+from tilewright.graph.mesh.presharded import Presharded, presharded
+from tilewright.ir.functions import returned, tags_of
+from tilewright.options import MOST_CHIPS, Options, mesh_from
 
 
 class MeshChoice(NamedTuple):
@@ -27,6 +31,7 @@ class MeshChoice(NamedTuple):
 
 
 NO_CHOICE = MeshChoice()
+_TAKE_WHOLE = ("ttir.mesh_shard", "sdy.manual_computation")
 
 
 def _declared(function: Operation) -> Mesh | None:
@@ -37,6 +42,30 @@ def _declared(function: Operation) -> Mesh | None:
                 return mesh_from(found[1])
         module = module.parent_op()
     return None
+
+
+def named_meshes(op: Operation) -> dict[str, dict[str, int]]:
+    """Shardy's meshes in the op's module, with the size of each axis."""
+    while op.name != "builtin.module" and (parent := op.parent_op()):
+        op = parent
+    meshes = {}
+    for each in (each for each in op.regions[0].ops if op_name(each) == "sdy.mesh"):
+        text = text_of(each, "mesh")
+        axes = {name: int(size) for name, size in re.findall(r'"([^"]*)" ?= ?(\d{1,9})', text)}
+        if axes and "device_ids" in text:
+            raise UnsupportedError("a mesh that lists its devices is not supported")
+        meshes[text_of(each, "sym_name")] = axes
+    return meshes
+
+
+def _for_shardy(function: func.FuncOp) -> Mesh | None:
+    """Its largest mesh, with all axes after the first as the columns."""
+    if not (meshes := [[*axes.values()] for axes in named_meshes(function).values()]):
+        return None
+    sizes = max(meshes, key=math.prod)
+    if not 0 < (chips := math.prod(sizes)) <= MOST_CHIPS:
+        raise UnsupportedError(f"a mesh of {chips} devices is beyond the limit of {MOST_CHIPS} chips")
+    return (sizes[0], chips // sizes[0]) if len(sizes) > 1 else (1, chips)
 
 
 def _ratios(op: Operation) -> dict[object, int]:
@@ -65,7 +94,7 @@ def mesh_for(function: func.FuncOp, choice: MeshChoice) -> Mesh:
     declared = _declared(function)
     if declared and choice.given and declared != choice.given:
         raise ValueError(f"is in a module for a mesh of {declared[0]}×{declared[1]}, which the option mesh contradicts")
-    if known := choice.given or declared:
+    if known := choice.given or declared or _for_shardy(function):
         return known
     spanning = [op for op in function.walk() if {"cluster_axis", "shard_dims"} & {*op.attributes, *op.properties}]
     sizes = dict(reversed([pair for op in spanning for pair in _implied(op)]))
@@ -75,3 +104,26 @@ def mesh_for(function: func.FuncOp, choice: MeshChoice) -> Mesh:
     board = choice.board or ONE_CHIP
     is_full = math.prod(sizes.values()) >= math.prod(board)  # then an axis that no op spans adds no chips
     return mesh_from([sizes.get(axis, 1 if is_full and axis not in used else board[axis]) for axis in (0, 1)])
+
+
+def _is_shard(value: SSAValue, tag: Mapping[str, Attribute]) -> bool:
+    """Before tt-mlir has partitioned a function, and in older files, such a tensor has the type of the whole."""
+    is_tagged = any(key.endswith(".shard_status") and setting(tag[key]) == "presharded" for key in tag)
+    neighbours = [use.operation for use in value.uses] if isinstance(value, BlockArgument) else [value.owner]
+    is_whole = any(isinstance(op, Operation) and op_name(op) in _TAKE_WHOLE for op in neighbours)
+    return is_tagged and not is_whole and not {"sdy.sharding", "mhlo.sharding"} & set(tag)
+
+
+def presharded_in(function: func.FuncOp, choice: MeshChoice) -> Presharded | None:
+    """None unless the function is known to be for several chips, and takes or gives their shards."""
+    if own := presharded(function):
+        return own
+    result_tags = [tag.data for tag in function.res_attrs or ()]
+    arguments, results = (
+        tuple(n for n, pair in enumerate(zip(values, tags, strict=False)) if _is_shard(*pair))
+        for values, tags in ((function.args, tags_of(function)), (returned(function), result_tags))
+    )
+    with suppress(ValueError):
+        if (arguments or results) and (mesh := mesh_for(function, choice)) != ONE_CHIP:
+            return Presharded(mesh, arguments, results)
+    return None

@@ -18,9 +18,10 @@ from tilewright.errors import FileError, InvalidIRError, OptionError, Unsupporte
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.mlir.dynamic import import_dynamic, is_dynamic
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
-from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for
+from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for, presharded_in
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
 from tilewright.frontends.mlir.table import op_name, setting
+from tilewright.graph.mesh.presharded import PRESHARDED
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
 from tilewright.ir.functions import ARGUMENT_TYPE, MAIN, NAME, is_entry, tags_of, weights
 from tilewright.ir.ttcore import ArgumentType
@@ -139,7 +140,11 @@ def import_function(
 ) -> Function:
     with blaming(f"@{function.sym_name.data}", function.location):
         tags = _tags(function)
-    return Importer(scope, max_iterations, lift, partial(mesh_for, function, mesh)).run(function, tags, name, shapes)
+    made = Importer(scope, max_iterations, lift, partial(mesh_for, function, mesh)).run(function, tags, name, shapes)
+    with blaming(f"@{function.sym_name.data}", function.location):
+        if layout := presharded_in(function, mesh):
+            made.op.attributes[PRESHARDED] = layout.encode()
+    return made
 
 
 def _choose(modules: list[ModuleOp], entry: str | None, name: str) -> Definition:

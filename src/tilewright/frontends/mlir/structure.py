@@ -66,9 +66,7 @@ def tuple_element(source: Source, values: tuple[Any, ...]) -> Any:
     return values[index]
 
 
-@reads(
-    "stablehlo.optimization_barrier", "sdy.sharding_constraint", "tensor.extract", "arith.index_cast", any_value=True
-)
+@reads("stablehlo.optimization_barrier", "tensor.extract", "arith.index_cast", any_value=True)
 def unchanged(source: Source, *operands: Any) -> list[Any]:
     """The last two occur only as the condition or the index of `scf`."""
     return list(operands)

@@ -6,6 +6,7 @@ Nearly all are ``op [WORD,] operands [, key = value]... [attributes] : types``, 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import FunctionType, TupleType
@@ -13,6 +14,7 @@ from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.literals import Literal, held
 
 # What the short form calls an attribute, where the generic form has another name.
@@ -45,7 +47,10 @@ _POSITIONAL = {
     "composite": ("name",),
     "custom_call": ("call_target_name",),
 }
-_GIVES_NOTHING = ("check.", "stablehlo.return")
+_GIVES_NOTHING = ("check.", "stablehlo.return", "sdy.return", "sdy.sharding_group")
+# The other ops of Shardy have forms of their own, and appear only once it has begun to partition.
+_SHARDY = {"mesh", "manual_computation", "return", "reshard", "propagation_barrier"}
+_SHARDY |= {"sharding_constraint", "sharding_group"}
 
 
 @dataclass
@@ -87,6 +92,12 @@ class _Form:
         number = parser.parse_optional_number(allow_boolean=True)
         return parser.parse_attribute() if number is None else number
 
+    def text(self, read: Callable[[], object]) -> str:
+        """Of what ``read`` passes over."""
+        start = self.parser.pos
+        read()
+        return self.parser.lexer.input.content[start : self.parser.pos].strip()
+
     def keyed(self) -> None:
         key = self.parser.parse_identifier()
         self.parser.parse_punctuation("=")
@@ -114,6 +125,9 @@ class _Form:
                 )
                 if isinstance(getattr(self.values[key], "data", None), Literal):
                     return
+
+    def argument(self) -> Parser.Argument:
+        return (self.parser.parse_argument(), self.parser.parse_optional_location())[0]
 
     def attributes(self) -> None:
         self.values |= self.parser.parse_optional_attr_dict()
@@ -227,9 +241,6 @@ def _reduce(form: _Form) -> Types:
             )
             return operand, parser.parse_unresolved_operand()
 
-    def argument() -> Parser.Argument:
-        return (parser.parse_argument(), parser.parse_optional_location())[0]
-
     pairs = parser.parse_comma_separated_list(parser.Delimiter.NONE, pair)
     form.operands = [each[side] for side in (0, 1) for each in pairs]
     applied = parser.parse_optional_keyword("applies") and parser.parse_identifier()
@@ -243,7 +254,7 @@ def _reduce(form: _Form) -> Types:
         form.regions.append(Region(block))
     else:
         parser.parse_keyword("reducer")
-        arguments = [parser.parse_comma_separated_list(parser.Delimiter.PAREN, argument) for _ in pairs]
+        arguments = [parser.parse_comma_separated_list(parser.Delimiter.PAREN, form.argument) for _ in pairs]
         form.regions.append(parser.parse_region([each[side] for side in (0, 1) for each in arguments]))
     return inputs, outputs
 
@@ -273,12 +284,25 @@ def _container(form: _Form) -> Types:
 
 
 def _description(form: _Form) -> Types:
-    """``ttcore.device @name = <...>`` or a mesh, which says nothing that the CPU needs."""
-    form.parser.parse_symbol_name()
+    """``ttcore.device @name = <...>`` or a mesh."""
+    form.values["sym_name"] = form.parser.parse_symbol_name()
     form.parser.parse_punctuation("=")
-    form.value()
+    form.values[form.short] = form.text(form.value)
     form.attributes()
     return [], []
+
+
+def _manual_computation(form: _Form) -> Types:
+    parser = form.parser
+    form.operands = list(parser.parse_op_args_list())
+    names = partial(parser.parse_comma_separated_list, parser.Delimiter.BRACES, parser.parse_str_literal)
+    for key, read in (("in_shardings", form.value), ("out_shardings", form.value), ("manual_axes", names)):
+        parser.parse_keyword(key)
+        parser.parse_punctuation("=")
+        form.values[key] = form.text(read)
+    arguments = parser.parse_comma_separated_list(parser.Delimiter.PAREN, form.argument)
+    form.regions.append(parser.parse_region(arguments))
+    return form.types()
 
 
 def _cached_call(form: _Form) -> Types:
@@ -303,12 +327,17 @@ _FORMS: dict[str, Callable[[_Form], Types]] = {
     "cpu_module": _container,
     "device": _description,
     "mesh": _description,
+    "manual_computation": _manual_computation,
     "load_cached": _cached_call,
 }
 
 
 def parse_short_form(name: str, op: type[Operation], parser: Parser) -> Operation:
     form, start = _Form(name, parser), parser.pos
+    if name.startswith("sdy.") and form.short not in _SHARDY:
+        raise UnsupportedError(
+            f"{name} is not an op that can be compiled; give the module as it was before partitioning"
+        )
     inputs, outputs = _FORMS.get(form.short, _usual)(form)
     operands = parser.resolve_operands(form.operands, inputs, start)
     return op.create(operands=operands, result_types=outputs, attributes=held(form.values), regions=form.regions)

@@ -47,6 +47,8 @@ class Walker(Protocol):
     """What a reader may ask of the importer."""
 
     max_iterations: int
+    #: Whether the ops that are being read are those of a manual computation, which each chip runs on its own values.
+    is_manual: bool
 
     def region(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
         """Builds a region's ops, and gives what it returns."""
@@ -75,6 +77,13 @@ def op_name(op: Operation) -> str:
     """Files from before July 2025 spell ``ttcore`` as ``tt``."""
     name = op.op_name.data if isinstance(op, builtin.UnregisteredOp) else op.name
     return "ttcore" + name[2:] if name.startswith("tt.") else name
+
+
+def text_of(op: Operation, key: str) -> str:
+    """An attribute of a dialect that has no parser here, as the file spells it."""
+    if (attribute := op.get_attr_or_prop(key)) is None:
+        raise ValueError(f"needs the attribute {key}")
+    return attribute.value.data if isinstance(attribute, builtin.UnregisteredAttr) else str(setting(attribute))
 
 
 def _field(text: str) -> Any:

@@ -1,15 +1,15 @@
 """The ops that span a mesh."""
 
-import math
 from typing import Any
 
 from tilewright.dtypes import Shape
+from tilewright.frontends.mlir import groups
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, real, shape_of, spells
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.ir import mesh, shapes, ttir
-from tilewright.ir.tensor import Tensor, apply, concat
+from tilewright.ir.tensor import Tensor, apply
 
 
 @spells("mesh_shard")
@@ -54,59 +54,24 @@ def mesh_partition(source: Source, input: Tensor, *, dim: int, cluster_axis: int
     return input
 
 
-def _chip_lists(source: Source, key: str) -> list[Shape]:
-    lists = source.integers(key)
-    is_table = all(isinstance(row, list | tuple) and all(isinstance(n, int) for n in row) for row in lists)
-    require(is_table, f"needs its {key} to have rank 2")
-    require(all(n >= 0 for row in lists for n in row), f"has a negative chip in {key}")
-    return [*map(tuple, lists)]
-
-
-def _groups(source: Source) -> list[Shape]:
-    """For each chip, the group that it is in."""
-    groups = _chip_lists(source, "replica_groups")
-    named = [chip for group in groups for chip in group]
-    require(len(set(named)) == len(named), "repeats a chip in replica_groups")
-    require(max(named, default=-1) < len(named), f"needs replica_groups to hold the chips 0 to {len(named) - 1}")
-    chips = math.prod(source.walker.mesh())
-    require(len(named) == chips, f"has {len(named)} chips in replica_groups, and the mesh has {chips}")
-    return [next(group for group in groups if chip in group) for chip in range(chips)]
-
-
 @spells("collective_permute")
 def collective_permute(source: Source, input: Tensor, *, source_target_pairs: Any) -> Tensor:
     """Chips are numbered row by row. One that is no target gets zeros."""
-    pairs = _chip_lists(source, "source_target_pairs")
-    require(all(len(pair) == 2 for pair in pairs), "needs two chips in each of source_target_pairs")
-    senders = {target: sender for sender, target in pairs}
-    require(len(set(senders.values())) == len(pairs), "repeats a source or a target")
-    chips, last = math.prod(source.walker.mesh()), max(map(max, pairs), default=0)
-    require(last < chips, f"names chip {last}, and the mesh has {chips}")
-    return mesh.received(input, [senders.get(chip) for chip in range(chips)], source.walker.mesh())
+    return groups.permute_among_chips(source, input)
 
 
 @spells("collective_broadcast")
 def collective_broadcast(source: Source, input: Tensor, *, replica_groups: Any) -> Tensor:
     """From the first chip of each group."""
     require(source.shape == input.shape, f"gives the shape {list(input.shape)}, not {list(source.shape)}")
-    return mesh.received(input, [group[0] for group in _groups(source)], source.walker.mesh())
+    return mesh.received(input, [group[0] for group in groups.replica_groups(source)], source.walker.mesh())
 
 
 @spells("all_to_all")
 def all_to_all(
     source: Source, input: Tensor, *, split_dim: int, concat_dim: int, split_count: int, replica_groups: Any
 ) -> Tensor:
-    split_dim, concat_dim = (shapes.axis_from_front(dim, input.rank) for dim in (split_dim, concat_dim))
-    groups, chips = _groups(source), source.walker.mesh()
-    require(len(groups[0]) == split_count, f"has a split_count of {split_count} for groups of {len(groups[0])}")
-    size, rest = divmod(input.shape[split_dim], split_count)
-    require(not rest, f"cannot share dimension {split_dim} of {list(input.shape)} among {split_count} chips")
-    sent = [mesh.received(input, senders, chips).unsqueeze(0) for senders in zip(*groups, strict=True)]
-    stack, places = concat(sent, 0), [group.index(chip) for chip, group in enumerate(groups)]
-    own = mesh.chosen_by_chip(lambda place: stack.narrow(split_dim + 1, place * size, size), places, chips)
-    return own.move(0, concat_dim).reshape(
-        *shapes.with_size(own.shape[1:], concat_dim, own.shape[concat_dim + 1] * split_count)
-    )
+    return groups.exchange_parts(source, input, split_dim, concat_dim, split_count)
 
 
 def _norm(
