@@ -26,6 +26,7 @@ from tilewright.tenstorrent.resident import INDICES, stays_as
 
 _NARROWEST = 3
 _LOWEST_SCORE = -(2.0**100)  # far below any score, and still finite once ttnn has divided it by the scale
+_LEAST_SCALE = 2.0**-20
 
 LEGALIZATIONS = Rules()
 legalizes = LEGALIZATIONS.on
@@ -57,6 +58,15 @@ def on_bools(out: Tensor, *operands: Tensor) -> Tensor | None:
 @legalizes(ttir.Typecast)
 def to_bool(out: Tensor, x: Tensor) -> Tensor | None:
     return x.ne(0) if out.dtype is BOOL and x.dtype is not BOOL else None
+
+
+@legalizes(ttir.Pow)
+def negative_exponent(out: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
+    """ttnn's kernel gives NaN for zero to such a power, where its reciprocal gives infinity."""
+    if not out.dtype.is_float or (number := splat(exponent)) is None or not number < 0:
+        return None
+    power = x.to(out.dtype) if number == -1 else apply(ttir.Pow, x, full((), -number, out.dtype), dtype=out.dtype)
+    return apply(ttir.Reciprocal, power).expand(*out.shape)
 
 
 @legalizes(ttir.Permute)
@@ -203,7 +213,9 @@ def attention(
     """ttnn takes heads of whole tiles, and a mask to add with a row for each query."""
     if sink is not None:  # ttnn scales a sink as it does the scores
         return _decomposed(out, query, key, value, mask, sink, **settings)
-    depth = query.shape[3]
+    depth, scale = query.shape[3], settings["scale"]
+    if scale is not None and not scale >= _LEAST_SCALE:  # ttnn subtracts the largest score before it scales them
+        return apply(ttir.Attention, query * scale, key, value, mask, **settings | {"scale": 1.0})
     if depth % TILE_SIDE:
         padded = (x.pad({3: (0, -depth % TILE_SIDE)}) for x in (query, key, value))
         settings["scale"] = 1 / math.sqrt(depth) if settings["scale"] is None else settings["scale"]

@@ -9,6 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from tilewright.chips import Chip
 from tilewright.dtypes import BOOL, F16, I32, DType
 from tilewright.graph.rewrite import made_by, used_once
+from tilewright.graph.simplify import splat
 from tilewright.ir import host, shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.host import DecodeAttention
@@ -172,6 +173,11 @@ LIMITS = [
         [*ttnn.BINARY, ttir.Where],
         "ttnn broadcasts only the last 5 dimensions",
         lambda use: use.out.rank > 5 and len({x.shape for x in use.data if x.rank}) > 1,
+    ),
+    Limit(
+        [ttir.Pow],
+        "ttnn's power tells an odd exponent from an even one only up to 32,767",
+        lambda use: not abs(splat(use.operands[1]) or 0) < 1 << 15,
     ),
     Limit([ttir.SliceStatic], "ttnn's slice does not step backwards", lambda use: min(use.settings["step"]) < 0),
     Limit([ttir.Pad], "ttnn's pad does not crop", lambda use: min(use.settings["padding"]) < 0),

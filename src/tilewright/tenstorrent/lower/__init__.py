@@ -26,7 +26,7 @@ from tilewright.options import Options
 from tilewright.tenstorrent.builder import Builder, held, on_card
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from tilewright.tenstorrent.lower import products, transformer, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
+from tilewright.tenstorrent.lower import products, transformer, scalars, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
 from tilewright.tenstorrent.lower.table import LOWERINGS as LOWERINGS
 from tilewright.tenstorrent.memory.lifetimes import overwritten_by
 
