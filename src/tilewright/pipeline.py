@@ -59,6 +59,7 @@ from tilewright.tenstorrent.memory.budget import Recompute
 from tilewright.tenstorrent.memory.checker import CheckPlan
 from tilewright.tenstorrent.memory.lifetimes import Deallocate, is_upload
 from tilewright.tenstorrent.memory.pins import PinLayouts
+from tilewright.tenstorrent.splitting import SplitWindows
 
 
 class Stage(NamedTuple):
@@ -111,7 +112,7 @@ def card_pipeline(options: Options) -> list[Stage]:
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
-        Stage("hoisted", [Legalize(), Hoist(partial(refusals, chip), const_eval)], _TTIR),
+        Stage("hoisted", [Legalize(), SplitWindows(options), Hoist(partial(refusals, chip), const_eval)], _TTIR),
         Stage("unplanned", [ToTTNN(options), once, *_fusion(options), Recompute(chip)], _TTNN),
         Stage(
             "ttnn",

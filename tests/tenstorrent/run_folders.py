@@ -58,6 +58,12 @@ def _prepared_weights(*, weight_tensor, conv_config, **_):
     return held.reshape(*weight_tensor.shape[1:], -1).movedim(-1, 0)
 
 
+def _convolution(*, bias_tensor=None, **others):
+    """Its golden does not know that a prepared bias is padded."""
+    bias = None if bias_tensor is None else bias_tensor[..., : others["out_channels"]]
+    return ttnn.get_golden_function(ttnn.conv2d)(bias_tensor=bias, **others)
+
+
 def _rotary(x, cos, sin, **_):
     """Its golden takes one position at a time."""
     golden = ttnn.get_golden_function(ttnn.experimental.rotary_embedding)
@@ -82,7 +88,7 @@ WITHOUT_GOLDEN = {
     "to_memory_config": lambda x: x,
     "from_device": lambda x: x,
     "prepare_conv_weights": _prepared_weights,
-    "prepare_conv_bias": lambda bias_tensor, **_: bias_tensor,
+    "conv2d": _convolution,
     "rotary_embedding": _rotary,
 }
 
@@ -112,8 +118,8 @@ class Golden:
                 return None if name == "deallocate" else args[0].values
             if kwargs.get("return_weights_and_bias"):
                 return None, [Twin(real[1][0], _call(_prepared_weights, "values", args, kwargs))]
-            if name == "reshape" and len(args) == 3:  # a prepared bias, seen with its padding
-                return Twin(real, args[0].values)
+            if name == "conv2d" and (bias := kwargs.get("bias_tensor")):  # the kernel deals both to its cores alike
+                assert bias.padded_shape[-1] == kwargs["weight_tensor"].padded_shape[-1], "the bias is padded wrongly"
             if name == "from_torch":
                 return Twin(real, ttnn.to_torch(real))
             golden = WITHOUT_GOLDEN.get(name) or ttnn.get_golden_function(found)
@@ -121,8 +127,7 @@ class Golden:
             def compute():
                 unplaced = {key: value for key, value in kwargs.items() if key != "memory_config"}
                 values = _call(golden, "values", args, unplaced)
-                is_bias = name.startswith("prepare") or (name == "typecast" and real.shape[-1] > values.shape[-1])
-                assert is_bias or tuple(real.shape) == values.shape, f"{name} gives {real.shape}"
+                assert name.startswith("prepare") or tuple(real.shape) == values.shape, f"{name} gives {real.shape}"
                 return values
 
             return self._traces.made(Twin(real, compute()), compute)

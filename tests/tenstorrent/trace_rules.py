@@ -9,7 +9,7 @@ from collections import Counter
 
 import torch
 
-_TRANSFERS = ("to_device", "from_device", "from_torch", "to_torch", "full", "prepare_conv_weights", "prepare_conv_bias")
+_TRANSFERS = ("to_device", "from_device", "from_torch", "to_torch", "full", "prepare_conv_weights")
 
 
 def _signature(name, args, kwargs):

@@ -198,11 +198,10 @@ _CONV: dict[str, Any] = (
     _WINDOW | _PRECISION | {"dilation": INT64_ARRAY, "weights_dtype": TEXT, "activation": TEXT(None)}
 )
 _CONV |= dict.fromkeys(("in_channels", "out_channels", "batch_size", "input_height", "input_width", "groups"), INT64)
-# How the cores share an image: see `tenstorrent.demands.images.Sharing`. With no split, ttnn chooses.
-_CONV |= {"split": TEXT(None), "grid": INT64_ARRAY(None), "block_height": INT64(None), "slices": INT64(None)}
+# How the cores share an image: see `tenstorrent.demands.images.Sharing`.
+_CONV |= {"split": TEXT, "grid": INT64_ARRAY, "block_height": INT64, "slices": INT64}
 _POOL: dict[str, Any] = _WINDOW | dict.fromkeys(("batch_size", "input_h", "input_w", "channels"), INT64)
-_POOL["split"] = TEXT(None)
-# Prepared weights have a row for each tap and input channel. The library adds padding that their type does not show.
+# Prepared weights have a row for each tap and input channel. Their type hides padding, and zeros between groups.
 PrepareConvWeights = _op("prepare_conv_weights", "weight", has_bias=FLAG, input_dtype=TEXT, input_layout=TEXT, **_CONV)
 PrepareConvBias = _op("prepare_conv_bias", "bias", input_dtype=TEXT, input_layout=TEXT, **_CONV)
 Conv2d = _op("conv2d", "input_tensor weight_tensor bias_tensor?", **_CONV)

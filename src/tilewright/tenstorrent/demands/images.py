@@ -3,13 +3,15 @@
 ttnn shards the image, gives each core a copy of the pixels that its windows reach (the halo), and works on that.
 """
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilewright.chips import PHASES, Chip
 from tilewright.ir import ttnn
-from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, ROW_MAJOR, TILE, TILE_SIDE, Place
+from tilewright.ir.definition import TableOp
+from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, ROW_MAJOR, TILE, TILE_SIDE, Held, Place
 from tilewright.tenstorrent.buffers import RESULT, Buffer, Kernel, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.tenstorrent.cost import estimate
 from tilewright.tenstorrent.demands.products import divisors, partial_sum_bytes
@@ -20,11 +22,13 @@ from tilewright.tenstorrent.demands.table import (
     require_dram,
     require_interleaved,
     shards,
-    unknown,
 )
 from tilewright.tenstorrent.heap import own_peak
 
 _CHANNEL_ALIGNMENT = 8  # of an image that is not in tiles
+_FACE_SIDE = TILE_SIDE // 2
+_DIVISOR_BYTES = 6  # of an entry in an average's table, which may have one for each pixel
+_MOST_HALO_PIXELS = 1 << 16  # the kernels' tables index them in 16 bits, and ttnn does not check that
 _MOST_SLICES = 256
 _RESHAPE_SCRATCH = 16384
 
@@ -89,12 +93,15 @@ def _table_bytes(window: Window, share: int) -> int:
     return 768 + share // 4 + 64 * divide_up(share, min(window.result[1], window.image[1]))
 
 
-def _halo(x: Buffer, window: Window, share: int) -> Kernel:
+def _halo(x: Buffer, window: Window, share: int, chip: Chip) -> Kernel:
     """``x`` is sharded, and its shape includes the padding of its shards."""
     (_, width), rows = x.shard_shape, x.place.rows
     out = x.like("halo", (1, 1, rows * window.halo(share), x.shape[-1]), layout=ROW_MAJOR)
     untilized = 2 * 2 * in_tiles(width) * x.tile_bytes * (x.held.layout == TILE)
     scratch = untilized + 2 * width * x.element_bytes + _table_bytes(window, max(share, x.shard_shape[0]))
+    scratch += max(out.shard_shape[0] - x.shard_shape[0], 0) // 4  # its table also lists padding, and what it sends
+    if (pixels := out.shard_shape[0]) > _MOST_HALO_PIXELS:  # it counts as that much too large, so that it is split
+        scratch += l1_capacity(chip) * pixels // _MOST_HALO_PIXELS
     return Kernel("halo", (x,), out, scratch, frees=(x,) * isinstance(x.name, str))
 
 
@@ -117,6 +124,12 @@ def conv_window(settings: dict[str, Any]) -> Window:
     return _window(settings["batch_size"], (settings["input_height"], settings["input_width"]), settings)
 
 
+def padded_out_channels(settings: dict[str, Any]) -> int:
+    """The width of its prepared weights and bias, of which each column of cores has as many tiles."""
+    *_, across = conv_grid(settings, TILE, conv_window(settings).pixels)
+    return round_up(settings["out_channels"], across * TILE_SIDE)
+
+
 def _convolve(site: Site, x: Buffer, window: Window, name: str) -> tuple[Buffer, list[Kernel]]:
     """The sharded image, and the kernels that make a sharded result of it."""
     (_, weight, bias), settings = site.operands, dict(site.settings)
@@ -131,12 +144,12 @@ def _convolve(site: Site, x: Buffer, window: Window, name: str) -> tuple[Buffer,
         image = image._replace(name=x.name)
     out = site.out.like(name, (1, 1, window.pixels, site.out.shape[-1]), place=Place(split, rows, out_across))
     height, width = map(in_tiles, out.shard_shape)
-    halo, depth = _halo(image, window, height * TILE_SIDE), in_tiles(channels // across * taps_across)
+    halo, depth = _halo(image, window, height * TILE_SIDE, site.chip), in_tiles(channels // across * taps_across)
     assert halo.writes is not None
     # With several blocks of pixels, a core that has all the channels keeps all the weights.
     kept = taps_down if split == HEIGHT and height > block else 1
     scratch = (kept * depth + bool(bias)) * width * weight.tile_bytes + 2 * block * depth * x.tile_bytes
-    is_summed_in_l1 = taps_down * across + bool(bias) > 2
+    is_summed_in_l1 = taps_down * max(across, out_across) + bool(bias) > 2
     scratch += block * width * partial_sum_bytes(site) * is_summed_in_l1 + _table_bytes(window, height * TILE_SIDE)
     multiplies = height * width * depth * taps_down * across * PHASES[settings["math_fidelity"]]
     reads = (halo.writes, weight, *filter(None, [bias]))
@@ -155,13 +168,17 @@ def _whole(site: Site, x: Buffer, window: Window) -> list[Kernel]:
 
 
 def _bands(window: Window, top: int, count: int) -> Iterator[Window]:
-    """The result's rows are dealt evenly, and the first bands take those left over. Each is widened to whole tiles."""
+    """The result's rows are dealt evenly, and the first bands take those left over.
+
+    Each is widened to whole tiles. The last also takes the rows that no window reads.
+    """
     width = window.padded[1] + -window.result[1] % TILE_SIDE * window.stride[1]
     (each, extra), first = divmod(window.result[0], count), 0
     for number in range(count):
         rows = each + (number < extra)
         start, padded = first * window.stride[0] - top, (rows - 1) * window.stride[0] + window.reach[0]
-        real = max(min(start + padded, window.image[0]) - max(start, 0), 1)
+        padded = window.padded[0] - first * window.stride[0] if number == count - 1 else padded
+        real = min(start + padded, window.image[0]) - max(start, 0)
         yield window._replace(image=(real, window.image[1]), padded=(padded, width))
         first += rows
 
@@ -199,10 +216,6 @@ def result_shards(site: Site, x: Buffer, *_: Buffer | None, **settings: Any) -> 
 def convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
     require_dram("ttnn reads a convolution's weights from DRAM", weight, bias)
     window = conv_window(settings)
-    if settings["split"] is None:
-        return unknown(
-            site, weight.pages * in_tiles(window.pixels) * PHASES[settings["math_fidelity"]] // site.chip.cores
-        )
     return _whole(site, x, window) if settings["slices"] == 1 else _sliced(site, x, window, settings)
 
 
@@ -217,37 +230,60 @@ def _sharings(site: Site, slices: int) -> Iterator[Sharing]:
         yield from (Sharing(split, grid, block, slices) for block in blocks if block <= 32)
 
 
-def _is_plain(settings: dict[str, Any]) -> bool:
-    """For the rest, ttnn has kernels of other kinds."""
-    is_product = settings["kernel_size"] == settings["stride"] == (1, 1) and not any(settings["padding"])
-    is_line = settings["kernel_size"][0] == settings["input_height"] == 1
-    return not is_product and not (is_line and settings["groups"] == settings["in_channels"])
+def _slice_counts(site: Site) -> Iterator[int]:
+    """Each band must read some of the image and not all, since ttnn shards one that reads all in another way."""
+    window, slices = conv_window(settings := dict(site.settings)), 2
+    yield 1
+    while slices <= min(window.result[0], _MOST_SLICES):
+        if all(0 < band.image[0] < window.image[0] for band in _bands(window, settings["padding"][0], slices)):
+            yield slices
+        slices += 1 + slices // 2
+
+
+def _shared(site: Site, sharing: Sharing) -> list[Kernel]:
+    return site._replace(settings=tuple((dict(site.settings) | sharing._asdict()).items())).kernels()
 
 
 @lru_cache(maxsize=1024)
-def choose_sharing(site: Site, budget: int, limit: int) -> Sharing | None:
+def choose_sharing(site: Site, budget: int, limit: int) -> Sharing:
     """The fastest of those with the fewest slices that need at most ``limit`` of L1, or failing that all of it.
 
-    Scratch above ``budget`` counts against one. With None, ttnn is left to choose.
+    Scratch above ``budget`` counts against one. If none fits, it is the smallest, and the report says so.
     """
 
-    def rank(sharing: Sharing) -> tuple[Any, ...]:
-        kernels = site._replace(settings=tuple((settings | sharing._asdict()).items())).kernels()
+    def rank(sharing: Sharing) -> tuple[int, int, float, int, Sharing]:
+        kernels = _shared(site, sharing)
         seconds = sum(estimate(kernel, site.chip).seconds for kernel in kernels)
         scratch = max(kernel.scratch for kernel in kernels)
         return max(own_peak(kernels, site.chip), limit), max(scratch, budget), seconds, -sharing.block_height, sharing
 
-    settings, slices = dict(site.settings), 1
-    while _is_plain(settings) and slices <= min(conv_window(settings).result[0], _MOST_SLICES):
-        peak, *_, best = min(map(rank, _sharings(site, slices)))
-        if peak <= limit:
-            return best  # type: ignore[no-any-return]
-        slices += 1 + slices // 2
-    capacity = l1_capacity(site.chip)
-    return choose_sharing(site, budget, capacity) if limit < capacity else None
+    ranked = []
+    for slices in _slice_counts(site):
+        ranked.append(min(map(rank, _sharings(site, slices))))
+        if ranked[-1][0] <= limit:
+            break
+    (peak, *_, best), capacity = min(ranked), l1_capacity(site.chip)
+    return choose_sharing(site, budget, capacity) if peak > limit and limit < capacity else best
 
 
-def _pool_window(site: Site, settings: dict[str, Any]) -> Window:
+@lru_cache(maxsize=4096)
+def least_l1(site: Site) -> int:
+    """What a convolution or a pool needs of an empty L1, or if it fits, any amount that does.
+
+    Of the ways to share a convolution, it tries only those with no slices and those with the most.
+    """
+    if site.op is not ttnn.Conv2d:
+        return own_peak(site.kernels(), site.chip)
+    peaks = []
+    for slices in sorted({1, max(_slice_counts(site))}):
+        for sharing in _sharings(site, slices):
+            peaks.append(own_peak(_shared(site, sharing), site.chip))
+            if peaks[-1] <= l1_capacity(site.chip):
+                return peaks[-1]
+    return min(peaks)
+
+
+def _pool_window(settings: dict[str, Any]) -> Window:
     window = _window(settings["batch_size"], (settings["input_h"], settings["input_w"]), settings)
     if not settings["ceil_mode"]:
         return window
@@ -258,20 +294,24 @@ def _pool_window(site: Site, settings: dict[str, Any]) -> Window:
     return window._replace(padded=(height, width))
 
 
-def _pool(site: Site, x: Buffer, settings: dict[str, Any], chip: Chip) -> list[Kernel]:
-    window, channels = _pool_window(site, settings), round_up(settings["channels"], _CHANNEL_ALIGNMENT)
-    place = Place(HEIGHT, cores_for(window.pixels, chip.cores), 1)
+@demands(ttnn.MaxPool2d, ttnn.AvgPool2d)
+def pool(site: Site, x: Buffer, **settings: Any) -> list[Kernel]:
+    require_interleaved(x, site.out)
+    window, channels = _pool_window(settings), round_up(settings["channels"], _CHANNEL_ALIGNMENT)
+    place = Place(HEIGHT, cores_for(window.pixels, site.chip.cores), 1)
     image = x.like("image", (1, 1, round_up(x.pages, place.rows), channels), place=place)
-    out = site.out.like(
-        "shards", (1, 1, window.pixels, 16 if channels <= 16 else round_up(channels, TILE_SIDE)), place=place
-    )
-    halo = _halo(image, window, out.shard_shape[0])._replace(frees=(image,) * (x.place == DRAM))
+    ends_in_a_face = channels <= _FACE_SIDE or settings["channels"] % TILE_SIDE == _FACE_SIDE
+    width = round_up(channels, _FACE_SIDE if ends_in_a_face else TILE_SIDE)
+    out = site.out.like("shards", (1, 1, window.pixels, width), place=place)
+    halo = _halo(image, window, out.shard_shape[0], site.chip)._replace(frees=(image,) * (x.place == DRAM))
     assert halo.writes is not None
     taps = settings["kernel_size"][0] * settings["kernel_size"][1]
     # Two readers each fill two blocks, of up to 32 taps of 256 channels. An average may need a divisor for each.
     block = in_tiles(min(in_tiles(channels), 8) * (taps if taps <= 16 else TILE_SIDE))
     scratch = (4 * block + (5 if site.op is ttnn.AvgPool2d else 3)) * x.tile_bytes
     scratch += _table_bytes(window, out.shard_shape[0])
+    if site.op is ttnn.AvgPool2d and (settings["ceil_mode"] or not settings["count_include_pad"]):
+        scratch += _DIVISOR_BYTES * out.shard_shape[0]
     return [
         Kernel("shard", (x,), image, _staging(x, image)),
         halo,
@@ -280,12 +320,18 @@ def _pool(site: Site, x: Buffer, settings: dict[str, Any], chip: Chip) -> list[K
     ]
 
 
-@demands(ttnn.MaxPool2d, ttnn.AvgPool2d)
-def pool(site: Site, x: Buffer, **settings: Any) -> list[Kernel]:
-    require_interleaved(x, site.out)
-    return unknown(site) if settings["split"] is None else _pool(site, x, settings, site.chip)
-
-
-def choose_pool_split(site: Site) -> str | None:
-    kernels = _pool(site, site.operands[0], dict(site.settings), site.chip)
-    return HEIGHT if own_peak(kernels, site.chip) <= l1_capacity(site.chip) else None
+def image_site(op: type[TableOp], settings: dict[str, Any], image: Held, has_bias: bool, chip: Chip) -> Site:
+    """A convolution or a pool that is yet to be made, with its tensors in DRAM."""
+    factors: tuple[Buffer | None, ...] = ()
+    if op is ttnn.Conv2d:
+        window, inputs, outputs = conv_window(settings), settings["in_channels"], settings["out_channels"]
+        depth, held = math.prod(settings["kernel_size"]) * inputs, Held(settings["weights_dtype"])
+        factors = (
+            Buffer(1, (depth // settings["groups"], outputs), held),
+            Buffer(2, (1, outputs), held) if has_bias else None,
+        )
+    else:
+        window, inputs, outputs = _pool_window(settings), settings["channels"], settings["channels"]
+    x = Buffer(0, (1, 1, window.batch * math.prod(window.image), inputs), image)
+    out = Buffer(RESULT, (1, 1, window.pixels, outputs), Held(image.format) if factors else image)
+    return Site(op, (x, *factors), out, tuple(settings.items()), chip)

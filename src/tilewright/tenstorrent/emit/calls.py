@@ -7,10 +7,11 @@ from typing import Any
 from tilewright.emit.torch_ops import type_name
 from tilewright.ir import ttnn
 from tilewright.ir.definition import TableOp
-from tilewright.ir.ttnn import DRAM, Held, held_of
+from tilewright.ir.ttnn import DRAM, HEIGHT, Held, held_of
 from tilewright.ir.types import spec_of
 from tilewright.tenstorrent.demands import Site, site_of
 from tilewright.tenstorrent.demands.banks import BANKS, in_l1
+from tilewright.tenstorrent.demands.images import padded_out_channels
 from tilewright.tenstorrent.demands.products import is_batched
 from tilewright.tenstorrent.emit.configs import Configs, call, dtype, scheme
 from tilewright.tenstorrent.emit.decoding import DECODING_CALLS
@@ -38,8 +39,11 @@ def layout(name: str) -> str:
 
 
 def _convolution(op: TableOp, operands: Sequence[str | None], configs: Configs, memory: str | None) -> str:
-    """The three calls for one convolution must agree, so they share its settings."""
+    """A convolution and the preparing of its weights must agree, so they share its settings."""
     settings = op.settings
+    if isinstance(op, ttnn.PrepareConvBias):
+        width = str(padded_out_channels(settings))
+        return call("prepare_conv_bias", operands[0], "device", dtype(settings["weights_dtype"]), width)
     own = {key: settings.pop(key) for key in ("has_bias", "input_dtype", "input_layout") if key in settings}
     spelled = configs.convolution(settings, own.get("input_layout") or held_of(op.operands[0]).layout)  # type: ignore[union-attr]
     fields = {key: _value(value) for key, value in settings.items()} | spelled
@@ -50,8 +54,7 @@ def _convolution(op: TableOp, operands: Sequence[str | None], configs: Configs, 
         tensors = dict(zip(("input_tensor", "weight_tensor", "bias_tensor"), operands, strict=True))
         return call("ttnn.conv2d", **tensors, device="device", memory_config=memory)[:-1] + f", {shared})"
     given = dtype(own["input_dtype"]), layout(own["input_layout"])
-    has_bias = f"has_bias={own['has_bias']}" if "has_bias" in own else None
-    return call(op.name.removeprefix("ttnn."), operands[0], "device", *given, has_bias, shared)
+    return call("prepare_conv_weights", operands[0], "device", *given, f"has_bias={own['has_bias']}", shared)
 
 
 def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> str:
@@ -66,9 +69,8 @@ def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> 
     if kind is ttnn.Linear:
         spelled["program_config"] = configs.matmul(settings, is_batched=is_batched(site_of(op, configs.chip)))
     if kind in _POOLS:
-        spelled["config_tensor_in_dram"] = True
-        if split := settings.pop("split"):
-            spelled |= {"applied_shard_scheme": scheme(split), "reallocate_halo_output": False}
+        spelled |= {"config_tensor_in_dram": True, "applied_shard_scheme": scheme(HEIGHT)}
+        spelled["reallocate_halo_output"] = False
     if "math_fidelity" in settings:
         spelled["compute_kernel_config"] = configs.compute(settings)
     for key, value in settings.items():

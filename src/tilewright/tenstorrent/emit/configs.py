@@ -100,16 +100,15 @@ class Configs(NamedTuple):
             "config_tensors_in_dram": True,  # L1 has room for the tables of only a few convolutions
             "enable_kernel_stride_folding": False,  # it would overlook groups, and change what is allocated
         }
-        configs, split, slices = {}, settings["split"], settings["slices"]
-        if split:
-            keywords |= {"shard_layout": scheme(split), "act_block_h_override": 32 * settings["block_height"]}
-            keywords["reallocate_halo_output"] = False
-            sliced = call("ttnn.Conv2dSliceConfig", slice_type="ttnn.Conv2dDRAMSliceHeight", num_slices=slices)
-            configs["slice_config"] = sliced if slices > 1 else "ttnn.Conv2dL1FullSliceConfig"
+        split, slices = settings["split"], settings["slices"]
+        keywords |= {"shard_layout": scheme(split), "act_block_h_override": 32 * settings["block_height"]}
+        keywords["reallocate_halo_output"] = False
+        sliced = call("ttnn.Conv2dSliceConfig", slice_type="ttnn.Conv2dDRAMSliceHeight", num_slices=slices)
+        slicing = sliced if slices > 1 else "ttnn.Conv2dL1FullSliceConfig"
         if slices == 1:  # on a card with more cores, ttnn would otherwise take them
             place = Place(split, *conv_grid(settings, layout, conv_window(settings).pixels)[:2])
             keywords |= {"override_sharding_config": True, "core_grid": self._cores(place)}
         for name in ("split", "grid", "block_height", "slices"):
             del settings[name]
         config = self.constant("CONV_CONFIG", call("ttnn.Conv2dConfig", **keywords))
-        return {"compute_config": self.compute(settings), "conv_config": config} | configs
+        return {"compute_config": self.compute(settings), "conv_config": config, "slice_config": slicing}

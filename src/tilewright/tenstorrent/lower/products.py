@@ -8,11 +8,12 @@ from xdsl.ir import SSAValue
 from tilewright.dtypes import Shape
 from tilewright.graph.rewrite import kind_of, made_by, used_once
 from tilewright.ir import shapes, ttir, ttnn
+from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, Held
-from tilewright.tenstorrent.buffers import Buffer
 from tilewright.tenstorrent.builder import Builder, held
-from tilewright.tenstorrent.demands.images import choose_pool_split, choose_sharing
+from tilewright.tenstorrent.choices import Precision
+from tilewright.tenstorrent.demands.images import choose_sharing, image_site
 from tilewright.tenstorrent.demands.products import choose_banked_tiling, choose_tiling
 from tilewright.tenstorrent.demands.table import as_buffer
 from tilewright.tenstorrent.lower.table import LOWERINGS, lowers
@@ -45,25 +46,35 @@ def linear(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | No
     return b.make(ttnn.Linear, operands, out, **settings, **(tiling or choose_tiling(site, b.scratch_budget))._asdict())
 
 
-def _window(kernel: Shape, settings: dict[str, Any]) -> dict[str, Any]:
-    padding = sum(shapes.paddings(settings["padding"], 2), ())
-    return {"kernel_size": kernel, "stride": shapes.per_dimension(settings["stride"], 2), "padding": padding}
+def window_settings(
+    op: type[TableOp], inputs: int, outputs: int, taps: Shape, settings: dict[str, Any], precision: Precision
+) -> tuple[type[TableOp], dict[str, Any]]:
+    """ttnn's op and its settings, for TTIR's convolution or pool of a flat image with so many channels."""
+    stride, dilation = (shapes.per_dimension(settings[name], 2) for name in ("stride", "dilation"))
+    window = {"kernel_size": taps, "stride": stride, "padding": sum(shapes.paddings(settings["padding"], 2), ())}
+    compute = {"math_fidelity": precision.math_fidelity, "fp32_dest_acc_en": precision.fp32_accumulation}
+    batch, height, width = settings["flattened_compat_info"]
+    if op is ttir.Conv2d:
+        image = {"batch_size": batch, "input_height": height, "input_width": width}
+        channels = {"groups": settings["groups"], "in_channels": inputs, "out_channels": outputs}
+        return ttnn.Conv2d, window | compute | image | channels | {"dilation": dilation}
+    window |= {"batch_size": batch, "input_h": height, "input_w": width, "channels": inputs}
+    window["ceil_mode"] = settings["ceil_mode"]
+    if op is ttir.MaxPool2d:
+        return ttnn.MaxPool2d, window | {"dilation": dilation}
+    return ttnn.AvgPool2d, window | compute | {"count_include_pad": settings["count_include_pad"]}
 
 
 @lowers(ttir.Conv2d)
 def convolution(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> SSAValue:
     format = b.precision.weight_dtype if weight.value in b.fixed else b.format_of(weight.dtype)
-    conv = _window(weight.shape[2:], settings) | b.compute | {"weights_dtype": format, "groups": settings["groups"]}
-    conv |= dict(zip(("batch_size", "input_height", "input_width"), settings["flattened_compat_info"], strict=True))
-    conv |= {"in_channels": x.shape[3], "out_channels": out.shape[3], "activation": settings.get("activation")}
-    conv["dilation"] = shapes.per_dimension(settings["dilation"], 2)
+    op, conv = window_settings(ttir.Conv2d, x.shape[3], out.shape[3], weight.shape[2:], settings, b.precision)
+    conv |= {"weights_dtype": format, "activation": settings.get("activation")}
     # A few channels would be padded to a tile's 32.
     image = b.card(x, layout=ROW_MAJOR if x.shape[3] < TILE_SIDE else b.layout_of(x))
-    matrix = Buffer(1, (weight.size // out.shape[3], out.shape[3]), Held(format))
-    buffers = [as_buffer(0, image), matrix, Buffer(2, (1, out.shape[3]), Held(format)) if bias else None]
-    if sharing := choose_sharing(b.site(ttnn.Conv2d, buffers, out, conv), b.scratch_budget, b.l1_limit):
-        conv |= sharing._asdict()
-    given = conv | {"input_dtype": held(image).format, "input_layout": held(image).layout}
+    site = image_site(op, conv, held(image), bool(bias), b.chip)
+    conv |= choose_sharing(site, b.scratch_budget, b.l1_limit)._asdict()
+    given, matrix = conv | {"input_dtype": held(image).format, "input_layout": held(image).layout}, site.operands[1]
     taps = b.make(ttnn.PrepareConvWeights, [b.host(weight)], weight, *matrix[1:], has_bias=bool(bias), **given)
     offsets = bias and b.make(ttnn.PrepareConvBias, [b.host(bias)], bias, None, Held(format), **given)
     return b.make(ttnn.Conv2d, [image, taps, offsets], out, None, Held(held(image).format), **conv)
@@ -80,17 +91,10 @@ def fused_activation(b: Builder, out: Tensor, x: Tensor) -> SSAValue | None:
 
 
 @lowers(ttir.MaxPool2d, ttir.AvgPool2d)
-def pool(b: Builder, out: Tensor, x: Tensor, *, ceil_mode: bool, **settings: Any) -> SSAValue:
-    window = _window(shapes.per_dimension(settings["kernel"], 2), settings) | {"ceil_mode": ceil_mode}
-    sizes = shapes.image(x.shape, **settings)
-    window |= dict(zip(("batch_size", "input_h", "input_w", "channels"), sizes, strict=True))
-    image = b.card(x, "bf16", ROW_MAJOR)
-    if kind_of(out) is ttir.MaxPool2d:
-        op, window["dilation"] = ttnn.MaxPool2d, shapes.per_dimension(settings["dilation"], 2)
-    else:
-        op, window = ttnn.AvgPool2d, window | b.compute | {"count_include_pad": settings["count_include_pad"]}
-    split = choose_pool_split(b.site(op, [as_buffer(0, image)], out, window, ROW_MAJOR))
-    return b.make(op, [image], out, **window, split=split)
+def pool(b: Builder, out: Tensor, x: Tensor, **settings: Any) -> SSAValue:
+    taps = shapes.per_dimension(settings["kernel"], 2)
+    op, window = window_settings(kind_of(out), x.shape[3], x.shape[3], taps, settings, b.precision)
+    return b.make(op, [b.card(x, "bf16", ROW_MAJOR)], out, **window)
 
 
 @lowers(ttir.Upsample2d)

@@ -66,8 +66,17 @@ class Footprint(NamedTuple):
     activations: int
 
 
+def _stored_bytes(value: SSAValue) -> int:
+    """ttnn stores a grouped convolution's weights as a dense one's, with zeros between the groups."""
+    uses = (use.operation for use in value.uses if use.index == 1)
+    if (held := held_of(value)) and (user := next((op for op in uses if isinstance(op, ttnn.Conv2d)), None)):
+        rows, columns = spec_of(value).shape
+        return held.bytes((rows * user.settings["groups"], columns))
+    return bytes_on_card(value)
+
+
 def _in_dram(value: SSAValue) -> int:
-    return bytes_on_card(value) if (held := held_of(value)) and held.place == ttnn.DRAM else 0
+    return _stored_bytes(value) if (held := held_of(value)) and held.place == ttnn.DRAM else 0
 
 
 def footprint(function: func.FuncOp) -> Footprint:
@@ -78,7 +87,7 @@ def footprint(function: func.FuncOp) -> Footprint:
         live -= _in_dram(op.operands[0]) if isinstance(op, ttnn.Deallocate) else 0
         live += 0 if is_view(op) else sum(map(_in_dram, filter(is_transient, op.results)))
         peak = max(peak, live)
-    return Footprint(sum(map(bytes_on_card, function.args)), peak)
+    return Footprint(sum(map(_stored_bytes, function.args)), peak)
 
 
 def _size(count: int) -> str:
