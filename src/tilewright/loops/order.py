@@ -74,10 +74,12 @@ class _Order:
 
 def in_order(flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Callee]) -> list[Call]:
     calls = [step for step in flow.steps if isinstance(step, Call)]
-    if not (targets := overwriters(flow, calls, updates, callee)):
+    if not (targets := overwriters(flow, calls, updates, callee)) and not (updates and flow.is_entry):
         return calls
     order = _Order(flow, calls, targets, callee)
     order.run((call for call in calls if callee(call).may_fail), eagerly=False)
+    if not targets:
+        order.run(calls, eagerly=False)
     # Not yet those that only trade one large value for another: what they read may be cheaper to make again.
     order.hasten([call for call in calls if sum(map(bytes_of, call.results)) <= _SMALL_BYTES])
     for call in calls:

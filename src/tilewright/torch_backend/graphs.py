@@ -3,21 +3,23 @@
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from tilewright.errors import CallError, ExportError, UnsupportedError
+from tilewright.frontends.torch.complex_ops import is_complex
 from tilewright.frontends.torch.convert import MissingOpsError
-from tilewright.frontends.torch.importer import location_of
+from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.table import from_torch
 from tilewright.ir.locations import at
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.torch_backend.sizes import Varying
+from tilewright.torch_backend.sizes import Varying, is_weight
 from tilewright.torch_backend.variant import ORIGIN, Variant
 
 _MOST_VARIANTS = 64
@@ -30,14 +32,20 @@ _MODE_SWITCHES = (
 )
 
 
-def _obstacle(node: Node) -> str | None:
+def _passes_complex(graph: GraphModule, args: tuple[Any, ...]) -> bool:
+    """Whether an argument that is no weight, or a result, is complex. Only the values in between may be."""
+    results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
+    return any(map(is_complex, pytree.tree_leaves([results, [x for x in args if not is_weight(x)]])))
+
+
+def _obstacle(node: Node, takes_complex: bool) -> str | None:
     """What is wrong with the tensors that a node takes or gives."""
     for example in pytree.tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)]):
         if isinstance(example, torch.Tensor):
             if example.device.type != "cpu" or example.layout != torch.strided:
                 return f"it works on a {example.layout} tensor on {example.device}"
             try:
-                from_torch(example.dtype)
+                from_torch(example.dtype.to_real() if takes_complex else example.dtype)
             except UnsupportedError as reason:
                 return str(reason)
     return None
@@ -47,10 +55,26 @@ def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
+def _with_tensors_passed(module: GraphModule) -> tuple[GraphModule, tuple[torch.Tensor, ...]]:
+    """Dynamo leaves some tensors in the graph, such as an optimizer's state. Here they come after the arguments."""
+    nodes = module.graph.find_nodes(op="get_attr")
+    held = {node: x for node in nodes if isinstance(x := attrgetter(str(node.target))(module), torch.Tensor)}
+    if not held:
+        return module, ()
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in (*module.graph.find_nodes(op="placeholder"), *held):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    graph.output(graph.graph_copy(module.graph, copies))
+    return GraphModule(module, graph), tuple(held.values())
+
+
 class CompiledGraph(torch.nn.Module):
     def __init__(self, graph: GraphModule, options: Options, warn: Callable[[str], None]) -> None:
         super().__init__()
-        self._graph, self._options, self._warn = graph, options, warn
+        (self._graph, self._held), self._options, self._warn = _with_tensors_passed(graph), options, warn
+        #: The graph may end in another mode than it began in, as the one before an optimizer's step does.
+        self._modes = [node.args[0] for node in graph.graph.nodes if _name(node) == "_set_grad_enabled"][-1:]
         self._variants: dict[Hashable, Callable[..., Any]] = {}
         self._varying: Varying | None = None
         self._lock = ForkSafeLock()
@@ -69,6 +93,7 @@ class CompiledGraph(torch.nn.Module):
         return variant
 
     def forward(self, *args: Any) -> Any:
+        args += self._held
         if torch._guards.active_fake_mode():
             return self._graph(*args)
         if any(
@@ -83,10 +108,13 @@ class CompiledGraph(torch.nn.Module):
         if not isinstance(variant, Variant):
             return variant(*args)
         try:
-            return variant(*args)
+            results = variant(*args)
         except CallError as reason:  # raised before anything is written
             self._warn(str(reason))
-        return self._graph(*args)
+            return self._graph(*args)
+        for mode in self._modes:
+            torch._C._set_grad_enabled(mode)  # type: ignore[arg-type]
+        return results
 
     def _most_general(self, args: tuple[Any, ...], varying: Varying) -> Variant:
         """What does not export as it is may with its floats fixed, or then with its shapes too."""
@@ -99,7 +127,8 @@ class CompiledGraph(torch.nn.Module):
 
     def _compile(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         calls = [node for node in self._graph.graph.nodes if node.op.startswith("call_")]
-        eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node))}
+        takes_complex = not _passes_complex(self._graph, args)
+        eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node, takes_complex))}
         if transform := next(
             (node for node in calls if "_functorch" in str(getattr(node.target, "__module__", ""))), None
         ):
