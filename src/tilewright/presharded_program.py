@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from tilewright.errors import CallError
 from tilewright.program import Program
@@ -77,11 +78,18 @@ class PreshardedProgram(Program):
 
     def __init__(self, whole: Program, assemble: "Callable[[saved.Saved, ModuleOp], Program]") -> None:
         super().__init__(source := whole._source, whole._options, whole._executable, from_torch=whole._from_torch)
+        self._variants = WeakSet[Program]()
         self._taking_lists = lru_cache(_MOST_VARIANTS)(lambda names: assemble(*_variant(source, sorted(names))))
 
     def per_chip(self, *names: str) -> Program:
         """The program that takes a list for each of these presharded arguments, or for all of them."""
-        return self._taking_lists(frozenset(names))
+        self._variants.add(variant := self._taking_lists(frozenset(names)))
+        return variant
+
+    def refresh(self) -> None:
+        super().refresh()
+        for variant in self._variants:
+            variant.refresh()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self._signature.parameters, args, strict=False)) | kwargs

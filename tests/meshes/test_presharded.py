@@ -66,6 +66,14 @@ def test_each_chip_writes_its_own_cache(options):
         program(caches[0], rows, at)
 
 
+def test_frozen_shards_are_taken_again_by_refresh():
+    program, ws = tw.compile(PRODUCT, freeze=True), small(2, 4, 4, seed=3)
+    assert_product(program, XS, ws)
+    ws[1] += 1
+    program.refresh()
+    assert_product(program, XS, ws)
+
+
 def test_a_list_that_does_not_fit():
     program = tw.compile(PRODUCT)
     with pytest.raises(CallError, match="b is not presharded"):

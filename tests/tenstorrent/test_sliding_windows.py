@@ -1,4 +1,4 @@
-"""Convolutions and pools that are large for L1: ttnn allocates what is said to fit, and their parts give torch's values."""
+"""Convolutions and pools that are large for L1: ttnn allocates what is said to fit, and the values are torch's."""
 
 import random
 import re

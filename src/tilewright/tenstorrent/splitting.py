@@ -143,7 +143,7 @@ def _parts(sliding: Sliding, axis: str, size: int, out: Tensor, x: Tensor, *fact
         spans, settings = sliding.window(part, first)
         if axis in _DIMENSIONS:
             span = [range(first.batch, first.batch + part.batch), *spans][_DIMENSIONS[axis]]
-            operands = [_narrow_image(x, sliding.image, _DIMENSIONS[axis], span)]
+            operands: list[Tensor | None] = [_narrow_image(x, sliding.image, _DIMENSIONS[axis], span)]
         else:
             operands = [x.narrow(3, first.groups * whole.inputs + first.inputs, part.groups * part.inputs)]
         if factors:
@@ -170,7 +170,8 @@ def _join(parts: list[Tensor], axis: str, whole: Extent) -> Tensor:
 
 
 def _sliding(out: Tensor, x: Tensor, factors: tuple[Any, ...], settings: dict[str, Any]) -> Sliding:
-    image, unflattened = shapes.image(x.shape, **settings), settings | {"flattened_compat_info": None}
+    image = shapes.image(x.shape, **settings)
+    unflattened: dict[str, Any] = settings | {"flattened_compat_info": None}
     if factors:
         (outputs, *sizes), groups = factors[0].shape, settings["groups"]
         result = shapes.convolution(image, factors[0].shape, None, rank=2, **unflattened)
@@ -208,7 +209,7 @@ def _rules(options: Options) -> Rules:
     assert chip is not None
 
     @rules.on(ttir.Conv2d, ttir.MaxPool2d, ttir.AvgPool2d)
-    def split(out: Tensor, x: Tensor, *factors: Tensor | None, **settings: Any) -> Tensor | None:
+    def split(out: Tensor, x: Tensor, *factors: Any, **settings: Any) -> Tensor | None:
         op = out.value.owner
         assert isinstance(op, Operation)
         is_held = all(each.size and each.dtype.is_float and each.dtype.bits <= 32 for each in (out, x))
@@ -228,7 +229,7 @@ def _rules(options: Options) -> Rules:
 
 @dataclass(frozen=True)
 class SplitWindows(ModulePass):
-    """It follows `Legalize`, which leaves images flat."""
+    """It takes flat images, as `Legalize` leaves them, and ops whose formats are settled."""
 
     name = "split-windows"
     options: Options

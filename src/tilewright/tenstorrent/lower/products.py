@@ -51,7 +51,8 @@ def window_settings(
 ) -> tuple[type[TableOp], dict[str, Any]]:
     """ttnn's op and its settings, for TTIR's convolution or pool of a flat image with so many channels."""
     stride, dilation = (shapes.per_dimension(settings[name], 2) for name in ("stride", "dilation"))
-    window = {"kernel_size": taps, "stride": stride, "padding": sum(shapes.paddings(settings["padding"], 2), ())}
+    padding = sum(shapes.paddings(settings["padding"], 2), ())
+    window: dict[str, Any] = {"kernel_size": taps, "stride": stride, "padding": padding}
     compute = {"math_fidelity": precision.math_fidelity, "fp32_dest_acc_en": precision.fp32_accumulation}
     batch, height, width = settings["flattened_compat_info"]
     if op is ttir.Conv2d:
