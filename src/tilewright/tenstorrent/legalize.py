@@ -215,7 +215,7 @@ def attention(
         return _decomposed(out, query, key, value, mask, sink, **settings)
     depth, scale = query.shape[3], settings["scale"]
     if scale is not None and not scale >= _LEAST_SCALE:  # ttnn subtracts the largest score before it scales them
-        return apply(ttir.Attention, query * scale, key, value, mask, **settings | {"scale": 1.0})
+        return apply(ttir.Attention, query * scale, key, value, mask, is_causal=settings["is_causal"], scale=1.0)
     if depth % TILE_SIDE:
         padded = (x.pad({3: (0, -depth % TILE_SIDE)}) for x in (query, key, value))
         settings["scale"] = 1 / math.sqrt(depth) if settings["scale"] is None else settings["scale"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import DictionaryAttr, StringAttr
-from xdsl.ir import Attribute, Block
+from xdsl.ir import Attribute, Block, SSAValue
 
 from tilewright.dtypes import Shape
 from tilewright.ir import mesh
@@ -39,7 +39,7 @@ def with_argument_per_chip(function: func.FuncOp, layout: Presharded, arguments:
     count = chips[0] * chips[1]
     spread = {*layout.results, *(result for result, position in written.items() if position in arguments)}
     firsts = [sum(count if n in spread else 1 for n in range(result)) for result in range(len(returned(function)))]
-    values, tags = {}, []
+    values, tags = dict[SSAValue, SSAValue](), []
     with building(end, function.location):
         for old, tag in zip(function.args, tags_of(function), strict=True):
             is_list = old.index in arguments
