@@ -46,11 +46,13 @@ def from_each_member(x: Tensor, groups: Sequence[Shape], chips: Mesh) -> list[Te
     return [mesh.received(x, senders, chips) for senders in zip(*groups, strict=True)]
 
 
+def require_even_parts(x: Tensor, dim: int, count: int) -> None:
+    require(not x.shape[dim] % count, f"cannot share dimension {dim} of {list(x.shape)} among {count} chips")
+
+
 def own_part(x: Tensor, dim: int, groups: Sequence[Shape], chips: Mesh) -> Tensor:
     """Each chip keeps the part that its place in its group gives."""
-    size, rest = divmod(x.shape[dim], len(groups[0]))
-    require(not rest, f"cannot share a dimension of {x.shape[dim]} among {len(groups[0])} chips")
-    places = [group.index(chip) for chip, group in enumerate(groups)]
+    size, places = x.shape[dim] // len(groups[0]), [group.index(chip) for chip, group in enumerate(groups)]
     return mesh.chosen_by_chip(lambda place: x.narrow(dim, place * size, size), places, chips)
 
 
@@ -59,6 +61,7 @@ def exchange_parts(source: Source, x: Tensor, split_dim: int, concat_dim: int, s
     split_dim, concat_dim = (shapes.axis_from_front(dim, x.rank) for dim in (split_dim, concat_dim))
     groups, chips = replica_groups(source), source.walker.mesh()
     require(len(groups[0]) == split_count, f"has a split_count of {split_count} for groups of {len(groups[0])}")
+    require_even_parts(x, split_dim, split_count)
     stack = concat([each.unsqueeze(0) for each in from_each_member(x, groups, chips)], 0)
     own = own_part(stack, split_dim + 1, groups, chips)
     return own.move(0, concat_dim).reshape(

@@ -16,6 +16,7 @@ from tilewright.frontends.mlir.groups import (
     own_part,
     permute_among_chips,
     replica_groups,
+    require_even_parts,
 )
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.table import Source, reads, storage_type
@@ -79,6 +80,7 @@ def reduce_scatter(source: Source, x: Tensor) -> Tensor:
     if _is_alone(source):
         return x
     (groups, chips), dim = _groups(source), dimension(source, "scatter_dimension", x.rank)
+    require_even_parts(x, dim, len(groups[0]))
     is_sum = simple_kind(source, source.op.regions[0], x.dtype) == "sum" and x.dtype is source.dtype
     if is_sum and len(axes := _axes(groups, chips)) == 1:
         return mesh.reduce_scatter(x, "sum", dim, axes[0], chips)
