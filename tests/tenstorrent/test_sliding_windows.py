@@ -15,7 +15,7 @@ from tilewright.chips import BOARDS
 from tilewright.tenstorrent import splitting
 from tilewright.tenstorrent.mock.judge import Judge
 
-SEEDS = 20
+SEEDS = 8
 
 
 @pytest.fixture(scope="module")

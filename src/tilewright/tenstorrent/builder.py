@@ -89,17 +89,10 @@ class Builder:
         type = card_type(shape or on_card(out.shape), out.dtype, how or held(operands[0]))
         return self.insert(op, operands, type, **settings)
 
-    def site(
-        self,
-        op: type[TableOp],
-        operands: list[Buffer | None],
-        out: Tensor,
-        settings: dict[str, Any],
-        layout: str = TILE,
-    ) -> Site:
+    def site(self, op: type[TableOp], operands: list[Buffer | None], out: Tensor, settings: dict[str, Any]) -> Site:
         """An op that is yet to be made, with its tensors in DRAM."""
         assert operands[0] is not None
-        result = Buffer(RESULT, on_card(out.shape), Held(operands[0].held.format, layout))
+        result = Buffer(RESULT, on_card(out.shape), Held(operands[0].held.format))
         defaults = {name: setting.default for name, setting in op.SETTINGS.items() if not setting.required}
         return Site(op, tuple(operands), result, tuple((defaults | settings).items()), self.chip)
 
