@@ -61,6 +61,7 @@ from tilewright.tenstorrent.memory.budget import Recompute
 from tilewright.tenstorrent.memory.checker import CheckPlan
 from tilewright.tenstorrent.memory.lifetimes import Deallocate, is_upload
 from tilewright.tenstorrent.memory.pins import PinLayouts
+from tilewright.tenstorrent.splitting import SplitWindows
 
 
 class Stage(NamedTuple):
@@ -110,12 +111,12 @@ def card_pipeline(options: Options, written: int = 0) -> list[Stage]:
     chip, const_eval = options.chip, options.const_eval or "host"
     assert chip is not None
     shared = [Partition(options.mesh_shape, options.shard), Simplify()] if options.shard else []
-    legal = [UnfuseBiasedAttention(), Legalize()]
+    legal = [UnfuseBiasedAttention(), Legalize(), KeepExact(chip, written), SplitWindows(options)]
     once = ConstEval(bool, is_upload if const_eval == "off" else bool)
     return [
         Stage("ttir", [], _TTIR),
         Stage("optimized", [MarkNamed(options), *_graph_passes(), *shared], _TTIR),
-        Stage("hoisted", [*legal, KeepExact(chip, written), Hoist(partial(refusals, chip), const_eval)], _TTIR),
+        Stage("hoisted", [*legal, Hoist(partial(refusals, chip), const_eval)], _TTIR),
         Stage("unplanned", [ToTTNN(options), once, *_fusion(options), Recompute(chip)], _TTNN),
         Stage(
             "ttnn",
