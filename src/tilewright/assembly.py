@@ -15,7 +15,7 @@ from tilewright.program import Example, Program
 from tilewright.runtime import saved, structure
 from tilewright.runtime.limits import threads_for
 from tilewright.runtime.memory import Workspace
-from tilewright.runtime.weights import frozen
+from tilewright.runtime.weights import Freezer
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -28,7 +28,7 @@ def source_of(imported: "Imported", *, freeze: bool | None = False) -> saved.Sav
 
     signature, weights = imported.signature, imported.weights
     if freeze:
-        weights = frozen(weights, {position - len(signature.inputs) for position in signature.writes})
+        weights = Freezer()(weights, signature.written_weights)
     return saved.Saved(to_text(imported.module, generic=True), signature, {}, weights)
 
 

@@ -35,28 +35,32 @@ class GuardedProgram(Program):
         build: Callable[[Imported, Options], Program],
     ) -> None:
         self._model, self._example, self._options, self._build = model, example, options, build
-        self._programs = Specializations[Program](_MOST_TRACES)
-        self._first_guards: Guards | None = None
+        self._programs = Specializations[Program](_MOST_TRACES, freeze=options.freeze)
+        #: The paths of the modules that it was compiled to train with.
+        self._training: set[str] = set()
         self._current()
+
+    def _gone_training(self) -> str | None:
+        """The path of a module that was compiled in eval mode, and is now training."""
+        paths = (path for guards, _ in self._programs.kept[:1] for path in guards.training())
+        return next((path for path in paths if path not in self._training), None)
 
     def _compile(self, example: Example) -> tuple[Guards, Program]:
         """Only the first is tuned, and must be the one that the user's schedules are for."""
-        if self._first_guards and (path := self._first_guards.training()) is not None:
+        if (path := self._gone_training()) is not None:
             raise CallError(
                 f"the program was compiled in eval mode, and {f'the module {path}' if path else 'the model'} is now "
                 "training\n  hint: call model.eval() first; or, to run in training mode, compile the model again"
             )
-        traced, is_first = trace(self._model, example), self._first_guards is None
+        traced, is_first = trace(self._model, example), not self._programs.kept
         options = self._options if is_first or not self._options.tune else replace(self._options, tune=None)
         with nullcontext() if is_first else in_part():
-            program = self._build(convert(traced), options)
+            program = self._build(self._programs.frozen(convert(traced)), options)
         assert traced.guards is not None
-        self._first_guards = self._first_guards or traced.guards
+        self._training.update(traced.guards.training() if is_first else ())
         return traced.guards, program
 
     def _current(self) -> Program:
-        if self._options.freeze and self._programs.kept:
-            return self._programs.latest
         return self._programs.current(partial(self._compile, self._example))
 
     def _for_layouts(self, program: Program, tensors: Sequence[Any]) -> Program:
@@ -82,8 +86,7 @@ class GuardedProgram(Program):
 
     def _described(self) -> Program:
         """A model that has gone on to train is still described as it was compiled."""
-        is_training = self._first_guards is not None and self._first_guards.training() is not None
-        return self._programs.latest if is_training else self._current()
+        return self._current() if self._gone_training() is None else self._programs.latest
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -102,7 +105,4 @@ class GuardedProgram(Program):
         self._described().save(path)
 
     def refresh(self) -> None:
-        self._programs.current(partial(self._compile, self._example))
-        for guards, program in self._programs.kept:
-            if self._options.freeze and guards.change() is None:
-                program.refresh()
+        self._programs.refresh(partial(self._compile, self._example))

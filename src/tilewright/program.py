@@ -112,8 +112,11 @@ class Program:
                     each.require(actual, expected)
             self._write_back(tensors, views, results[len(results) - len(self._writes) :])
         returned = results[: self._result_count]
-        given = torch_results(returned, inputs) if gives_torch else iter(returned)
-        return signature.store(structure.rebuild(signature.results, given), args, kwargs)
+        given = list(torch_results(returned, inputs) if gives_torch else returned)
+        for assign, index in signature.aliases:
+            if is_torch(tensor := [*inputs, *given][index]):
+                assign(tensor)
+        return signature.store(structure.rebuild(signature.results, iter(given)), args, kwargs)
 
     def _write_back(self, tensors: dict[int, Any], views: dict[int, Array], values: Sequence[Array]) -> None:
         """Apart from updates in place, nothing is written until the call has succeeded."""
@@ -169,18 +172,20 @@ class Program:
     def _check_writes(self, tensors: dict[int, Any], views: dict[int, Array]) -> None:
         """Of the caller's own tensors."""
         inputs, writes = self._signature.inputs, [position for position in views if position in self._written_inputs]
+        if writes:
+            self._state.read.find()
         for position in writes:
             require_writable(name := inputs[position].name, views[position])
             if needs_gradient(tensors[position]):
                 raise CallError(f"the model writes {name}, which needs a gradient; a program has no derivative")
-            for weight in self._state.read_weights_sharing(views[position]):
+            for weight in self._state.read.sharing(views[position]):
                 raise overlap_error(name, weight)
         for pair in overlapping(views) if writes else ():
             written, other = pair if pair[0] in writes else pair[::-1]
             if written in writes:
                 raise overlap_error(inputs[written].name, inputs[other].name)
-        for position, view in views.items() if self._state.weights else ():
-            for name in self._state.sharing(view):
+        for position, view in views.items() if self._state.written.weights else ():
+            for name in self._state.written.sharing(view):
                 raise overlap_error(name, inputs[position].name)
 
     def ir(self, stage: str = "ttir") -> str:

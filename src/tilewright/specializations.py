@@ -2,19 +2,25 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic, TypeVar
 
+from tilewright.errors import CallError
+from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.python.guards import Guards
 from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.weights import Freezer
 
 T = TypeVar("T")
 _MANY_TRACES = 8
 
 
 class Specializations(Generic[T]):
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, *, freeze: bool | None) -> None:
+        """With ``freeze``, all are of one state and one copy of the weights, until `refresh`."""
         self._most, self._turn, self._changes = most, ForkSafeLock(), 0
+        self.freezer = Freezer() if freeze else None
         #: The one used last comes first.
         self.kept: list[tuple[Guards, T]] = []
 
@@ -24,11 +30,44 @@ class Specializations(Generic[T]):
 
     def _find(self, serves: Callable[[T], bool]) -> T | None:
         for entry in (kept := self.kept):
-            if entry[0].change() is None and serves(entry[1]):
+            if (self.freezer or entry[0].change() is None) and serves(entry[1]):
                 if entry is not kept[0]:
                     self.kept = [entry, *(each for each in kept if each is not entry)]
                 return entry[1]
         return None
+
+    def _change(self) -> str | None:
+        """Since the latest was traced."""
+        with TRACING:
+            change = self.kept[0][0].change() if self.kept else None
+        if change is not None and self.freezer:
+            raise CallError(
+                f"this call needs a new trace, and {change} has changed since it was frozen; call refresh()"
+            )
+        return change
+
+    def frozen(self, imported: Imported) -> Imported:
+        """With ``freeze``, it gets the shared copies of its weights."""
+        if self.freezer is None:
+            return imported
+        return replace(imported, weights=self.freezer(imported.weights, imported.signature.written_weights))
+
+    def refresh(self, make: Callable[[], tuple[Guards, T]]) -> None:
+        if (freezer := self.freezer) is None:
+            self.current(make)
+            return
+        with self._turn:
+            with TRACING:
+                is_same = all(guards.change() is None for guards, _ in self.kept)
+            if is_same:
+                freezer.refresh()
+                return
+            self.freezer = Freezer()
+            try:
+                self.kept = [make()]
+            except BaseException:
+                self.freezer = freezer
+                raise
 
     def current(self, make: Callable[[], tuple[Guards, T]], serves: Callable[[T], bool] = lambda _: True) -> T:
         """One that stands for the model as it is now. If there is none, ``make`` traces the model again."""
@@ -38,7 +77,7 @@ class Specializations(Generic[T]):
             with TRACING:  # what looked like a change may have been another thread's trace
                 if (found := self._find(serves)) is not None:
                     return found
-                change = self.kept[0][0].change() if self.kept else None
+            change = self._change()
             self.kept = [made := make(), *self.kept][: self._most]
             self._changes += change is not None
             if change is not None and self._changes == _MANY_TRACES:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from oracle import assert_matches_torch
-from state.random_programs import outcome
+from state.random_programs import WAYS, outcome
 from torch import nn, randn
 from torch.testing import assert_close
 
@@ -43,8 +43,9 @@ def test_a_write_through_a_view(name):
 def test_random_programs(first, request):
     if first >= 128 and not request.config.getoption("--whole"):
         pytest.skip("needs --whole")
-    outcomes = [outcome(seed)[1] for seed in range(first, min(first + 32, 5000))]
-    assert outcomes.count("same") >= len(outcomes) / 2, outcomes
+    outcomes = [outcome(seed) for seed in range(first, first + 32)]
+    assert {way for way, result in outcomes if result == "same"} == set(WAYS), outcomes
+    assert sum(result == "same" for _, result in outcomes) >= len(outcomes) / 2, outcomes
 
 
 def test_a_buffer_and_a_part_of_it():
@@ -160,3 +161,37 @@ def test_a_result_that_is_still_held_is_not_used_again(keep):
         program(x + 5)
     held = torch.empty(0).set_(kept) if isinstance(kept, torch.UntypedStorage) else torch.as_tensor(kept)
     assert held.eq(1).all()
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.total, self.gain = torch.zeros(3), torch.zeros(3), nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        self.total, self.last = self.total + (x - self.last) * self.gain, x
+        self.gain = nn.Parameter(self.gain * 2)
+        return self.total
+
+
+@torch.no_grad()
+def test_state_that_is_an_argument_or_a_result():
+    def run(function):
+        x = torch.ones(3)
+        return [function(x.add_(step)).mul_(3).clone() for step in range(3)]
+
+    model = Streaming()
+    assert_close(run(tw.compile(model, randn(3))), run(Streaming()))
+    assert type(model.gain) is nn.Parameter
+
+
+def test_a_step_leaves_the_old_tensor_of_what_it_assigns():
+    class Averaging(nn.Linear):
+        def forward(self, x):
+            self.mean = self.mean + x.mean(0)
+            return super().forward(x)
+
+    model, x = Averaging(3, 3), torch.ones(2, 3)
+    old = model.mean = torch.zeros(3)
+    tw.compile_step(model, nn.MSELoss(), torch.optim.SGD(model.parameters()), (x, x))(x, x)
+    assert_close([old, model.mean], [torch.zeros(3), torch.ones(3)])

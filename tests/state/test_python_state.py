@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import random
+import sys
 import threading
 import time
 import types
@@ -144,6 +145,108 @@ def test_a_closure_and_a_partial():
     assert_close(program(x), x * 2 + 5)
 
 
+def by_a_cache(maxsize, is_warm):
+    settings = functools.lru_cache(maxsize)(lambda: types.SimpleNamespace(gain=2.0))
+    settings() if is_warm else None
+    return (lambda x: x * settings().gain), lambda: setattr(settings(), "gain", 3.0)
+
+
+def by_a_cleared_cache():
+    given = [2.5]
+    gain = functools.cache(lambda: given[0])
+    gain()
+    return (lambda x: x * gain()), lambda: (given.insert(0, 3.5), gain.cache_clear())
+
+
+def by_a_pattern():
+    def forward(x):
+        match settings:
+            case Slotted(gain):
+                return x * gain
+
+    settings = Slotted(2.0)
+    return forward, lambda: setattr(settings, "gain", 3.0)
+
+
+def by_an_order():
+    layers = collections.OrderedDict(a=torch.exp, b=torch.neg)
+    return (lambda x: functools.reduce(lambda y, layer: layer(y), layers.values(), x)), lambda: layers.move_to_end("a")
+
+
+def by_a_weights_attribute(is_replaced):
+    def change():
+        layer.bias = nn.Parameter(layer.bias.clone()) if is_replaced else layer.bias
+        layer.bias.gain = 3.0
+
+    layer = nn.Linear(3, 3)
+    return (lambda x: layer(x) * getattr(layer.bias, "gain", 1)), change
+
+
+def by_equal_functions(body="x * GAIN"):
+    first, second = ({"GAIN": 2.0, "__name__": "layers"} for _ in range(2))
+    one, other = (eval(f"lambda x: {body}", each) for each in (first, second))
+    return (lambda x: one(x) + other(x)), lambda: second.update(GAIN=3.0)
+
+
+def by_an_item():
+    settings = {"gain": 2.0}
+    return (lambda x: x * settings["gain"] + settings.get("shift", 0)), lambda: settings.update(shift=1)
+
+
+ROUTES = {
+    **{f"a cache of {n}, {warm}": functools.partial(by_a_cache, n, warm) for n in (None, 4) for warm in (False, True)},
+    "a cleared cache": by_a_cleared_cache,
+    "a pattern": by_a_pattern,
+    "an order": by_an_order,
+    "a weight's new attribute": functools.partial(by_a_weights_attribute, False),
+    "a new weight's attribute": functools.partial(by_a_weights_attribute, True),
+    "equal functions": by_equal_functions,
+    "globals()": functools.partial(by_equal_functions, "x * globals()['GA' + 'IN']"),
+    "an item that was absent": by_an_item,
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+@torch.no_grad()
+def test_state_is_followed_by_any_route(name):
+    (forward, change), x = ROUTES[name](), randn(3)
+    before = (program := tw.compile(forward, x))(x)
+    change()
+    assert_close(program(x), forward(x))
+    assert not torch.allclose(before, forward(x))
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_import_within_a_function(is_loaded, tmp_path, monkeypatch):
+    (package := tmp_path / f"layers_{is_loaded}").mkdir()
+    (package / "__init__.py").write_text("def forward(x):\n    from .settings import GAIN\n    return x * GAIN")
+    (package / "settings.py").write_text("GAIN = 2.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    forward, x = __import__(package.name).forward, randn(3)
+    forward(x) if is_loaded else None
+    program = tw.compile(forward, x)
+    sys.modules[f"{package.name}.settings"].GAIN = 3.0
+    assert_close(program(x), x * 3)
+
+
+def test_what_another_thread_writes_meanwhile_stays():
+    def serve():
+        while not done.is_set():
+            shared["served"] += 1
+            server.size += 1
+            counted.append(time.sleep(0.001))
+
+    shared, server, counted = {"gain": 2.0, "served": 0}, types.SimpleNamespace(size=0, shift=1), []
+    done, x = threading.Event(), randn(3)
+    (thread := threading.Thread(target=serve)).start()
+    try:
+        program = tw.compile(lambda x: x * shared["gain"] + server.shift + x.size(0), x)
+    finally:
+        done.set(), thread.join()
+    assert shared["served"] == server.size == len(counted) > 0
+    assert_close(program(x), x * 2 + 4)
+
+
 def test_a_number_that_keeps_changing_is_named():
     settings, x = {"gain": 0.0}, randn(3)
     program = tw.compile(lambda x: x * settings["gain"], x)
@@ -162,6 +265,17 @@ def test_the_mode_of_a_model():
     with pytest.raises(tw.Error, match=r"(?s)compiled in eval mode.*model\.eval\(\)"):
         evaluating(x)
     assert model[0].num_batches_tracked == 0 and (training(x) == 0).any() and model[0].num_batches_tracked == 1
+
+
+@torch.no_grad()
+def test_the_mode_of_a_module_that_came_later():
+    model, x = nn.Sequential(nn.Tanh()).eval(), randn(8)
+    program = tw.compile(model, x)
+    model.append(nn.Dropout().eval())
+    assert_close(program(x), x.tanh())
+    model[1].train()
+    with pytest.raises(tw.Error, match="the module 1 is now training"):
+        program(x)
 
 
 @torch.no_grad()
@@ -201,7 +315,7 @@ class Doing(nn.Module):
         super().__init__()
         self.action, self.count, self.log, self.h, self.first = action, 0, [], None, True
         self.ticks, self.array, self.queue = itertools.count(), np.zeros(1), collections.deque(maxlen=3)
-        self.draws, self.table = np.random.default_rng(0), torch.zeros(0)
+        self.draws, self.table, self.large = np.random.default_rng(0), torch.zeros(0), np.zeros(1 << 15)
 
     def forward(self, x):
         found = self.action(self, x)
@@ -251,7 +365,12 @@ REFUSED = {
     "numpy's random": (lambda self, x: np.random.rand(), "Python random numbers"),
     "a numpy generator": (lambda self, x: self.draws.normal(), "Python random numbers"),
     "a new numpy generator": (lambda self, x: np.random.default_rng().normal(), "Python random numbers"),
-    "the clock": (lambda self, x: time.perf_counter(), "reads the clock"),
+    "the clock": (lambda self, x: int(time.time()) // 3600, "reads the clock"),
+    "a new Python generator": (lambda self, x: random.Random().random(), "Python random numbers"),
+    "an iterator passed on": (lambda self, x: (lambda source: next(source) + 0)(self.ticks), "advances the iterator"),
+    "a large array": (lambda self, x: self.large.__iadd__(1).size, "changes large"),
+    "a thread": (lambda self, x: threading.Thread(target=x.neg).start(), "on another thread"),
+    "a profiler": (lambda self, x: sys.setprofile(None), "starts a profiler"),
     "a seed": (lambda self, x: torch.manual_seed(3) and 0, "seeds torch"),
     "a seeded generator": (lambda self, x: torch.rand(3, generator=torch.Generator().manual_seed(1)), "seeds"),
 }
@@ -262,7 +381,7 @@ def test_what_cannot_be_repeated_is_refused_and_leaves_no_trace(name):
     def state():
         own = model.count, model.log, model.h, model.first, repr(model.ticks), list(model.array), list(model.queue)
         draws = random.getstate(), np.random.get_state()[1:3], model.draws.bit_generator.state
-        return repr((own, GAIN, model.table, draws, torch.get_rng_state().sum()))
+        return repr((own, GAIN, model.table, model.large.sum(), draws, torch.get_rng_state().sum()))
 
     model, x = Doing(REFUSED[name][0]), torch.ones(3)
     before = state()

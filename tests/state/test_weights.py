@@ -257,3 +257,38 @@ def test_tracked_weights_are_not_read_and_are_let_go():
     del program, watched
     gc.collect()
     assert len(regions._regions) == count
+
+
+def test_a_weight_that_torch_has_yet_to_negate():
+    whole, x = torch.full((1 << 16,), 1 + 1j), torch.ones(1 << 16)
+    weight = whole.conj().imag
+    program = tw.compile(lambda x: x * weight, x)
+    whole[30000] = 5j
+    assert_close(program(x), weight.clone())
+
+
+def test_a_file_that_is_rewritten_under_its_mapping(tmp_path):
+    np.ones((256, 256), np.float32).tofile(path := tmp_path / "weight")
+    os.utime(path, (0, 0))
+    weight, x = torch.from_file(str(path), size=256 * 256).view(256, 256), torch.ones(1, 256)
+    (program := tw.compile(lambda x: x @ weight, x))(x)
+    with path.open("r+b") as file:
+        file.seek(1 << 17)
+        file.write(np.float32(9).tobytes())
+    assert_close(program(x), x @ weight)
+    assert program(x).max() == 264
+
+
+def test_all_traces_of_a_frozen_program_are_of_one_model():
+    def forward(x):
+        return x.contiguous().add_(1) * weight * gain
+
+    weight, gain = torch.ones(2, 2), 2.0
+    program = tw.compile(forward, torch.ones(2, 2), freeze=True)
+    weight *= 10
+    assert program(torch.ones(2, 2).t()).eq(4).all()
+    gain = 3.0
+    with pytest.raises(tw.Error, match=r"gain has changed.*refresh"):
+        program(torch.ones(2, 4)[:, ::2])
+    program.refresh()
+    assert program(torch.ones(2, 2).t()).eq(60).all()

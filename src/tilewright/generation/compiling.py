@@ -1,7 +1,7 @@
 """From a Hugging Face model to a `Generator`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -61,8 +61,30 @@ def _twin(model: Any) -> Any:
     """One to run eagerly. It shares only the parameters and the configs."""
     twin = Copies()(model).eval()
     for module in twin.modules():
-        module._buffers.update({name: x.clone() for name, x in module._buffers.items() if x is not None})
+        for table in module._buffers, vars(module):
+            table.update({name: x.clone() for name, x in table.items() if isinstance(x, torch.Tensor)})
     return twin
+
+
+def _require_stateless(model: Any, traced: Traced) -> None:
+    if traced.signature.writes or traced.signature.stores:
+        raise UnsupportedError(f"{type(model).__name__} keeps state of its own, which a generator would not{HINT}")
+
+
+def _require_harmless_hooks(model: Any) -> None:
+    """The trial runs them for real, and the twin shares whatever they write."""
+
+    def forward(tokens: torch.Tensor) -> Any:
+        with _evaluating(model):
+            return model(tokens, use_cache=False).logits
+
+    tables = [torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks]
+    tables += [table for each in model.modules() for table in (each._forward_hooks, each._forward_pre_hooks)]
+    hooks = (hook for table in tables for hook in table.values())
+    if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
+        with suppress(ExportError):  # a step may export where the plain forward pass does not
+            example = describe({"tokens": torch.zeros(1, 2, dtype=torch.int64)}, 1, None)
+            _require_stateless(model, trace(forward, example, owner=model))
 
 
 def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Traced:
@@ -80,8 +102,11 @@ def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], mode
     raise ExportError(f"{reason}{HINT}") from cause
 
 
-def _compile(model: Any, max_length: int | None, options: Options) -> tuple[Guards, CompiledModel]:
+def _compile(
+    model: Any, max_length: int | None, options: Options, traces: Specializations[CompiledModel]
+) -> tuple[Guards, CompiledModel]:
     longest = _longest(model, max_length)
+    _require_harmless_hooks(model)
     trial = try_model(_twin(model), longest)
     layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
     if max_length is not None and layout.longest < max_length:
@@ -95,13 +120,10 @@ def _compile(model: Any, max_length: int | None, options: Options) -> tuple[Guar
             return causal_lm.step(model, layout, *given.values())
 
     traced = _trace_step(step, example, model, longest)
-    if traced.signature.writes or traced.signature.stores:
-        raise UnsupportedError(f"{type(model).__name__} keeps state of its own, which a generator would not{HINT}")
-    imported = state.in_place(convert(traced))
+    _require_stateless(model, traced)
+    imported = state.in_place(traces.frozen(convert(traced)))
     lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
-    source = source_of(imported, freeze=options.freeze)._replace(
-        generator=asdict(lengths) | {"name": model.name_or_path}
-    )
+    source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
     assert traced.guards is not None
     return traced.guards, CompiledModel(source, options, imported.module, imported.again)
 
@@ -110,7 +132,6 @@ def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
     require_causal(model)
     if options.shard is not None or options.mesh_shape != ONE_CHIP:
         raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
-    current = partial(
-        Specializations[CompiledModel](_MOST_TRACES).current, partial(_compile, model, max_length, options)
-    )
-    return Generator(current, model)
+    traces = Specializations[CompiledModel](_MOST_TRACES, freeze=options.freeze)
+    make = partial(_compile, model, max_length, options, traces)
+    return Generator(partial(traces.current, make), partial(traces.refresh, make), model)

@@ -21,7 +21,6 @@ from tilewright.pipeline import printed
 from tilewright.program import write
 from tilewright.runtime.files import as_path
 from tilewright.runtime.saved import Saved
-from tilewright.runtime.weights import refresh
 
 if TYPE_CHECKING:
     from tilewright.report import Report
@@ -45,13 +44,15 @@ class CompiledModel:
 class Generator:
     """Made by `tilewright.compile_generator` and `tilewright.load`. It may be called from several threads at once."""
 
-    def __init__(self, current: Callable[[], CompiledModel], model: Any = None) -> None:
+    def __init__(
+        self, current: Callable[[], CompiledModel], refresh: Callable[[], None] = lambda: None, model: Any = None
+    ) -> None:
         """``current`` gives what stands for the model as it is at the time."""
-        self._current, self._model, self._latest = current, model, current()
+        self._current, self._refresh, self._model, self._latest = current, refresh, model, current()
 
     @property
     def _compiled(self) -> CompiledModel:
-        self._latest = latest = self._latest if self._latest.options.freeze else self._current()
+        self._latest = latest = self._current()
         return latest
 
     @property
@@ -106,8 +107,8 @@ class Generator:
 
     def refresh(self) -> None:
         """As `Program.refresh`."""
+        self._refresh()
         self._latest = self._current()
-        refresh(self._latest.source.weights)
 
     @property
     def _card(self) -> EmittedLoop:

@@ -2,8 +2,10 @@
 
 import ctypes
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -17,6 +19,8 @@ Array: TypeAlias = NDArray[Any]
 Layout: TypeAlias = tuple[Shape, Shape]
 _HARMLESS = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"}
 _HARMLESS |= {"__static_attributes__", "__new__", "__init__", "__repr__", "__str__", "__deepcopy__", "__reduce_ex__"}
+_HARMLESS |= {"__annotate_func__", "__annotations_cache__"}
+_TYPE = attrgetter("shape", "dtype")
 
 
 def is_torch(value: object) -> bool:
@@ -63,13 +67,21 @@ def type_name(tensor: Any) -> str:
 
 def as_numpy(tensor: Any) -> Array:
     """The tensor's own memory as an array, whatever its strides."""
+    return memory_of(tensor.detach().clone() if _is_lazy(tensor) else tensor)
+
+
+def _is_lazy(tensor: Any) -> bool:
+    """Whether its values are not those in its memory."""
+    return is_torch(tensor) and bool(tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+
+
+def memory_of(tensor: Any) -> Array:
+    """It is never a copy, and so does not have the values of a tensor that torch has yet to negate."""
     if not is_torch(tensor):
         return np.asarray(tensor)
-    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
-        tensor = tensor.detach().clone()
     dtype = np.dtype(type_name(tensor))
-    if not tensor.numel():
-        return np.empty(tensor.shape, dtype)
+    if not tensor.numel() or tensor._is_zerotensor():
+        return np.empty(0 if tensor.numel() else tensor.shape, dtype)
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
     return viewed(tensor.untyped_storage(), tensor.data_ptr(), tuple(tensor.shape), dtype, strides)
 
@@ -78,6 +90,22 @@ def viewed(storage: Any, start: int, shape: Shape, dtype: np.dtype[Any], strides
     """Memory of a torch storage. ``Tensor.numpy`` would leave that unable to be resized, for good."""
     interface = {"data": (start, False), "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage)).view(dtype)
+
+
+def place_of(tensor: Any) -> Hashable:
+    """Equal for tensors that read the same memory in the same way."""
+    array = memory_of(tensor)
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, _is_lazy(tensor)
+
+
+def places_of(tensors: Sequence[Any]) -> list[Any] | None:
+    """There are hundreds, so it loops in C if it can. It gives None if one has no memory."""
+    with suppress(KeyError, TypeError, RuntimeError):
+        kind = sys.modules["torch"].Tensor
+        return [list(map(read, tensors)) for read in (kind.data_ptr, kind.stride, kind.is_neg, _TYPE)]
+    with suppress(TypeError, RuntimeError):
+        return list(map(place_of, tensors))
+    return None
 
 
 def layout_of(tensor: Any) -> Layout:
@@ -119,10 +147,8 @@ def owned_by_torch(array: Array) -> Any:
 
 def dense_in_place(tensor: Any) -> bool:
     """Whether native code can read it where it lies: row-major, aligned and in native byte order."""
-    if is_torch(tensor) and (tensor.is_neg() or tensor.is_conj()):
-        return False
-    array = as_numpy(tensor)
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    array = memory_of(tensor)
+    return not _is_lazy(tensor) and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def dense(array: Array) -> Array:

@@ -56,10 +56,6 @@ class Executable:
         self._seconds = math.inf
         self._watch = Watch({source for each in image.preparations for source in each.sources})
 
-    def unbound(self) -> "Executable":
-        """The same code, for other weights."""
-        return Executable(self.image, self._threads)
-
     def _arena_bytes(self, entry: Entry) -> int:
         return entry.arena_bytes + min(self._threads, entry.tasks) * self.image.scratch_bytes
 

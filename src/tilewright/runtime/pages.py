@@ -121,9 +121,18 @@ def untrack(start: int, end: int) -> None:
             ioctl(protector, _UNREGISTER, struct.pack("2Q", start, end - start))
 
 
-def shared_mappings() -> list[tuple[int, int]]:
-    """The ranges that another process may write, which would leave no trace in this one's pages."""
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    #: Whether another process may write it, which would leave no trace in this one's pages.
+    is_shared: bool
+    #: The path of the file behind it, if any.
+    file: bytes
+
+
+def mappings() -> list[Mapping]:
+    """Those that are shared or have a file."""
     if _pagemap(os.getpid()) is None:
         return []
-    found = re.findall(rb"(?m)^(\w+)-(\w+) ...s ", Path("/proc/self/maps").read_bytes())
-    return [(int(start, 16), int(end, 16)) for start, end in found]
+    found = re.findall(rb"(?m)^(\w+)-(\w+) ...(.) \S+ \S+ \d+ *(/.*)?", Path("/proc/self/maps").read_bytes())
+    return [Mapping(int(a, 16), int(b, 16), kind == b"s", file) for a, b, kind, file in found if kind == b"s" or file]

@@ -8,6 +8,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cache
 from operator import attrgetter, call
 from typing import Any
@@ -24,9 +25,14 @@ _NEAR_BYTES = 1 << 22  # scanning a gap this wide takes about as long as startin
 _SAMPLE_BYTES = 256
 _regions: "weakref.WeakValueDictionary[tuple[int, int], Region]" = weakref.WeakValueDictionary()
 _changing = ForkSafeLock()
-_GENERATION = attrgetter("generation")
+_GENERATION, _STAMP = attrgetter("generation"), attrgetter("st_ino", "st_size", "st_ctime_ns")
 
-Ranges = Sequence[tuple[int, int]]
+
+def _file_stamp(path: bytes) -> Hashable:
+    """A write to a file reaches the pages that are mapped from it, and none of them shows that."""
+    with suppress(OSError):
+        return _STAMP(os.stat(path))
+    return None
 
 
 def _bytes_at(start: int, end: int) -> memoryview:
@@ -34,12 +40,18 @@ def _bytes_at(start: int, end: int) -> memoryview:
 
 
 class Region:
-    def __init__(self, owner: Any, start: int, end: int, taken: Callable[[], Ranges]) -> None:
-        """``owner`` keeps the memory alive. ``taken`` gives the ranges whose pages would not tell the whole truth."""
+    def __init__(self, owner: Any, start: int, end: int, mappings: Callable[[], Sequence[pages.Mapping]]) -> None:
+        """``owner`` keeps the memory alive."""
         self._owner, self._whole = owner, [_bytes_at(start, end)]
         #: Its whole pages. It shares those at its ends with other things, so the bytes there are always read.
         self.pages = first, last = -(-start // PAGE) * PAGE, end // PAGE * PAGE
-        self.can_track = last - first >= _TRACKED_BYTES and not any(a < last and first < b for a, b in taken())
+        self.can_track, self.files = last - first >= _TRACKED_BYTES, list[bytes]()
+        if self.can_track:
+            within = [each for each in mappings() if each.start < last and first < each.end]
+            taken = (each.pages for each in _regions.values() if each.can_track)
+            self.can_track = not any(x.is_shared for x in within) and not any(a < last and first < b for a, b in taken)
+            self.files = [each.file for each in within if each.file]
+        self.file_stamps = list(map(_file_stamp, self.files))
         self.method: pages.Method | None = None
         self.generation = new_serial_number()
         #: The bytes that no method vouches for, and their digests when they were last looked at.
@@ -73,11 +85,11 @@ class Region:
         A weight that is being trained changes between any two calls. While its pieces prove that, its pages are left
         unprotected, or the optimizer would take a fault on each.
         """
-        digests = list(map(digest, self.pieces))
-        if digests == self.digests and self.is_clean():
+        digests, stamps = list(map(digest, self.pieces)), list(map(_file_stamp, self.files))
+        if digests == self.digests and stamps == self.file_stamps and self.is_clean():
             self._changes_in_a_row = 0
             return self.generation
-        self.generation, self.method = new_serial_number(), None
+        self.generation, self.method, self.file_stamps = new_serial_number(), None, stamps
         self._changes_in_a_row = self._changes_in_a_row + 1 if digests != self.digests else 0
         if self.can_track and self._changes_in_a_row < 3:
             self.track()
@@ -111,14 +123,10 @@ class Regions:
 
     def __init__(self, places: Sequence[tuple[Any, int, int]]) -> None:
         """Each place has what keeps the memory alive, its first address, and the one after its last."""
-        shared = cache(pages.shared_mappings)
-
-        def taken() -> Ranges:
-            return [*shared(), *(each.pages for each in _regions.values() if each.can_track)]
-
+        mappings = cache(pages.mappings)
         with _changing:
             self._regions = [
-                _regions.get((start, end)) or _regions.setdefault((start, end), Region(owner, start, end, taken))
+                _regions.get((start, end)) or _regions.setdefault((start, end), Region(owner, start, end, mappings))
                 for owner, start, end in places
             ]
         self._generations: list[Hashable] = []
@@ -130,6 +138,7 @@ class Regions:
             self._scans is not None
             and self._scans.unchanged()
             and list(map(digest, self._pieces)) == self._digests
+            and all(_file_stamp(file) == stamp for file, stamp in self._files)
             and list(map(_GENERATION, self._regions)) == self._generations
         )
 
@@ -142,6 +151,9 @@ class Regions:
             generations: list[Hashable] = [each.look() for each in regions]
             self._pieces: list[memoryview] = [piece for each in regions for piece in each.pieces]
             self._digests: list[bytes] = [found for each in regions for found in each.digests]
+            self._files: set[tuple[bytes, Hashable]] = {
+                pair for each in regions for pair in zip(each.files, each.file_stamps, strict=True)
+            }
             # The answers are a baseline only if every page was still clean after they were given.
             scans = _Scans(regions) if all(each.is_settled for each in regions) else None
             self._scans = scans if scans and all(each.is_clean() for each in regions) else None

@@ -87,6 +87,8 @@ class Signature:
     stores: tuple[list[Any] | Callable[[Any], None] | None, ...] = ()
     #: The torch generator that each seed is drawn from. None is the default one, as all are in a saved program.
     generators: tuple[Any, ...] = ()
+    #: For state that becomes one of the call's own tensors: what assigns it, and which of the inputs and results it is.
+    aliases: tuple[tuple[Callable[[Any], None], int], ...] = ()
 
     @property
     def declared(self) -> tuple[Input, ...]:
@@ -102,6 +104,11 @@ class Signature:
             name = next(x.name for x, a, b in zip(self.inputs, tensors, self.layouts, strict=True) if layout_of(a) != b)
             raise CallError(f"{name} must have the example's strides: they decide what the model's writes reach")
         return tensors
+
+    @property
+    def written_weights(self) -> set[int]:
+        """By their positions among the weights."""
+        return {position - len(self.inputs) for position in self.writes}
 
     @property
     def forms(self) -> list[Structure]:
@@ -144,7 +151,8 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         inputs = [[each.name, each.shape, each._spec.dtype.name] for each in self.inputs]
         stores = [None if callable(target) else target for target in self.stores]
-        return {key: x for key, x in vars(self).items() if key != "generators"} | {"inputs": inputs, "stores": stores}
+        kept = {key: value for key, value in vars(self).items() if key not in ("generators", "aliases")}
+        return kept | {"inputs": inputs, "stores": stores}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":

@@ -1,31 +1,16 @@
 """Gives each weight a stamp, which is equal only for the same values, in whichever program they are."""
 
-import sys
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping
 from operator import attrgetter, call, is_
 from typing import Any
 
-from tilewright.runtime.arrays import as_numpy, bounds, dense_in_place, is_torch
+from tilewright.runtime.arrays import bounds, dense_in_place, is_torch, memory_of, place_of, places_of
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.regions import Regions
 from tilewright.runtime.signature import is_dual_level
 from tilewright.runtime.weights import LiveWeight, Weight, checked
 
-_TYPE, _SERIAL = attrgetter("shape", "dtype"), attrgetter("serial")
-
-
-def _place(tensor: Any) -> Hashable:
-    array = as_numpy(tensor)
-    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
-
-
-def _places(tensors: Sequence[Any]) -> list[Any]:
-    """Equal for tensors that read the same memory in the same way. There are hundreds, so it loops in C if it can."""
-    try:
-        kind = sys.modules["torch"].Tensor
-        return [list(map(read, tensors)) for read in (kind.data_ptr, kind.stride, _TYPE)]
-    except (KeyError, TypeError):
-        return list(map(_place, tensors))
+_SERIAL = attrgetter("serial")
 
 
 class Watch:
@@ -50,19 +35,16 @@ class Watch:
         self._own = {position: each for position, each in weights.items() if position not in live}
 
     def _has_moved(self) -> bool:
-        try:
-            return _places(list(map(call, self._finders))) != self._places or is_dual_level()
-        except (AttributeError, TypeError, RuntimeError):  # a weight is gone or has no memory, as `checked` will say
-            return True
+        return self._places is None or places_of(list(map(call, self._finders))) != self._places or is_dual_level()
 
     def _locate(self) -> None:
         tensors, owners = {position: checked(each) for position, each in self._live.items()}, {}
         for position, x in tensors.items():
             if self._copied is None or position in self._copied or not dense_in_place(x):
-                owners[position] = (x.untyped_storage() if is_torch(x) else x, *bounds(as_numpy(x)))
+                owners[position] = (x.untyped_storage() if is_torch(x) else x, *bounds(memory_of(x)))
         self._regions, self._watched = Regions(list(owners.values())), list(owners)
-        self._located = {position: _place(x) for position, x in tensors.items()}
-        self._places, self._seen = _places(list(tensors.values())), (None, None)
+        self._located = {position: place_of(x) for position, x in tensors.items()}
+        self._places, self._seen = places_of(list(tensors.values())), (None, None)
 
     def stamps(self, weights: Mapping[int, Weight]) -> dict[int, Hashable]:
         """While none changes, it is the same dict. Read a weight only after taking its stamp."""

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.dtypes import Spec
 from tilewright.errors import CallError
 from tilewright.runtime import memory
-from tilewright.runtime.arrays import Array, as_numpy, dense
+from tilewright.runtime.arrays import Array, as_numpy, dense, place_of
 from tilewright.runtime.signature import check
 
 new_serial_number = itertools.count().__next__
@@ -71,11 +71,11 @@ class FrozenWeight:
     """A copy of the user's tensor, as it was when this was made or last refreshed."""
 
     def __init__(self, source: LiveWeight) -> None:
-        self._source, self.name, self.spec = source, source.name, source.spec
+        self.source, self.name, self.spec = source, source.name, source.spec
         self.refresh()
 
     def refresh(self) -> None:
-        values = as_numpy(checked(self._source))
+        values = as_numpy(checked(self.source))
         memory.require(self.spec.bytes, "its frozen weights")
         copy = memory.allocate(self.spec.bytes).view(self.spec.dtype.numpy).reshape(self.spec.shape)
         np.copyto(copy, values)
@@ -85,12 +85,29 @@ class FrozenWeight:
         return self._copy
 
 
-def frozen(weights: Sequence[Weight], written: Container[int]) -> tuple[Weight, ...]:
-    """State stays the model's own. ``written`` has its positions among the weights."""
-    return tuple(
-        FrozenWeight(each) if isinstance(each, LiveWeight) and position not in written else each
-        for position, each in enumerate(weights)
-    )
+class Freezer:
+    """Makes one copy of each weight, for however many programs."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[str, Spec], list[FrozenWeight]] = {}
+
+    def copy_of(self, weight: LiveWeight) -> FrozenWeight:
+        namesakes = self._copies.setdefault((weight.name, weight.spec), [])
+        for each in namesakes:
+            if place_of(each.source.find()) == place_of(weight.find()):
+                return each
+        namesakes.append(FrozenWeight(weight))
+        return namesakes[-1]
+
+    def __call__(self, weights: Sequence[Weight], written: Container[int]) -> tuple[Weight, ...]:
+        """State stays the model's own. ``written`` has its positions among the weights."""
+        return tuple(
+            self.copy_of(each) if isinstance(each, LiveWeight) and position not in written else each
+            for position, each in enumerate(weights)
+        )
+
+    def refresh(self) -> None:
+        refresh(each for namesakes in self._copies.values() for each in namesakes)
 
 
 def refresh(weights: Iterable[Weight]) -> None:

@@ -23,7 +23,7 @@ from tilewright.frontends.torch.replay import GraphTracer
 from tilewright.frontends.torch.trace import Held, Traced
 from tilewright.options import Options, in_part
 from tilewright.program import Program
-from tilewright.runtime.weights import Weight, frozen
+from tilewright.runtime.weights import Freezer, Weight
 from tilewright.torch_backend.layouts import Layouts, are_plain
 from tilewright.torch_backend.sizes import Varying, is_weight
 
@@ -60,7 +60,7 @@ class Variant:
         environment = traced.parameters.environment
         with environment.suppress_guards() if environment else nullcontext():
             plain = all(args[position].is_contiguous() for position in tensors) and are_plain(traced.module.graph)
-        self._written = {position - len(imported.signature.inputs) for position in imported.signature.writes}
+        self._written = imported.signature.written_weights
         self._graph, self._is_plain = graph, plain and not imported.signature.writes
         self._layouts: dict[Hashable, Layouts] = {}
         with in_part():
@@ -69,7 +69,7 @@ class Variant:
             )
         self._programs: dict[tuple[int, ...], Program] = {}
         self._remember(args, self._first)
-        self._first = self._first._with_weights(self._first._source.weights)  # a copy that holds nothing prepared
+        self._first = self._first._with_weights(imported.weights)  # a copy that holds nothing prepared
 
     def _bind(self, weights: Sequence[Weight], args: Sequence[Any]) -> tuple[Weight, ...]:
         def bound(weight: Weight) -> Weight:
@@ -81,7 +81,7 @@ class Variant:
             )
 
         live = tuple(map(bound, weights))
-        return frozen(live, self._written) if self._is_frozen else live
+        return Freezer()(live, self._written) if self._is_frozen else live
 
     def _identity(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple(id(args[position]) for position in self._weights.values())

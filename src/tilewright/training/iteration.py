@@ -26,7 +26,7 @@ from tilewright.options import Options
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.signature import Signature
-from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight
+from tilewright.runtime.weights import Freezer, LiveWeight, Weight
 from tilewright.training.job import Cohort, Job, without
 from tilewright.training.optimizers import STARTED, STEP, clipped
 from tilewright.training.state import Arrangement, Staged
@@ -46,9 +46,11 @@ def _in_f32(ops: Iterator[Operation]) -> None:
 
 
 class _Builder:
-    def __init__(self, job: Job, traced: Traced, trained: Mapping[int, torch.Tensor], options: Options) -> None:
+    def __init__(
+        self, job: Job, traced: Traced, trained: Mapping[int, torch.Tensor], options: Options, freezer: Freezer | None
+    ) -> None:
         self._job, self._traced, self._trained, self._entry = job, traced, trained, Entry()
-        self._on_card, self._is_frozen = options.chip is not None, bool(options.freeze)
+        self._on_card, self._freezer = options.chip is not None, freezer
         self._names = {id(each.tensor): each.name for each in traced.held}
         self._weights: list[Weight] = []
         self._writes: list[tuple[Tensor, Tensor]] = []
@@ -62,8 +64,8 @@ class _Builder:
     def _tensor(self, held: Held, *, is_written: bool) -> Tensor:
         weight = weight_of(held)
         if not is_written:
-            return self._weight(FrozenWeight(weight) if self._is_frozen else weight, ArgumentType.PARAMETER)
-        return self._weight(Staged(weight, is_frozen=self._is_frozen) if self._on_card else weight)
+            return self._weight(self._freezer.copy_of(weight) if self._freezer else weight, ArgumentType.PARAMETER)
+        return self._weight(Staged(weight, is_frozen=bool(self._freezer)) if self._on_card else weight)
 
     def _arranged(self, x: Tensor) -> Tensor:
         """Arranged as state is."""
@@ -126,12 +128,14 @@ class _Builder:
         self._results.append(next(results))
         pairs = {key: (parameters[key], self._arranged(next(results)).widen()) for key in active}
         self._results += [next(results) for _ in range(sum(map(structure.count, stored)))]
+        count = len(signature.inputs)
         for position, new in zip(signature.writes, results, strict=True):
-            if position < len(signature.inputs):
+            if position < count or (needed[position].assign and not self._on_card):
                 self._writes.append((own[position], new))
             else:
                 self._write(own[position], self._arranged(new))
-        return replace(signature, results=Signature.form_of(loss, stored)), pairs
+        aliases = tuple((assign, index) for assign, index in signature.aliases if index < count)
+        return replace(signature, results=Signature.form_of(loss, stored), aliases=aliases), pairs
 
     def build(self, cohorts: Sequence[Cohort]) -> Iteration:
         job, entry = self._job, self._entry
@@ -149,7 +153,12 @@ class _Builder:
 
 
 def iteration(
-    job: Job, traced: Traced, trained: Mapping[int, torch.Tensor], cohorts: Sequence[Cohort], options: Options
+    job: Job,
+    traced: Traced,
+    trained: Mapping[int, torch.Tensor],
+    cohorts: Sequence[Cohort],
+    options: Options,
+    freezer: Freezer | None,
 ) -> Iteration:
     """``trained`` has the parameters that the trace was given, by their ids."""
-    return _Builder(job, traced, trained, options).build(cohorts)
+    return _Builder(job, traced, trained, options, freezer).build(cohorts)

@@ -12,6 +12,7 @@ from operator import call
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.assembly import assembled, source_of
 from tilewright.dynamic_program import MOST_VARIANTS
@@ -20,6 +21,7 @@ from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.examples import Example
 from tilewright.frontends.torch.joint import trace_joint
 from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.options import Options, in_part
 from tilewright.program import Program
 from tilewright.runtime import memory
@@ -85,7 +87,8 @@ class _Variant(NamedTuple):
 
 def _bring_back(ahead: list[_Variant]) -> None:
     """``ahead`` has the variant whose card has newer values than the model, if there is one."""
-    with _uninterrupted():
+    # The collector may call this in the middle of a trace.
+    with _uninterrupted(), unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
         for variant in ahead:
             variant.program._sync()
             for weight in variant.staged:
@@ -98,7 +101,8 @@ class Step:
 
     def __init__(self, job: Job, batches: Batches, options: Options) -> None:
         self._job, self._batches, self._options, self._turn = job, batches, options, ForkSafeLock()
-        self._variants = Specializations[_Variant](MOST_VARIANTS if options.chip is None else _MOST_ON_A_CARD)
+        most = MOST_VARIANTS if options.chip is None else _MOST_ON_A_CARD
+        self._variants = Specializations[_Variant](most, freeze=options.freeze)
         self._workspace, self._ahead = memory.Workspace(), list[_Variant]()
         weakref.finalize(self, _bring_back, self._ahead).atexit = False
         self._current(batches.example)
@@ -108,7 +112,7 @@ class Step:
         if not (trained := job.trained()):
             raise OptionError("the optimizer has no parameter that needs a gradient")
         traced = trace_joint(job.model, job.loss_fn, batch, list(trained.values()))
-        imported, active, idle = iteration(job, traced, trained, job.cohorts(), self._options)
+        imported, active, idle = iteration(job, traced, trained, job.cohorts(), self._options, self._variants.freezer)
         guards, finders = traced.guards, [each.find for each in traced.held]
         del traced
         program = self._assembled(imported)
@@ -181,10 +185,10 @@ class Step:
     def refresh(self) -> None:
         """For ``freeze=True``: takes the model and the optimizer as they are now."""
         with self._turn:
+            if self._options.freeze:
+                self.sync()
+                self._variants.refresh(partial(self._compile, self._batches.example))
             self._as_it_is_now(self._batches.example)
-            for guards, variant in self._variants.kept:
-                if self._options.freeze and guards.change() is None:
-                    variant.program.refresh()
 
     @property
     def _program(self) -> Program:

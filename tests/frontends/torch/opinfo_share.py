@@ -28,9 +28,10 @@ ERROR_RATIO = 4
 
 @cache
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal import common_methods_invocations as table
 
-    return {op.full_name: op for op in op_db}
+    table.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # a program cannot seed torch
+    return {op.full_name: op for op in table.op_db}
 
 
 def dtypes_of(name):

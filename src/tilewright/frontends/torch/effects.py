@@ -41,7 +41,9 @@ def _refusal(what: str, hint: str = "") -> UnsupportedError:
     return UnsupportedError(f"the model {what}, which a program cannot repeat{hint and f'; {hint}'}{WAY_ROUND}")
 
 
-def _put_all(slots: Sequence[Slot], tensor: torch.Tensor) -> None:
+def _put_all(slots: Sequence[Slot], is_parameter: bool, needs_gradient: bool, tensor: torch.Tensor) -> None:
+    if is_parameter and not isinstance(tensor, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, needs_gradient)
     for slot in slots:
         slot.put(tensor)
 
@@ -80,6 +82,8 @@ class Run:
                     raise _refusal(f"assigns the data of {reach.finders(tensor)[0][1]}", _AS_STATE)
                 self._state[id(tensor)], self.assigners[id(tensor)] = data, partial(setattr, tensor, "data")
         self._placeholders = {id(real): node for node, real in recorder.weights.items() if id(real) in self._state}
+        own = {id(x): index for index, x in enumerate([*inputs, *self._result[1]])}
+        self.aliases = tuple((self.assigners[key], own[id(x)]) for key, x in self._state.items() if id(x) in own)
         #: The others' new values, as they are now.
         self.left = {slot: self._snapshot(each.new) for slot, each in self.others.items()}
         values = [*self._result[1], *(x for _, flat in self.stored for x in flat[1]), *self._state.values()]
@@ -106,7 +110,8 @@ class Run:
         slots = reach.slots[id(old)]
         if len(reach.finders(old)) > len(slots) or any(x not in changes or changes[x].new is not new for x in slots):
             raise _refusal(f"assigns {slot.name}, whose tensor also has another name")
-        self._state[id(old)], self.assigners[id(old)] = self.interception.current(new), partial(_put_all, slots)
+        self._state[id(old)] = self.interception.current(new)
+        self.assigners[id(old)] = partial(_put_all, slots, isinstance(new, torch.nn.Parameter), new.requires_grad)
         return True
 
     @property
@@ -168,9 +173,8 @@ def repeated_assignments(first: Run, second: Run) -> list[Store]:
     is_alike = _text(first.results) == _text(second.results) and all(written.count(n) % 2 == 0 for n in written)
     is_alike &= [[numbers[x] for x in group] for group in before] == [[numbers[x] for x in group] for group in after]
     if not is_alike or varying([x for group in before for x in group]) & varying([x for group in after for x in group]):
-        if listed := ", ".join(slot.name for slot in list(first.others)[:3]):
-            raise _refusal(f"reads {listed} and then assigns it", _AS_STATE)
-        raise _refusal("reads the clock")
+        listed = ", ".join(slot.name for slot in list(first.others)[:3])
+        raise _refusal(f"reads {listed} and then assigns it", _AS_STATE)
 
     stored, once = list[Store](), list[Store]()
     for (slot, change), nodes in zip(first.others.items(), before[1:], strict=True):

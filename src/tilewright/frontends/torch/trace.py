@@ -138,7 +138,7 @@ class Tracer:
         blanks = list(map(self.recorder.blank, fakes))
         run = self._run(roots, fakes)
         touched = [real for real, _ in self.recorder.stand_ins.values()]
-        if run.others or self.observer.reads_clock:
+        if run.others:
             count, weights = len(self.recorder.graph.nodes), dict(self.recorder.weights)
             run.stored += repeated_assignments(run, self._run(roots, blanks))
             self.recorder.forget_after(count, weights)
@@ -155,6 +155,7 @@ class Tracer:
             stores=tuple(
                 target if isinstance(target, list) else partial(guards.store, target) for target, _ in run.stored
             ),
+            aliases=run.aliases,
             layouts=self.example.layouts if is_laid_out else (),
         )
         environment = self.recorder.fake_mode.shape_env
@@ -171,6 +172,8 @@ class Tracer:
                 yield
         finally:
             undo(changes_in(self.observer.reach, self.copies))
+            for holder in self.observer.reach.holders:
+                holder.release()
 
     def faked(self) -> AbstractContextManager[Fakes]:
         return self.example.faked()

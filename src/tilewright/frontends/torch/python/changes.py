@@ -25,8 +25,9 @@ def changes_in(reach: Reach, copies: Copies) -> dict[Slot, Change]:
             before, now = holder.seen(before), holder.seen(now)
         now = {key: copies.original(value) for key, value in now.items()}
         for key in differences(before, now):
-            if not isinstance(new := now.get(key, ABSENT), ModuleType):
-                found[Slot(holder, key)] = Change(subject, before.get(key, ABSENT), new)
+            slot, new = Slot(holder, key), now.get(key, ABSENT)
+            if not isinstance(new, ModuleType) and (subject is not holder.subject or reach.may_have_assigned(slot)):
+                found[slot] = Change(subject, before.get(key, ABSENT), new)
     return found
 
 

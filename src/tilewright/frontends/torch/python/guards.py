@@ -4,7 +4,8 @@ Dynamo's guards come from its reading of bytecode, which a trace that simply run
 quickest test, the version of a dict, and look closer only at what has moved.
 """
 
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain, compress, starmap
 from operator import attrgetter, call, is_, ne
@@ -104,6 +105,8 @@ class Guards:
         # Most are a module's tables of hooks, which are empty.
         self._empty = [x for x in holders if isinstance(x, Items) and x.keys is None and not x.before]
         self._dicts = [x for x in holders if isinstance(x, Items) and (x.keys is not None or x.before)]
+        # Its version stays the same when its order changes.
+        self._dicts = [x for x in self._dicts if not (isinstance(x.subject, OrderedDict) and len(x.before) > 1)]
         self._versions = [-1] * len(self._dicts)
         self._attributes = [x for x in holders if isinstance(x, Attributes) and x.before.keys() == x.keys]
         self._lists = [each for each in holders if isinstance(each, Elements)]
@@ -117,8 +120,11 @@ class Guards:
             and len(reach.slots.get(id(each.subject), ())) == 1
             and all(map(is_plain, each.before.values()))
         }
+        # So may a tensor to one with the same attributes.
+        by_subject = {id(each.subject): each for each in self._dicts}
+        self._data |= {id(x): by_subject[id(vars(x))] for x in touched if id(vars(x)) in by_subject}
         self._tensors = _Tensors([pair for x in touched for pair in reach.finders(x)], is_written)
-        self._evaluating = [(reach.paths[id(x)], x) for x in called if id(x) in reach.paths and not x.training]
+        self._called = [(reach.paths[id(x)], x) for x in called if id(x) in reach.paths]
 
     def _flatten(self) -> None:
         """Into the lists that loops in C compare."""
@@ -131,6 +137,7 @@ class Guards:
         self._values = [value for _, values in groups.values() for value in values]
         self._values += [element for each in self._lists for element in each.before.values()]
         self._sequences, self._lengths = [x.subject for x in self._lists], [len(x.before) for x in self._lists]
+        self._is_flat = True
         self._tables, self._empty_tables = ([each.subject for each in some] for some in (self._dicts, self._empty))
 
     def _is_identical(self) -> bool:
@@ -147,13 +154,13 @@ class Guards:
         before, now = holder.before, holder.seen(holder.read(holder.subject))
         for key in differences(before, now):
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-            if type(old) is type(new) and id(old) in self._data:
+            are_tensors = _is_tensor(old) and _is_tensor(new)
+            if id(old) in self._data and (are_tensors or type(old) is type(new)):
                 data = self._data[id(new)] = self._data.pop(id(old))
-                data.subject = before[key] = new
-                self._flatten()
+                data.subject, before[key], self._is_flat = vars(new) if are_tensors else new, new, False
                 if name := self._change_in(data):
                     return name
-            elif not (_is_tensor(old) and _is_tensor(new)):
+            elif not are_tensors:
                 return holder.name(key) or "the model"
         if holder.keys is None and not holder.names and not all(map(same, now, before)):
             return holder.path or "the model"
@@ -165,20 +172,20 @@ class Guards:
         if _modes() != self._modes:
             return "the autocast mode or the default dtype"
         with self._turn:
+            if not self._is_flat:
+                self._flatten()
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
             moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
             suspects = chain(moved, () if is_identical else (*self._empty, *self._attributes, *self._lists))
             others = (each for each in self._others if not each.is_unchanged())
             if name := next(filter(None, map(self._change_in, chain(suspects, others))), None):
                 return name
-            self._versions = versions
-            if not is_identical:
-                self._flatten()
+            self._versions, self._is_flat = versions, self._is_flat and is_identical
             return self._tensors.change()
 
-    def training(self) -> str | None:
-        """The path of a module that was called in eval mode, and is now training."""
-        return next((path for path, module in self._evaluating if module.training), None)
+    def training(self) -> Iterator[str]:
+        """The paths of the modules that were called, and are now training."""
+        return (path for path, module in self._called if module.training)
 
     def store(self, slot: Slot, value: Any) -> None:
         """Makes an assignment that is known to leave the trace as it is."""

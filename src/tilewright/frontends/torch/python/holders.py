@@ -1,6 +1,7 @@
 """Mutable Python objects, each seen as a mapping that can be read, compared with what it was, and put back."""
 
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from functools import partial
@@ -64,6 +65,9 @@ class Holder(ABC):
         """A quick test, which may say no when a closer look would say yes."""
         return False
 
+    def release(self) -> None:  # noqa: B027
+        """The trace is over, and nothing more will be put back."""
+
     def seen(self, contents: dict[Any, Any]) -> dict[Any, Any]:
         """The part that the trace may read."""
         if self.keys is None:
@@ -93,7 +97,7 @@ class Items(Holder):
     """A dict. It may be the attributes of an object, or the globals of a module."""
 
     def read(self, subject: Any) -> dict[Any, Any]:
-        return dict(dict.items(subject))
+        return dict((OrderedDict if isinstance(subject, OrderedDict) else dict).items(subject))
 
     def put(self, subject: Any, key: Any, value: Any) -> None:
         subject.__delitem__(key) if value is ABSENT else subject.__setitem__(key, value)
@@ -165,6 +169,10 @@ class Opaque(Holder):
 
     def put(self, subject: Any, key: Any, value: Any) -> None:
         self._restore(subject, value)
+        self.before = self.read(subject)
+
+    def release(self) -> None:
+        del self._restore  # it may hold a copy
 
     def is_unchanged(self) -> bool:
         return same(self.before[""], self._get(self.subject))

@@ -1,22 +1,25 @@
 """Follows the Python code that a trace runs, through the profiling hook of the tracing thread alone."""
 
 import builtins
-import dis
 import inspect
 import os
+import random
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.python import bytecode
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
-from tilewright.frontends.torch.python.reach import Reach, is_machinery
+from tilewright.frontends.torch.python.opaque import traced_in
+from tilewright.frontends.torch.python.reach import Reach, is_installed, is_machinery
 
 WAY_ROUND = '\n  hint: torch.compile(model, backend="tilewright") runs such Python at each call, and compiles the rest'
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -24,12 +27,14 @@ _BY_NAME = {getattr, hasattr, setattr, delattr, vars, dir}
 _WHOLE = {"__dict__", "attrgetter", "__getattribute__"}
 _CLOCKS = {value for name, value in vars(time).items() if name.startswith(("time", "perf_", "monotonic", "process_"))}
 _SEEDING = ("manual_seed", "seed", "set_state")
-_SEEDS_TORCH = {inspect.unwrap(each).__code__ for each in (torch.manual_seed, torch.seed, torch.set_rng_state)}
-
-
-@lru_cache(maxsize=4096)
-def _globals_of(code: CodeType) -> frozenset[str]:
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME")))
+_REFUSED = {
+    **{
+        inspect.unwrap(x).__code__: "seeds torch's random numbers"
+        for x in (torch.manual_seed, torch.seed, torch.set_rng_state)
+    },
+    **{x.__code__: "runs code on another thread" for x in (threading.Thread.start, ThreadPoolExecutor.submit)},
+}
+_SEEDS_PYTHON = random.Random.seed.__code__
 
 
 def _role(frame: FrameType) -> str:
@@ -46,8 +51,8 @@ class Observer:
         #: The modules that were called, by their ids; and the paths of those that are running.
         self.called: dict[int, torch.nn.Module] = {}
         self.paths = [""]
-        self.reads_clock = False
-        self._roles: dict[CodeType, str] = {}
+        #: Equal functions of two modules have equal code, so this goes by the globals too.
+        self._roles: dict[tuple[CodeType, int], str] = {}
         self._importing: FrameType | None = None
         self._raised: BaseException | None = None
 
@@ -59,22 +64,33 @@ class Observer:
         try:
             yield
         finally:
+            hook = sys.getprofile()
             sys.setprofile(None)
             before.enable() if hasattr(before, "enable") else sys.setprofile(before)  # cProfile's is no function
             if self._raised is not None:
                 raise self._raised
+        if hook != self._event:
+            self._refuse("starts a profiler", None)
+        self.reach.narrow()
+
+    def _role_of(self, frame: FrameType) -> str:
+        return self._roles.get((frame.f_code, id(frame.f_globals)), "machinery")
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         try:
             if self._importing is not None:
-                self._importing = None if event == "return" and frame is self._importing else self._importing
+                if event == "return" and frame is self._importing:
+                    self._importing = None
+                    self.reach.add(argument, getattr(argument, "__name__", ""))
             elif event == "call":
                 self._call(frame)
-            elif event == "c_call" and self._roles.get(frame.f_code, "machinery") != "machinery":
+            elif event == "c_call" and self._role_of(frame) != "machinery":
                 self._builtin(frame, argument)
             elif event == "return" and frame.f_code is _MODULE_CALL:
                 self.paths.pop()
-        except (EscapedError, UnsupportedError) as error:
+            elif event == "return" and frame.f_code in self.reach.cached and not list(traced_in(argument)):
+                self.reach.add(argument, self.reach.cached[frame.f_code])
+        except BaseException as error:
             self._raised = error
             raise
 
@@ -82,10 +98,12 @@ class Observer:
         code = frame.f_code
         if code.co_name == "_find_and_load":
             self._importing = frame
-        elif code in _SEEDS_TORCH:
-            self._refuse("seeds torch's random numbers", frame.f_back)
-        elif code not in self._roles:
-            self._roles[code] = _role(frame)
+        elif code in _REFUSED:
+            self._refuse(_REFUSED[code], frame.f_back)
+        elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
+            self._refuse("draws Python random numbers", frame)
+        elif (key := (code, id(frame.f_globals))) not in self._roles:
+            self._roles[key] = _role(frame)
             self._first_call(frame)
         if code is _MODULE_CALL:
             if id(module := frame.f_locals["self"]) in self._copies.copies:
@@ -93,25 +111,26 @@ class Observer:
             module = self._copies.original(module)
             self.called[id(module)] = module
             self.paths.append(self.reach.paths.get(id(module), self.paths[-1]))
-        elif not _WHOLE.isdisjoint(code.co_names) and self._roles.get(code, "machinery") != "machinery":
+        elif self._role_of(frame) != "machinery" and (
+            not _WHOLE.isdisjoint(code.co_names) or bytecode.matches_classes(code)
+        ):
             self._open(frame)
 
     def _first_call(self, frame: FrameType) -> None:
-        code, namespace, reach = frame.f_code, frame.f_globals, self.reach
-        if self._roles[code] == "machinery":
-            reach.ran(code) if namespace.get("__name__", "").startswith(
-                ("tilewright.", "torch.utils._context")
-            ) else None
+        code, namespace, reach, role = frame.f_code, frame.f_globals, self.reach, self._role_of(frame)
+        module = str(namespace.get("__name__"))
+        if role == "machinery":
+            if module.startswith(("tilewright.", "torch.utils._context")):  # these have the model in a closure
+                reach.ran(code)
             return
         reach.mention([*code.co_names, code.co_name])
         reach.ran(code)
-        if self._roles[code] == "model":
+        if role == "model":
             names = {name for name in code.co_names if name in namespace or hasattr(builtins, name)}
             # An attribute may have the name of a variable that changes all the time. Telling them apart is slow.
             is_steady = all(isinstance(namespace.get(name, type), ModuleType | FunctionType | type) for name in names)
-            is_library = "site-packages" in code.co_filename
-            reach.add_globals(namespace, names if is_steady and is_library else _globals_of(code))
-            for name in () if is_library else _globals_of(code) - namespace.keys():  # what it imports by itself
+            reach.add_globals(namespace, names if is_steady and is_installed(code) else bytecode.globals_of(code))
+            for name in () if is_installed(code) else bytecode.imports_of(code, module):
                 reach.add(sys.modules.get(name), name)
 
     def _open(self, frame: FrameType) -> None:
@@ -131,11 +150,16 @@ class Observer:
             self._open(frame)
         elif function is os.urandom:
             self._refuse("draws Python random numbers", frame)
-        elif self._roles[frame.f_code] == "model":
-            self.reads_clock |= (owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today")
-            mentioned = *frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_consts
-            for path in self.reach.iterators if name in ("next", "__next__", "send") else ():
-                if path.rpartition(".")[2] in mentioned:
+        elif self._role_of(frame) != "model":
+            return
+        elif function is globals:
+            self.reach.add_globals(frame.f_globals, list(frame.f_globals))
+        elif (owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today"):
+            self._refuse("reads the clock", frame)
+        elif name in ("next", "__next__", "send"):
+            at_hand = set(map(id, frame.f_locals.values()))
+            for key, path in self.reach.iterators.items():
+                if key in at_hand or bytecode.mentions(frame.f_code, path.rpartition(".")[2]):
                     self._refuse(f"advances the iterator {path}", frame)
 
     def _refuse(self, what: str, frame: FrameType | None) -> None:

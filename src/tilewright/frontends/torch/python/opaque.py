@@ -7,6 +7,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,14 +16,14 @@ import torch
 from numpy.random import BitGenerator, Generator, RandomState
 from torch._subclasses.fake_tensor import FakeTensor
 
-from tilewright.frontends.torch.python.holders import ABSENT, ATOMS, Opaque
+from tilewright.frontends.torch.python.holders import ABSENT, ATOMS, Holder, Opaque
 from tilewright.frontends.torch.symbols import SYMBOLIC
 from tilewright.runtime.arrays import bounds
 from tilewright.runtime.regions import Regions
 
 RANDOM = (random.Random, RandomState, Generator, BitGenerator)
 CACHE = type(functools.cache(len))
-_COPIED_BYTES = 1 << 16  # a larger array is watched as a weight is
+_COMPARED_BYTES = 1 << 16  # a larger array is watched as a weight is
 _DEEPEST = 6
 
 
@@ -36,22 +37,46 @@ def traced_in(value: Any, depth: int = 0) -> Iterator[Any]:
                 yield from traced_in(each, depth + 1)
 
 
+class Remembered(Holder):
+    """The results that a `functools.cache` had. It may gain others."""
+
+    def __init__(self, subject: Any, path: str) -> None:
+        super().__init__(subject, path)
+        self.keys = set(self.before)
+
+    def read(self, subject: Any) -> dict[Any, Any]:
+        """The collector lists the entries of a bounded cache, then the table, and then the function."""
+        *entries, table = takewhile(lambda part: part is not subject.__wrapped__, gc.get_referents(subject))
+        return {id(each): each for each in (*entries, *table.values()) if not isinstance(each, type)}
+
+    def put(self, subject: Any, key: Any, value: Any) -> None:
+        """What it has dropped, it will compute again."""
+
+    def name(self, key: Any) -> str:
+        return self.path
+
+
 def _refill(subject: Any, contents: Any) -> None:
     subject.clear()
     subject.update(contents)
 
 
 def _array(array: Any, path: str) -> Opaque:
-    if array.dtype.hasobject or array.nbytes <= _COPIED_BYTES:
-        values = array.copy()
-        return Opaque(array, path, lambda x: (x.shape, x.dtype.str, x.tobytes()), lambda x, _: np.copyto(x, values))
+    values = array.copy() if array.flags.writeable else None
+
+    def restore(x: Any, _: Any) -> None:
+        if values is not None:
+            np.copyto(x, values)
+
+    if array.dtype.hasobject or array.nbytes <= _COMPARED_BYTES:
+        return Opaque(array, path, lambda x: (x.shape, x.dtype.str, x.tobytes()), restore)
     regions, turn = Regions([(array, *bounds(array))]), threading.Lock()
 
     def state(x: Any) -> Any:
         with turn:
             return x.shape, x.dtype.str, *regions.generations()
 
-    return Opaque(array, path, state, lambda *_: None)
+    return Opaque(array, path, state, restore)
 
 
 def _draws(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Callable[[Any, str], Opaque]:

@@ -8,8 +8,9 @@ import functools
 import gc
 import io
 import operator
+import sysconfig
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import (
     BuiltinMethodType,
@@ -24,6 +25,7 @@ from typing import Any
 
 import torch
 
+from tilewright.frontends.torch.python import bytecode
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.holders import (
     ATOMS,
@@ -34,7 +36,7 @@ from tilewright.frontends.torch.python.holders import (
     Items,
     Slot,
 )
-from tilewright.frontends.torch.python.opaque import CACHE, opaque_holder
+from tilewright.frontends.torch.python.opaque import CACHE, Remembered, opaque_holder
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MACHINERY = {"torch", "tilewright", "sympy", "mpmath", "logging", "warnings", "sys", "builtins", "importlib", "typing"}
@@ -43,11 +45,17 @@ _LAYERS = ("torch.nn", "torch.ao", "torch.distributions")
 _WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType)
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
 _HEAP_TYPE = 1 << 9
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
 
 
 def is_machinery(module: Any) -> bool:
     """Whether a module of that name runs or traces models. Its state is not a model's."""
     return isinstance(module, str) and module.partition(".")[0] in _MACHINERY and not module.startswith(_LAYERS)
+
+
+def is_installed(code: CodeType) -> bool:
+    """Whether it is a library's, and not the user's own."""
+    return "site-packages" in code.co_filename or code.co_filename.startswith(_STANDARD_LIBRARY)
 
 
 class Reach:
@@ -59,10 +67,13 @@ class Reach:
         self.objects: dict[int, Any] = {}
         self.paths: dict[int, str] = {}
         self.slots: defaultdict[int, list[Slot]] = defaultdict(list)
-        self.iterators: list[str] = []
+        self.iterators: dict[int, str] = {}
+        #: The functions whose results a cache keeps, each with the cache's path.
+        self.cached: dict[CodeType, str] = {}
         #: What a tuple or the like holds, and so cannot give way to another.
         self._fixed: set[int] = set()
         self._dicts: dict[int, Items] = {}
+        self._globals: set[int] = set()
         #: The holder of each object's attributes, by the object's id.
         self._namespaces: dict[int, Items] = {}
         self._names: set[str] = set()
@@ -74,6 +85,7 @@ class Reach:
 
     def add(self, value: Any, path: str = "") -> None:
         self._pending.append((value, path, True))
+        self._fixed.add(id(value))
         self._drain()
 
     def mention(self, names: Iterable[str]) -> None:
@@ -91,6 +103,7 @@ class Reach:
 
     def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         holder = self._dict(namespace, "")
+        self._globals.add(id(namespace))
         if holder.keys is not None:
             self._follow(holder, names)
         self._drain()
@@ -107,6 +120,41 @@ class Reach:
                 self._drain()
                 tables = [holder.before, holder.before.get("_modules", {})]
                 pending += [table[name] for table in tables for name in names if name in table]
+
+    def may_have_assigned(self, slot: Slot) -> bool:
+        """If not, another thread has."""
+        if slot.holder.keys is None or not self._has_names(slot.holder):
+            return True
+        return any(bytecode.may_assign(code, slot.key) for code in self._ran)
+
+    def _has_names(self, holder: Holder) -> bool:
+        """Whether its keys are those of attributes or variables."""
+        return bool(holder.names) or id(holder.subject) in self._globals
+
+    def narrow(self) -> None:
+        """Of a dict that the code only indexes by constants, the other items do not count."""
+        keys_for = functools.cache(self._constant_keys)
+        for key, holder in self._dicts.items():
+            if type(holder.subject) in (dict, defaultdict, Counter, OrderedDict) and key in self.objects:
+                names = set(map(self._only_name, self.slots.get(key, ())))
+                if names and key not in self._fixed and not self._has_names(holder):
+                    found = [name and keys_for(name) for name in names]
+                    holder.keys = None if None in found else set().union(*filter(None, found))
+
+    def _only_name(self, slot: Slot) -> str | None:
+        """The one that code must use to get at what the slot holds."""
+        if slot.key == "cell_contents":
+            return slot.holder.path
+        return slot.key if slot.holder.keys is not None and self._has_names(slot.holder) else None
+
+    def _constant_keys(self, name: str) -> set[Any] | None:
+        keys = set()
+        for code in self._ran:
+            if bytecode.mentions(code, name):
+                if (found := bytecode.constant_keys(code, name)) is None:
+                    return None
+                keys |= found
+        return keys or None
 
     def finders(self, tensor: torch.Tensor) -> list[tuple[Callable[[], Any], str]]:
         """For each name that it has, what gives the tensor that is there at the time."""
@@ -192,7 +240,7 @@ class Reach:
             return
         parts = [(part, name, is_copied) for part, name in self._parts(value, path) if not isinstance(part, ATOMS)]
         self._pending += parts[::-1]
-        self._fixed.update(id(part) for part, _, _ in parts if kind in _WRAPPERS or issubclass(kind, tuple))
+        self._fixed.update(id(part) for part, _, _ in parts)
         if issubclass(kind, type):
             if value.__flags__ & _HEAP_TYPE and not is_machinery(value.__module__):
                 self._namespace(value, self._dict(gc.get_referents(vars(value))[0], path, value))
@@ -207,9 +255,12 @@ class Reach:
             self._hold(Elements(value, path))
         elif holder := opaque_holder(value, path):
             self._hold(holder)
+            if kind is CACHE and (code := getattr(value.__wrapped__, "__code__", None)) and not is_installed(code):
+                self.cached[code] = path
+                self._hold(Remembered(value, path))
             return
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
-            self.iterators.append(path)
+            self.iterators[id(value)] = path
         self._instance(value, path)
 
     def _instance(self, value: Any, path: str) -> None:
@@ -230,5 +281,5 @@ class Reach:
                 self._hold(Attributes(value, path, own))
         if kind.__dictoffset__ and kind not in _WRAPPERS and kind is not dict:
             attributes = object.__getattribute__(value, "__dict__")
-            if attributes or not issubclass(kind, FunctionType | dict | torch.Tensor):
+            if attributes or not issubclass(kind, FunctionType | dict):
                 self._namespace(value, self._dict(attributes, path))

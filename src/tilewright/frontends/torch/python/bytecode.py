@@ -1,0 +1,60 @@
+"""What a function's instructions say about the names that it uses."""
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+_remembered = lru_cache(maxsize=4096)
+_MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+@_remembered
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    return [(x.opname, x.argval) for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "PRECALL")]
+
+
+def globals_of(code: CodeType) -> set[str]:
+    return {name for op, name in _instructions(code) if op.endswith(("_GLOBAL", "_NAME")) and op != "IMPORT_NAME"}
+
+
+def imports_of(code: CodeType, module: str) -> Iterator[str]:
+    """The full names that its imports may stand for, in a module of that name."""
+    parts = module.split(".")
+    for op, name in _instructions(code):
+        if op == "IMPORT_NAME":
+            yield from (".".join(filter(None, [*parts[:count], name])) for count in range(len(parts) + 1))
+
+
+def matches_classes(code: CodeType) -> bool:
+    """Such a pattern reads attributes that no instruction names."""
+    return _MATCH_CLASS in code.co_code[::2]
+
+
+def mentions(code: CodeType, name: str) -> bool:
+    return name in code.co_names or name in code.co_freevars or name in code.co_consts
+
+
+def may_assign(code: CodeType, name: str) -> bool:
+    """The attribute or variable of that name."""
+    stores = (each for op, each in _instructions(code) if op.startswith(("STORE_", "DELETE_")))
+    return mentions(code, name) and (name in code.co_consts or name in stores)
+
+
+def constant_keys(code: CodeType, name: str) -> set[Any] | None:
+    """Those with which it indexes what has that name, or None if it does anything else with it."""
+    instructions, keys = _instructions(code), set()
+    for index, (_, value) in enumerate(instructions):
+        if type(value) is str and value == name:
+            match instructions[index + 1 : index + 5]:
+                case [("LOAD_CONST", key), ("BINARY_SUBSCR" | "STORE_SUBSCR", _), *_]:
+                    keys.add(key)
+                case [(lookup, "get"), ("LOAD_CONST", key), ("CALL", 1), _] if lookup in _LOOKUPS:
+                    keys.add(key)
+                case [(lookup, "get"), ("LOAD_CONST", key), ("LOAD_CONST", _), ("CALL", 2)] if lookup in _LOOKUPS:
+                    keys.add(key)
+                case _:
+                    return None
+    return keys
