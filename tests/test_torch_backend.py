@@ -316,3 +316,29 @@ def test_options_reach_the_program(native_calls):
 def test_wrong_options(options, words):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=words):
         compiled(lambda x: x + 1, options=options)(randn(2))
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_autocast_within_a_graph(is_on):
+    def forward(x):
+        with torch.autocast("cpu", enabled=not is_on):
+            y = layer(x)
+        return y, layer(x)
+
+    layer, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+    torch.compiler.reset()
+    with torch.autocast("cpu", enabled=is_on):
+        torch.testing.assert_close(torch.compile(forward, backend="tilewright")(x), forward(x), atol=0.02, rtol=0.02)
+
+
+@torch.enable_grad()
+def test_state_that_is_detached_between_steps():
+    def gradient(prepare):
+        torch.manual_seed(0)
+        cell, state = torch.nn.GRUCell(4, 4), torch.zeros(3, 4)
+        advance = prepare(lambda x, state: cell(x, state.detach()))
+        for _ in range(3):
+            (state := advance(torch.ones(3, 4), state)).sum().backward()
+        return cell.weight_hh.grad
+
+    torch.testing.assert_close(gradient(torch.compile(backend="tilewright")), gradient(lambda f: f))

@@ -17,10 +17,10 @@ from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.options import Options, in_part
-from tilewright.pipeline import exclusively, optimized_once, printed, uncollected
+from tilewright.pipeline import exclusively, optimized_once, printed
 from tilewright.program import Example, Program
 from tilewright.runtime import saved
-from tilewright.runtime.memory import Workspace
+from tilewright.runtime.memory import Workspace, uncollected
 from tilewright.runtime.signature import Input
 from tilewright.runtime.weights import Weight
 

@@ -58,3 +58,13 @@ class FileError(Error):
 
 class ResourceError(Error, MemoryError):
     """The machine lacks the memory that the program needs."""
+
+
+class SmallSizeError(CallError):
+    """At a size of 1, the model takes another branch than it was traced on."""
+
+    REASON = "the model branches on that size"
+
+
+def broken_condition(what: str, reason: str) -> CallError:
+    return (SmallSizeError if reason == SmallSizeError.REASON else CallError)(": ".join(filter(None, [what, reason])))

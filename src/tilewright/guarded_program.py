@@ -1,20 +1,26 @@
 """A program that follows its PyTorch model: once the model's Python state has changed, it is traced again."""
 
 import os
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.errors import CallError
+import torch
+
+from tilewright.dtypes import Shape
+from tilewright.errors import CallError, SmallSizeError, UnsupportedError
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.examples import Example
 from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.python.observer import is_observed
 from tilewright.frontends.torch.trace import trace
 from tilewright.options import Options, in_part
 from tilewright.program import Program
+from tilewright.runtime import structure
 from tilewright.runtime.signature import Input
 from tilewright.specializations import Specializations
 
@@ -24,8 +30,23 @@ if TYPE_CHECKING:
 _MOST_TRACES = 8
 
 
+class _Trace(NamedTuple):
+    example: Example
+    program: Program
+
+    def takes(self, args: Any, kwargs: Any) -> bool:
+        """The model may treat other containers or strides otherwise."""
+        signature = self.program._signature
+        tensors, arguments = signature.tensors(args, kwargs), signature.named(args, kwargs)
+        is_exact = all(structure.is_exactly(form, arguments[name]) for name, form in signature.parameters.items())
+        return is_exact and signature.takes_layouts(tensors)
+
+    def shapes(self, args: Any, kwargs: Any) -> list[Shape]:
+        return [tuple(x.shape) for x in self.program._signature.tensors(args, kwargs)]
+
+
 class GuardedProgram(Program):
-    """It holds no code of its own. Private attributes are those of the program that was used last."""
+    """It holds no code of its own. Private attributes are those of the latest program for the user's example."""
 
     def __init__(
         self,
@@ -35,7 +56,8 @@ class GuardedProgram(Program):
         build: Callable[[Imported, Options], Program],
     ) -> None:
         self._model, self._example, self._options, self._build = model, example, options, build
-        self._programs = Specializations[Program](_MOST_TRACES, freeze=options.freeze)
+        self._programs = Specializations[_Trace](_MOST_TRACES, freeze=options.freeze)
+        self._has_containers = any(len(form) == 4 for form in example.signature.parameters.values())
         #: The paths of the modules that it was compiled to train with.
         self._training: set[str] = set()
         self._current()
@@ -45,8 +67,12 @@ class GuardedProgram(Program):
         paths = (path for guards, _ in self._programs.kept[:1] for path in guards.training())
         return next((path for path in paths if path not in self._training), None)
 
-    def _compile(self, example: Example) -> tuple[Guards, Program]:
+    def _compile(self, example: Example) -> tuple[Guards, _Trace]:
         """Only the first is tuned, and must be the one that the user's schedules are for."""
+        if is_observed():
+            raise UnsupportedError(
+                "the model calls a program, which cannot be traced\n  hint: compile a copy of the model"
+            )
         if (path := self._gone_training()) is not None:
             raise CallError(
                 f"the program was compiled in eval mode, and {f'the module {path}' if path else 'the model'} is now "
@@ -58,39 +84,53 @@ class GuardedProgram(Program):
             program = self._build(self._programs.frozen(convert(traced)), options)
         assert traced.guards is not None
         self._training.update(traced.guards.training() if is_first else ())
-        return traced.guards, program
+        traced.guards.ignored = weakref.ref(self)
+        return traced.guards, _Trace(example, program)
 
-    def _current(self) -> Program:
-        return self._programs.current(partial(self._compile, self._example))
+    def _current(self) -> _Trace:
+        found = self._programs.current(partial(self._compile, self._example), lambda x: x.example is self._example)
+        self._latest = found.program
+        return found
 
-    def _for_layouts(self, program: Program, tensors: Sequence[Any]) -> Program:
-        """It may be for other strides than the call's. A call that is wrong anyway is left to its own error."""
-        if program._signature.takes_layouts(tensors) or not program._serves([tuple(x.shape) for x in tensors]):
-            return program
-        example = self._example.like(tensors)
-        return self._programs.current(
-            partial(self._compile, example), lambda each: each._signature.takes_layouts(tensors)
-        )
+    def _particular(self, args: Any, kwargs: Any, *, is_fixed: bool) -> Program:
+        """One that is traced for a call such as this."""
 
+        def serves(each: _Trace) -> bool:
+            is_alike = not (is_fixed and any(each.example.dims)) and each.takes(args, kwargs)
+            return is_alike and each.program._serves(each.shapes(args, kwargs))
+
+        def make() -> tuple[Guards, _Trace]:
+            return self._compile(self._example.for_call(args, kwargs, is_fixed=is_fixed))
+
+        return self._programs.current(make, serves).program
+
+    @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        program = self._current()
-        if program._signature.layouts:
-            program = self._for_layouts(program, program._signature.tensors(args, kwargs))
-        return program(*args, **kwargs)
+        usual = self._current()
+        program = usual.program
+        # Torch takes a dynamic size never to be 0, and leaves no sign of where that has mattered.
+        is_empty = any(self._example.dims) and any(0 in shape for shape in usual.shapes(args, kwargs))
+        if is_empty or ((self._has_containers or program._signature.layouts) and not usual.takes(args, kwargs)):
+            is_right = program._serves(usual.shapes(args, kwargs))  # or else it is left to its own error
+            program = self._particular(args, kwargs, is_fixed=is_empty) if is_right else program
+        try:
+            return program(*args, **kwargs)
+        except SmallSizeError:
+            return self._particular(args, kwargs, is_fixed=True)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_programs"].latest, name)
+        return getattr(vars(self)["_latest"], name)
 
     def _tune(self, *arguments: Any) -> Any:
-        return self._programs.latest._tune(*arguments)
+        return self._latest._tune(*arguments)
 
     def _described(self) -> Program:
         """A model that has gone on to train is still described as it was compiled."""
-        return self._current() if self._gone_training() is None else self._programs.latest
+        return self._current().program if self._gone_training() is None else self._latest
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return self._programs.latest.inputs
+        return self._latest.inputs
 
     def ir(self, stage: str = "ttir") -> str:
         return self._described().ir(stage)
@@ -106,3 +146,4 @@ class GuardedProgram(Program):
 
     def refresh(self) -> None:
         self._programs.refresh(partial(self._compile, self._example))
+        self._current()

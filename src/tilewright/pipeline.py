@@ -1,6 +1,5 @@
 """The compiler, top to bottom: each stage, the passes that lead to it, and the dialects that are legal there."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -50,6 +49,7 @@ from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.image import Image
 from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.memory import uncollected
 from tilewright.tenstorrent.choices import MarkNamed
 from tilewright.tenstorrent.exact import KeepExact
 from tilewright.tenstorrent.exact.attention import UnfuseBiasedAttention
@@ -127,18 +127,6 @@ def card_pipeline(options: Options, written: int = 0) -> list[Stage]:
 
 
 _compiling = ForkSafeLock()  # expressions are interned in one table
-
-
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Pauses the garbage collector, whose passes over the IR would take a third of the time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def test_a_generator_finds_its_models_folder_without_naming_it(tmp_path):
     tw.compile_generator(transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "tiny")).save(out / "tiny.tw")
     assert_no_folders(out)
     assert b"transformers/models/gpt2/modeling_gpt2.py" in (out / "tiny.tw").read_bytes()
-    assert tw.load(out / "tiny.tw")._settings["name"] == str(tmp_path / "tiny")
+    assert tw.load(out / "tiny.tw")._latest.settings["name"] == str(tmp_path / "tiny")
 
 
 def test_a_live_program_names_the_whole_path(tmp_path):

@@ -1,22 +1,27 @@
 """A program follows the Python around its model, or refuses what it cannot repeat."""
 
 import collections
+import contextlib
+import ctypes
 import dataclasses
 import functools
+import gc
 import itertools
 import os
+import queue
 import random
 import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import nn, randn
+from torch import distributions, nn, randn
 from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
@@ -193,7 +198,52 @@ def by_an_item():
     return (lambda x: x * settings["gain"] + settings.get("shift", 0)), lambda: settings.update(shift=1)
 
 
+def by(read, change, make):
+    def route():
+        held = make()
+        return (lambda x: x * read(held)), lambda: change(held)
+
+    return route
+
+
+def setting(name):
+    return lambda held: setattr(held, name, 3.0)
+
+
+class Trainer:
+    def __init__(self):
+        self.gain_1, self.proxy, self.parts = 2.0, weakref.proxy(self), {"loss": [self]}
+
+
+def by_a_decorator(decorate):
+    settings = types.SimpleNamespace(gain=2.0)
+    return decorate(lambda x: x * settings.gain), lambda: setattr(settings, "gain", 3.0)
+
+
+def by_a_scheduler():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    return (lambda x: x * optimizer.param_groups[0]["lr"] + scheduler.last_epoch), scheduler.step
+
+
+def by_a_proxy():
+    proxy = (trainer := Trainer()).proxy
+    return (lambda x: x * proxy.gain_1), lambda: setattr(trainer, "gain_1", 3.0)
+
+
+def by_a_computed_name():
+    parts, number = (trainer := Trainer()).parts, 1
+    return (lambda x: x * getattr(parts["loss"][0], f"gain_{number}")), lambda: setattr(trainer, "gain_1", 3.0)
+
+
 ROUTES = {
+    "autocast's decorator": functools.partial(by_a_decorator, torch.autocast("cpu", enabled=False)),
+    "vmap": functools.partial(by_a_decorator, torch.vmap),
+    "a scheduler": by_a_scheduler,
+    "a weak proxy": by_a_proxy,
+    "a computed name in a container": by_a_computed_name,
+    "a C number": by(lambda held: held.value, setting("value"), lambda: ctypes.c_double(2)),
+    "a dict's view": by(lambda held: sum(held), lambda held: gc.get_referents(held)[0].update(b=3), {"a": 2}.values),
     **{f"a cache of {n}, {warm}": functools.partial(by_a_cache, n, warm) for n in (None, 4) for warm in (False, True)},
     "a cleared cache": by_a_cleared_cache,
     "a pattern": by_a_pattern,
@@ -206,6 +256,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("name", ROUTES)
 @torch.no_grad()
 def test_state_is_followed_by_any_route(name):
@@ -347,6 +398,14 @@ def lazy_counter(self, x):
     self.h += 1
 
 
+def caught(action):
+    def attempt(self, x):
+        with contextlib.suppress(Exception):
+            action(x)
+
+    return attempt
+
+
 REFUSED = {
     "a counter": (lambda self, x: setattr(self, "count", self.count + 1), "changes count at each call"),
     "a global counter": (lambda self, x: globals().__setitem__("GAIN", GAIN + 1), "changes GAIN"),
@@ -369,6 +428,11 @@ REFUSED = {
     "a new Python generator": (lambda self, x: random.Random().random(), "Python random numbers"),
     "an iterator passed on": (lambda self, x: (lambda source: next(source) + 0)(self.ticks), "advances the iterator"),
     "a large array": (lambda self, x: self.large.__iadd__(1).size, "changes large"),
+    "a queue of threads": (lambda self, x: queue.SimpleQueue().put(x), "uses a queue"),
+    "an error that is caught": (caught(lambda x: x.numpy()), "numpy"),
+    "a branch that is caught": (caught(lambda x: bool(x.sum() > 0)), "depends on a tensor's values"),
+    "a number's branch that is caught": (caught(lambda x: bool(x.sum().item() > 0)), "catches the error"),
+    "an argument's grad": (lambda self, x: x.grad, "an argument's grad"),
     "a thread": (lambda self, x: threading.Thread(target=x.neg).start(), "on another thread"),
     "a profiler": (lambda self, x: sys.setprofile(None), "starts a profiler"),
     "a seed": (lambda self, x: torch.manual_seed(3) and 0, "seeds torch"),
@@ -462,3 +526,102 @@ def test_a_write_to_what_needs_a_gradient_is_refused():
     program = tw.compile(lambda x: x.mul_(2), randn(3))
     with pytest.raises(tw.Error, match="needs a gradient"):
         program(randn(3, requires_grad=True) + 1)
+
+
+def test_an_iterator_in_a_loop_is_refused():
+    gains = itertools.cycle([1, 2, 3])
+    with pytest.raises(tw.Error, match="advances the iterator gains"):
+        tw.compile(lambda x: [x * gain for _, gain in zip("ab", gains, strict=False)], randn(3))
+
+
+def remember(self, x):
+    self.h, self.table = self.table, x * 2
+    return self.table - self.h
+
+
+def choose(self, x):
+    self.h = self.log[self.count]
+    return self.h
+
+
+def anchor(self, x):
+    self.h = self.weight.detach().clone() if self.h is None else self.h
+    return self.weight - self.h
+
+
+@pytest.mark.parametrize("action", [remember, choose, anchor])
+@torch.no_grad()
+def test_a_model_is_left_as_its_eager_twin_is(action):
+    def run(prepare):
+        torch.manual_seed(0)
+        model = Doing(action)
+        model.table, model.log, model.weight = randn(3), list(randn(3, 3)), nn.Parameter(randn(3))
+        function = prepare(model)
+        for model.count in range(3):
+            yield function(randn(3)), model.h.clone()
+            model.weight += 1
+
+    assert_close(list(run(lambda model: tw.compile(model, torch.ones(3)))), list(run(lambda model: model)))
+
+
+@pytest.mark.parametrize("key", [lambda module: module, lambda module: id(module)])
+@torch.no_grad()
+def test_a_hook_that_files_by_module(key):
+    model, seen, x = nn.Sequential(nn.Tanh()), {}, randn(3)
+    model[0].register_forward_hook(lambda module, _, result: seen.update({key(module): result}))
+    tw.compile(model, x)(x)
+    assert_close(seen[key(model[0])], x.tanh())
+
+
+def test_eager_calls_in_between_cause_no_trace():
+    model, x = Doing(lambda self, x: setattr(self, "h", [x + 1, x + 2])), randn(3)
+    program = tw.compile(model, x)
+    for _ in range(3):
+        assert_close((program(x), model.h), (x, [x + 1, x + 2]))
+        model(x * 2)
+    assert traces(program) == 1
+
+
+@torch.no_grad()
+def test_a_program_in_its_own_model():
+    model, x = nn.Linear(3, 3), randn(3)
+    expected, model.forward = model(x), (program := tw.compile(model, x))
+    assert_close(model(x), expected)
+    model.forward = lambda x: program(x) + 0
+    with pytest.raises(tw.Error, match="calls a program"):
+        model(x)
+
+
+def test_a_program_under_dynamo():
+    program = tw.compile(torch.nn.Tanh(), x := randn(3))
+    assert_close(torch.compile(lambda x: program(x) * 2, backend="eager")(x), x.tanh() * 2)
+
+
+def test_the_order_and_classes_of_containers():
+    def join(parts):
+        return torch.cat(list(parts.values()) if isinstance(parts, dict) else parts) * isinstance(parts, dict | list)
+
+    a, b = randn(2), randn(2)
+    for first, other in ({"a": a, "b": b}, {"b": b, "a": a}), ([a, b], (a, b)):
+        program = tw.compile(join, (first,))
+        assert_close([program(other), program(first)], [join(other), join(first)])
+
+
+def test_an_argument_of_another_class():
+    normal, laplace = (kind(randn(2), torch.ones(2)) for kind in (distributions.Normal, distributions.Laplace))
+    with pytest.raises(tw.Error, match="must be a Normal"):
+        tw.compile(lambda d: d.entropy(), (normal,))(laplace)
+
+
+def test_an_arguments_class_and_attributes():
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        gain = 2.0
+
+    program = tw.compile(function := lambda batch: batch.x * batch.gain, (batch := Batch(randn(3)),))
+    Batch.gain = 3.0
+    assert_close(program(batch), batch.x * 3)
+    batch.gain = 4.0
+    with pytest.raises(tw.Error, match=r"reads batch\.gain"):
+        tw.compile(function, (batch,))

@@ -46,3 +46,20 @@ def test_the_float_of_a_comparison():
     torch.compiler.reset()
     compiled = torch.compile(lambda x: x * float(x.shape[0] > 8), backend="tilewright", dynamic=True)
     assert [compiled(torch.ones(size))[0].item() for size in (7, 9, 8, 12)] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("example", [1, 3])
+@pytest.mark.parametrize("keywords", [{}, {"target": "n150", "device": "sim"}])
+def test_a_branch_on_a_size_of_0_or_1(example, keywords, tmp_path):
+    def forward(x):
+        return x.new_ones(2) if x.shape[0] == 0 else x * 2 if x.shape[0] > 1 else x - 1
+
+    rows = [{0: torch.export.Dim("rows", max=8)}]
+    program = tw.compile(forward, torch.ones(example, 2), dynamic_shapes=rows, **keywords)
+    for size in (1, 4, 0, 1, 2):
+        torch.testing.assert_close(program(x := torch.ones(size, 2)), forward(x))
+    program.save(tmp_path / "model.tw")
+    saved = tw.load(tmp_path / "model.tw", device=keywords.get("device"))
+    assert saved(torch.ones(5, 2)).eq(2).all()
+    with pytest.raises(tw.Error, match="rows"):
+        saved(torch.ones(1, 2))

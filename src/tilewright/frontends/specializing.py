@@ -8,7 +8,7 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, UnsupportedError
+from tilewright.errors import CallError, UnsupportedError, broken_condition
 from tilewright.frontends.imported import Imported
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import entries
@@ -85,9 +85,7 @@ class Parametric:
             given = ", ".join(
                 f"{name} = {dict(sizes)[name]:,} ({sources.get(name, 'fixed')})" for name in holds.names()
             )
-            raise CallError(
-                ": ".join(filter(None, [f"{holds.text} is broken by {given}", self.assumptions.requirements[holds]]))
-            )
+            raise broken_condition(f"{holds.text} is broken by {given}", self.assumptions.requirements[holds])
         return sizes
 
     def _first_broken(self, conditions: Iterable[Expression], sizes: Sizes) -> Expression | None:

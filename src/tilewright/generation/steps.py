@@ -9,9 +9,9 @@ from tilewright.dynamic_program import MOST_VARIANTS, Variants
 from tilewright.frontends.buckets import bucket_for
 from tilewright.generation import state
 from tilewright.generation.lengths import Lengths
-from tilewright.pipeline import uncollected
 from tilewright.program import Program
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.memory import uncollected
 
 _SMALLEST_CACHE = 128
 

@@ -100,8 +100,8 @@ def place_of(tensor: Any) -> Hashable:
 
 def places_of(tensors: Sequence[Any]) -> list[Any] | None:
     """There are hundreds, so it loops in C if it can. It gives None if one has no memory."""
-    with suppress(KeyError, TypeError, RuntimeError):
-        kind = sys.modules["torch"].Tensor
+    with suppress(AttributeError, TypeError, RuntimeError):
+        kind = sys.modules.get("torch").Tensor  # type: ignore[union-attr]
         return [list(map(read, tensors)) for read in (kind.data_ptr, kind.stride, kind.is_neg, _TYPE)]
     with suppress(TypeError, RuntimeError):
         return list(map(place_of, tensors))

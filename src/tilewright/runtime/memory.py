@@ -7,8 +7,8 @@ import mmap
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -143,3 +143,15 @@ class Workspace:
         lent = np.frombuffer(block.data, np.uint8, count)  # every view of it keeps it alive
         weakref.finalize(lent, self._spares[number].append, block)
         return lent
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pauses the garbage collector. Its passes would take a third of a compile, and run others' code within a trace."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -124,6 +124,9 @@ class Signature:
     def takes_layouts(self, tensors: Sequence[Any]) -> bool:
         return all(layout_of(x) == layout for x, layout in zip(tensors, self.layouts, strict=False))
 
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False)) | kwargs
+
     def store(self, results: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes the model's assignments, and gives its result."""
         result, *values = results if self.stores else [results]
@@ -131,7 +134,7 @@ class Signature:
             if callable(target):
                 target(value)
             elif target is not None:
-                structure.assign(dict(zip(self.parameters, args, strict=False)) | kwargs, target, value)
+                structure.assign(self.named(args, kwargs), target, value)
         return result
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -125,8 +125,29 @@ def match(structure: Structure, value: Any, path: str) -> list[Any]:
     if parts is None or set(parts[2]) != set(keys):
         found = type(value).__name__ if parts is None else list(parts[2])
         raise CallError(f"{path} must hold the items {keys}, not {found}")
+    wanted, found = (name.partition(":")[2] for name in (structure[1], parts[1]))
+    if structure[0] == parts[0] == "object" and found not in (wanted, "SimpleNamespace"):
+        raise CallError(f"{path} must be a {wanted}, as it was compiled, not a {found}")
     pairs = zip(keys, structures, strict=True)
     return [tensor for key, child in pairs for tensor in match(child, parts[2][key], f"{path}.{key}")]
+
+
+def is_exactly(structure: Structure, value: Any) -> bool:
+    """Whether a value that matches also has the same classes of containers, and their keys in the same order."""
+    if len(structure) < 4 or (parts := _parts(value)) is None:
+        return True
+    return [*parts[:2], list(parts[2])] == structure[:3] and all(map(is_exactly, structure[3], parts[2].values()))
+
+
+def left_out(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """The attributes within a value that its structure does not have, each with its owner's path."""
+    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+    children = parts[2] if parts else {}
+    if is_tensor(value) or (parts and (parts[0] != "mapping" or isinstance(value, dict))):
+        own = getattr(value, "__dict__", ())
+        yield from ((name, path) for name in own if name not in children and not name.startswith("_"))
+    for key, child in children.items():
+        yield from left_out(child, f"{path}.{key}")
 
 
 def _find_class(name: str) -> type | None:
@@ -186,6 +207,15 @@ def contents(value: Any) -> tuple[Any, dict[Any, Any]]:
     """The value, and the contents of each of its children as they are now."""
     parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
     return value, {key: contents(child) for key, child in parts[2].items()} if parts else {}
+
+
+def classes(found: tuple[Any, dict[Any, Any]]) -> Iterator[type]:
+    """Those within a value's `contents`."""
+    value, children = found
+    if children or isinstance(value, type):
+        yield value if isinstance(value, type) else type(value)
+    for child in children.values():
+        yield from classes(child)
 
 
 def assignments(before: tuple[Any, dict[Any, Any]], path: Sequence[Any] = ()) -> Iterator[tuple[list[Any], Any]]:

@@ -55,12 +55,22 @@ def differentiable(
         run = backward_pass(part, absence, compiled)
         return make_boxed_func(run if options.chip else lambda *args: run(*map(_as_input, args)))
 
-    split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=min_cut_rematerialization_partition)
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        parts = min_cut_rematerialization_partition(*args, **kwargs)
+        if len(gradients := parts[1].graph.output_node().args[0]) == len(examples):  # type: ignore[arg-type]
+            pairs = enumerate(zip(examples, gradients, strict=True))  # type: ignore[arg-type]
+            traced.unreached += [n for n, (x, each) in pairs if each is None and getattr(x, "requires_grad", False)]
+        return parts
+
+    split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=partition)
     try:
         with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
             return with_second_order(split(graph, examples), graph, traced, absence, warn)
     except TorchDynamoException:  # Dynamo's own signals
         raise
-    except RuntimeError as error:  # such as an op with no derivative, in a call that may never need one
+    except (
+        RuntimeError,
+        AssertionError,
+    ) as error:  # such as no derivative, in a call that may never need one
         warn(f"a whole graph, since its backward pass cannot be traced: {str(error).partition(chr(10))[0]}")
         return graph.forward

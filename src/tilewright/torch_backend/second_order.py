@@ -26,6 +26,8 @@ class Traced:
 
     #: The positions of the arguments that it writes.
     written: list[int] = field(default_factory=list)
+    #: Those of the arguments that need a gradient, and that none reaches.
+    unreached: list[int] = field(default_factory=list)
     #: Whether the backward pass reads any of its results. The caller then gets copies, and may write those.
     saves_results: bool = False
 
@@ -101,6 +103,8 @@ def with_second_order(
         if torch._guards.active_fake_mode():  # DistributedDataParallel asks so for the shapes of each of its pieces
             return compiled(*args)
         before = [x.clone() if n in traced.written and isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
+        # Autograd would go on into the history of an argument that the graph only detaches.
+        before = [x.detach() if n in traced.unreached else x for n, x in enumerate(before)]
         generator, given = torch.get_rng_state(), {None, *map(storage_of, args)}
         leaves, tree = pytree.tree_flatten(compiled(*args))
         # A view of an argument already has eager's own history.

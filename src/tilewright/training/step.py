@@ -87,7 +87,7 @@ class _Variant(NamedTuple):
 
 def _bring_back(ahead: list[_Variant]) -> None:
     """``ahead`` has the variant whose card has newer values than the model, if there is one."""
-    # The collector may call this in the middle of a trace.
+    # A model may run the collector in the middle of a trace, and that may call this.
     with _uninterrupted(), unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
         for variant in ahead:
             variant.program._sync()
@@ -153,6 +153,7 @@ class Step:
                 arrays[name][()] = float(number)
         return variant
 
+    @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trains on one batch, and gives its loss."""
         batch = self._batches.example_for(args, kwargs)

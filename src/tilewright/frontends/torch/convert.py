@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from tilewright.dtypes import I64, Spec
-from tilewright.errors import CallError, UnsupportedError
+from tilewright.errors import SmallSizeError, UnsupportedError, broken_condition
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.parametric import parameter_sizes, parametric
 from tilewright.frontends.torch.dynamic import Parameters
@@ -114,13 +114,16 @@ class Entry:
         return Imported(ModuleOp([function]), signature, tuple(weights))
 
 
-def _conditions(parameters: Parameters) -> Iterator[Any]:
-    """What the trace took for granted of the sizes, beyond their ranges."""
+def _conditions(parameters: Parameters) -> Iterator[tuple[Any, str]]:
+    """What the trace took for granted of the sizes, beyond their ranges; each with its reason."""
     environment = parameters.environment
     asserted = (each for group in environment.deferred_runtime_asserts.values() for each in group)
-    for guard in (*environment.guards, *asserted):
-        if (holds := environment.replace(guard.expr)).free_symbols <= parameters.symbols.keys():
-            yield holds
+    guards, seen = [guard.expr for guard in (*environment.guards, *asserted)], set()
+    for expressions, reason in (guards, _TRACED_SO), (parameters.branches, SmallSizeError.REASON):
+        for holds in map(environment.replace, expressions):
+            if holds.free_symbols <= parameters.symbols.keys() and holds not in seen:
+                seen.add(holds)
+                yield holds, reason
 
 
 def convert(traced: Traced) -> Imported:
@@ -138,11 +141,11 @@ def convert(traced: Traced) -> Imported:
 
     def again(sizes: Mapping[str, int]) -> Imported:
         """A condition that has no form among our expressions has only pinned the TTIR to the example."""
-        for holds in _conditions(parameters):
+        for holds, reason in _conditions(parameters):
             if not evaluated(holds, symbols_for(sizes)):
                 named = holds.subs({each: sympy.Symbol(name) for each, (name, _) in parameters.symbols.items()})
                 given = ", ".join(f"{name} = {size:,}" for name, size in sizes.items())
-                raise CallError(f"{named} is broken by {given}: {_TRACED_SO}")
+                raise broken_condition(f"{named} is broken by {given}", reason)
         return at(sizes)
 
     if not parameters.symbols:
@@ -150,8 +153,8 @@ def convert(traced: Traced) -> Imported:
     assumptions = Assumptions(parameters.ranges)
     with assuming(assumptions):
         symbols = symbols_for(parameter_sizes(parameters.ranges))
-        for holds in _conditions(parameters):
-            assumptions.require(as_condition(holds, symbols), _TRACED_SO)
+        for holds, reason in _conditions(parameters):
+            assumptions.require(as_condition(holds, symbols), reason)
         with meaning({parameters.environment: symbols}):
             shapes = [sizes_of(x.shape) for x in traced.inputs.values()]
     return parametric(assumptions, at, again, shapes, traced.signature.inputs)

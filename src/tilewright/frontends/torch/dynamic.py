@@ -87,6 +87,9 @@ class Parameters:
     #: Each of torch's symbols in the inputs' shapes, with its name and its range.
     symbols: dict[Any, tuple[str, Range]] = field(default_factory=dict)
 
+    #: What the model's own branches took for granted, which torch has answered as if no size could be 1.
+    branches: Sequence[Any] = ()
+
     @property
     def ranges(self) -> dict[str, Range]:
         return dict(self.symbols.values())

@@ -3,13 +3,14 @@
 - A tensor that the run read, and replaced by one of its type, is *state*.
 - For anything else, the model runs a second time. That must compute the same and leave the same behind, or the model
   is refused. What it assigns again is *stored* after each call. What only the first run made is a cache: it is dropped.
+  But one that is made from parameters would not follow their training, so it is stored, and the model traced again.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -19,9 +20,10 @@ from tilewright.frontends.torch.functionalize import Functional, functionalize
 from tilewright.frontends.torch.geometry import same_type, storage_of
 from tilewright.frontends.torch.interception import Interception
 from tilewright.frontends.torch.python.changes import Change, undo
+from tilewright.frontends.torch.python.guards import Guards
 from tilewright.frontends.torch.python.holders import ABSENT, Opaque, Slot, is_plain, same
 from tilewright.frontends.torch.python.observer import WAY_ROUND
-from tilewright.frontends.torch.python.opaque import RANDOM, traced_in
+from tilewright.frontends.torch.python.opaque import RANDOM, Remembered, Values, traced_in
 from tilewright.frontends.torch.python.reach import Reach
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sameness import sources, value_numbers
@@ -32,9 +34,22 @@ from tilewright.runtime.structure import Structure
 
 #: A value's structure, and its tensors in the graph.
 Flat = tuple[Structure, list[torch.Tensor]]
-#: Where a value goes: a path from an argument's name, or a slot of the model.
-Store = tuple[list[Any] | Slot, Flat]
+#: Where a value goes: a path from an argument's name, or a place in the model.
+Store = tuple["list[Any] | Assignment", Flat]
+_NOTHING: Flat = ["value", None], []
 _AS_STATE = "state must be a tensor that keeps its shape and type"
+
+
+class Assignment(NamedTuple):
+    slot: Slot
+    #: Gives the value, if that is one of the model's own objects and so no result of the graph.
+    find: Callable[[], Any] | None = None
+    #: Whether the trace holds afterwards too.
+    is_guarded: bool = True
+
+    def make(self, guards: Guards, value: Any) -> None:
+        value = self.find() if self.find else value
+        guards.store(self.slot, value) if self.is_guarded else self.slot.put(value)
 
 
 def _refusal(what: str, hint: str = "") -> UnsupportedError:
@@ -63,10 +78,12 @@ class Run:
         changes: dict[Slot, Change],
     ) -> None:
         """``nodes`` are the placeholders of the inputs, and ``assigned`` has what it assigned within its arguments."""
-        self.recorder, self.interception, self.nodes = recorder, interception, nodes
+        self.recorder, self.interception, self.reach, self.nodes = recorder, interception, reach, nodes
         for slot in changes:
             if isinstance(slot.holder.subject, RANDOM):
                 raise _refusal("draws Python random numbers", "draw them with torch")
+            if isinstance(slot.holder, Opaque) and id(slot.holder.subject) in reach.iterators:
+                raise _refusal(f"advances the iterator {slot.name}")
         if any(id(x) in interception.repointed for x in inputs):
             raise _refusal("assigns an argument's data", "use copy_")
         self._result = self.flat(result, "the result")
@@ -142,7 +159,19 @@ def _text(form: Any) -> str:
     return re.sub(r"\bu\d+\b", "u", repr(form))
 
 
-def repeated_assignments(first: Run, second: Run) -> list[Store]:
+def _steady_store(run: Run, slot: Slot) -> Store | None:
+    """For a value that the second run left as it was, unless the first made it."""
+    new, reach = run.others[slot].new, run.reach
+    if id(new) in run.assigners:
+        return Assignment(slot), run.left[slot]  # type: ignore[return-value]
+    if isinstance(new, torch.Tensor) and id(new) in reach.objects:
+        return Assignment(slot, reach.finders(new)[0][0]), _NOTHING
+    if isinstance(slot.holder, Values | Remembered) or not (is_plain(new) or id(new) in reach.objects):
+        return None
+    return Assignment(slot, lambda: new), _NOTHING
+
+
+def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list[Store]:
     """Those of the first run's assignments that each call is to make."""
     for slot in first.others | second.others:
         forms = [_text(run.left.get(slot, (ABSENT,))[0]) for run in (first, second)]
@@ -176,18 +205,25 @@ def repeated_assignments(first: Run, second: Run) -> list[Store]:
         listed = ", ".join(slot.name for slot in list(first.others)[:3])
         raise _refusal(f"reads {listed} and then assigns it", _AS_STATE)
 
-    stored, once = list[Store](), list[Store]()
+    stored, once, is_snapshot = list[Store](), dict[Slot, Store | None](), False
     for (slot, change), nodes in zip(first.others.items(), before[1:], strict=True):
         form, tensors = first.left[slot]
-        is_repeated = not same(change.new, second.others[slot].new)
-        if is_repeated and (form is None or isinstance(slot.holder, Opaque)):
+        if same(change.new, second.others[slot].new):
+            once[slot] = _steady_store(first, slot)
+            weights = [recorder.weights.get(recorded.get(node)) for node in sources(nodes)]  # type: ignore[arg-type]
+            is_snapshot |= once[slot] is None and any(isinstance(x, torch.nn.Parameter) for x in weights)
+        elif form is None or isinstance(slot.holder, Opaque):
             raise _refusal(f"changes {slot.name} at each call", _AS_STATE)
-        if not is_repeated:
-            once.append((slot, (form if is_plain(change.new) and not isinstance(slot.holder, Opaque) else [], [])))  # type: ignore[arg-type]
         elif varying(nodes) or not _is_derived_weight(slot, change, sources(nodes)):
-            stored.append((slot, (form, tensors)))  # type: ignore[arg-type]
-    # A flag must not be set without the cache that it speaks of.
-    return stored + once if all(form for _, (form, _) in once) else stored
+            stored.append((Assignment(slot), (form, tensors)))
+    caches = {slot: first.left[slot] for slot, store in once.items() if store is None}
+    if caches:
+        if not (fills_caches and is_snapshot) or any(
+            f is None or isinstance(x.holder, Opaque) for x, (f, _) in caches.items()
+        ):
+            return stored  # a flag must not be set without the cache that it speaks of
+        stored += [(Assignment(slot, is_guarded=False), flat) for slot, flat in caches.items()]  # type: ignore[misc]
+    return stored + list(filter(None, once.values()))
 
 
 def _is_derived_weight(slot: Slot, change: Change, weights: set[Node]) -> bool:

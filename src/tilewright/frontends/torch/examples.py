@@ -48,11 +48,28 @@ class Example:
     #: For each tensor: its layout, which decides which ops give views, and the dimensions that may vary.
     layouts: tuple[Layout, ...]
     dims: Sequence[Dims]
+    #: The attributes of the arguments that a program does not take, each with its owner's path.
+    left_out: tuple[tuple[str, str], ...] = ()
 
     def like(self, tensors: Sequence[Any]) -> "Example":
         """For another call's tensors."""
         inputs = (replace(each, shape=tuple(x.shape)) for each, x in zip(self.signature.inputs, tensors, strict=True))
-        return Example(replace(self.signature, inputs=tuple(inputs)), tuple(map(layout_of, tensors)), self.dims)
+        return replace(
+            self, signature=replace(self.signature, inputs=tuple(inputs)), layouts=tuple(map(layout_of, tensors))
+        )
+
+    def for_call(self, args: Any, kwargs: Any, *, is_fixed: bool) -> "Example":
+        """With that call's containers too."""
+        arguments = self.signature.named(args, kwargs)
+        found = describe({name: arguments[name] for name in self.signature.parameters}, self.signature.positional)
+        dims = dict(zip((each.name for each in self.signature.inputs), self.dims, strict=True))
+        return found if is_fixed else replace(found, dims=[dims[each.name] for each in found.signature.inputs])
+
+    def require_unread(self, is_mentioned: Callable[[str], bool]) -> None:
+        for name, owner in self.left_out:
+            if is_mentioned(name):
+                hint = "pass it as an argument, an item or a field"
+                raise UnsupportedError(f"the model reads {owner}.{name}, which a program does not take; {hint}")
 
     def arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         given = iter(tensors)
@@ -107,7 +124,8 @@ def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = N
     memory.require(sum(each._spec.bytes for each in inputs), "its arguments")
     layouts = tuple(((), ()) if torch._subclasses.fake_tensor.is_fake(x) else layout_of(x) for x in tensors)
     signature = Signature(parameters, positional, tuple(inputs), ["value", None])
-    return Example(signature, layouts, flat_dims(dynamic_shapes, parameters, tensors))
+    left_out = tuple(each for name, value in arguments.items() for each in structure.left_out(value, name))
+    return Example(signature, layouts, flat_dims(dynamic_shapes, parameters, tensors), left_out)
 
 
 def example_for(

@@ -180,7 +180,9 @@ def _as_torch_types_it(result: Any, spec: Spec | None, example: Any) -> Any:
     if spec is None or not spec.size or result is None:
         return _stand_in(example) if spec and not spec.size else result
 
-    def typed(part: Tensor) -> Tensor:
+    def typed(part: Tensor | float) -> Tensor:
+        if not isinstance(part, Tensor):  # vmap casts a number as it would a tensor
+            return full(spec.shape, part, spec.dtype)
         return (part if part.shape == spec.shape else _as_torch_spells_it(part, spec.shape)).to(spec.dtype)
 
     return each_part(as_complex(result), typed) if is_complex(example) else typed(result)

@@ -22,6 +22,9 @@ _PROPERTIES = vars(torch._C.TensorBase)
 GET_DATA, SET_DATA = _PROPERTIES["data"].__get__, _PROPERTIES["data"].__set__
 #: Of a real tensor, these are not its stand-in's.
 _OWN = {_PROPERTIES[name].__get__ for name in ("grad", "requires_grad", "is_leaf", "grad_fn")}
+#: Their effect must outlast the guards around an op.
+_SWITCHES = {torch.amp._enter_autocast, torch.amp._exit_autocast}
+_NEEDS_VALUES = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr, torch.Tensor.__dlpack__}
 _SETS_GRADIENT = {_PROPERTIES["grad"].__set__, _PROPERTIES["_grad"].__set__}
 _DROPOUTS = {torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default}
 _READS_LAYOUT = {torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim_order}
@@ -48,6 +51,10 @@ class Interception(TorchFunctionMode):
         #: By a tensor's id: the tensor, and what its ``data`` has been set to.
         self.repointed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self.reads_layout, self.uses = False, list[Use]()
+        #: The ids of the call's tensors.
+        self.arguments: set[int] = set()
+        #: One that eager would not have raised, and so that the model must not go on from.
+        self.failure: Exception | None = None
 
     def current(self, x: Any) -> Any:
         """What stands for it in the graph."""
@@ -68,7 +75,9 @@ class Interception(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with unobserved():
-            if func in _OWN or func is aten.lift_fresh.default:
+            if func == _PROPERTIES["grad"].__get__ and id(args[0]) in self.arguments:
+                raise UnsupportedError(f"the model reads an argument's grad, which a program does not take{WAY_ROUND}")
+            if func in _OWN or func in _SWITCHES or func is aten.lift_fresh.default:
                 return func(*args, **kwargs or {})
             if func in _SETS_GRADIENT and id(self._recorder.stand_in(args[0])) in self._recorder.reals:
                 raise UnsupportedError(f"the model sets a weight's grad, which a program cannot repeat{WAY_ROUND}")
@@ -82,6 +91,11 @@ class Interception(TorchFunctionMode):
             if func == SET_DATA:
                 self.repointed[id(args[0])] = args[0], leaves[1].detach()
                 return None
-            result = self._call(func, *tree.unflatten(leaves))
+            try:
+                result = self._call(func, *tree.unflatten(leaves))
+            except Exception as error:
+                if func in _NEEDS_VALUES or "DataDependent" in type(error).__name__:
+                    self.failure = error
+                raise
             # An op that gives its own argument must give the object that the model passed.
             return next((ours for ours, x in zip(given, leaves, strict=True) if x is result), result)

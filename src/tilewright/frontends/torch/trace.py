@@ -4,6 +4,7 @@ The model is left as it was. What it assigns in Python becomes state or a stored
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ from tilewright.frontends.torch.sharing import Shared, SharedMemoryError, requir
 from tilewright.frontends.torch.traceable import traceable
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import as_numpy
+from tilewright.runtime.memory import uncollected
 from tilewright.runtime.signature import Signature
 
 _MOST_PINNED = 3  # after so many attempts, the model itself is traced
@@ -82,8 +84,8 @@ class Tracer:
     #: What the trace starts from, by the paths of their weights and ops.
     roots: Mapping[str, Any]
 
-    def __init__(self, roots: Mapping[str, Any], example: Example) -> None:
-        self.roots, self.example = roots, example
+    def __init__(self, roots: Mapping[str, Any], example: Example, *, fills_caches: bool = True) -> None:
+        self.roots, self.example, self.fills_caches = roots, example, fills_caches
         self.pinned: Any = set()
         self.shared: list[Shared] = []
 
@@ -109,9 +111,17 @@ class Tracer:
         inputs = list(map(self.recorder.placeholder, fakes))
         nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs)
         before = structure.contents(arguments)
+        self.interception.arguments = set(map(id, inputs))
+        for kind in structure.classes(before):
+            self.observer.reach.add(kind)
         with self.recorder.recording():
             result = self.call(roots, arguments)
+            if self.interception.failure:
+                raise self.interception.failure
             changes = changes_in(self.observer.reach, self.copies)
+            if any(id(key() if isinstance(key, weakref.ref) else key) in self.copies.originals for _, key in changes):
+                raise EscapedError(None)
+            self.example.require_unread(self.observer.reach.is_mentioned)
             stored = list(structure.assignments(before))
             return Run(self.recorder, self.interception, self.observer.reach, nodes, inputs, result, stored, changes)
 
@@ -140,7 +150,7 @@ class Tracer:
         touched = [real for real, _ in self.recorder.stand_ins.values()]
         if run.others:
             count, weights = len(self.recorder.graph.nodes), dict(self.recorder.weights)
-            run.stored += repeated_assignments(run, self._run(roots, blanks))
+            run.stored += repeated_assignments(run, self._run(roots, blanks), fills_caches=self.fills_caches)
             self.recorder.forget_after(count, weights)
         pure, writes = run.functional()
         held = [self._held(self.recorder.weights[node], run) for node in pure.placeholders[len(fakes) :]]
@@ -153,7 +163,7 @@ class Tracer:
             results=run.results,
             writes=writes,
             stores=tuple(
-                target if isinstance(target, list) else partial(guards.store, target) for target, _ in run.stored
+                target if isinstance(target, list) else partial(target.make, guards) for target, _ in run.stored
             ),
             aliases=run.aliases,
             layouts=self.example.layouts if is_laid_out else (),
@@ -179,14 +189,16 @@ class Tracer:
         return self.example.faked()
 
     def trace(self) -> Traced:
-        with TRACING, quiet(), torch.inference_mode(False), torch.no_grad():
+        with TRACING, uncollected(), quiet(), torch.inference_mode(False), torch.no_grad():
             for attempt in itertools.count(1):
                 try:
                     with self.faked() as fakes, self._left_as_it_was(fakes.mode):
                         traced = self._attempt(fakes.tensors)
-                    return replace(traced, parameters=parameters_of(traced.inputs, self.example.dims, fakes.ranges))
+                    parameters = parameters_of(traced.inputs, self.example.dims, fakes.ranges)
+                    return replace(traced, parameters=replace(parameters, branches=self.observer.branches))
                 except EscapedError as error:
-                    self.pinned = {*self.pinned, id(error.original)} if attempt < _MOST_PINNED else _Everything()
+                    is_last = attempt >= _MOST_PINNED or error.original is None
+                    self.pinned = _Everything() if is_last else {*self.pinned, id(error.original)}
                 except SharedMemoryError as error:
                     self.shared = list(map(Shared, error.groups))
                 except Error:
@@ -208,5 +220,9 @@ def _named_apart(held: Sequence[Held]) -> list[Held]:
 
 
 def trace(model: Callable[..., Any], example: Example, *, owner: Any = None) -> Traced:
-    """``owner`` is the module that a function runs, from which the paths of weights and ops are to start."""
-    return Tracer({"": model} if owner is None else {"": owner, "call": model}, example).trace()
+    """``owner`` is the module that a function runs, from which the paths of weights and ops are to start.
+
+    Such a function stands in for the model's own calls, and so leaves its caches empty.
+    """
+    roots = {"": model} if owner is None else {"": owner, "call": model}
+    return Tracer(roots, example, fills_caches=owner is None).trace()

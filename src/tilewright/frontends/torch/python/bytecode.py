@@ -8,12 +8,39 @@ from typing import Any
 
 _remembered = lru_cache(maxsize=4096)
 _MATCH_CLASS = dis.opmap["MATCH_CLASS"]
+_WRITERS = ("__setitem__", "__delitem__", "__iadd__", "setitem", "heap", "insort")
+#: Stands for a key, where a list is only added to.
+APPENDS = object()
 _LOOKUPS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @_remembered
+def _decoded(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PRECALL")]
+
+
 def _instructions(code: CodeType) -> list[tuple[str, Any]]:
-    return [(x.opname, x.argval) for x in dis.get_instructions(code) if x.opname not in ("EXTENDED_ARG", "PRECALL")]
+    return [(each.opname, each.argval) for each in _decoded(code)]
+
+
+@_remembered
+def constant_name(code: CodeType, offset: int) -> str | None:
+    """The second argument of the call at that offset, such as one of ``getattr``, if it is a constant."""
+    *before, call = (each for each in _decoded(code) if each.offset <= offset)
+    if call.opname != "CALL" or call.argval not in (2, 3):
+        return None
+    name, *rest = before[1 - call.argval :]
+    is_simple = all(each.opname in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF") for each in rest)
+    ways_in = {each.argval for each in _decoded(code) if each.opcode in dis.hasjrel}
+    is_straight = not any(name.offset <= each <= offset for each in ways_in)
+    return name.argval if name.opname == "LOAD_CONST" and is_simple and is_straight else None
+
+
+def writes_items(code: CodeType) -> bool:
+    """By other means than a container's named methods."""
+    is_in_place = any(x.opname == "BINARY_OP" and x.argrepr in ("+=", "*=", "|=") for x in _decoded(code))
+    is_indexed = any(x.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") for x in _decoded(code))
+    return is_in_place or is_indexed or any(name.startswith(_WRITERS) for name in code.co_names)
 
 
 def globals_of(code: CodeType) -> set[str]:
@@ -55,6 +82,8 @@ def constant_keys(code: CodeType, name: str) -> set[Any] | None:
                     keys.add(key)
                 case [(lookup, "get"), ("LOAD_CONST", key), ("LOAD_CONST", _), ("CALL", 2)] if lookup in _LOOKUPS:
                     keys.add(key)
+                case [(lookup, "append"), *_] if lookup in _LOOKUPS:
+                    keys.add(APPENDS)
                 case _:
                     return None
     return keys

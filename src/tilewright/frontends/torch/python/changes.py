@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright.frontends.torch.python.copies import Copies
 from tilewright.frontends.torch.python.holders import ABSENT, Slot, differences
+from tilewright.frontends.torch.python.opaque import traced_in
 from tilewright.frontends.torch.python.reach import Reach
 
 
@@ -26,7 +27,8 @@ def changes_in(reach: Reach, copies: Copies) -> dict[Slot, Change]:
         now = {key: copies.original(value) for key, value in now.items()}
         for key in differences(before, now):
             slot, new = Slot(holder, key), now.get(key, ABSENT)
-            if not isinstance(new, ModuleType) and (subject is not holder.subject or reach.may_have_assigned(slot)):
+            is_ours = subject is not holder.subject or list(traced_in(new)) or reach.may_have_assigned(slot)
+            if is_ours and not isinstance(new, ModuleType):
                 found[slot] = Change(subject, before.get(key, ABSENT), new)
     return found
 

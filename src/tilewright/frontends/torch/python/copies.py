@@ -18,6 +18,7 @@ class EscapedError(BaseException):
     """The model can reach an original as well as its copy. It is no `Exception`, which a model may catch."""
 
     def __init__(self, original: Any) -> None:
+        """With None, no module may be copied."""
         self.original = original
 
 
@@ -27,9 +28,16 @@ def _is_copyable(value: Any) -> bool:
     return issubclass(kind, Module) and is_simple and not issubclass(kind, torch.jit.ScriptModule)
 
 
-def _holds_module(cell: CellType) -> bool:
+def _is_filled(table: dict[Any, Any]) -> bool:
+    return any(issubclass(type(each), torch.Tensor) for each in list(table.values()))
+
+
+def _is_private(cell: CellType) -> bool:
+    """Whether it holds a module, or a dict of tensors such as a hook fills."""
     with suppress(ValueError):  # it is empty
-        return issubclass(type(cell.cell_contents), Module)
+        return issubclass(kind := type(cell.cell_contents), Module) or (
+            kind in _DICTS and _is_filled(cell.cell_contents)
+        )
     return False
 
 
@@ -63,7 +71,7 @@ class Copies:
         if kind is functools.partial and not vars(value):
             keywords = value.keywords
             return self._rebuilt(value, (value.func, *value.args), lambda parts: kind(*parts, **keywords))
-        if kind is FunctionType and any(map(_holds_module, value.__closure__ or ())):
+        if kind is FunctionType and any(map(_is_private, value.__closure__ or ())):
             return self._function(value)
         if _is_copyable(value):
             made = self._enter(value, object.__new__(kind))
@@ -87,7 +95,7 @@ class Copies:
 
     def _function(self, function: FunctionType) -> FunctionType:
         cells = function.__closure__ or ()
-        fresh = [x for x in cells if _holds_module(x) and id(x) not in self.copies and id(x) not in self._pinned]
+        fresh = [x for x in cells if _is_private(x) and id(x) not in self.copies and id(x) not in self._pinned]
         for cell in fresh:
             self._enter(cell, CellType())
         closure = tuple(self.copies.get(id(cell), cell) for cell in cells)

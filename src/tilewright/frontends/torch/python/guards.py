@@ -25,6 +25,7 @@ from tilewright.frontends.torch.python.holders import (
     differences,
     is_plain,
     same,
+    same_form,
 )
 from tilewright.frontends.torch.python.reach import Reach
 from tilewright.runtime.arrays import is_ordinary
@@ -102,6 +103,9 @@ class Guards:
         for holder in holders:
             holder.before = holder.seen(holder.before)
         self._modes, self._turn = _modes(), ForkSafeLock()
+        self._stored: set[Slot] = set()
+        #: Gives what may be put anywhere, as a program may be put in its own model.
+        self.ignored: Callable[[], Any] = lambda: None
         # Most are a module's tables of hooks, which are empty.
         self._empty = [x for x in holders if isinstance(x, Items) and x.keys is None and not x.before]
         self._dicts = [x for x in holders if isinstance(x, Items) and (x.keys is not None or x.before)]
@@ -154,13 +158,16 @@ class Guards:
         before, now = holder.before, holder.seen(holder.read(holder.subject))
         for key in differences(before, now):
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+            if new is (self.ignored() or self):
+                now = {name: x for name, x in (now | {key: old}).items() if x is not ABSENT}
+                continue
             are_tensors = _is_tensor(old) and _is_tensor(new)
             if id(old) in self._data and (are_tensors or type(old) is type(new)):
                 data = self._data[id(new)] = self._data.pop(id(old))
                 data.subject, before[key], self._is_flat = vars(new) if are_tensors else new, new, False
                 if name := self._change_in(data):
                     return name
-            elif not are_tensors:
+            elif not are_tensors and not (Slot(holder, key) in self._stored and same_form(old, new)):
                 return holder.name(key) or "the model"
         if holder.keys is None and not holder.names and not all(map(same, now, before)):
             return holder.path or "the model"
@@ -191,4 +198,5 @@ class Guards:
         """Makes an assignment that is known to leave the trace as it is."""
         with self._turn:
             slot.put(value)
+            self._stored.add(slot)
             slot.holder.before[slot.key] = value

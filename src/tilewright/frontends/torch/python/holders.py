@@ -32,6 +32,17 @@ def same(old: Any, new: Any) -> bool:
     return isinstance(old, _VALUES) and repr(old) == repr(new)
 
 
+def same_form(old: Any, new: Any) -> bool:
+    """Whether they differ only in their tensors' values."""
+    if isinstance(old, torch.Tensor) or type(old) is not type(new):
+        return isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+    if isinstance(old, dict):
+        return same_form([*old.items()], [*new.items()])
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(map(same_form, old, new))
+    return same(old, new)
+
+
 def differences(before: dict[Any, Any], now: dict[Any, Any]) -> Iterator[Any]:
     return (key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT)))
 
@@ -170,9 +181,6 @@ class Opaque(Holder):
     def put(self, subject: Any, key: Any, value: Any) -> None:
         self._restore(subject, value)
         self.before = self.read(subject)
-
-    def release(self) -> None:
-        del self._restore  # it may hold a copy
 
     def is_unchanged(self) -> bool:
         return same(self.before[""], self._get(self.subject))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,17 +30,21 @@ _CLOCKS = {value for name, value in vars(time).items() if name.startswith(("time
 _SEEDING = ("manual_seed", "seed", "set_state")
 _REFUSED = {
     **{
-        inspect.unwrap(x).__code__: "seeds torch's random numbers"
+        inspect.unwrap(x).__code__: "seeds torch's random numbers or restores them"
         for x in (torch.manual_seed, torch.seed, torch.set_rng_state)
     },
     **{x.__code__: "runs code on another thread" for x in (threading.Thread.start, ThreadPoolExecutor.submit)},
 }
-_SEEDS_PYTHON = random.Random.seed.__code__
+_SEEDS_PYTHON, _BRANCH = random.Random.seed.__code__, torch.SymBool.__bool__.__code__
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
 
 
 def _role(frame: FrameType) -> str:
     """The globals of a library's code are no model's state, but it may read a model's attributes."""
-    module = str(frame.f_globals.get("__name__"))
+    module = _module_of(frame)
     if is_machinery(module):
         return "library" if module.startswith("tilewright.frontends") else "machinery"
     return "library" if module.partition(".")[0] in sys.stdlib_module_names else "model"
@@ -53,6 +58,9 @@ class Observer:
         self.paths = [""]
         #: Equal functions of two modules have equal code, so this goes by the globals too.
         self._roles: dict[tuple[CodeType, int], str] = {}
+        #: What the model has found to be true of the sizes. Torch answers for sizes of 2 or more, and notes nothing.
+        self.branches: list[Any] = []
+        self._is_undecided = False
         self._importing: FrameType | None = None
         self._raised: BaseException | None = None
 
@@ -71,6 +79,8 @@ class Observer:
                 raise self._raised
         if hook != self._event:
             self._refuse("starts a profiler", None)
+        if self._is_undecided:
+            self._refuse("catches the error of a branch on a tensor's values", None)
         self.reach.narrow()
 
     def _role_of(self, frame: FrameType) -> str:
@@ -88,6 +98,8 @@ class Observer:
                 self._builtin(frame, argument)
             elif event == "return" and frame.f_code is _MODULE_CALL:
                 self.paths.pop()
+            elif event == "return" and frame.f_code is _BRANCH and argument is None and self._is_users(frame.f_back):
+                self._is_undecided = True
             elif event == "return" and frame.f_code in self.reach.cached and not list(traced_in(argument)):
                 self.reach.add(argument, self.reach.cached[frame.f_code])
         except BaseException as error:
@@ -98,8 +110,12 @@ class Observer:
         code = frame.f_code
         if code.co_name == "_find_and_load":
             self._importing = frame
+        elif code.co_name == "set_rng_state" and _module_of(frame.f_back).startswith("torch._"):
+            pass  # Dynamo does so around its own work
         elif code in _REFUSED:
             self._refuse(_REFUSED[code], frame.f_back)
+        elif code is _BRANCH:
+            self._branch(frame)
         elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
             self._refuse("draws Python random numbers", frame)
         elif (key := (code, id(frame.f_globals))) not in self._roles:
@@ -108,6 +124,8 @@ class Observer:
         if code is _MODULE_CALL:
             if id(module := frame.f_locals["self"]) in self._copies.copies:
                 raise EscapedError(module)
+            if isinstance(module, torch.jit.ScriptModule):
+                raise UnsupportedError("the model holds TorchScript: give the Python module that it was made from")
             module = self._copies.original(module)
             self.called[id(module)] = module
             self.paths.append(self.reach.paths.get(id(module), self.paths[-1]))
@@ -116,9 +134,19 @@ class Observer:
         ):
             self._open(frame)
 
+    def _is_users(self, frame: FrameType | None) -> bool:
+        """Where torch and transformers branch on a size of 1, they choose between equal kernels."""
+        frame = frame.f_back if frame and frame.f_code is torch.SymInt.__bool__.__code__ else frame
+        is_known = _module_of(frame).startswith(("torch.", "transformers."))
+        return frame is not None and self._role_of(frame) == "model" and not is_known
+
+    def _branch(self, frame: FrameType) -> None:
+        if self._is_users(frame.f_back) and (node := frame.f_locals["self"].node).hint is not None:
+            self.branches.append(node.expr if node.hint else ~node.expr)
+
     def _first_call(self, frame: FrameType) -> None:
         code, namespace, reach, role = frame.f_code, frame.f_globals, self.reach, self._role_of(frame)
-        module = str(namespace.get("__name__"))
+        module = _module_of(frame)
         if role == "machinery":
             if module.startswith(("tilewright.", "torch.utils._context")):  # these have the model in a closure
                 reach.ran(code)
@@ -139,19 +167,28 @@ class Observer:
             return
         code, values = frame.f_code, list(frame.f_locals.values())
         self.reach.mention(each for each in (*values, *code.co_consts) if type(each) is str)
-        for value in (*values, *map(frame.f_globals.get, code.co_names)):
+        values += map(frame.f_globals.get, code.co_names)
+        for value in values:
             self.reach.open(value, code.co_names)
+        if not is_installed(code) and self._role_of(frame) == "model":
+            self.reach.open_around(values, code.co_names)
 
     def _builtin(self, frame: FrameType, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
-        if isinstance(owner, torch.Generator) and name in _SEEDING:
+        self.reach.used.add(id(owner))
+        if isinstance(owner, SimpleQueue) and name.startswith(("put", "get")):
+            self._refuse("uses a queue", frame)
+        elif isinstance(owner, torch.Generator) and name in _SEEDING:
             self._refuse("seeds a generator", frame)
         elif owner is builtins and function in _BY_NAME:
-            self._open(frame)
+            constant = bytecode.constant_name(frame.f_code, frame.f_lasti)
+            self.reach.mention([constant]) if constant else self._open(frame)
         elif function is os.urandom:
             self._refuse("draws Python random numbers", frame)
         elif self._role_of(frame) != "model":
             return
+        elif function in (id, hash) and self._copies.copies and self._is_users(frame):
+            raise EscapedError(None)
         elif function is globals:
             self.reach.add_globals(frame.f_globals, list(frame.f_globals))
         elif (owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today"):
@@ -172,11 +209,14 @@ class Observer:
 _MODULE_GLOBALS = torch.nn.Module._call_impl.__globals__
 
 
+def is_observed() -> bool:
+    return isinstance(getattr(sys.getprofile(), "__self__", None), Observer)
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """For the machinery of tracing, which would run several times slower under the hook."""
-    hook = sys.getprofile()
-    is_ours = isinstance(getattr(hook, "__self__", None), Observer)
+    hook, is_ours = sys.getprofile(), is_observed()
     if is_ours:
         sys.setprofile(None)
     try:

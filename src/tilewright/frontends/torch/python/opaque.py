@@ -1,14 +1,17 @@
 """The objects whose state is in no dict or list, and how to get and restore it."""
 
+import array
+import ctypes
 import functools
 import gc
 import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import takewhile
-from types import FunctionType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -61,22 +64,48 @@ def _refill(subject: Any, contents: Any) -> None:
     subject.update(contents)
 
 
-def _array(array: Any, path: str) -> Opaque:
-    values = array.copy() if array.flags.writeable else None
+class Values(Opaque):
+    """A NumPy array. A copy is kept for as long as the trace may write it."""
 
-    def restore(x: Any, _: Any) -> None:
-        if values is not None:
-            np.copyto(x, values)
+    def __init__(self, subject: Any, path: str) -> None:
+        self._copy, self._turn = subject.copy() if subject.flags.writeable else None, threading.Lock()
+        is_watched = subject.nbytes > _COMPARED_BYTES and not subject.dtype.hasobject
+        self._regions = Regions([(subject, *bounds(subject))]) if is_watched else None
+        super().__init__(subject, path, self._state, lambda x, _: self._copy is None or np.copyto(x, self._copy))
 
-    if array.dtype.hasobject or array.nbytes <= _COMPARED_BYTES:
-        return Opaque(array, path, lambda x: (x.shape, x.dtype.str, x.tobytes()), restore)
-    regions, turn = Regions([(array, *bounds(array))]), threading.Lock()
+    def _state(self, x: Any) -> Any:
+        with self._turn:
+            values = self._regions.generations() if self._regions else x.flat if x.dtype.hasobject else [x.tobytes()]
+            return x.shape, x.dtype.str, *values
 
-    def state(x: Any) -> Any:
-        with turn:
-            return x.shape, x.dtype.str, *regions.generations()
+    def release(self) -> None:
+        self._copy = None
 
-    return Opaque(array, path, state, restore)
+
+def _position(value: Any) -> Any:
+    """Of an iterator, as far as it tells."""
+    if isinstance(value, GeneratorType):
+        return value.gi_frame and (value.gi_frame.f_lasti, *value.gi_frame.f_locals.values())
+    if isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+        with suppress(TypeError):
+            return _position(value.__reduce__()[1:])
+    return tuple(map(_position, value)) if type(value) is tuple else len(value) if type(value) is list else value
+
+
+def iterator_holder(value: Any, path: str) -> Opaque:
+    """It cannot be put back, but a model that advances it is refused."""
+    return Opaque(value, path, _position, lambda *_: None, is_guarded=False)
+
+
+def _variable(variable: ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return ABSENT
+
+
+def _bytes(subject: Any, path: str) -> Opaque:
+    return Opaque(subject, path, bytes, lambda x, old: memoryview(x).cast("B").__setitem__(slice(None), old))
 
 
 def _draws(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Callable[[Any, str], Opaque]:
@@ -87,11 +116,12 @@ def _draws(get: Callable[[Any], Any], put: Callable[[Any, Any], object]) -> Call
 
 
 _KINDS: dict[type, Callable[[Any, str], Opaque | None]] = {
-    np.ndarray: _array,
+    np.ndarray: Values,
     set: lambda x, path: Opaque(x, path, tuple, _refill),
     bytearray: lambda x, path: Opaque(x, path, bytes, lambda x, old: x.__setitem__(slice(None), old)),
+    **dict.fromkeys((array.array, ctypes.Array, ctypes._SimpleCData), _bytes),
     threading.local: lambda x, path: Opaque(x, path, lambda x: (*vars(x).items(),), lambda x, a: _refill(vars(x), a)),
-    ContextVar: lambda x, path: Opaque(x, path, lambda x: x.get(ABSENT), lambda x, a: a is ABSENT or x.set(a)),
+    ContextVar: lambda x, path: Opaque(x, path, _variable, lambda x, a: a is ABSENT or x.set(a)),
     CACHE: lambda x, path: Opaque(x, path, lambda x: (*traced_in(x),), lambda x, _: x.cache_clear(), is_guarded=False),
     random.SystemRandom: lambda *_: None,
     random.Random: _draws(random.Random.getstate, random.Random.setstate),

@@ -11,7 +11,8 @@ import operator
 import sysconfig
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -36,14 +37,25 @@ from tilewright.frontends.torch.python.holders import (
     Items,
     Slot,
 )
-from tilewright.frontends.torch.python.opaque import CACHE, Remembered, opaque_holder
+from tilewright.frontends.torch.python.opaque import CACHE, Remembered, iterator_holder, opaque_holder
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MACHINERY = {"torch", "tilewright", "sympy", "mpmath", "logging", "warnings", "sys", "builtins", "importlib", "typing"}
-_LAYERS = ("torch.nn", "torch.ao", "torch.distributions")
+_LAYERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.optim", "torch.amp.grad_scaler", "torch.utils.data")
 #: They never change, and hold what the collector says that they do.
-_WRAPPERS = (MethodType, BuiltinMethodType, functools.partial, property, staticmethod, classmethod, MappingProxyType)
+_WRAPPERS: tuple[type, ...] = (
+    MethodType,
+    BuiltinMethodType,
+    functools.partial,
+    property,
+    staticmethod,
+    classmethod,
+    MappingProxyType,
+)
+_WRAPPERS += (functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
+_CONTAINERS = (list, tuple, dict, deque, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_NARROWED = (dict, defaultdict, Counter, OrderedDict, list, deque)
 _HEAP_TYPE = 1 << 9
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
 
@@ -74,6 +86,8 @@ class Reach:
         self._fixed: set[int] = set()
         self._dicts: dict[int, Items] = {}
         self._globals: set[int] = set()
+        #: The ids of the objects that have had a built-in method called.
+        self.used: set[int] = set()
         #: The holder of each object's attributes, by the object's id.
         self._namespaces: dict[int, Items] = {}
         self._names: set[str] = set()
@@ -81,7 +95,7 @@ class Reach:
         self._by_name: defaultdict[str, list[Holder]] = defaultdict(list)
         self._by_code: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
         self._pending: list[tuple[Any, str, bool]] = []
-        self.mention([*_MODULE_TABLES, "training"])
+        self.mention([*_MODULE_TABLES, "training", "__wrapped__"])
 
     def add(self, value: Any, path: str = "") -> None:
         self._pending.append((value, path, True))
@@ -94,6 +108,9 @@ class Reach:
             for holder in self._by_name.pop(name, ()):
                 self._follow(holder, [name])
         self._drain()
+
+    def is_mentioned(self, name: str) -> bool:
+        return name in self._names
 
     def ran(self, code: CodeType) -> None:
         self._ran.add(code)
@@ -121,25 +138,50 @@ class Reach:
                 tables = [holder.before, holder.before.get("_modules", {})]
                 pending += [table[name] for table in tables for name in names if name in table]
 
+    def open_around(self, values: Iterable[Any], names: Container[str]) -> None:
+        """As `open`, but the object may be in a container, or wherever one of the names is, or a Python module."""
+        pending = [*map(self._copies.original, values)]
+        pending += [self.objects[key] for key, slots in self.slots.items() if any(x.key in names for x in slots)]
+        seen = set()
+        while pending:
+            if id(each := pending.pop()) not in seen and id(each) in self.objects:
+                seen.add(id(each))
+                is_library = type(each) is ModuleType and "site-packages" in str(vars(each).get("__file__"))
+                if (holder := self._namespaces.get(id(each))) and not is_library:
+                    self._follow_all(holder)
+                    self._drain()
+                if issubclass(type(each), _CONTAINERS):
+                    pending += each.values() if hasattr(each, "values") else each
+
     def may_have_assigned(self, slot: Slot) -> bool:
         """If not, another thread has."""
-        if slot.holder.keys is None or not self._has_names(slot.holder):
+        holder = slot.holder
+        if self._has_names(holder):
+            return holder.keys is None or any(bytecode.may_assign(code, slot.key) for code in self._ran)
+        if not isinstance(holder, Items | Elements) or id(holder.subject) in self.used:
             return True
-        return any(bytecode.may_assign(code, slot.key) for code in self._ran)
+        names = [self._only_name(each) or each.key for each in self.slots.get(id(holder.subject), ())]
+        near = (
+            x for x in self._ran if "site-packages" not in x.co_filename or any(bytecode.mentions(x, n) for n in names)
+        )
+        return any(map(bytecode.writes_items, near))
 
     def _has_names(self, holder: Holder) -> bool:
         """Whether its keys are those of attributes or variables."""
         return bool(holder.names) or id(holder.subject) in self._globals
 
     def narrow(self) -> None:
-        """Of a dict that the code only indexes by constants, the other items do not count."""
+        """Of a dict that code indexes by constants, no other item counts; nor does a list that it only adds to."""
         keys_for = functools.cache(self._constant_keys)
-        for key, holder in self._dicts.items():
-            if type(holder.subject) in (dict, defaultdict, Counter, OrderedDict) and key in self.objects:
-                names = set(map(self._only_name, self.slots.get(key, ())))
-                if names and key not in self._fixed and not self._has_names(holder):
-                    found = [name and keys_for(name) for name in names]
-                    holder.keys = None if None in found else set().union(*filter(None, found))
+        for holder in self.holders:
+            key, kind = id(holder.subject), type(holder.subject)
+            if kind in _NARROWED and key in self.slots and key not in self._fixed and not self._has_names(holder):
+                found = [name and keys_for(name) for name in set(map(self._only_name, self.slots[key]))]
+                keys = set().union(*filter(None, found)) if all(found) else None
+                if isinstance(holder, Elements):
+                    holder.is_guarded = keys != {bytecode.APPENDS}
+                elif isinstance(holder, Items):
+                    holder.keys = keys
 
     def _only_name(self, slot: Slot) -> str | None:
         """The one that code must use to get at what the slot holds."""
@@ -168,7 +210,7 @@ class Reach:
         if own is not None:
             own.update(keys)
         for key in reversed(keys):
-            if key in holder.before and not isinstance(value := holder.before[key], ATOMS):
+            if key in holder.before and not issubclass(type(value := holder.before[key]), ATOMS):
                 self.slots[id(value)].append(Slot(holder, key))
                 self._pending.append((value, holder.name(key), is_copied))
 
@@ -210,7 +252,7 @@ class Reach:
             value, path, is_from_copy = self._pending.pop()
             if id(value) in self._copies.copies and not is_from_copy:
                 raise EscapedError(value)
-            if id(value) not in self.objects and not isinstance(value, ATOMS):
+            if id(value) not in self.objects and not issubclass(type(value), ATOMS):
                 self.objects[id(value)], self.paths[id(value)] = value, path
                 self._enter(value, path)
 
@@ -219,12 +261,15 @@ class Reach:
         kind = type(value)
         if issubclass(kind, tuple | frozenset):
             yield from ((each, f"{path}.{number}".lstrip(".")) for number, each in enumerate(value))
-        elif kind in _WRAPPERS or kind is functools.partialmethod:
+        elif kind in _WRAPPERS:
             yield from ((each, path) for each in gc.get_referents(value))
         elif kind is CACHE:
             yield value.__wrapped__, path
         elif issubclass(kind, weakref.ref):
             yield value(), path
+        elif kind in weakref.ProxyTypes:
+            with suppress(ReferenceError):
+                yield value.__init__.__self__, path
         elif issubclass(kind, dict):
             yield from ((key, path) for key in list(dict.keys(value)))
         if kind.__flags__ & _HEAP_TYPE and not issubclass(kind, type):
@@ -261,6 +306,7 @@ class Reach:
             return
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
             self.iterators[id(value)] = path
+            self._hold(iterator_holder(value, path))
         self._instance(value, path)
 
     def _instance(self, value: Any, path: str) -> None:
