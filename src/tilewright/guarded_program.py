@@ -104,7 +104,7 @@ class GuardedProgram(Program):
 
         return self._programs.current(make, serves).program
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         usual = self._current()
         program = usual.program

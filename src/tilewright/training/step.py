@@ -153,7 +153,7 @@ class Step:
                 arrays[name][()] = float(number)
         return variant
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Trains on one batch, and gives its loss."""
         batch = self._batches.example_for(args, kwargs)

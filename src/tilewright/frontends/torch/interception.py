@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -23,7 +24,7 @@ GET_DATA, SET_DATA = _PROPERTIES["data"].__get__, _PROPERTIES["data"].__set__
 #: Of a real tensor, these are not its stand-in's.
 _OWN = {_PROPERTIES[name].__get__ for name in ("grad", "requires_grad", "is_leaf", "grad_fn")}
 #: Their effect must outlast the guards around an op.
-_SWITCHES = {torch.amp._enter_autocast, torch.amp._exit_autocast}
+_SWITCHES = {_enter_autocast, _exit_autocast}
 _NEEDS_VALUES = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr, torch.Tensor.__dlpack__}
 _SETS_GRADIENT = {_PROPERTIES["grad"].__set__, _PROPERTIES["_grad"].__set__}
 _DROPOUTS = {torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default}

@@ -71,7 +71,11 @@ class Values(Opaque):
         self._copy, self._turn = subject.copy() if subject.flags.writeable else None, threading.Lock()
         is_watched = subject.nbytes > _COMPARED_BYTES and not subject.dtype.hasobject
         self._regions = Regions([(subject, *bounds(subject))]) if is_watched else None
-        super().__init__(subject, path, self._state, lambda x, _: self._copy is None or np.copyto(x, self._copy))
+        super().__init__(subject, path, self._state, self._put_back)
+
+    def _put_back(self, x: Any, _: Any) -> None:
+        if self._copy is not None:
+            np.copyto(x, self._copy)
 
     def _state(self, x: Any) -> Any:
         with self._turn:
