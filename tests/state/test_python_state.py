@@ -625,3 +625,34 @@ def test_an_arguments_class_and_attributes():
     batch.gain = 4.0
     with pytest.raises(tw.Error, match=r"reads batch\.gain"):
         tw.compile(function, (batch,))
+
+
+def test_an_argument_that_is_assigned_under_another_name():
+    def forward(first, second):
+        first["h"] = first["h"] + 1
+        return second["h"] + own["h"]
+
+    own, given = {"h": randn(3)}, {"h": randn(3)}
+    program = tw.compile(forward, (given, dict(given)))
+    for arguments in (given, given), (own, given):
+        with pytest.raises(tw.Error, match="assigns within first, which it also has"):
+            program(*arguments)
+
+
+def test_code_that_the_model_makes():
+    def forward(x):
+        exec("y = [x * n for n in (1, settings.gain)][1]", names := {"x": x, "settings": settings})
+        return names["y"]
+
+    settings, x = types.SimpleNamespace(gain=2), randn(3)
+    program = tw.compile(forward, x)
+    settings.gain = 3
+    assert_close(program(x), x * 3)
+
+
+def test_pythons_max_of_nan():
+    def forward(x):
+        return max(x[0], x[1]), min(x[1], x[0])
+
+    x = torch.tensor([1, torch.nan])
+    assert_close(tw.compile(forward, x)(x), forward(x), equal_nan=True)

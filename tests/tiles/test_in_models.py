@@ -168,8 +168,8 @@ def test_a_chain_becomes_one_kernel(name):
     assert_kernels_do_what_they_mean(program)
 
 
-def _random_chain(chance):
-    def move(x):
+def _random_chain(state):
+    def move(x, chance):
         sizes, dim = list(x.shape), chance.randrange(x.ndim)
         kind, part = chance.choice(["split", "merge", "swap", "slice"]), chance.choice([2, 3, 32])
         if kind == "split" and x.ndim < 5 and not sizes[dim] % part:
@@ -181,11 +181,10 @@ def _random_chain(chance):
         return x.transpose(dim, chance.randrange(x.ndim - 1))
 
     def chain(x, y):
-        chance.setstate(state)
-        x = move(move(x * y)).tanh()
-        return move(move(x)) + 1
+        (chance := random.Random(0)).setstate(state)
+        x = move(move(x * y, chance), chance).tanh()
+        return move(move(x, chance), chance) + 1
 
-    state = chance.getstate()
     return chain
 
 
@@ -194,7 +193,7 @@ def test_random_moves_are_followed_tile_by_tile(seed):
     chance = random.Random(seed)
     shape = [chance.choice(sizes) for sizes in ((1, 2, 6), (40, 64, 96), (64, 70, 192))]
     x, y = torch.randn(shape), torch.randn([chance.choice((size, 1)) for size in shape])
-    chain = _random_chain(chance)
+    chain = _random_chain(chance.getstate())
     program = tw.compile(chain, (x, y), target="n150", device="sim", fuse_kernels=True)
     assert_close(program(x, y), chain(x, y))
     assert_kernels_do_what_they_mean(program)

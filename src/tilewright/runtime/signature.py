@@ -87,6 +87,8 @@ class Signature:
     stores: tuple[list[Any] | Callable[[Any], None] | None, ...] = ()
     #: The torch generator that each seed is drawn from. None is the default one, as all are in a saved program.
     generators: tuple[Any, ...] = ()
+    #: If it assigns within an argument: the ids of the model's own containers, which were traced as others.
+    reached: frozenset[int] = frozenset()
     #: For state that becomes one of the call's own tensors: what assigns it, and which of the inputs and results it is.
     aliases: tuple[tuple[Callable[[Any], None], int], ...] = ()
 
@@ -103,6 +105,9 @@ class Signature:
         if self.layouts and not self.takes_layouts(tensors):
             name = next(x.name for x, a, b in zip(self.inputs, tensors, self.layouts, strict=True) if layout_of(a) != b)
             raise CallError(f"{name} must have the example's strides: they decide what the model's writes reach")
+        for path in self.stores:
+            if isinstance(path, list) and structure.is_shared(self.named(args, kwargs), path[:-1], self.reached):
+                raise CallError(f"the model assigns within {path[0]}, which it also has by another name; pass a copy")
         return tensors
 
     @property
@@ -154,7 +159,7 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         inputs = [[each.name, each.shape, each._spec.dtype.name] for each in self.inputs]
         stores = [None if callable(target) else target for target in self.stores]
-        kept = {key: value for key, value in vars(self).items() if key not in ("generators", "aliases")}
+        kept = {key: value for key, value in vars(self).items() if key not in ("generators", "reached", "aliases")}
         return kept | {"inputs": inputs, "stores": stores}
 
     @classmethod

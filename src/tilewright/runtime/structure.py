@@ -7,7 +7,7 @@ the results of a program for dynamic shapes there may also be ``["size", formula
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -233,12 +233,29 @@ def assignments(before: tuple[Any, dict[Any, Any]], path: Sequence[Any] = ()) ->
             yield [*path, key], child
 
 
-def assign(root: Any, path: Sequence[Any], value: Any) -> None:
-    *way, key = path
-    for step in way:
+def _at(root: Any, path: Sequence[Any]) -> Any:
+    for step in path:
         parts = _parts(root)
         assert parts is not None
         root = parts[2][step]
+    return root
+
+
+def _within(value: Any) -> Iterator[Any]:
+    yield value
+    if not is_tensor(value) and not isinstance(value, enum.Enum) and (parts := _parts(value)):
+        for child in parts[2].values():
+            yield from _within(child)
+
+
+def is_shared(root: Any, path: Sequence[Any], others: Container[int]) -> bool:
+    """Whether the container at the path is there twice, or has one of the other ids."""
+    value = _at(root, path)
+    return id(value) in others or sum(each is value for each in _within(root)) > 1
+
+
+def assign(root: Any, path: Sequence[Any], value: Any) -> None:
+    root, key = _at(root, path[:-1]), path[-1]
     if isinstance(root, list):
         root[key : key + 1] = [value]
     elif isinstance(root, Mapping):

@@ -16,6 +16,7 @@ from tilewright.ir.locations import located
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_SOURCE = torch.__file__.removesuffix("__init__.py")
 _OWN_SOURCE = f"{Path(__file__).parents[2]}{os.sep}"
+_TRACER = str(Path(__file__).with_name("trace.py"))
 _CONTEXTS = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
 
 
@@ -27,7 +28,7 @@ def place_in(module: str) -> dict[str, Any]:
     """The metadata of an op that the module with that path is running now."""
     frame: Any = sys._getframe()
     while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
-        frame = frame.f_back
+        frame = None if frame.f_code.co_filename == _TRACER else frame.f_back  # beyond it is whoever compiles
     line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
     return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
 

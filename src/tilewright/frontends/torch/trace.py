@@ -158,6 +158,7 @@ class Tracer:
         is_written = any(position >= len(fakes) for position in writes)
         guards = Guards(reach, touched, list(self.observer.called.values()), is_written=is_written)
         is_laid_out = run.interception.reads_layout or choice_shows(run.interception.uses, pure.storages)
+        assigns_arguments = any(isinstance(target, list) for target, _ in run.stored)
         signature = replace(
             self.example.signature,
             results=run.results,
@@ -166,6 +167,7 @@ class Tracer:
                 target if isinstance(target, list) else partial(target.make, guards) for target, _ in run.stored
             ),
             aliases=run.aliases,
+            reached=guards.subjects() if assigns_arguments else frozenset(),
             layouts=self.example.layouts if is_laid_out else (),
         )
         environment = self.recorder.fake_mode.shape_env

@@ -87,8 +87,8 @@ def traceable() -> Iterator[None]:
         (_BatchNorm, "forward", partial(_averaging, _BatchNorm.forward)),
         (torch._C, "_select_conv_backend", partial(_unguarded, torch._C._select_conv_backend)),
         (torch, "_is_all_true", _asserted),
-        (builtins, "max", partial(_extreme, max, torch.maximum)),
-        (builtins, "min", partial(_extreme, min, torch.minimum)),
+        (builtins, "max", partial(_extreme, max, lambda a, b: torch.where(b > a, b, a))),
+        (builtins, "min", partial(_extreme, min, lambda a, b: torch.where(b < a, b, a))),
         (math, "pow", partial(_power, math.pow)),
     ]
     with ExitStack() as stack:

@@ -190,6 +190,11 @@ class Guards:
             self._versions, self._is_flat = versions, self._is_flat and is_identical
             return self._tensors.change()
 
+    def subjects(self) -> frozenset[int]:
+        """The ids of the objects that it watches, and so keeps alive."""
+        groups = self._empty, self._dicts, self._attributes, self._lists, self._others
+        return frozenset(id(each.subject) for each in chain(*groups))
+
     def training(self) -> Iterator[str]:
         """The paths of the modules that were called, and are now training."""
         return (path for path, module in self._called if module.training)

@@ -42,6 +42,10 @@ def _module_of(frame: FrameType | None) -> str:
     return str(frame and frame.f_globals.get("__name__"))
 
 
+def _is_anonymous(namespace: dict[str, Any]) -> bool:
+    return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is not namespace
+
+
 def _role(frame: FrameType) -> str:
     """The globals of a library's code are no model's state, but it may read a model's attributes."""
     module = _module_of(frame)
@@ -61,6 +65,8 @@ class Observer:
         #: What the model has found to be true of the sizes. Torch answers for sizes of 2 or more, and notes nothing.
         self.branches: list[Any] = []
         self._is_undecided = False
+        #: By their ids, the globals that the model has made for ``eval`` or ``exec``.
+        self._scratch: dict[int, dict[str, Any]] = {}
         self._importing: FrameType | None = None
         self._raised: BaseException | None = None
 
@@ -153,7 +159,9 @@ class Observer:
             return
         reach.mention([*code.co_names, code.co_name])
         reach.ran(code)
-        if role == "model":
+        if code.co_name == "<module>" and not reach.holds(namespace) and _is_anonymous(namespace):
+            self._scratch[id(namespace)] = namespace
+        if role == "model" and id(namespace) not in self._scratch:
             names = {name for name in code.co_names if name in namespace or hasattr(builtins, name)}
             # An attribute may have the name of a variable that changes all the time. Telling them apart is slow.
             is_steady = all(isinstance(namespace.get(name, type), ModuleType | FunctionType | type) for name in names)

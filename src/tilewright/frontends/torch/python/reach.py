@@ -109,6 +109,9 @@ class Reach:
                 self._follow(holder, [name])
         self._drain()
 
+    def holds(self, table: dict[Any, Any]) -> bool:
+        return id(self._copies.original(table)) in self._dicts
+
     def is_mentioned(self, name: str) -> bool:
         return name in self._names
 
