@@ -195,3 +195,33 @@ def test_a_step_leaves_the_old_tensor_of_what_it_assigns():
     old = model.mean = torch.zeros(3)
     tw.compile_step(model, nn.MSELoss(), torch.optim.SGD(model.parameters()), (x, x))(x, x)
     assert_close([old, model.mean], [torch.zeros(3), torch.ones(3)])
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lstm, self.frames = nn.LSTM(3, 3), [torch.zeros(1, 3), torch.ones(1, 3)]
+        self.reset()
+
+    def reset(self):
+        self.h = torch.zeros(1, 3), torch.zeros(1, 3)
+
+    def forward(self, x):
+        y, self.h = self.lstm(x + self.frames[0], self.h)
+        self.frames = [self.frames[1], y]
+        return y * 2
+
+
+@torch.no_grad()
+def test_state_in_a_tuple_and_a_list(tmp_path):
+    ours, theirs, x = Recurrent(), Recurrent(), randn(1, 3)
+    program = tw.compile(ours, x)
+    for number in range(6):
+        if number == 3:
+            ours.reset(), theirs.reset()
+        assert_close((program(x), ours.h, ours.frames), (theirs(x), theirs.h, theirs.frames))
+    assert len(program._programs.kept) == 1
+    program.save(tmp_path / "model.tw")
+    saved = tw.load(tmp_path / "model.tw")
+    assert_close([saved(x) for _ in range(3)], [theirs(x) for _ in range(3)])

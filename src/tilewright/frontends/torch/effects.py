@@ -1,6 +1,6 @@
 """Sorts what a traced run has assigned in Python, so that each call can do the same.
 
-- A tensor that the run read, and replaced by one of its type, is *state*.
+- A tensor that the run read, and replaced by one of its type, is *state*. So are those of a tuple or a list.
 - For anything else, the model runs a second time. That must compute the same and leave the same behind, or the model
   is refused. What it assigns again is *stored* after each call. What only the first run made is a cache: it is dropped.
   But one that is made from parameters would not follow their training, so it is stored, and the model traced again.
@@ -10,10 +10,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.functionalize import Functional, functionalize
@@ -21,10 +23,10 @@ from tilewright.frontends.torch.geometry import same_type, storage_of
 from tilewright.frontends.torch.interception import Interception
 from tilewright.frontends.torch.python.changes import Change, undo
 from tilewright.frontends.torch.python.guards import Guards
-from tilewright.frontends.torch.python.holders import ABSENT, Opaque, Slot, is_plain, same
-from tilewright.frontends.torch.python.observer import WAY_ROUND
+from tilewright.frontends.torch.python.holders import ABSENT, Member, Opaque, Slot, is_plain, same, same_form
 from tilewright.frontends.torch.python.opaque import RANDOM, Remembered, Values, traced_in
 from tilewright.frontends.torch.python.reach import Reach
+from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sameness import sources, value_numbers
 from tilewright.runtime import structure
@@ -52,10 +54,6 @@ class Assignment(NamedTuple):
         guards.store(self.slot, value) if self.is_guarded else self.slot.put(value)
 
 
-def _refusal(what: str, hint: str = "") -> UnsupportedError:
-    return UnsupportedError(f"the model {what}, which a program cannot repeat{hint and f'; {hint}'}{WAY_ROUND}")
-
-
 def _put_all(slots: Sequence[Slot], is_parameter: bool, needs_gradient: bool, tensor: torch.Tensor) -> None:
     if is_parameter and not isinstance(tensor, torch.nn.Parameter):
         tensor = torch.nn.Parameter(tensor, needs_gradient)
@@ -81,11 +79,11 @@ class Run:
         self.recorder, self.interception, self.reach, self.nodes = recorder, interception, reach, nodes
         for slot in changes:
             if isinstance(slot.holder.subject, RANDOM):
-                raise _refusal("draws Python random numbers", "draw them with torch")
+                raise refusal("draws Python random numbers", hint="draw them with torch")
             if isinstance(slot.holder, Opaque) and id(slot.holder.subject) in reach.iterators:
-                raise _refusal(f"advances the iterator {slot.name}")
+                raise refusal(f"advances the iterator {slot.name}")
         if any(id(x) in interception.repointed for x in inputs):
-            raise _refusal("assigns an argument's data", "use copy_")
+            raise refusal("assigns an argument's data", hint="use copy_")
         self._result = self.flat(result, "the result")
         self.stored: list[Store] = [(path, self.flat(value, ".".join(map(str, path)))) for path, value in assigned]
         #: By the id of each real tensor that is replaced: the new value, and what is to put it there.
@@ -96,7 +94,7 @@ class Run:
         for tensor, data in interception.repointed.values():
             if id(tensor) in recorder.stand_ins:
                 if not same_type(tensor, data):
-                    raise _refusal(f"assigns the data of {reach.finders(tensor)[0][1]}", _AS_STATE)
+                    raise refusal(f"assigns the data of {reach.finders(tensor)[0][1]}", hint=_AS_STATE)
                 self._state[id(tensor)], self.assigners[id(tensor)] = data, partial(setattr, tensor, "data")
         self._placeholders = {id(real): node for node, real in recorder.weights.items() if id(real) in self._state}
         own = {id(x): index for index, x in enumerate([*inputs, *self._result[1]])}
@@ -122,13 +120,33 @@ class Run:
 
     def _is_state(self, slot: Slot, changes: dict[Slot, Change], reach: Reach) -> bool:
         _, old, new = changes[slot]
+        if type(old) in (tuple, list):
+            return self._are_states(slot, old, new, reach)
         if id(old) not in self.recorder.stand_ins or not same_type(old, new) or id(old) in self.recorder.views:
             return False
         slots = reach.slots[id(old)]
         if len(reach.finders(old)) > len(slots) or any(x not in changes or changes[x].new is not new for x in slots):
-            raise _refusal(f"assigns {slot.name}, whose tensor also has another name")
+            raise refusal(f"assigns {slot.name}, whose tensor also has another name")
         self._state[id(old)] = self.interception.current(new)
         self.assigners[id(old)] = partial(_put_all, slots, isinstance(new, torch.nn.Parameter), new.requires_grad)
+        return True
+
+    def _are_states(self, slot: Slot, old: Any, new: Any, reach: Reach) -> bool:
+        """Several tensors that are replaced together, as an LSTM's are. None may have another name."""
+        before = pytree.tree_leaves(old)
+        is_read = any(id(x) in self.recorder.stand_ins for x in before)
+        if not is_read or not same_form(old, new) or reach.count_names(old) > 1:
+            return False
+        pairs = {
+            n: pair for n, pair in enumerate(zip(before, pytree.tree_leaves(new), strict=True)) if is_torch(pair[0])
+        }
+        is_own = all(reach.count_names(x) == 1 and id(x) not in self.recorder.views for x, _ in pairs.values())
+        if not is_own or not all(starmap(same_type, pairs.values())):
+            return False
+        for number, (x, value) in pairs.items():
+            self.recorder.stand_in(x)
+            reach.members[id(x)] = member = Member(slot, number)
+            self._state[id(x)], self.assigners[id(x)] = self.interception.current(value), member.put
         return True
 
     @property
@@ -145,7 +163,7 @@ class Run:
         shared = [*map(storage_of, self._state.values())]
         kept = {storage_of(node.meta["val"]) for node in pure.placeholders if node not in self._placeholders.values()}
         if (len(set(shared)) < len(shared) or kept & set(shared) - self._input_storages()) and pure.written:
-            raise _refusal("assigns one tensor to two names, and writes state in place", "assign a clone")
+            raise refusal("assigns one tensor to two names, and writes state in place", hint="assign a clone")
         positions = {node: position for position, node in enumerate(pure.placeholders)}
         order = sorted(values, key=positions.__getitem__)
         output.args = ([*output.args[0][: len(given)], *map(values.__getitem__, order)],)
@@ -176,7 +194,7 @@ def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list
     for slot in first.others | second.others:
         forms = [_text(run.left.get(slot, (ABSENT,))[0]) for run in (first, second)]
         if forms[0] != forms[1]:
-            raise _refusal(f"changes {slot.name} at each call", _AS_STATE)
+            raise refusal(f"changes {slot.name} at each call", hint=_AS_STATE)
     recorder, runs = first.recorder, (first, second)
     groups = [[run.values, *(run.left[slot][1] for slot in first.others)] for run in runs]
     pure = functionalize(recorder, [x for each in groups for group in each for x in group])
@@ -203,7 +221,7 @@ def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list
     is_alike &= [[numbers[x] for x in group] for group in before] == [[numbers[x] for x in group] for group in after]
     if not is_alike or varying([x for group in before for x in group]) & varying([x for group in after for x in group]):
         listed = ", ".join(slot.name for slot in list(first.others)[:3])
-        raise _refusal(f"reads {listed} and then assigns it", _AS_STATE)
+        raise refusal(f"reads {listed} and then assigns it", hint=_AS_STATE)
 
     stored, once, is_snapshot = list[Store](), dict[Slot, Store | None](), False
     for (slot, change), nodes in zip(first.others.items(), before[1:], strict=True):
@@ -213,7 +231,7 @@ def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list
             weights = [recorder.weights.get(recorded.get(node)) for node in sources(nodes)]  # type: ignore[arg-type]
             is_snapshot |= once[slot] is None and any(isinstance(x, torch.nn.Parameter) for x in weights)
         elif form is None or isinstance(slot.holder, Opaque):
-            raise _refusal(f"changes {slot.name} at each call", _AS_STATE)
+            raise refusal(f"changes {slot.name} at each call", hint=_AS_STATE)
         elif varying(nodes) or not _is_derived_weight(slot, change, sources(nodes)):
             stored.append((Assignment(slot), (form, tensors)))
     caches = {slot: first.left[slot] for slot, store in once.items() if store is None}

@@ -11,10 +11,10 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.decompose import without_onednn
 from tilewright.frontends.torch.layouts import Use
-from tilewright.frontends.torch.python.observer import WAY_ROUND, unobserved
+from tilewright.frontends.torch.python.observer import unobserved
+from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.table import aten
 from tilewright.frontends.torch.traceable import arguments_for
@@ -77,11 +77,11 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with unobserved():
             if func == _PROPERTIES["grad"].__get__ and id(args[0]) in self.arguments:
-                raise UnsupportedError(f"the model reads an argument's grad, which a program does not take{WAY_ROUND}")
+                raise refusal("reads an argument's grad")
             if func in _OWN or func in _SWITCHES or func is aten.lift_fresh.default:
                 return func(*args, **kwargs or {})
             if func in _SETS_GRADIENT and id(self._recorder.stand_in(args[0])) in self._recorder.reals:
-                raise UnsupportedError(f"the model sets a weight's grad, which a program cannot repeat{WAY_ROUND}")
+                raise refusal("sets a weight's grad")
             self.last_place = self._place()
             given, tree = pytree.tree_flatten((args, kwargs or {}))
             with self._recorder.placed(self.last_place):

@@ -5,6 +5,7 @@ import re
 import sys
 import sysconfig
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from tilewright.ir.locations import located
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_SOURCE = torch.__file__.removesuffix("__init__.py")
 _OWN_SOURCE = f"{Path(__file__).parents[2]}{os.sep}"
-_TRACER = str(Path(__file__).with_name("trace.py"))
 _CONTEXTS = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
 
 
@@ -24,11 +24,11 @@ def is_users_source(file: str) -> bool:
     return not file.startswith((_TORCH_SOURCE, _OWN_SOURCE, _CONTEXTS, "<eval_with_key>"))
 
 
-def place_in(module: str) -> dict[str, Any]:
-    """The metadata of an op that the module with that path is running now."""
+def place_in(module: str, outermost: CodeType) -> dict[str, Any]:
+    """The metadata of an op that the module with that path is running now, within a call of that code."""
     frame: Any = sys._getframe()
     while frame and (not is_users_source(frame.f_code.co_filename) or frame.f_globals.get("__name__") is None):
-        frame = None if frame.f_code.co_filename == _TRACER else frame.f_back  # beyond it is whoever compiles
+        frame = None if frame.f_code is outermost else frame.f_back
     line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}' if frame else ""
     return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
 

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
-from tilewright.errors import Error, UnsupportedError
+from tilewright.errors import Error
 from tilewright.frontends.torch.dynamic import Parameters, parameters_of
 from tilewright.frontends.torch.effects import Run, repeated_assignments
 from tilewright.frontends.torch.examples import Example, Fakes
@@ -32,7 +32,8 @@ from tilewright.frontends.torch.places import place_in
 from tilewright.frontends.torch.python.changes import changes_in, undo
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.guards import Guards
-from tilewright.frontends.torch.python.observer import WAY_ROUND, Observer
+from tilewright.frontends.torch.python.observer import Observer
+from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sharing import Shared, SharedMemoryError, require_separate
 from tilewright.frontends.torch.traceable import traceable
@@ -90,7 +91,7 @@ class Tracer:
         self.shared: list[Shared] = []
 
     def place(self) -> dict[str, Any]:
-        return place_in(self.observer.paths[-1])
+        return place_in(self.observer.paths[-1], Tracer.trace.__code__)
 
     def intercept(self) -> Interception:
         return Interception(self.recorder, self.place)
@@ -139,7 +140,7 @@ class Tracer:
         arrays = [each for each in self.observer.reach.objects.values() if isinstance(each, np.ndarray)]
         for real, copy in self.recorder.lifted:
             if storage_of(copy) in pure.storages and any(np.shares_memory(as_numpy(real), each) for each in arrays):
-                raise UnsupportedError(f"the model writes a NumPy array, which a program cannot repeat{WAY_ROUND}")
+                raise refusal("writes a NumPy array")
 
     def _attempt(self, fakes: Sequence[torch.Tensor]) -> Traced:
         roots, reach = [self.copies(root) for root in self.roots.values()], self.observer.reach

@@ -7,6 +7,7 @@ from tilewright.frontends.torch.python.copies import Copies
 from tilewright.frontends.torch.python.holders import ABSENT, Slot, differences
 from tilewright.frontends.torch.python.opaque import traced_in
 from tilewright.frontends.torch.python.reach import Reach
+from tilewright.frontends.torch.python.uses import may_have_assigned
 
 
 class Change(NamedTuple):
@@ -27,7 +28,7 @@ def changes_in(reach: Reach, copies: Copies) -> dict[Slot, Change]:
         now = {key: copies.original(value) for key, value in now.items()}
         for key in differences(before, now):
             slot, new = Slot(holder, key), now.get(key, ABSENT)
-            is_ours = subject is not holder.subject or list(traced_in(new)) or reach.may_have_assigned(slot)
+            is_ours = subject is not holder.subject or list(traced_in(new)) or may_have_assigned(reach, slot)
             if is_ours and not isinstance(new, ModuleType):
                 found[slot] = Change(subject, before.get(key, ABSENT), new)
     return found

@@ -103,7 +103,8 @@ class Guards:
         for holder in holders:
             holder.before = holder.seen(holder.before)
         self._modes, self._turn = _modes(), ForkSafeLock()
-        self._stored: set[Slot] = set()
+        #: Those that each call assigns, where only the form of a value counts.
+        self._stored = {each.slot for each in reach.members.values()}
         #: Gives what may be put anywhere, as a program may be put in its own model.
         self.ignored: Callable[[], Any] = lambda: None
         # Most are a module's tables of hooks, which are empty.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from tilewright.frontends.torch.one_thread import unpatched
 
@@ -102,6 +103,24 @@ class Slot(NamedTuple):
 
     def put(self, value: Any) -> None:
         self.holder.put(self.holder.subject, self.key, value)
+
+
+class Member(NamedTuple):
+    """One leaf of whichever tuple or list is in a slot."""
+
+    slot: Slot
+    number: int
+
+    def _whole(self) -> Any:
+        return self.slot.holder.finder(self.slot.key)()
+
+    def find(self) -> Any:
+        return next(iter(pytree.tree_leaves(self._whole())[self.number :]), None)
+
+    def put(self, value: Any) -> None:
+        leaves, tree = pytree.tree_flatten(self._whole())
+        leaves[self.number] = value
+        self.slot.put(pytree.tree_unflatten(leaves, tree))
 
 
 class Items(Holder):

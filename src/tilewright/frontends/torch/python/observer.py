@@ -1,16 +1,9 @@
 """Follows the Python code that a trace runs, through the profiling hook of the tracing thread alone."""
 
 import builtins
-import inspect
-import os
-import random
 import sys
-import threading
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from queue import SimpleQueue
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,38 +13,20 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python import bytecode
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.opaque import traced_in
-from tilewright.frontends.torch.python.reach import Reach, is_installed, is_machinery
+from tilewright.frontends.torch.python.origins import Role, is_installed, module_of, role_of
+from tilewright.frontends.torch.python.reach import Reach
+from tilewright.frontends.torch.python.refusals import check_builtin, check_function, refusal
+from tilewright.frontends.torch.python.uses import narrow
 
-WAY_ROUND = '\n  hint: torch.compile(model, backend="tilewright") runs such Python at each call, and compiles the rest'
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_GLOBALS = torch.nn.Module._call_impl.__globals__
 _BY_NAME = {getattr, hasattr, setattr, delattr, vars, dir}
 _WHOLE = {"__dict__", "attrgetter", "__getattribute__"}
-_CLOCKS = {value for name, value in vars(time).items() if name.startswith(("time", "perf_", "monotonic", "process_"))}
-_SEEDING = ("manual_seed", "seed", "set_state")
-_REFUSED = {
-    **{
-        inspect.unwrap(x).__code__: "seeds torch's random numbers or restores them"
-        for x in (torch.manual_seed, torch.seed, torch.set_rng_state)
-    },
-    **{x.__code__: "runs code on another thread" for x in (threading.Thread.start, ThreadPoolExecutor.submit)},
-}
-_SEEDS_PYTHON, _BRANCH = random.Random.seed.__code__, torch.SymBool.__bool__.__code__
-
-
-def _module_of(frame: FrameType | None) -> str:
-    return str(frame and frame.f_globals.get("__name__"))
+_BRANCH = torch.SymBool.__bool__.__code__
 
 
 def _is_anonymous(namespace: dict[str, Any]) -> bool:
     return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is not namespace
-
-
-def _role(frame: FrameType) -> str:
-    """The globals of a library's code are no model's state, but it may read a model's attributes."""
-    module = _module_of(frame)
-    if is_machinery(module):
-        return "library" if module.startswith("tilewright.frontends") else "machinery"
-    return "library" if module.partition(".")[0] in sys.stdlib_module_names else "model"
 
 
 class Observer:
@@ -61,7 +36,7 @@ class Observer:
         self.called: dict[int, torch.nn.Module] = {}
         self.paths = [""]
         #: Equal functions of two modules have equal code, so this goes by the globals too.
-        self._roles: dict[tuple[CodeType, int], str] = {}
+        self._roles: dict[tuple[CodeType, int], Role] = {}
         #: What the model has found to be true of the sizes. Torch answers for sizes of 2 or more, and notes nothing.
         self.branches: list[Any] = []
         self._is_undecided = False
@@ -84,12 +59,12 @@ class Observer:
             if self._raised is not None:
                 raise self._raised
         if hook != self._event:
-            self._refuse("starts a profiler", None)
+            raise refusal("starts a profiler")
         if self._is_undecided:
-            self._refuse("catches the error of a branch on a tensor's values", None)
-        self.reach.narrow()
+            raise refusal("catches the error of a branch on a tensor's values")
+        narrow(self.reach)
 
-    def _role_of(self, frame: FrameType) -> str:
+    def _role_of(self, frame: FrameType) -> Role:
         return self._roles.get((frame.f_code, id(frame.f_globals)), "machinery")
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -114,18 +89,13 @@ class Observer:
 
     def _call(self, frame: FrameType) -> None:
         code = frame.f_code
+        check_function(frame)
         if code.co_name == "_find_and_load":
             self._importing = frame
-        elif code.co_name == "set_rng_state" and _module_of(frame.f_back).startswith("torch._"):
-            pass  # Dynamo does so around its own work
-        elif code in _REFUSED:
-            self._refuse(_REFUSED[code], frame.f_back)
         elif code is _BRANCH:
             self._branch(frame)
-        elif code is _SEEDS_PYTHON and frame.f_locals["a"] is None:
-            self._refuse("draws Python random numbers", frame)
         elif (key := (code, id(frame.f_globals))) not in self._roles:
-            self._roles[key] = _role(frame)
+            self._roles[key] = role_of(frame)
             self._first_call(frame)
         if code is _MODULE_CALL:
             if id(module := frame.f_locals["self"]) in self._copies.copies:
@@ -143,7 +113,7 @@ class Observer:
     def _is_users(self, frame: FrameType | None) -> bool:
         """Where torch and transformers branch on a size of 1, they choose between equal kernels."""
         frame = frame.f_back if frame and frame.f_code is torch.SymInt.__bool__.__code__ else frame
-        is_known = _module_of(frame).startswith(("torch.", "transformers."))
+        is_known = module_of(frame).startswith(("torch.", "transformers."))
         return frame is not None and self._role_of(frame) == "model" and not is_known
 
     def _branch(self, frame: FrameType) -> None:
@@ -152,7 +122,7 @@ class Observer:
 
     def _first_call(self, frame: FrameType) -> None:
         code, namespace, reach, role = frame.f_code, frame.f_globals, self.reach, self._role_of(frame)
-        module = _module_of(frame)
+        module = module_of(frame)
         if role == "machinery":
             if module.startswith(("tilewright.", "torch.utils._context")):  # these have the model in a closure
                 reach.ran(code)
@@ -165,8 +135,10 @@ class Observer:
             names = {name for name in code.co_names if name in namespace or hasattr(builtins, name)}
             # An attribute may have the name of a variable that changes all the time. Telling them apart is slow.
             is_steady = all(isinstance(namespace.get(name, type), ModuleType | FunctionType | type) for name in names)
-            reach.add_globals(namespace, names if is_steady and is_installed(code) else bytecode.globals_of(code))
-            for name in () if is_installed(code) else bytecode.imports_of(code, module):
+            reach.add_globals(
+                namespace, names if is_steady and is_installed(code.co_filename) else bytecode.globals_of(code)
+            )
+            for name in () if is_installed(code.co_filename) else bytecode.imports_of(code, module):
                 reach.add(sys.modules.get(name), name)
 
     def _open(self, frame: FrameType) -> None:
@@ -178,43 +150,27 @@ class Observer:
         values += map(frame.f_globals.get, code.co_names)
         for value in values:
             self.reach.open(value, code.co_names)
-        if not is_installed(code) and self._role_of(frame) == "model":
+        if not is_installed(code.co_filename) and self._role_of(frame) == "model":
             self.reach.open_around(values, code.co_names)
 
     def _builtin(self, frame: FrameType, function: Any) -> None:
-        owner, name = getattr(function, "__self__", None), function.__name__
+        owner, is_models = getattr(function, "__self__", None), self._role_of(frame) == "model"
+        check_builtin(frame, function, is_models=is_models)
         self.reach.used.add(id(owner))
-        if isinstance(owner, SimpleQueue) and name.startswith(("put", "get")):
-            self._refuse("uses a queue", frame)
-        elif isinstance(owner, torch.Generator) and name in _SEEDING:
-            self._refuse("seeds a generator", frame)
-        elif owner is builtins and function in _BY_NAME:
+        if owner is builtins and function in _BY_NAME:
             constant = bytecode.constant_name(frame.f_code, frame.f_lasti)
             self.reach.mention([constant]) if constant else self._open(frame)
-        elif function is os.urandom:
-            self._refuse("draws Python random numbers", frame)
-        elif self._role_of(frame) != "model":
+        elif not is_models:
             return
         elif function in (id, hash) and self._copies.copies and self._is_users(frame):
             raise EscapedError(None)
         elif function is globals:
             self.reach.add_globals(frame.f_globals, list(frame.f_globals))
-        elif (owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today"):
-            self._refuse("reads the clock", frame)
-        elif name in ("next", "__next__", "send"):
+        elif function.__name__ in ("next", "__next__", "send"):
             at_hand = set(map(id, frame.f_locals.values()))
             for key, path in self.reach.iterators.items():
                 if key in at_hand or bytecode.mentions(frame.f_code, path.rpartition(".")[2]):
-                    self._refuse(f"advances the iterator {path}", frame)
-
-    def _refuse(self, what: str, frame: FrameType | None) -> None:
-        while frame and frame.f_back and _role(frame) != "model":
-            frame = frame.f_back
-        where = f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-        raise UnsupportedError(f"the model {what}{where}, which a program cannot repeat{WAY_ROUND}")
-
-
-_MODULE_GLOBALS = torch.nn.Module._call_impl.__globals__
+                    raise refusal(f"advances the iterator {path}", frame)
 
 
 def is_observed() -> bool:

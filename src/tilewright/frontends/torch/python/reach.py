@@ -8,9 +8,8 @@ import functools
 import gc
 import io
 import operator
-import sysconfig
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from types import (
@@ -26,7 +25,6 @@ from typing import Any
 
 import torch
 
-from tilewright.frontends.torch.python import bytecode
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.holders import (
     ATOMS,
@@ -35,13 +33,13 @@ from tilewright.frontends.torch.python.holders import (
     Elements,
     Holder,
     Items,
+    Member,
     Slot,
 )
 from tilewright.frontends.torch.python.opaque import CACHE, Remembered, iterator_holder, opaque_holder
+from tilewright.frontends.torch.python.origins import is_in_package, is_installed, is_machinery
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_MACHINERY = {"torch", "tilewright", "sympy", "mpmath", "logging", "warnings", "sys", "builtins", "importlib", "typing"}
-_LAYERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.optim", "torch.amp.grad_scaler", "torch.utils.data")
 #: They never change, and hold what the collector says that they do.
 _WRAPPERS: tuple[type, ...] = (
     MethodType,
@@ -55,19 +53,7 @@ _WRAPPERS: tuple[type, ...] = (
 _WRAPPERS += (functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
 _CONTAINERS = (list, tuple, dict, deque, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
-_NARROWED = (dict, defaultdict, Counter, OrderedDict, list, deque)
 _HEAP_TYPE = 1 << 9
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
-
-
-def is_machinery(module: Any) -> bool:
-    """Whether a module of that name runs or traces models. Its state is not a model's."""
-    return isinstance(module, str) and module.partition(".")[0] in _MACHINERY and not module.startswith(_LAYERS)
-
-
-def is_installed(code: CodeType) -> bool:
-    """Whether it is a library's, and not the user's own."""
-    return "site-packages" in code.co_filename or code.co_filename.startswith(_STANDARD_LIBRARY)
 
 
 class Reach:
@@ -79,11 +65,13 @@ class Reach:
         self.objects: dict[int, Any] = {}
         self.paths: dict[int, str] = {}
         self.slots: defaultdict[int, list[Slot]] = defaultdict(list)
+        #: The tensors of state that is a tuple or a list.
+        self.members: dict[int, Member] = {}
         self.iterators: dict[int, str] = {}
         #: The functions whose results a cache keeps, each with the cache's path.
         self.cached: dict[CodeType, str] = {}
-        #: What a tuple or the like holds, and so cannot give way to another.
-        self._fixed: set[int] = set()
+        #: What a tuple or the like holds, and so cannot give way to another; with how many hold it.
+        self.fixed = Counter[int]()
         self._dicts: dict[int, Items] = {}
         self._globals: set[int] = set()
         #: The ids of the objects that have had a built-in method called.
@@ -91,7 +79,8 @@ class Reach:
         #: The holder of each object's attributes, by the object's id.
         self._namespaces: dict[int, Items] = {}
         self._names: set[str] = set()
-        self._ran: set[CodeType] = set()
+        #: All that has run.
+        self.code: set[CodeType] = set()
         self._by_name: defaultdict[str, list[Holder]] = defaultdict(list)
         self._by_code: defaultdict[CodeType, list[FunctionType]] = defaultdict(list)
         self._pending: list[tuple[Any, str, bool]] = []
@@ -99,7 +88,7 @@ class Reach:
 
     def add(self, value: Any, path: str = "") -> None:
         self._pending.append((value, path, True))
-        self._fixed.add(id(value))
+        self.fixed[id(value)] += 1
         self._drain()
 
     def mention(self, names: Iterable[str]) -> None:
@@ -116,7 +105,7 @@ class Reach:
         return name in self._names
 
     def ran(self, code: CodeType) -> None:
-        self._ran.add(code)
+        self.code.add(code)
         for function in self._by_code.pop(code, ()):
             self._function(function)
         self._drain()
@@ -149,62 +138,26 @@ class Reach:
         while pending:
             if id(each := pending.pop()) not in seen and id(each) in self.objects:
                 seen.add(id(each))
-                is_library = type(each) is ModuleType and "site-packages" in str(vars(each).get("__file__"))
+                is_library = type(each) is ModuleType and is_in_package(str(vars(each).get("__file__")))
                 if (holder := self._namespaces.get(id(each))) and not is_library:
                     self._follow_all(holder)
                     self._drain()
                 if issubclass(type(each), _CONTAINERS):
                     pending += each.values() if hasattr(each, "values") else each
 
-    def may_have_assigned(self, slot: Slot) -> bool:
-        """If not, another thread has."""
-        holder = slot.holder
-        if self._has_names(holder):
-            return holder.keys is None or any(bytecode.may_assign(code, slot.key) for code in self._ran)
-        if not isinstance(holder, Items | Elements) or id(holder.subject) in self.used:
-            return True
-        names = [self._only_name(each) or each.key for each in self.slots.get(id(holder.subject), ())]
-        near = (
-            x for x in self._ran if "site-packages" not in x.co_filename or any(bytecode.mentions(x, n) for n in names)
-        )
-        return any(map(bytecode.writes_items, near))
-
-    def _has_names(self, holder: Holder) -> bool:
+    def has_names(self, holder: Holder) -> bool:
         """Whether its keys are those of attributes or variables."""
         return bool(holder.names) or id(holder.subject) in self._globals
 
-    def narrow(self) -> None:
-        """Of a dict that code indexes by constants, no other item counts; nor does a list that it only adds to."""
-        keys_for = functools.cache(self._constant_keys)
-        for holder in self.holders:
-            key, kind = id(holder.subject), type(holder.subject)
-            if kind in _NARROWED and key in self.slots and key not in self._fixed and not self._has_names(holder):
-                found = [name and keys_for(name) for name in set(map(self._only_name, self.slots[key]))]
-                keys = set().union(*filter(None, found)) if all(found) else None
-                if isinstance(holder, Elements):
-                    holder.is_guarded = keys != {bytecode.APPENDS}
-                elif isinstance(holder, Items):
-                    holder.keys = keys
-
-    def _only_name(self, slot: Slot) -> str | None:
-        """The one that code must use to get at what the slot holds."""
-        if slot.key == "cell_contents":
-            return slot.holder.path
-        return slot.key if slot.holder.keys is not None and self._has_names(slot.holder) else None
-
-    def _constant_keys(self, name: str) -> set[Any] | None:
-        keys = set()
-        for code in self._ran:
-            if bytecode.mentions(code, name):
-                if (found := bytecode.constant_keys(code, name)) is None:
-                    return None
-                keys |= found
-        return keys or None
+    def count_names(self, value: Any) -> int:
+        return len(self.slots.get(id(value), ())) + self.fixed[id(value)]
 
     def finders(self, tensor: torch.Tensor) -> list[tuple[Callable[[], Any], str]]:
         """For each name that it has, what gives the tensor that is there at the time."""
+        if member := self.members.get(id(tensor)):
+            return [(member.find, self.paths[id(tensor)])]
         found = [(slot.holder.finder(slot.key), slot.name) for slot in self.slots.get(id(tensor), ())]
-        is_fixed = id(tensor) in self._fixed or not found
+        is_fixed = id(tensor) in self.fixed or not found
         return [*found, *[(lambda: tensor, self.paths.get(id(tensor), "constant"))] * is_fixed]
 
     def _follow(self, holder: Holder, keys: Iterable[Any]) -> None:
@@ -288,13 +241,13 @@ class Reach:
             return
         parts = [(part, name, is_copied) for part, name in self._parts(value, path) if not isinstance(part, ATOMS)]
         self._pending += parts[::-1]
-        self._fixed.update(id(part) for part, _, _ in parts)
+        self.fixed.update(id(part) for part, _, _ in parts)
         if issubclass(kind, type):
             if value.__flags__ & _HEAP_TYPE and not is_machinery(value.__module__):
                 self._namespace(value, self._dict(gc.get_referents(vars(value))[0], path, value))
             return
         if kind is FunctionType:
-            self._function(value) if value.__code__ in self._ran else self._by_code[value.__code__].append(value)
+            self._function(value) if value.__code__ in self.code else self._by_code[value.__code__].append(value)
         elif kind is operator.attrgetter:
             self.mention(part for name in value.__reduce__()[1] for part in name.split("."))
         elif issubclass(kind, dict):
@@ -303,7 +256,11 @@ class Reach:
             self._hold(Elements(value, path))
         elif holder := opaque_holder(value, path):
             self._hold(holder)
-            if kind is CACHE and (code := getattr(value.__wrapped__, "__code__", None)) and not is_installed(code):
+            if (
+                kind is CACHE
+                and (code := getattr(value.__wrapped__, "__code__", None))
+                and not is_installed(code.co_filename)
+            ):
                 self.cached[code] = path
                 self._hold(Remembered(value, path))
             return

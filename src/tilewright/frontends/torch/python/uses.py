@@ -1,0 +1,58 @@
+"""What the code that has run can have done with an object, which other code may be using at the same time."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import cache, partial
+from typing import Any
+
+from tilewright.frontends.torch.python import bytecode
+from tilewright.frontends.torch.python.holders import Elements, Items, Slot
+from tilewright.frontends.torch.python.origins import is_in_package
+from tilewright.frontends.torch.python.reach import Reach
+
+_NARROWED = (dict, defaultdict, Counter, OrderedDict, list, deque)
+
+
+def _only_name(reach: Reach, slot: Slot) -> str | None:
+    """The one that code must use to get at what the slot holds."""
+    if isinstance(slot.key, str) and slot.key == "cell_contents":
+        return slot.holder.path
+    return slot.key if slot.holder.keys is not None and reach.has_names(slot.holder) else None
+
+
+def may_have_assigned(reach: Reach, slot: Slot) -> bool:
+    """If not, another thread has."""
+    holder = slot.holder
+    if reach.has_names(holder):
+        return holder.keys is None or any(bytecode.may_assign(code, slot.key) for code in reach.code)
+    if not isinstance(holder, Items | Elements) or id(holder.subject) in reach.used:
+        return True
+    names = [_only_name(reach, x) or x.key for x in reach.slots.get(id(holder.subject), ()) if isinstance(x.key, str)]
+    return any(
+        bytecode.writes_items(code)
+        for code in reach.code
+        if not is_in_package(code.co_filename) or any(bytecode.mentions(code, name) for name in names)
+    )
+
+
+def _constant_keys(reach: Reach, name: str | None) -> set[Any] | None:
+    found = [bytecode.constant_keys(code, name) for code in reach.code if name and bytecode.mentions(code, name)]
+    return None if None in found else set().union(*filter(None, found))
+
+
+def narrow(reach: Reach) -> None:
+    """Of a dict that code indexes by constants, no other item counts; nor does a list that it only adds to."""
+    keys_for = cache(partial(_constant_keys, reach))
+    for holder in reach.holders:
+        key = id(holder.subject)
+        if (
+            type(holder.subject) in _NARROWED
+            and key in reach.slots
+            and key not in reach.fixed
+            and not reach.has_names(holder)
+        ):
+            found = [keys_for(_only_name(reach, slot)) for slot in reach.slots[key]]
+            keys = set().union(*filter(None, found)) if all(found) else None
+            if isinstance(holder, Elements):
+                holder.is_guarded = keys != {bytecode.APPENDS}
+            else:
+                holder.keys = keys
