@@ -38,7 +38,8 @@ def seed_name(number: int) -> str:
 
 def is_dual_level() -> bool:
     """Whether any tensor may carry a tangent."""
-    return "torch" in sys.modules and sys.modules["torch"].autograd.forward_ad._current_level >= 0
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.autograd.forward_ad._current_level >= 0
 
 
 def _problem(tensor: Any) -> str | None:
