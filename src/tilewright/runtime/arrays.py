@@ -2,10 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -20,7 +18,6 @@ Layout: TypeAlias = tuple[Shape, Shape]
 _HARMLESS = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"}
 _HARMLESS |= {"__static_attributes__", "__new__", "__init__", "__repr__", "__str__", "__deepcopy__", "__reduce_ex__"}
 _HARMLESS |= {"__annotate_func__", "__annotations_cache__"}
-_TYPE = attrgetter("shape", "dtype")
 
 
 def is_torch(value: object) -> bool:
@@ -60,17 +57,22 @@ def real_pairs(tensor: Any) -> Any:
     return tensor
 
 
+@cache
+def dtype_name(dtype: Any) -> str:
+    """An element type of NumPy's or torch's, under the name that both use."""
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
 def type_name(tensor: Any) -> str:
-    """The element type under the name that both libraries use."""
-    return str(tensor.dtype).removeprefix("torch.") if is_torch(tensor) else str(tensor.dtype.name)
+    return dtype_name(tensor.dtype)
 
 
 def as_numpy(tensor: Any) -> Array:
     """The tensor's own memory as an array, whatever its strides."""
-    return memory_of(tensor.detach().clone() if _is_lazy(tensor) else tensor)
+    return memory_of(tensor.detach().clone() if is_lazy(tensor) else tensor)
 
 
-def _is_lazy(tensor: Any) -> bool:
+def is_lazy(tensor: Any) -> bool:
     """Whether its values are not those in its memory."""
     return is_torch(tensor) and bool(tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
 
@@ -90,22 +92,6 @@ def viewed(storage: Any, start: int, shape: Shape, dtype: np.dtype[Any], strides
     """Memory of a torch storage. ``Tensor.numpy`` would leave that unable to be resized, for good."""
     interface = {"data": (start, False), "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage)).view(dtype)
-
-
-def place_of(tensor: Any) -> Hashable:
-    """Equal for tensors that read the same memory in the same way."""
-    array = memory_of(tensor)
-    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype, _is_lazy(tensor)
-
-
-def places_of(tensors: Sequence[Any]) -> list[Any] | None:
-    """There are hundreds, so it loops in C if it can. It gives None if one has no memory."""
-    with suppress(AttributeError, TypeError, RuntimeError):
-        kind = sys.modules.get("torch").Tensor  # type: ignore[union-attr]
-        return [list(map(read, tensors)) for read in (kind.data_ptr, kind.stride, kind.is_neg, _TYPE)]
-    with suppress(TypeError, RuntimeError):
-        return list(map(place_of, tensors))
-    return None
 
 
 def layout_of(tensor: Any) -> Layout:
@@ -136,7 +122,7 @@ def owned_by_torch(array: Array) -> Any:
     torch, owner = sys.modules["torch"], array.base
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    dtype = getattr(torch, array.dtype.name)
+    dtype = getattr(torch, type_name(array))
     storage = getattr(owner, "result", None)
     if storage is not None and array.flags.c_contiguous and storage.nbytes() == array.nbytes:
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape)
@@ -148,7 +134,7 @@ def owned_by_torch(array: Array) -> Any:
 def dense_in_place(tensor: Any) -> bool:
     """Whether native code can read it where it lies: row-major, aligned and in native byte order."""
     array = memory_of(tensor)
-    return not _is_lazy(tensor) and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    return not is_lazy(tensor) and array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
 def dense(array: Array) -> Array:

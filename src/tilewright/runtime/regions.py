@@ -40,6 +40,9 @@ def _bytes_at(start: int, end: int) -> memoryview:
 
 
 class Region:
+    #: The generation of the last to change.
+    latest = -1
+
     def __init__(self, owner: Any, start: int, end: int, mappings: Callable[[], Sequence[pages.Mapping]]) -> None:
         """``owner`` keeps the memory alive."""
         self._owner, self._whole = owner, [_bytes_at(start, end)]
@@ -76,6 +79,10 @@ class Region:
         if self.method is None:
             self.can_track, self.pieces = False, self._whole
 
+    def count_as_changed(self) -> None:
+        self.generation = Region.latest = new_serial_number()
+        self.method = None
+
     def is_clean(self) -> bool:
         return not self.can_track or (self.method is not None and pages.is_clean(self.method, *self.pages))
 
@@ -89,7 +96,8 @@ class Region:
         if digests == self.digests and stamps == self.file_stamps and self.is_clean():
             self._changes_in_a_row = 0
             return self.generation
-        self.generation, self.method, self.file_stamps = new_serial_number(), None, stamps
+        self.count_as_changed()
+        self.file_stamps = stamps
         self._changes_in_a_row = self._changes_in_a_row + 1 if digests != self.digests else 0
         if self.can_track and self._changes_in_a_row < 3:
             self.track()
@@ -131,16 +139,20 @@ class Regions:
             ]
         self._generations: list[Hashable] = []
         self._scans: _Scans | None = None
+        self._latest: int | None = None
 
     def _unchanged(self) -> bool:
         """The generations come last: another program changes one before it protects those pages again."""
-        return (
+        is_unchanged = (
             self._scans is not None
             and self._scans.unchanged()
             and list(map(digest, self._pieces)) == self._digests
             and all(_file_stamp(file) == stamp for file, stamp in self._files)
-            and list(map(_GENERATION, self._regions)) == self._generations
         )
+        if is_unchanged and (latest := Region.latest) != self._latest:
+            is_unchanged = list(map(_GENERATION, self._regions)) == self._generations
+            self._latest = latest if is_unchanged else None
+        return is_unchanged
 
     def generations(self) -> list[Hashable]:
         """A number for each region's bytes. While none changes, it is the same list."""
@@ -178,7 +190,7 @@ def _before_fork() -> None:
     with _changing:
         for region in _regions.values():
             if not region.is_clean():
-                region.generation, region.method = new_serial_number(), None
+                region.count_as_changed()
 
 
 def _after_fork() -> None:

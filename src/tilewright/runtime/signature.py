@@ -7,6 +7,7 @@ the call's results, then the two sides of each check, then a new value for each 
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from tilewright.dtypes import BY_NAME, BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import CallError
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import Layout, is_ordinary, is_torch, layout_of, type_name
+from tilewright.runtime.arrays import Layout, dtype_name, is_ordinary, is_torch, layout_of, type_name
 from tilewright.runtime.checks import Check
 from tilewright.runtime.structure import Structure
 
@@ -27,7 +28,7 @@ class Input:
     shape: Shape
     dtype: np.dtype[Any]
 
-    @property
+    @cached_property
     def _spec(self) -> Spec:
         return Spec(self.shape, BY_NUMPY_NAME[self.dtype.name])
 
@@ -61,7 +62,7 @@ def check(name: str, tensor: Any, spec: Spec) -> None:
     """Raises unless native code can read the tensor as the spec."""
     if is_torch(tensor) and (problem := _problem(tensor)):
         raise CallError(f"{name} {problem}")
-    if tuple(tensor.shape) != spec.shape or type_name(tensor) != spec.dtype.numpy.name:
+    if tuple(tensor.shape) != spec.shape or type_name(tensor) != dtype_name(spec.dtype.numpy):
         raise CallError(f"{name} must be {spec}, as it was compiled, not {type_name(tensor)}{list(tensor.shape)}")
 
 

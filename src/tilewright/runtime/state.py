@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import CallError
-from tilewright.runtime.arrays import Array, as_numpy, bounds, memory_of, overlapping, places_of
+from tilewright.runtime.addresses import Places
+from tilewright.runtime.arrays import Array, as_numpy, bounds, memory_of, overlapping
 from tilewright.runtime.weights import LiveWeight, Weight, checked
 
 
@@ -25,16 +26,16 @@ class Located:
 
     def __init__(self, weights: Mapping[int, Weight]) -> None:
         self.weights, self.views = weights, dict[int, Array]()
-        self._places: list[Any] | None = None
+        self._places: Places | None = None
         self._bounds = np.zeros((0, 2), np.uint64)
 
     def find(self, check: Callable[[dict[int, Array]], None] = lambda _: None) -> dict[int, Any]:
         """The tensors. ``check`` is given any new views, and may refuse them."""
         tensors = {position: weight.tensor() for position, weight in self.weights.items()}
-        if (places := places_of(list(tensors.values()))) is None or places != self._places:
+        if self._places is None or not self._places.are_of(list(tensors.values())):
             check(views := {position: memory_of(checked(weight)) for position, weight in self.weights.items()})
             self.views, self._bounds = views, np.array([*map(bounds, views.values())], np.uint64).reshape(-1, 2)
-            self._places = places
+            self._places = Places(list(tensors.values()))
         return tensors
 
     def sharing(self, array: Array) -> Iterator[str]:

@@ -4,7 +4,8 @@ from collections.abc import Container, Hashable, Mapping
 from operator import attrgetter, call, is_
 from typing import Any
 
-from tilewright.runtime.arrays import bounds, dense_in_place, is_torch, memory_of, place_of, places_of
+from tilewright.runtime.addresses import Places, place_of
+from tilewright.runtime.arrays import bounds, dense_in_place, is_torch, memory_of
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.regions import Regions
 from tilewright.runtime.signature import is_dual_level
@@ -24,7 +25,7 @@ class Watch:
         self._live: dict[int, LiveWeight] = {}
         self._own: dict[int, Any] = {}
         self._finders: list[Any] = []
-        self._places: list[Any] | None = None
+        self._places: Places | None = None
         self._seen: tuple[object, object] = None, None
         self._stamps: dict[int, Hashable] = {}
 
@@ -35,7 +36,7 @@ class Watch:
         self._own = {position: each for position, each in weights.items() if position not in live}
 
     def _has_moved(self) -> bool:
-        return self._places is None or places_of(list(map(call, self._finders))) != self._places or is_dual_level()
+        return self._places is None or not self._places.are_of(list(map(call, self._finders))) or is_dual_level()
 
     def _locate(self) -> None:
         tensors, owners = {position: checked(each) for position, each in self._live.items()}, {}
@@ -44,7 +45,7 @@ class Watch:
                 owners[position] = (x.untyped_storage() if is_torch(x) else x, *bounds(memory_of(x)))
         self._regions, self._watched = Regions(list(owners.values())), list(owners)
         self._located = {position: place_of(x) for position, x in tensors.items()}
-        self._places, self._seen = places_of(list(tensors.values())), (None, None)
+        self._places, self._seen = Places(list(tensors.values())), (None, None)
 
     def stamps(self, weights: Mapping[int, Weight]) -> dict[int, Hashable]:
         """While none changes, it is the same dict. Read a weight only after taking its stamp."""

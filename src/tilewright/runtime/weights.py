@@ -10,7 +10,8 @@ import numpy as np
 from tilewright.dtypes import Spec
 from tilewright.errors import CallError
 from tilewright.runtime import memory
-from tilewright.runtime.arrays import Array, as_numpy, dense, place_of
+from tilewright.runtime.addresses import place_of
+from tilewright.runtime.arrays import Array, as_numpy, dense
 from tilewright.runtime.signature import check
 
 new_serial_number = itertools.count().__next__

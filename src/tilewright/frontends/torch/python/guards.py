@@ -28,6 +28,7 @@ from tilewright.frontends.torch.python.holders import (
     same_form,
 )
 from tilewright.frontends.torch.python.reach import Reach
+from tilewright.runtime.addresses import quick_test
 from tilewright.runtime.arrays import is_ordinary
 from tilewright.runtime.locks import ForkSafeLock
 
@@ -66,13 +67,10 @@ class _Tensors:
         self._finders, self._names = [find for find, _ in finders], [name for _, name in finders]
         self._is_written, tensors = is_written, list(map(call, self._finders))
         self._facts = self._read(tensors)
-        self._ties, self._identity = self._tied(tensors), self._identified(tensors)
+        self._ties, self._is_same = self._tied(tensors), quick_test(tensors)
 
     def _read(self, tensors: list[Any]) -> list[Any]:
         return [list(map(_TYPE, tensors)), list(map(torch.Tensor.stride, tensors))]
-
-    def _identified(self, tensors: list[Any]) -> list[Any]:
-        return [list(map(id, tensors)), self._is_written and list(map(torch.Tensor.data_ptr, tensors))]
 
     def _tied(self, tensors: list[Any]) -> list[Any]:
         """Where one is written, so must those that share memory."""
@@ -84,13 +82,12 @@ class _Tensors:
 
     def change(self) -> str | None:
         tensors = list(map(call, self._finders))
-        for now, before in zip(self._read(tensors), self._facts, strict=True):
+        if self._is_same(tensors):
+            return None
+        for now, before in zip([*self._read(tensors), self._tied(tensors)], [*self._facts, self._ties], strict=True):
             if now != before:
                 return next(compress(self._names, map(ne, now, before)))
-        if (identity := self._identified(tensors)) != self._identity:
-            if name := next(compress(self._names, map(ne, self._tied(tensors), self._ties)), None):
-                return name
-            self._identity = identity
+        self._is_same = quick_test(tensors)
         return None
 
 

@@ -53,6 +53,7 @@ _WRAPPERS: tuple[type, ...] = (
 _WRAPPERS += (functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
 _CONTAINERS = (list, tuple, dict, deque, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_DESCRIPTIONS = {"__annotations__", "__dataclass_fields__", "__signature__"}
 _HEAP_TYPE = 1 << 9
 
 
@@ -166,7 +167,11 @@ class Reach:
         if own is not None:
             own.update(keys)
         for key in reversed(keys):
-            if key in holder.before and not issubclass(type(value := holder.before[key]), ATOMS):
+            if (
+                key in holder.before
+                and not (type(key) is str and key in _DESCRIPTIONS)
+                and not issubclass(type(value := holder.before[key]), ATOMS)
+            ):
                 self.slots[id(value)].append(Slot(holder, key))
                 self._pending.append((value, holder.name(key), is_copied))
 
@@ -195,7 +200,8 @@ class Reach:
                 self._by_name[name].append(holder)
 
     def _function(self, function: FunctionType) -> None:
-        self._hold(Attributes(function, "", {"__code__", "__defaults__", "__kwdefaults__"}))
+        self._hold(holder := Attributes(function, "", {"__code__", "__defaults__", "__kwdefaults__"}))
+        holder.is_guarded = not is_installed(function.__code__.co_filename)  # a patch replaces such a one whole
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) in self._copies.copies and id(function) not in self._copies.copies:
                 raise EscapedError(cell)
@@ -219,8 +225,8 @@ class Reach:
             yield from ((each, f"{path}.{number}".lstrip(".")) for number, each in enumerate(value))
         elif kind in _WRAPPERS:
             yield from ((each, path) for each in gc.get_referents(value))
-        elif kind is CACHE:
-            yield value.__wrapped__, path
+        elif kind in (CACHE, FunctionType):
+            yield vars(value).get("__wrapped__"), path
         elif issubclass(kind, weakref.ref):
             yield value(), path
         elif kind in weakref.ProxyTypes:
@@ -248,6 +254,8 @@ class Reach:
             return
         if kind is FunctionType:
             self._function(value) if value.__code__ in self.code else self._by_code[value.__code__].append(value)
+            if is_installed(value.__code__.co_filename):  # its attributes only describe it
+                return
         elif kind is operator.attrgetter:
             self.mention(part for name in value.__reduce__()[1] for part in name.split("."))
         elif issubclass(kind, dict):

@@ -1,0 +1,46 @@
+"""Whether tensors still read the same memory in the same way. A model has hundreds, and each call asks."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import Any
+
+from tilewright.runtime.arrays import is_lazy, is_torch, memory_of
+
+
+def place_of(tensor: Any) -> Hashable:
+    if is_torch(tensor):
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, is_lazy(tensor)
+    array = memory_of(tensor)
+    return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+
+
+def quick_test(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Dynamo's, which loops in C++. It takes a tensor only once, and also fails in another of torch's modes."""
+    if not tensors or not all(map(is_torch, tensors)):
+        return lambda _: False
+    torch, ids = sys.modules["torch"], list(map(id, tensors))
+    firsts, address = dict[int, int](), torch.Tensor.data_ptr
+    are_first = [firsts.setdefault(key, position) == position for position, key in enumerate(ids)]
+    addresses, guards = list(map(address, tensors)), torch._C._dynamo.guards.TensorGuards
+    check = guards(*compress(tensors, are_first), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return lambda now: (
+        list(map(id, now)) == ids and check(*compress(now, are_first)) and list(map(address, now)) == addresses
+    )
+
+
+class Places:
+    """It keeps none of the tensors alive."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._places, self._are_surely_of = list(map(place_of, tensors)), quick_test(tensors)
+
+    def are_of(self, tensors: Sequence[Any]) -> bool:
+        with suppress(TypeError, RuntimeError):  # one has no memory
+            if self._are_surely_of(tensors):
+                return True
+            if list(map(place_of, tensors)) == self._places:
+                self._are_surely_of = quick_test(tensors)
+                return True
+        return False
