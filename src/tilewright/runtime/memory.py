@@ -23,6 +23,7 @@ from tilewright.runtime.locks import ForkSafeLock
 
 _ALIGNMENT = 64
 _MAPPED = 1 << 18  # a buffer this large gets pages of its own, which can be huge
+_WORTH_LENDING = 1 << 15  # a smaller result is as quick to copy into a tensor
 _WORTH_CHECKING = 1 << 26
 
 
@@ -135,10 +136,10 @@ class Workspace:
         self._arenas.append(arena)
 
     def result(self, number: int, count: int) -> Array:
+        if count >= _WORTH_LENDING and sys.modules.get("torch"):
+            return self._storages[number].take(count)
         if count < _MAPPED:
             return allocate(count)
-        if "torch" in sys.modules:
-            return self._storages[number].take(count)
         block = self._taken(self._spares[number], count, 2 * count)
         lent = np.frombuffer(block.data, np.uint8, count)  # every view of it keeps it alive
         weakref.finalize(lent, self._spares[number].append, block)

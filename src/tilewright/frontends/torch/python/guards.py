@@ -67,6 +67,7 @@ class _Tensors:
         self._finders, self._names = [find for find, _ in finders], [name for _, name in finders]
         self._is_written, tensors = is_written, list(map(call, self._finders))
         self._facts = self._read(tensors)
+        self._last: list[Any] | None = None
         self._ties, self._is_same = self._tied(tensors), quick_test(tensors)
 
     def _read(self, tensors: list[Any]) -> list[Any]:
@@ -80,10 +81,12 @@ class _Tensors:
             ties = [(a, b, x.data_ptr() - tensors[b].data_ptr()) for a, b, x in zip(ties, owners, tensors, strict=True)]
         return ties
 
-    def change(self) -> str | None:
-        tensors = list(map(call, self._finders))
+    def change(self, *, may_be_others: bool) -> str | None:
+        tensors = list(map(call, self._finders)) if may_be_others or self._last is None else self._last
         if self._is_same(tensors):
+            self._last = tensors
             return None
+        self._last = None
         for now, before in zip([*self._read(tensors), self._tied(tensors)], [*self._facts, self._ties], strict=True):
             if now != before:
                 return next(compress(self._names, map(ne, now, before)))
@@ -141,6 +144,7 @@ class Guards:
         self._sequences, self._lengths = [x.subject for x in self._lists], [len(x.before) for x in self._lists]
         self._is_flat = True
         self._tables, self._empty_tables = ([each.subject for each in some] for some in (self._dicts, self._empty))
+        self._all = [*self._tables, *self._empty_tables, *(x.subject for x in self._attributes), *self._values]
 
     def _is_identical(self) -> bool:
         """Of the attributes, the lists and the empty dicts."""
@@ -179,14 +183,16 @@ class Guards:
         with self._turn:
             if not self._is_flat:
                 self._flatten()
+            # The last call has pushed them out of the cache. A copy counts a reference to each, so fetches many at once.
+            self._all.copy()
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
             moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
-            suspects = chain(moved, () if is_identical else (*self._empty, *self._attributes, *self._lists))
-            others = (each for each in self._others if not each.is_unchanged())
-            if name := next(filter(None, map(self._change_in, chain(suspects, others))), None):
+            suspects = [*moved, *(each for each in self._others if not each.is_unchanged())]
+            suspects += () if is_identical else (*self._empty, *self._attributes, *self._lists)
+            if name := next(filter(None, map(self._change_in, suspects)), None):
                 return name
             self._versions, self._is_flat = versions, self._is_flat and is_identical
-            return self._tensors.change()
+            return self._tensors.change(may_be_others=bool(suspects))
 
     def subjects(self) -> frozenset[int]:
         """The ids of the objects that it watches, and so keeps alive."""

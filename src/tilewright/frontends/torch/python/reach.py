@@ -201,13 +201,15 @@ class Reach:
 
     def _function(self, function: FunctionType) -> None:
         self._hold(holder := Attributes(function, "", {"__code__", "__defaults__", "__kwdefaults__"}))
-        holder.is_guarded = not is_installed(function.__code__.co_filename)  # a patch replaces such a one whole
+        # A patch replaces a library's function whole, and not its code or the function that it wraps.
+        holder.is_guarded = is_own = not is_installed(function.__code__.co_filename)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) in self._copies.copies and id(function) not in self._copies.copies:
                 raise EscapedError(cell)
             if id(cell) not in self.objects:
                 self.objects[id(cell)] = cell
-                self._hold(Attributes(cell, name, {"cell_contents"}))
+                self._hold(holder := Attributes(cell, name, {"cell_contents"}))
+                holder.is_guarded = is_own or type(holder.before.get("cell_contents")) not in (FunctionType, type)
 
     def _drain(self) -> None:
         while self._pending:
