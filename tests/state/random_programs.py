@@ -187,7 +187,7 @@ def outcome(seed):
     wanted = []
     try:
         wanted += run(way, theirs, eager_step(theirs) if way == "step" else theirs, calls)
-    except RuntimeError:  # for the last strides, or for a gradient
+    except (RuntimeError, IndexError):  # for the last strides, a gradient, or state that has been resized
         calls = calls[: len(wanted)]
     if not calls:
         return way, "eager raises"

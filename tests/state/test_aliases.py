@@ -225,3 +225,24 @@ def test_state_in_a_tuple_and_a_list(tmp_path):
     program.save(tmp_path / "model.tw")
     saved = tw.load(tmp_path / "model.tw")
     assert_close([saved(x) for _ in range(3)], [theirs(x) for _ in range(3)])
+
+
+def test_a_write_after_a_change_of_view():
+    def forward(x):
+        y = x + 1
+        y.t_().mT.relu_()
+        y.unsqueeze_(0)[0, 1].neg_()
+        return y * 1
+
+    x = randn(4, 4)
+    assert_close(tw.compile(forward, x)(x), forward(x))
+
+
+def test_a_resize_under_a_view():
+    def forward(x):
+        part = (y := x[0] + 1)[:2]
+        torch.add(x, 2, out=y)
+        return part * 1
+
+    with pytest.raises(tw.Error, match="resizes a tensor that has views"):
+        tw.compile(forward, randn(4, 4))

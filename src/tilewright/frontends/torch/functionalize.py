@@ -137,7 +137,7 @@ class _Functionalizer:
         if node.target is operator.getitem:
             return self._apply(node.args[0], value_of)[node.args[1]]  # type: ignore[arg-type]
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return (_as_view(node.target) if _changes_view(node) else node.target)(*args, **kwargs)  # type: ignore[operator]
 
     def _through_views(self, views: Sequence[Node], owner: Node, value: torch.Tensor) -> torch.Tensor | None:
         """The owner's contents, once the last of a chain of views holds the value; or None if torch cannot say."""
@@ -165,6 +165,8 @@ class _Functionalizer:
         if not same_type(value, view := _value(target)):  # `out=` has grown it
             if target is not memory.owner or target.op == "placeholder":
                 raise _refusal(writer, "resizes a tensor that the model did not make, which a program cannot repeat")
+            if target in self._bases.values():
+                raise _refusal(writer, "resizes a tensor that has views, which a program cannot repeat")
             memory.owner, memory.contents = writer, self._new.node_of(value)
             return
         if repeats_elements(view) and writer.target.overloadpacket not in _FILLS:  # type: ignore[union-attr]

@@ -183,7 +183,7 @@ class Guards:
         with self._turn:
             if not self._is_flat:
                 self._flatten()
-            # The last call has pushed them out of the cache. A copy counts a reference to each, so fetches many at once.
+            # The last call has pushed them out of the CPU's cache. Copying the list fetches many at once.
             self._all.copy()
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
             moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
