@@ -80,7 +80,8 @@ def elementwise_into_shards(chance):
     arguments = [tensor(*shape), tensor(*_broadcast(chance, shape)), tensor(*shape)]
     layouts = {"add": chance.choice(("height_sharded", "width_sharded", "block_sharded"))}
     options = precision(chance) | {"layouts": layouts}
-    return lambda x, y, z: finish(x.cos() + y.sin(), x, z), arguments, options
+    # A sum that a comparison reads may go to the host, and then has no layout.
+    return lambda x, y, z: ((x.tanh() + y.abs()) * z, finish(x, x, z)), arguments, options
 
 
 @case
