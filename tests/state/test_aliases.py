@@ -246,3 +246,18 @@ def test_a_resize_under_a_view():
 
     with pytest.raises(tw.Error, match="resizes a tensor that has views"):
         tw.compile(forward, randn(4, 4))
+
+
+def test_state_whose_data_is_assigned_before_it_is_replaced():
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total.data = self.total + 1
+            self.total = self.total + x
+            return self.total * 1
+
+    program = tw.compile(Both(), x := torch.full((3,), 10.0))
+    assert [program(x)[0] for _ in range(2)] == [11, 22]

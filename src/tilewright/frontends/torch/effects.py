@@ -92,7 +92,7 @@ class Run:
         self.others = {slot: each for slot, each in changes.items() if not self._is_state(slot, changes, reach)}
         undo({slot: each for slot, each in changes.items() if slot not in self.others})
         for tensor, data in interception.repointed.values():
-            if id(tensor) in recorder.stand_ins:
+            if id(tensor) in recorder.stand_ins and id(tensor) not in self._state:  # or another has taken its place
                 if not same_type(tensor, data):
                     raise refusal(f"assigns the data of {reach.finders(tensor)[0][1]}", hint=_AS_STATE)
                 self._state[id(tensor)], self.assigners[id(tensor)] = data, partial(setattr, tensor, "data")
