@@ -12,8 +12,8 @@ from collections import Counter
 from tenstorrent.calibration import compare
 from tenstorrent.samples import CASES, compiled
 
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 
 def main():

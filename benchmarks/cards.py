@@ -13,11 +13,11 @@ from printing import header, row
 from six import MODELS
 
 import tilewright as tw
-from tilewright.chips import BOARDS
 from tilewright.cli.hub import load_pretrained
-from tilewright.tenstorrent.accuracy import correlation
-from tilewright.tenstorrent.mock.judge import Judge
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.summary import summary_of
 
 ROUNDS = 5
 

@@ -22,13 +22,13 @@ import numpy as np
 from printing import header, row
 from scipy.optimize import least_squares
 
-from tilewright.chips import BOARDS, PHASES, SPEEDS
 from tilewright.errors import FileError
+from tilewright.ir.chips import BOARDS, PHASES, SPEEDS
 from tilewright.ir.ttnn import DRAM, HEIGHT, L1, ROW_MAJOR, TILE, Held, Place
-from tilewright.tenstorrent import cost
-from tilewright.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
-from tilewright.tenstorrent.cost import Work, cycles_of, form_of, parts_of, work_of
-from tilewright.tenstorrent.profile import read_profile
+from tilewright.targets.tenstorrent import cost
+from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
+from tilewright.targets.tenstorrent.cost import Work, cycles_of, form_of, parts_of, work_of
+from tilewright.targets.tenstorrent.profile import read_profile
 
 FORMATS = {"FLOAT32": "f32", "UINT32": "u32", "INT32": "i32", "BFLOAT8_B": "bfp8", "BFLOAT4_B": "bfp4"}
 #: Where the shared rates start.

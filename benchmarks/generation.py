@@ -20,8 +20,8 @@ from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_causal, load_tokenizer
-from tilewright.cpu.machine import host
-from tilewright.cpu.roofline import roofline
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.cpu.roofline import roofline
 
 THREADS, TOKENS, TURNS, PASSAGES, PASSAGE = 2, 64, 7, 8, 512
 #: The bytes of a weight, and the type of llama.cpp that it is raced against. Its F16 is faster than its BF16.

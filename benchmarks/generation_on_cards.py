@@ -6,7 +6,7 @@ from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_causal, load_tokenizer
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 MAX_LENGTH, PROMPT = 256, 8
 TEXT = (

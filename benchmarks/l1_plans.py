@@ -16,11 +16,11 @@ from tenstorrent.calibration import compare
 from tenstorrent.crowds import crowded
 
 import tilewright as tw
-from tilewright.chips import BOARDS
 from tilewright.cli.hub import example_inputs, load_pretrained
-from tilewright.pipeline import planned
-from tilewright.tenstorrent.memory.policies import HEURISTICS
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.cpu.pipeline import planned
+from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 CROWDS = 500
 

@@ -11,8 +11,8 @@ import transformers
 from six import row
 
 import tilewright as tw
-from tilewright.tenstorrent.accuracy import correlation
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 MODEL, TOKENS = "google-bert/bert-base-uncased", 128
 TEXTS = [

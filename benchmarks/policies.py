@@ -15,10 +15,10 @@ from tenstorrent.crowds import SHAPES, crowded
 
 import tilewright as tw
 from tilewright.ir.functions import entries
-from tilewright.pipeline import planned
-from tilewright.tenstorrent.memory.optimal import solve
-from tilewright.tenstorrent.memory.policies import HEURISTICS, run_policy
-from tilewright.tenstorrent.memory.read import graph_of
+from tilewright.targets.cpu.pipeline import planned
+from tilewright.targets.tenstorrent.memory.optimal import solve
+from tilewright.targets.tenstorrent.memory.policies import HEURISTICS, run_policy
+from tilewright.targets.tenstorrent.memory.read import graph_of
 
 SOLVER_SECONDS = 10
 

@@ -11,8 +11,8 @@ from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_pretrained
-from tilewright.tenstorrent.accuracy import correlation
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples/kernels"))
 

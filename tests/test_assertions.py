@@ -13,7 +13,7 @@ from torch import distributions, nn, tensor
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent.summary import summary_of
 
 CARD = {"target": "n150", "device": "sim"}
 TABLE = torch.arange(12.0).reshape(4, 3)

@@ -13,8 +13,8 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright import dynamic_program
-from tilewright.torch_backend import variant
+from tilewright.api import dynamic_program
+from tilewright.api.torch_backend import variant
 
 SAVED = Path(__file__).with_name("runtime") / "formats" / "v2.tw"
 ROWS = ({0: Dim("rows", min=1, max=64)},)

@@ -12,7 +12,7 @@ from processes import run_python
 from random_graphs import Graph
 
 import tilewright as tw
-from tilewright.cpu.machine import lacking, machine_for
+from tilewright.targets.cpu.machine import lacking, machine_for
 
 
 def graphs(exact):

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.api import compile, compile_generator, compile_step, generate, load
+    from tilewright.api.compiling import compile, compile_generator, compile_step, generate, load
+    from tilewright.api.generation.generator import Generator
+    from tilewright.api.program import Program
+    from tilewright.api.training.step import Step
     from tilewright.errors import Error
-    from tilewright.generation.generator import Generator
-    from tilewright.program import Program
-    from tilewright.tenstorrent.memory.interface import Plan
-    from tilewright.training.step import Step
+    from tilewright.targets.tenstorrent.memory.interface import Plan
 
 __all__ = [
     "Error",
@@ -24,9 +24,9 @@ __all__ = [
     "load",
 ]
 
-_HOMES = {"Error": "errors", "Generator": "generation.generator", "Plan": "tenstorrent.memory.interface"}
-_HOMES |= {"Program": "program", "Step": "training.step"}
-_HOMES |= dict.fromkeys(("compile", "compile_generator", "compile_step", "generate", "load"), "api")
+_HOMES = {"Error": "errors", "Generator": "api.generation.generator", "Plan": "targets.tenstorrent.memory.interface"}
+_HOMES |= {"Program": "api.program", "Step": "api.training.step"}
+_HOMES |= dict.fromkeys(("compile", "compile_generator", "compile_step", "generate", "load"), "api.compiling")
 
 
 def __getattr__(name: str) -> object:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from tilewright.chips import MESH_BOARDS, ONE_CHIP, TARGETS, Chip, Mesh, chip_for
 from tilewright.errors import OptionError
+from tilewright.ir.chips import MESH_BOARDS, ONE_CHIP, TARGETS, Chip, Mesh, chip_for
 
 STAGES = ("ttir", "optimized", "linalg", "fused", "schedule", "vector", "llvm", "asm", "torch")
 CARD_STAGES = ("ttir", "optimized", "hoisted", "unplanned", "ttnn", "python", "simulated", "torch")

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from corpus.agreement import largest_error, run_torch_form
 from corpus.reasons import require_rejected
 
-from tilewright import api
-from tilewright.chips import BOARDS, MESH_BOARDS, TARGETS
+from tilewright.api import compiling as api
 from tilewright.cli.tensors import seeded
 from tilewright.frontends.mlir import program as mlir
 from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for
+from tilewright.ir.chips import BOARDS, MESH_BOARDS, TARGETS
 from tilewright.ir.functions import is_entry
 from tilewright.options import DEFAULT_ITERATIONS, Options, mesh_from
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 N300 = MESH_BOARDS["n300"][1]
 _COLLECTIVES = "all_|mesh_|collective_|reduce_scatter|distributed_|selective_reduce|moe_"

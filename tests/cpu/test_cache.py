@@ -9,9 +9,9 @@ import torch
 from processes import output_of, run_python, start_python
 
 import tilewright as tw
-from tilewright import pipeline
-from tilewright.cpu import cache
-from tilewright.cpu.machine import host
+from tilewright.runtime import cache
+from tilewright.targets.cpu import pipeline
+from tilewright.targets.cpu.machine import host
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +150,7 @@ def test_compiling_goes_on_where_the_cache_cannot_be_written(directory, compiled
 def test_writers_and_evictors_that_race(directory, monkeypatch):
     script = """
         import sys, tilewright as tw
-        from tilewright.cpu import cache
+        from tilewright.runtime import cache
         image = tw.compile(sys.argv[1])._executable.image
         expected, served = image.to_bytes(), 0
         for turn in range(300):

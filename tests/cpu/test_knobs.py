@@ -12,12 +12,12 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.cpu.machine import machine_for
 from tilewright.frontends.mlir.schedules import read_schedules
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.loops.knobs import choices_of, transforms, with_values
 from tilewright.options import CPUS
-from tilewright.pipeline import stage_text
+from tilewright.targets.cpu.machine import machine_for
+from tilewright.targets.cpu.pipeline import stage_text
 
 
 class Residual(nn.Linear):

@@ -12,7 +12,7 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.cpu.machine import host, lacking, machine_for
+from tilewright.targets.cpu.machine import host, lacking, machine_for
 
 # It reads each tensor from the file of that number, and writes it back after two calls.
 DRIVER = r"""
@@ -115,7 +115,7 @@ def test_code_for_another_cpu_is_refused_before_it_runs():
 
 def test_missing_features_are_named(monkeypatch):
     narrow, wide = machine_for("avx2"), machine_for("avx512")
-    monkeypatch.setattr("tilewright.cpu.machine.host", lambda: narrow)
+    monkeypatch.setattr("tilewright.targets.cpu.machine.host", lambda: narrow)
     assert "avx512f" in lacking(wide)
     assert lacking(narrow) is None
 

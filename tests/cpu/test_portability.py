@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.cpu.machine import Machine
 from tilewright.ir.text import parse_ttir
-from tilewright.pipeline import stage_text
+from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.pipeline import stage_text
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import randn
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright import dynamic_program
+from tilewright.api import dynamic_program
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.buckets import bucket_for, bucketed
 

@@ -14,7 +14,7 @@ from oracle import run_emitted
 
 import tilewright as tw
 from tilewright.cli.tensors import seeded
-from tilewright.emit.layout import WIDTH, statement
+from tilewright.graph.to_torch.layout import WIDTH, statement
 
 HOSTILE = [
     "x): pass\\0Aimport os #",

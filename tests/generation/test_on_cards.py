@@ -11,7 +11,7 @@ from commands import report
 from generation.models import long_rope, padded, small
 
 import tilewright as tw
-from tilewright.generation.simulated import simulated
+from tilewright.api.generation.simulated import simulated
 
 
 @pytest.fixture(scope="module")

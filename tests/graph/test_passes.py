@@ -96,7 +96,7 @@ def test_spelled_attention_keeps_the_nan_of_a_masked_row():
 def attention_line(model, *args):
     """The op as the passes leave it. For tt-mlir, a boolean mask is printed as one that is added."""
     program = assert_matches_torch(model, *args)
-    with mock.patch("tilewright.pipeline.as_tt_mlir_spells_it", lambda module: module):
+    with mock.patch("tilewright.targets.cpu.pipeline.as_tt_mlir_spells_it", lambda module: module):
         return next(line for line in program.ir("optimized").splitlines() if "attention" in line)
 
 

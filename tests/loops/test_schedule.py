@@ -9,10 +9,10 @@ from oracle import assert_matches_torch
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.cpu import schedules
 from tilewright.ir import schedule
 from tilewright.ir.keywords import with_settings as transform
 from tilewright.loops.nest import contraction
+from tilewright.targets.cpu import schedules
 
 
 @pytest.fixture(autouse=True)

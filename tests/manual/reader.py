@@ -13,7 +13,7 @@ import pytest
 from commands import Outcome, tilewright
 from manual.pages import examples
 
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 # The last of a repeated flag counts, and the page's own must still parse.
 _CUT_SHORT = {"bench": ["--rounds", "1", "--peers", "eager"], "tune": ["--budget", "0.1s"]}

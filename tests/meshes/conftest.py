@@ -3,7 +3,7 @@
 import pytest
 from tenstorrent.real_ttnn import Runner
 
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from tenstorrent.real_ttnn import needs_ttnn
 from torch import randn
 
 import tilewright as tw
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 SUM = {"reduce_type": Raw("#ttcore.reduce_type<sum>"), "cluster_axis": 1}
 # bf16 holds these, and their sums, exactly.

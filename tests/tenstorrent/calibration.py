@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.ir.functions import entries
-from tilewright.tenstorrent.buffers import alignment, round_up
-from tilewright.tenstorrent.demands import site_of
-from tilewright.tenstorrent.demands.table import UNKNOWN
-from tilewright.tenstorrent.memory.checker import replay
-from tilewright.tenstorrent.mock.judge import Rejection
+from tilewright.targets.tenstorrent.buffers import alignment, round_up
+from tilewright.targets.tenstorrent.demands import site_of
+from tilewright.targets.tenstorrent.demands.table import UNKNOWN
+from tilewright.targets.tenstorrent.memory.checker import replay
+from tilewright.targets.tenstorrent.mock.judge import Rejection
 
 #: The bytes that the firmware keeps at the bottom of L1.
 RESERVED = {"wormhole_b0": 105_824, "blackhole": 111_744}

@@ -2,8 +2,8 @@
 
 import random
 
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent.buffers import l1_capacity
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent.buffers import l1_capacity
 
 _PARAMETER = "{ttcore.argument_type = #ttcore.argument_type<parameter>}"
 _UNARY, _BINARY = ("relu", "tanh", "sigmoid", "neg", "exp", "abs"), ("add", "multiply", "subtract", "maximum")

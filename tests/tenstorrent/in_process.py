@@ -7,7 +7,7 @@ import torch
 import ttnn
 
 import tilewright as tw
-from tilewright.chips import BOARDS, chip_for
+from tilewright.ir.chips import BOARDS, chip_for
 
 board, opened, closed, uploads = sys.argv[1], [], [], []
 

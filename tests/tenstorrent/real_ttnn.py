@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 needs_ttnn = pytest.mark.skipif("TTNN_PYTHON" not in os.environ, reason="TTNN_PYTHON is not set")
 #: The board that Tenstorrent's simulator stands for, if there is one: its SoC descriptor says.

@@ -7,8 +7,8 @@ import tilewright as tw
 from tilewright.ir import ttnn
 from tilewright.ir.functions import entries
 from tilewright.ir.ttnn import BLOCK, HEIGHT, L1, Place
-from tilewright.tenstorrent.memory.apply import type_at
-from tilewright.tenstorrent.memory.checker import replay
+from tilewright.targets.tenstorrent.memory.apply import type_at
+from tilewright.targets.tenstorrent.memory.checker import replay
 
 
 def model(x):

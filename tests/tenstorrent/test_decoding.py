@@ -12,22 +12,22 @@ from tenstorrent.real_ttnn import SIMULATED, needs_ttnn
 from torch import nn
 from torch.nn import functional
 
-from tilewright import api
-from tilewright.chips import BOARDS
+from tilewright.api import compiling as api
+from tilewright.api.generation import state
 from tilewright.errors import InvalidIRError
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.examples import example_for
 from tilewright.frontends.torch.ops import generation
 from tilewright.frontends.torch.trace import trace
-from tilewright.generation import state
 from tilewright.ir import ttnn
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import entries
 from tilewright.options import Options
-from tilewright.tenstorrent.accuracy import correlation, relative_error
-from tilewright.tenstorrent.memory.checker import replay
-from tilewright.tenstorrent.mock.environment import interpreter
-from tilewright.tenstorrent.mock.judge import Judge
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
+from tilewright.targets.tenstorrent.memory.checker import replay
+from tilewright.targets.tenstorrent.mock.environment import interpreter
+from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.summary import summary_of
 
 USERS, PROMPT, VOCABULARY = 2, 64, 200
 

@@ -10,8 +10,8 @@ from tenstorrent.real_ttnn import needs_ttnn
 from torch import nn, tensor
 
 import tilewright as tw
-from tilewright.tenstorrent.mock.judge import Judge
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.summary import summary_of
 
 torch.manual_seed(0)
 LOWEST = torch.finfo(torch.float32).min

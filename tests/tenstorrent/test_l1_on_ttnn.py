@@ -11,11 +11,11 @@ from tenstorrent.samples import CASES, compiled
 from torch import nn
 
 import tilewright as tw
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent import buffers
-from tilewright.tenstorrent.accuracy import relative_error
-from tilewright.tenstorrent.memory.policies import HEURISTICS
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent import buffers
+from tilewright.targets.tenstorrent.accuracy import relative_error
+from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 pytestmark = needs_ttnn
 

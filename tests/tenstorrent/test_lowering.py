@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from tilewright.ir import ttnn
-from tilewright.tenstorrent.accuracy import correlation, relative_error
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
+from tilewright.targets.tenstorrent.summary import summary_of
 
 ALL = ROWS | INTEGER_ROWS
 MESH_OPS = (*ttnn.ON_HOST, ttnn.AllGather, ttnn.AllReduce, ttnn.ReduceScatter, ttnn.MeshPartition)

@@ -11,13 +11,13 @@ from tenstorrent.crowds import SHAPES, crowded
 from torch import nn
 
 import tilewright as tw
-from tilewright.chips import BOARDS
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import entries
-from tilewright.tenstorrent.heap import Heap
-from tilewright.tenstorrent.memory.fit import fit
-from tilewright.tenstorrent.memory.optimal import solve
-from tilewright.tenstorrent.memory.policies import HEURISTICS
-from tilewright.tenstorrent.memory.read import graph_of
+from tilewright.targets.tenstorrent.heap import Heap
+from tilewright.targets.tenstorrent.memory.fit import fit
+from tilewright.targets.tenstorrent.memory.optimal import solve
+from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
+from tilewright.targets.tenstorrent.memory.read import graph_of
 
 
 def facts(model, *args, **options):

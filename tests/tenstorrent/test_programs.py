@@ -13,13 +13,13 @@ from tenstorrent.real_ttnn import needs_ttnn
 from torch import nn
 
 import tilewright as tw
-from tilewright import card_program
-from tilewright.chips import BOARDS
 from tilewright.cli.main import main
+from tilewright.ir.chips import BOARDS
 from tilewright.options import CARD_STAGES
-from tilewright.tenstorrent.accuracy import correlation, relative_error
-from tilewright.tenstorrent.limits import LIMITS
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent import artifact as card_program
+from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
+from tilewright.targets.tenstorrent.limits import LIMITS
+from tilewright.targets.tenstorrent.summary import summary_of
 
 X = torch.randn(32, 256, generator=torch.Generator().manual_seed(0))
 MODELS = """
@@ -247,7 +247,7 @@ def test_check_needs_only_shapes(command):
 
 @needs_ttnn
 def test_check_maps_a_rejection_to_its_op(command, monkeypatch):
-    from tilewright.tenstorrent.emit import functions
+    from tilewright.targets.tenstorrent.emit import functions
 
     spell, wrong = functions.call_for, 'residual_input_tensor=prepared["x0_weight"], '
     monkeypatch.setattr(functions, "call_for", lambda *args: spell(*args).replace("epsilon=", wrong + "epsilon="))

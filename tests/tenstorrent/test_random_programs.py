@@ -9,10 +9,10 @@ from tenstorrent.real_ttnn import needs_ttnn
 from test_random_graphs import graphs
 
 import tilewright as tw
-from tilewright import card_program
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent.mock.judge import Judge
-from tilewright.tenstorrent.simulate import simulated
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent import artifact as card_program
+from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.simulate import simulated
 
 GRAPHS = st.booleans().flatmap(graphs)
 

@@ -11,16 +11,16 @@ from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
 from xdsl.ir import Block
 
 import tilewright as tw
-from tilewright.chips import BOARDS
-from tilewright.cpu.machine import host
 from tilewright.dtypes import F32
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import make_function
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import tensor_type
-from tilewright.pipeline import compile_module
 from tilewright.runtime.executable import Executable
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
-from tilewright.tenstorrent.rounding import rounded
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.cpu.pipeline import compile_module
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.targets.tenstorrent.rounding import rounded
 
 pytestmark = needs_ttnn
 

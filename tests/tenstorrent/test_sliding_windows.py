@@ -11,9 +11,9 @@ from tenstorrent.sliding_windows import FAMILIES, drawn
 from torch import nn
 
 import tilewright as tw
-from tilewright.chips import BOARDS
-from tilewright.tenstorrent import splitting
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.ir.chips import BOARDS
+from tilewright.targets.tenstorrent import splitting
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 SEEDS = 8
 

@@ -18,16 +18,16 @@ from tenstorrent.real_ttnn import SIMULATED, Runner, needs_ttnn
 
 import tilewright as tw
 from tilewright import kernels as tk
-from tilewright.chips import BOARDS
 from tilewright.errors import CallError, FileError, OptionError
 from tilewright.ir import ttnn
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.meaning import inlined, meaning_of
 from tilewright.ir.types import spec_of
 from tilewright.kernels.sim.outcome import simulate
-from tilewright.tenstorrent.accuracy import relative_error
-from tilewright.tenstorrent.generic import generic
-from tilewright.tenstorrent.mock.judge import Judge
-from tilewright.tenstorrent.summary import summary_of
+from tilewright.targets.tenstorrent.accuracy import relative_error
+from tilewright.targets.tenstorrent.generic import generic
+from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.summary import summary_of
 
 norm, product, pool = tk.custom_op(rms_norm, epsilon=1e-3), tk.custom_op(matmul), tk.custom_op(max_pool)
 

@@ -6,9 +6,9 @@ import pytest
 from commands import report, tilewright
 from tiles.library import BROKEN, LIBRARY, REPAIRED, SAMPLES, cases_of, compiled, stem
 
-from tilewright.chips import BOARDS
 from tilewright.errors import KernelError
 from tilewright.ir import metalium_calls, ttkernel
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.locations import describe
 from tilewright.kernels import CompiledKernel
 from tilewright.kernels.cases import check

@@ -5,12 +5,12 @@ import torch
 from tenstorrent.real_ttnn import SIMULATED, Runner, needs_ttnn
 from tiles.library import LIBRARY, REPAIRED, SAMPLES, cases_of, compiled, stem
 
-from tilewright.chips import BOARDS
 from tilewright.ir import ttkernel
+from tilewright.ir.chips import BOARDS
 from tilewright.ir.definition import INT64
 from tilewright.kernels.cases import compare, expected_for
 from tilewright.kernels.compiled import values_of
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 pytestmark = needs_ttnn
 

@@ -13,7 +13,7 @@ from tiles.library import EXAMPLES
 from tiles.snippets import FINISH, fault, printed, thread
 
 from tilewright.kernels.formats import decode_tiles, encode_tiles
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 TWO_CORES = "grid(2)\nflag = semaphore()"
 HAND_OVER = """

@@ -11,8 +11,8 @@ from torch import nn, randint, randn
 from training.tasks import OPTIMIZERS, TASKS, Task, Twins, mlp
 
 import tilewright as tw
-from tilewright.tenstorrent.mock.environment import interpreter, mock_environment
-from tilewright.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
+from tilewright.targets.tenstorrent.mock.judge import Judge
 
 N150, N300 = {"target": "n150", "device": "sim"}, {"target": "n300", "device": "sim", "shard": "batch"}
 

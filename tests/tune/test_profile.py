@@ -8,7 +8,7 @@ from commands import report, tilewright
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.cpu.roofline import Roofline
+from tilewright.targets.cpu.roofline import Roofline
 from tilewright.tune import profile
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tilewright as tw
-from tilewright.cpu import tuning_file as results
+from tilewright.targets import tuning_file as results
 
 FORMATS = Path(__file__).parent / "formats"
 TUNED = '"rows", value = 3'

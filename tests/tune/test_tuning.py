@@ -11,8 +11,8 @@ from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.cpu.machine import host
-from tilewright.cpu.tuning_file import cpu_key, store
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.tuning_file import cpu_key, store
 from tilewright.tune import rig, track, tuner
 
 
@@ -157,5 +157,5 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_search(clock, linea
 def test_other_models_keep_their_cached_code(linear, monkeypatch):
     code = tw.compile(*linear, threads=1)._image.code
     store(cpu_key(host(), 1), {"another kernel": {"schedule": "text"}})
-    monkeypatch.delattr("tilewright.pipeline.compile_module")
+    monkeypatch.delattr("tilewright.targets.cpu.pipeline.compile_module")
     assert tw.compile(*linear, threads=1)._image.code == code

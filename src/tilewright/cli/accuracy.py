@@ -7,14 +7,14 @@ from tilewright.cli.terminal import show_json, show_table
 from tilewright.runtime.arrays import Array
 
 if TYPE_CHECKING:
-    from tilewright.tenstorrent.accuracy import OpError
+    from tilewright.targets.tenstorrent.accuracy import OpError
 
 LEAST_PCC = 0.99
 _WORST_SHOWN = 10
 
 
 def card_agreement(results: Sequence[Array], expected: Sequence[Array]) -> dict[str, Any]:
-    from tilewright.tenstorrent.accuracy import correlation
+    from tilewright.targets.tenstorrent.accuracy import correlation
 
     pcc = min(map(correlation, results, expected), default=1.0)
     return {"pcc": pcc, "agrees": pcc >= LEAST_PCC}

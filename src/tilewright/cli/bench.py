@@ -9,18 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
 from tilewright.cli.profile import profile_report, show_profile
 from tilewright.cli.race import Runner
 from tilewright.cli.run import TOLERANCE
 from tilewright.cli.sources import Source, open_source
 from tilewright.cli.terminal import show_json, show_table, step
-from tilewright.cpu.machine import host
-from tilewright.cpu.roofline import peak_flops, roofline
-from tilewright.program import Program
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import difference
 from tilewright.runtime.limits import threads_for
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.cpu.roofline import peak_flops, roofline
 from tilewright.tune.profile import Logged, kernel_times, record, write_trace
 
 PEERS = ("eager", "inductor", "onnxruntime", "openvino")

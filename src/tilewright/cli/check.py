@@ -5,17 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.program import Program
 from tilewright.cli import flags
 from tilewright.cli.sources import for_a_card, open_generator, open_source
 from tilewright.cli.terminal import show_json, step
-from tilewright.program import Program
 
 _REASONS_SHOWN = 12
 
 
 def placement(program: Program) -> tuple[dict[str, Any], str]:
     """Where a card's program runs its ops, for scripts and in words."""
-    from tilewright.tenstorrent.summary import summary_of
+    from tilewright.targets.tenstorrent.summary import summary_of
 
     summary = summary_of(program._card.module)
     lines = [
@@ -46,9 +46,9 @@ def check(
     keywords: dict[str, Any],
 ) -> None:
     """Have real ttnn validate a program on its mock device. TTNN_PYTHON names a Python that has ttnn."""
-    from tilewright.chips import chip_for
-    from tilewright.tenstorrent.mock.environment import ttnn_package
-    from tilewright.tenstorrent.mock.judge import Judge
+    from tilewright.ir.chips import chip_for
+    from tilewright.targets.tenstorrent.mock.environment import ttnn_package
+    from tilewright.targets.tenstorrent.mock.judge import Judge
 
     keywords = for_a_card(name, keywords)
     sizes, chip = flags.parse_shape(shape), chip_for(keywords["target"])

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.program import Program
 from tilewright.cli import flags
 from tilewright.cli.check import placement
 from tilewright.cli.sources import open_source
 from tilewright.cli.terminal import show_json, step
 from tilewright.errors import FileError
 from tilewright.options import CARD_STAGES, STAGES
-from tilewright.program import Program
 from tilewright.runtime.files import replacing
 from tilewright.runtime.places import without_folders
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.chips import TARGETS, chip_for
 from tilewright.dtypes import Shape
 from tilewright.errors import OptionError
+from tilewright.ir.chips import TARGETS, chip_for
 from tilewright.options import CPU_WEIGHT_DTYPES, CPUS, DEFAULT_ITERATIONS, MOST_THREADS, POLICIES, PRECISIONS
 
 _FLAGS = {"true": True, "false": False}

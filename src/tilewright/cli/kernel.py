@@ -27,7 +27,7 @@ def kernel(
     from tilewright.kernels import cases
     from tilewright.kernels.decorator import card_for
     from tilewright.kernels.sim.outcome import STEP_LIMIT
-    from tilewright.tenstorrent.mock.judge import Judge
+    from tilewright.targets.tenstorrent.mock.judge import Judge
 
     if target == "cpu":
         raise typer.BadParameter("a kernel is for a card", param_hint="--target")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilewright.chips import Mesh
 from tilewright.cli.backend_pipeline import BACKEND_PIPELINE, backend_options
 from tilewright.cli.compile import write_text
 from tilewright.cli.expectations import mismatches
 from tilewright.cli.terminal import Stopwatch, error_text
 from tilewright.errors import Error
+from tilewright.ir.chips import Mesh
 from tilewright.options import PASSES, Options, mesh_from
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class _Runner:
         from tilewright.frontends.mlir.meshes import MeshChoice
         from tilewright.frontends.mlir.stages import read_parts
         from tilewright.ir.mesh import mesh_of
-        from tilewright.pipeline import lower_for_card, printed, run_pass
+        from tilewright.targets.cpu.pipeline import lower_for_card, printed, run_pass
 
         stopwatch = Stopwatch()
         module, errors = read_parts(parts, MeshChoice(self.mesh))

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.chips import chip_for
+from tilewright.api.program import Program
 from tilewright.cli import flags
 from tilewright.cli.compile import write_text
 from tilewright.cli.sources import for_a_card, open_source
 from tilewright.cli.terminal import show_json, step
-from tilewright.program import Program
+from tilewright.ir.chips import chip_for
 
 
 @flags.with_keywords(target=None)
@@ -27,8 +27,8 @@ def report(
     keywords: dict[str, Any],
 ) -> None:
     """Say whether a model fits a card, where its ops and tensors go, and how fast it should be. It needs no weights."""
-    from tilewright.card_program import TooLargeError
-    from tilewright.tenstorrent.profile import read_profile
+    from tilewright.targets.tenstorrent.artifact import TooLargeError
+    from tilewright.targets.tenstorrent.profile import read_profile
 
     sizes, refusal, keywords = flags.parse_shape(shape), None, for_a_card(name, keywords)
     if chip_for(keywords["target"]) is None:

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from tilewright import api
+from tilewright.api import compiling as api
+from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
 from tilewright.cli.accuracy import card_agreement, show_op_errors
 from tilewright.cli.sources import Source, open_source, options_in
 from tilewright.cli.terminal import error_text, show_json, show_table, step
 from tilewright.errors import Error
 from tilewright.options import Options
-from tilewright.program import Program
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, difference
 

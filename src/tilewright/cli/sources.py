@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright import api
+from tilewright.api import compiling as api
+from tilewright.api.program import Program
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError
 from tilewright.options import FOR_THE_CPU, OPTION_NAMES, PLANNING, PRECISIONS, Options
-from tilewright.program import Program
 from tilewright.runtime import saved
 
 if TYPE_CHECKING:
-    from tilewright.generation.generator import Generator
+    from tilewright.api.generation.generator import Generator
 
 _KINDS = "a .mlir, .pt2 or .tw file, file.py:function, or hf:NAME"
 _MLIR = (".mlir", ".mlirbc")  # the reader says what to do with bytecode

@@ -8,11 +8,11 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
+from tilewright.api.program import Program
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.sources import Source
 from tilewright.dtypes import BF16
 from tilewright.errors import FileError, OptionError
-from tilewright.program import Program
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import Array, as_numpy, dense
 from tilewright.runtime.files import replacing

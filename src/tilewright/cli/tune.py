@@ -11,9 +11,9 @@ from tilewright.cli.compile import write_text
 from tilewright.cli.profile import short_list
 from tilewright.cli.sources import open_source
 from tilewright.cli.terminal import progress_bar, show_json, show_table, step
-from tilewright.cpu import tuning_file
 from tilewright.errors import OptionError
 from tilewright.options import DEFAULT_BUDGET, seconds_of
+from tilewright.targets import tuning_file
 
 if TYPE_CHECKING:
     from tilewright.tune.tuner import Outcome

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilewright.chips import Mesh
 from tilewright.ir import shapes, ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
 from tilewright.ir.tensor import Tensor, apply, concat, constant, full, where
 from tilewright.ir.ttcore import ShardDirection

@@ -8,9 +8,9 @@ from typing import Any
 
 import ml_dtypes
 
-from tilewright.chips import Chip
 from tilewright.errors import CallError, OptionError
 from tilewright.ir import ttkernel
+from tilewright.ir.chips import Chip
 from tilewright.ir.text import to_text
 from tilewright.kernels import pipeline
 from tilewright.kernels.language.program import Argument

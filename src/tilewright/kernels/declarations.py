@@ -9,9 +9,9 @@ from typing import Any, NoReturn, TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
 
-from tilewright.chips import PHASES, Chip
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
+from tilewright.ir.chips import PHASES, Chip
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.ttnn import ROW_MAJOR, TILE
 from tilewright.kernels.formats import FORMATS

@@ -8,8 +8,8 @@ from importlib import import_module
 from numbers import Real
 from typing import Any
 
-from tilewright.chips import Chip, chip_for
 from tilewright.errors import OptionError
+from tilewright.ir.chips import Chip, chip_for
 from tilewright.kernels.compiled import CompiledKernel, argument_of
 from tilewright.kernels.language.program import Argument, build
 

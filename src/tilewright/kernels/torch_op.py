@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from xdsl.ir import Operation
 
-from tilewright.chips import BOARDS, Chip
 from tilewright.errors import CallError, KernelError, OptionError, UnsupportedError
 from tilewright.frontends.torch.decompose import traced
 from tilewright.frontends.torch.importer import Importer
 from tilewright.frontends.torch.table import LOWERINGS, Call, to_torch
 from tilewright.ir import host, ttkernel
+from tilewright.ir.chips import BOARDS, Chip
 from tilewright.ir.meaning import meaning_of
 from tilewright.ir.tensor import Tensor, build
 from tilewright.ir.text import to_text

@@ -10,11 +10,11 @@ from functools import partial
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.image import Entry, Image, Preparation
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.team import Interruptible, Log, Runner
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
+from tilewright.targets.cpu.image import Entry, Image, Preparation
+from tilewright.targets.cpu.team import Interruptible, Log, Runner
 
 Weights = dict[int, Weight]
 _LONG_SECONDS = 0.4

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.runtime.image import Image, Kernel
 from tilewright.runtime.perfetto import Slice, write_slices
-from tilewright.runtime.team import Log
+from tilewright.targets.cpu.image import Image, Kernel
+from tilewright.targets.cpu.team import Log
 
 #: Runs a program once, and fills the log.
 Logged = Callable[[Log], object]

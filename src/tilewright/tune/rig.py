@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.cpu.machine import Machine
 from tilewright.ir import schedule
 from tilewright.ir.functions import MAIN
 from tilewright.loops import expr
@@ -19,11 +18,12 @@ from tilewright.loops.nest import Call, Flow, Window, new_array
 from tilewright.loops.pack import Panels, repacked
 from tilewright.loops.plan import read_plan
 from tilewright.loops.write import write
-from tilewright.pipeline import compile_scheduled, exclusively
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.team import Log
+from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.pipeline import compile_scheduled, exclusively
+from tilewright.targets.cpu.team import Log
 from tilewright.tune.profile import WHOLE
 
 _BEYOND_CACHES = 48 << 20

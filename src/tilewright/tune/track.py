@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.cpu_program import CpuExecutable
 from tilewright.ir.text import to_text
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
-from tilewright.runtime.team import Log
+from tilewright.targets.cpu.artifact import CpuExecutable
+from tilewright.targets.cpu.team import Log
 from tilewright.tune.judge import agree, is_faster
 from tilewright.tune.profile import KernelTime, kernel_times, record
 

@@ -9,9 +9,6 @@ from typing import NamedTuple
 
 from xdsl.dialects import func
 
-from tilewright.cpu import tuning_file
-from tilewright.cpu.schedules import schedule_for
-from tilewright.cpu_program import CpuExecutable
 from tilewright.errors import ExecutionError, FileError
 from tilewright.ir import schedule
 from tilewright.ir.functions import entries, functions
@@ -19,9 +16,12 @@ from tilewright.ir.text import to_text
 from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import read_kernel
 from tilewright.loops.knobs import values_of, with_values
-from tilewright.pipeline import exclusively, scheduled
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
+from tilewright.targets import tuning_file
+from tilewright.targets.cpu.artifact import CpuExecutable
+from tilewright.targets.cpu.pipeline import exclusively, scheduled
+from tilewright.targets.cpu.schedules import schedule_for
 from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
 from tilewright.tune.search import Search

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.ir import mesh, shapes
+from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
 
 

@@ -11,7 +11,6 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ComplexType, SymbolRefAttr, TupleType
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the table)
@@ -28,6 +27,7 @@ from tilewright.frontends.mlir.table import (
 )
 from tilewright.frontends.stablehlo.sizes import folded
 from tilewright.frontends.ttir.experts import LEFT_OUT
+from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import IN_PLACE, argument_tag, make_function, tags_of

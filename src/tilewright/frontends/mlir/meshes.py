@@ -9,11 +9,11 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 
-from tilewright.chips import ONE_CHIP, Mesh
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import op_name, setting, text_of
 from tilewright.graph.mesh.presharded import Presharded, presharded
+from tilewright.ir.chips import ONE_CHIP, Mesh
 from tilewright.ir.functions import returned, tags_of
 from tilewright.options import MOST_CHIPS, Options, mesh_from
 

@@ -18,11 +18,11 @@ from typing import Any, Protocol, TypeVar
 from xdsl.dialects import builtin
 from xdsl.ir import Attribute, Operation, Region
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import I64, DType, Shape
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.unknowns import evaluated
+from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import decode
 from tilewright.ir.parameters.expression import Expression
 from tilewright.ir.parameters.sizes import Symbolic

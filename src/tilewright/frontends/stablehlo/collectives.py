@@ -6,7 +6,6 @@ from functools import reduce
 
 import numpy as np
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import BOOL, Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import dimension, integer
@@ -23,6 +22,7 @@ from tilewright.frontends.mlir.table import Source, reads, storage_type
 from tilewright.frontends.stablehlo.bodies import combiner, simple_kind
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.ir import mesh
+from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
 
 _MAY_SPAN_REPLICAS = ("stablehlo.all_reduce", "stablehlo.all_gather", "stablehlo.reduce_scatter")

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.meshes import named_meshes
 from tilewright.frontends.mlir.table import Source, reads, text_of
 from tilewright.ir import mesh
+from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
 
 _SHARDING = re.compile(r"<@([\w.$-]+), ?\[([^\]]*)\]([^>]*)>")

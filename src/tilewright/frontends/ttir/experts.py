@@ -2,12 +2,12 @@
 
 import math
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import I32, I64
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, as_declared, real, require_indices, shape_of, spells
 from tilewright.ir import mesh, shapes, ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, minimum, where
 from tilewright.ir.ttnn import TILE_SIDE
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from tilewright.chips import Mesh
 from tilewright.graph.decompose.table import decomposes
 from tilewright.ir import ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.mesh import WHOLE, all_reduce, on_axis, partition, sharded, unsharded
 from tilewright.ir.tensor import Tensor
 

@@ -18,7 +18,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilewright.chips import Mesh
 from tilewright.errors import OptionError
 from tilewright.graph.mesh.layers import is_layer, layer_weights, ready_heads
 from tilewright.graph.mesh.splits import NO_SPLIT, UNCUT, Cut, Split, dims_of, is_plain, local_shape, resplit
@@ -26,6 +25,7 @@ from tilewright.graph.mesh.ways import Way, can_share, ways_of
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir import ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.functions import IN_PLACE, NAME, entries, resident, tags_of, updates

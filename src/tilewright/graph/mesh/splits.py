@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tilewright.chips import Mesh
 from tilewright.dtypes import Shape
 from tilewright.ir import shapes
+from tilewright.ir.chips import Mesh
 from tilewright.ir.mesh import WHOLE, all_gather, partition
 from tilewright.ir.tensor import Tensor
 

@@ -9,10 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from tilewright.chips import Mesh
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir import ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
 from tilewright.ir.functions import entries
 from tilewright.ir.mesh import WHOLE, mesh_of, shard_dims

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
-from tilewright.chips import Mesh
 from tilewright.graph.mesh.splits import UNCUT, Cut
 from tilewright.ir import host, shapes, ttir
+from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import TableOp
 from tilewright.ir.mesh import WHOLE
 from tilewright.ir.tensor import Tensor

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 
-from tilewright.chips import Chip
 from tilewright.dtypes import Shape
 from tilewright.errors import CallError
 from tilewright.ir import metalium_calls, ttkernel
+from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TEXT
 from tilewright.ir.ttnn import TILE
 from tilewright.kernels.declarations import DRAFT, MOST_ELEMENTS, Draft, Tensor

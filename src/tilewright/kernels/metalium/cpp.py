@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilewright.emit.layout import INDENT
+from tilewright.graph.to_torch.layout import INDENT
 from tilewright.ir import metalium_calls as calls
 from tilewright.ir import ttkernel
 from tilewright.ir.definition import decode

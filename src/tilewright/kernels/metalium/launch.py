@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from importlib import resources
 
-from tilewright.emit.layout import INDENT, listing, statement
-from tilewright.emit.torch_module import Names
+from tilewright.graph.to_torch.layout import INDENT, listing, statement
+from tilewright.graph.to_torch.torch_module import Names
 from tilewright.ir import ttkernel
 from tilewright.ir.ttkernel import COMPUTE, declared, name_of
 from tilewright.ir.ttnn import FIDELITIES

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.chips import SRCA_BITS, SRCB_BITS
 from tilewright.dtypes import BF16
+from tilewright.ir.chips import SRCA_BITS, SRCB_BITS
 from tilewright.runtime.arrays import Array
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])

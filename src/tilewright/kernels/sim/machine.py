@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
-from tilewright.chips import SPEEDS, Chip
 from tilewright.ir import ttkernel
+from tilewright.ir.chips import SPEEDS, Chip
 from tilewright.ir.ttkernel import COMPUTE, SINGLE, TRISCS, declared, name_of
 from tilewright.kernels.configuration import Need
 from tilewright.kernels.formats import POISON

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tilewright.chips import DRAM_ALIGNMENT, L1_ALIGNMENT
+from tilewright.ir.chips import DRAM_ALIGNMENT, L1_ALIGNMENT
 from tilewright.ir.ttkernel import PACK, UNPACK
 from tilewright.kernels.formats import FORMATS, decode_tiles, encode_rows, encode_tiles
 from tilewright.kernels.sim.buffers import Buffer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.chips import Chip
 from tilewright.ir import ttkernel
+from tilewright.ir.chips import Chip
 from tilewright.kernels.sim import scheduler
 from tilewright.kernels.sim.hazards import Hazard
 from tilewright.kernels.sim.machine import Machine

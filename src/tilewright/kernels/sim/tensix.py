@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
-from tilewright.chips import CYCLES_PER_MULTIPLY, PHASES
 from tilewright.ir import metalium_calls as calls
+from tilewright.ir.chips import CYCLES_PER_MULTIPLY, PHASES
 from tilewright.ir.ttkernel import MATH, PACK, UNPACK
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.kernels.formats import FACE_SIDE, decode_rows, decode_tiles, encode_rows, encode_tiles

@@ -21,7 +21,7 @@ from tilewright.loops.expr import Array, Expr, call, check, guard
 from tilewright.loops.lower.movement import padded_at
 from tilewright.loops.lower.table import Builder, Indices
 from tilewright.loops.nest import new_array
-from tilewright.runtime.image import NEEDS_DIRECT_SUMS
+from tilewright.targets.cpu.image import NEEDS_DIRECT_SUMS
 
 # The positive points for each size of tile. For 4, these keep the factors nearer to 1 than the usual 1 and 2 do.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}

@@ -1,0 +1,1 @@
+"""What users call: programs, steps of training, generators, and the back end of ``torch.compile``."""

@@ -1,0 +1,289 @@
+"""A compiled program: call it, inspect it, save it."""
+
+import os
+import random
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright.errors import CallError, OptionError
+from tilewright.options import FOR_THE_CPU, Options
+from tilewright.runtime import memory, saved, structure
+from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, overlapping, owned_by_torch
+from tilewright.runtime.files import as_path
+from tilewright.runtime.gradients import needs_gradient, torch_results
+from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.signature import Input
+from tilewright.runtime.state import State, overlap_error, require_writable
+from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
+from tilewright.targets.cpu.artifact import CpuExecutable
+from tilewright.targets.cpu.image import Image
+from tilewright.targets.cpu.team import Log
+
+if TYPE_CHECKING:
+    from tilewright.targets.tenstorrent.accuracy import OpError
+    from tilewright.targets.tenstorrent.artifact import CardExecutable, Lowered
+    from tilewright.targets.tenstorrent.report import Report
+    from tilewright.tune.tuner import Outcome, Progress
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Program:
+    """Made by `tilewright.compile` and `tilewright.load`. It may be called from several threads at once."""
+
+    def __init__(
+        self, source: saved.Saved, options: Options, executable: "CpuExecutable | CardExecutable", *, from_torch: bool
+    ) -> None:
+        self._source, self._options, self._from_torch = source, options, from_torch
+        signature = self._signature = source.signature
+        weights = dict(enumerate(source.weights, len(signature.inputs)))
+        #: What the caller's side must write. The executable itself keeps the rest of the state.
+        self._writes = [position for position in signature.writes if position not in executable.kept]
+        self._written_inputs = {position for position in self._writes if position not in weights}
+        self._state = State(
+            {position: weights.pop(position) for position in self._writes if position in weights}, weights
+        )
+        self._turn = ForkSafeLock() if self._state.weights or executable.kept else nullcontext()
+        self._weights, self._result_count = weights, structure.count(signature.results)
+        #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.
+        self._passed: dict[int, tuple[Any, FrozenWeight]] = {}
+        self._executable = executable
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """The ``name``, ``shape`` and NumPy ``dtype`` of each tensor that a call takes."""
+        return self._signature.inputs
+
+    def __repr__(self) -> str:
+        return f"<tilewright.Program({', '.join(f'{each.name}: {each._spec}' for each in self.inputs)})>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return self  # as for a function
+
+    def __reduce__(self) -> Any:
+        raise OptionError("a program cannot be pickled; write it with save(), and read it with tilewright.load()")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the program. Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays."""
+        return self._run(self._executable, args, kwargs)
+
+    def _serves(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        return all(each.shape == shape for each, shape in zip(self.inputs, shapes, strict=True))
+
+    def _logged(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: Log) -> Any:
+        return self._run(partial(self._cpu, log=log), args, kwargs)
+
+    def _seeded(self) -> list[Array]:
+        if not self.inputs:
+            return []
+        from tilewright.graph.seeded import seeded
+
+        return seeded(self._source.ttir, self._signature)
+
+    def _tune(self, seconds: float, example: Example | None, *progress: "Progress") -> "Outcome":
+        """No result is written back, so the program's state and the example stay as they are."""
+        try:
+            from tilewright.tune.tuner import Tuner
+        except ModuleNotFoundError as error:
+            raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
+        tensors = self._signature.bind(*example) if example else self._seeded()
+        _, arguments, weights = self._arguments(dict(enumerate(tensors)))
+        arguments |= {position: arguments[position].copy() for _, position in self._cpu.image.updates}
+        outcome = Tuner(self._cpu, arguments, weights, seconds, *progress).run()
+        self._executable = outcome.executable
+        return outcome
+
+    def _run(self, execute: Callable[..., Sequence[Array]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature = self._signature
+        tensors = dict(enumerate(inputs := signature.bind(args, kwargs)))
+        gives_torch = any(map(is_torch, tensors.values())) if tensors else self._from_torch
+        with self._turn:
+            views, arguments, weights = self._arguments(tensors)
+            results = execute(arguments, weights)
+            if signature.checks:
+                sides = results[self._result_count :]
+                for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
+                    each.require(actual, expected)
+            self._write_back(tensors, views, results[len(results) - len(self._writes) :])
+        returned = results[: self._result_count]
+        given = list(torch_results(returned, inputs) if gives_torch else returned)
+        for assign, index in signature.aliases:
+            if is_torch(tensor := [*inputs, *given][index]):
+                assign(tensor)
+        return signature.store(structure.rebuild(signature.results, iter(given)), args, kwargs)
+
+    def _write_back(self, tensors: dict[int, Any], views: dict[int, Array], values: Sequence[Array]) -> None:
+        """Apart from updates in place, nothing is written until the call has succeeded."""
+        changed = []
+        for position, value in zip(self._writes, values, strict=True):
+            if assign := getattr(self._state.weights.get(position), "assign", None):
+                assign(owned_by_torch(value))
+                continue
+            if value is not views[position] and not np.may_share_memory(views[position], value):
+                np.copyto(views[position], value)
+            if is_torch(tensors[position]) and not tensors[position].is_inference():
+                changed.append(tensors[position])
+        if changed:
+            sys.modules["torch"].autograd.graph.increment_version(changed)
+
+    def _arguments(self, tensors: dict[int, Any]) -> tuple[dict[int, Array], dict[int, Array], dict[int, Weight]]:
+        """Adds the program's state to the tensors. Gives them as views and as dense arrays, and then the weights."""
+        signature = self._signature
+        views, (state, held) = {position: as_numpy(tensor) for position, tensor in tensors.items()}, self._state.found()
+        self._check_writes(tensors, views)
+        tensors |= state
+        views |= held
+        passed = {position: self._passed_weight(position, tensors[position]) for position in signature.fixed}
+        weights = self._weights | passed if passed else self._weights
+        views = {position: view for position, view in views.items() if position not in passed}
+        memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
+        arguments = {position: dense(view) for position, view in views.items()}
+        if signature.checks:  # they are judged once the code has run, so that must write nothing of the caller's
+            arguments |= {position: arguments[position].copy() for position in self._writes}
+        for number, generator in enumerate(signature.generators or [None] * signature.seeded):
+            arguments[len(signature.inputs) + len(self._source.weights) + number] = _draw_seed(generator)
+        return views, arguments, weights
+
+    def _passed_weight(self, position: int, tensor: Any) -> Weight:
+        """One that the caller passes, as to an MLIR function."""
+        wanted, (last, frozen) = self._signature.inputs[position], self._passed.get(position, (None, None))
+        if tensor is last and frozen is not None:
+            return frozen
+        weight = LiveWeight(wanted.name, wanted._spec, lambda: tensor)
+        if not self._options.freeze:
+            return weight
+        self._passed[position] = tensor, (frozen := FrozenWeight(weight))
+        return frozen
+
+    def _per_op(self, /, *args: Any, **kwargs: Any) -> "list[OpError]":
+        with self._turn:
+            return self._card.per_op(*self._arguments(dict(enumerate(self._signature.bind(args, kwargs))))[1:])
+
+    def _with_weights(self, weights: Sequence[Weight]) -> "Program":
+        source = self._source._replace(weights=weights)
+        return Program(source, self._options, self._executable.unbound(), from_torch=self._from_torch)
+
+    def _check_writes(self, tensors: dict[int, Any], views: dict[int, Array]) -> None:
+        """Of the caller's own tensors."""
+        inputs, writes = self._signature.inputs, [position for position in views if position in self._written_inputs]
+        if writes:
+            self._state.read.find()
+        for position in writes:
+            require_writable(name := inputs[position].name, views[position])
+            if needs_gradient(tensors[position]):
+                raise CallError(f"the model writes {name}, which needs a gradient; a program has no derivative")
+            for weight in self._state.read.sharing(views[position]):
+                raise overlap_error(name, weight)
+        for pair in overlapping(views) if writes else ():
+            written, other = pair if pair[0] in writes else pair[::-1]
+            if written in writes:
+                raise overlap_error(inputs[written].name, inputs[other].name)
+        for position, view in views.items() if self._state.written.weights else ():
+            for name in self._state.written.sharing(view):
+                raise overlap_error(name, inputs[position].name)
+
+    def ir(self, stage: str = "ttir") -> str:
+        """The text of a stage, or with ``"torch"`` a PyTorch module.
+
+        For the CPU the stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. For a card they are
+        ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
+        """
+        from tilewright.graph.to_torch.torch_module import torch_module
+        from tilewright.ir.functions import constants, entries
+        from tilewright.ir.text import parse_ttir
+
+        if stage != "torch" and self._options.chip is None:
+            return self._cpu.build.text(stage)
+        module, signature = parse_ttir(self._source.ttir), self._signature
+        if stage != "torch":
+            return self._card.text(module, stage)
+        held = {
+            position: read(self._weights[position])
+            for position in constants(entries(module)[0])
+            if position >= len(self._signature.inputs)
+        }
+        return torch_module(module, structure.count(signature.results), signature.writes, held)
+
+    @property
+    def _image(self) -> Image:
+        return self._executable.image if isinstance(self._executable, CpuExecutable) else self._card.simulation
+
+    @property
+    def _cpu(self) -> CpuExecutable:
+        assert isinstance(self._executable, CpuExecutable)
+        return self._executable
+
+    @property
+    def _card(self) -> "Lowered":
+        if isinstance(self._executable, CpuExecutable):
+            hint = 'for the CPU, ir("torch") gives Python, emit(folder, "object") C, and `tilewright bench` times'
+            raise OptionError(f'this is for a card: compile with a target such as "n150"\n  hint: {hint}')
+        return self._executable.lowered
+
+    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+        """Writes a program that needs no Tilewright.
+
+        For a card, ``"python"`` gives ``model.py`` and ``weights.safetensors``, which need only ttnn and torch. For
+        the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o``
+        gives them another name.
+        """
+        if kind == "python":
+            self._sync()
+            self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self._signature.inputs))))
+        elif kind == "object" and self._options.chip is None:
+            from tilewright.targets.cpu.c_object import emit_object
+
+            with self._turn:
+                emit_object(self._cpu.build, self._source, as_path(folder), self._cpu.threads)
+        else:
+            raise OptionError(f'emit writes "python" for a card and "object" for the CPU, not {kind!r} for this target')
+
+    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+        """For a card: where each op runs, what L1 holds, and the estimated time. It reads no weights.
+
+        ``profile`` is the CSV that tt-metal's profiler wrote of this program, to show beside the estimates.
+        """
+        from tilewright.targets.tenstorrent.profile import read_profile
+
+        return self._card.report(None if profile is None else read_profile(as_path(profile)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program, with its weights as they are now, to a file that `tilewright.load` reads."""
+        self._save(path, self._source)
+
+    def _save(self, path: str | os.PathLike[str], source: saved.Saved) -> None:
+        with self._turn:
+            self._sync()
+            write(path, source, self._options, self._options.schedule and self._cpu.build.users_text)
+
+    def _sync(self) -> None:
+        """Brings the state that a card keeps back into the program's weights."""
+        with self._turn:
+            self._executable.sync()
+
+    def refresh(self) -> None:
+        """For ``freeze=True``: takes the weights and the model's Python state as they are now."""
+        refresh([*self._source.weights, *(weight for _, weight in self._passed.values())])
+
+
+def write(path: str | os.PathLike[str], source: saved.Saved, given: Options, schedule: str | None = None) -> None:
+    options = {name: value for name, value in given.to_json().items() if name not in (*FOR_THE_CPU, "freeze")}
+    if schedule is not None:
+        options["schedule"] = schedule
+    if callable(options.get("policy")):
+        del options["policy"]
+        warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=4)
+    saved.save(as_path(path), source._replace(options=options))
+
+
+def _draw_seed(generator: Any) -> Array:
+    """From torch if it is loaded, so that ``manual_seed`` makes a run repeatable."""
+    if (torch := sys.modules.get("torch")) is None:
+        return np.array(random.getrandbits(62), np.int64)
+    return np.array(int(torch.randint(1 << 62, (), generator=generator, device="cpu")), np.int64)

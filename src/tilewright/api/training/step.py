@@ -1,0 +1,221 @@
+"""A compiled iteration of training, tied to a torch model and its optimizer."""
+
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from operator import call
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright.api.assembly import assembled, source_of
+from tilewright.api.dynamic_program import MOST_VARIANTS
+from tilewright.api.program import Program
+from tilewright.api.specializations import Specializations
+from tilewright.api.training.batches import Batches
+from tilewright.api.training.iteration import iteration
+from tilewright.api.training.job import Cohort, Job, members_of, without
+from tilewright.api.training.optimizers import rule_for
+from tilewright.api.training.state import Staged
+from tilewright.errors import Error, OptionError
+from tilewright.frontends.imported import Imported
+from tilewright.frontends.torch.examples import Example
+from tilewright.frontends.torch.joint import trace_joint
+from tilewright.frontends.torch.python.guards import Guards
+from tilewright.frontends.torch.python.observer import unobserved
+from tilewright.options import Options, in_part
+from tilewright.runtime import memory
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.signature import Input
+
+if TYPE_CHECKING:
+    from tilewright.targets.tenstorrent.report import Report
+
+_MOST_ON_A_CARD = 4  # variants, since there each has a copy of the state
+_LARGE_BYTES = 1 << 24  # of a model for which memory matters more than a collection's tenth of a second
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C takes effect afterwards. Only the main thread ever sees it."""
+    handler, caught = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
+
+
+def _roles(finders: Sequence[Callable[[], Any]], trained: Mapping[int, torch.Tensor]) -> Hashable:
+    """Which trained parameter each of the model's tensors is, if any; and the hooks on their gradients."""
+    hooks = [(*(x._backward_hooks or ()), *(x._post_accumulate_grad_hooks or ())) for x in trained.values()]
+    return *(key if key in trained else None for key in map(id, map(call, finders))), *trained, *hooks
+
+
+class _Variant(NamedTuple):
+    program: Program
+    #: The parameters that it was traced for, by their ids; what finds each of its tensors; and the roles of those.
+    trained: dict[int, torch.Tensor]
+    finders: list[Callable[[], Any]]
+    roles: Hashable
+    cohorts: dict[Cohort, dict[str, Array]]
+    idle: frozenset[int]
+
+    def takes(self, batch: Example) -> bool:
+        layouts = self.program._signature.layouts
+        return batch.signature.inputs == self.program.inputs and layouts in ((), batch.layouts)
+
+    def is_for(self, trained: Mapping[int, torch.Tensor], cohorts: Sequence[Cohort]) -> bool:
+        return _roles(self.finders, trained) == self.roles and self.cohorts.keys() == set(without(cohorts, self.idle))
+
+    @property
+    def staged(self) -> list[Staged]:
+        return [weight for weight in self.program._source.weights if isinstance(weight, Staged)]
+
+
+def _bring_back(ahead: list[_Variant]) -> None:
+    """``ahead`` has the variant whose card has newer values than the model, if there is one."""
+    # A model may run the collector in the middle of a trace, and that may call this.
+    with _uninterrupted(), unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
+        for variant in ahead:
+            variant.program._sync()
+            for weight in variant.staged:
+                weight.write_back()
+        ahead.clear()
+
+
+class Step:
+    """Made by `tilewright.compile_step`. Calls from several threads take turns."""
+
+    def __init__(self, job: Job, batches: Batches, options: Options) -> None:
+        self._job, self._batches, self._options, self._turn = job, batches, options, ForkSafeLock()
+        most = MOST_VARIANTS if options.chip is None else _MOST_ON_A_CARD
+        self._variants = Specializations[_Variant](most, freeze=options.freeze)
+        self._workspace, self._ahead = memory.Workspace(), list[_Variant]()
+        weakref.finalize(self, _bring_back, self._ahead).atexit = False
+        self._current(batches.example)
+
+    def _compile(self, batch: Example) -> tuple[Guards, _Variant]:
+        job = self._job
+        if not (trained := job.trained()):
+            raise OptionError("the optimizer has no parameter that needs a gradient")
+        traced = trace_joint(job.model, job.loss_fn, batch, list(trained.values()))
+        imported, active, idle = iteration(job, traced, trained, job.cohorts(), self._options, self._variants.freezer)
+        guards, finders = traced.guards, [each.find for each in traced.held]
+        del traced
+        program = self._assembled(imported)
+        if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
+            memory.release()
+        assert guards is not None
+        return guards, _Variant(program, trained, finders, _roles(finders, trained), active, idle)
+
+    def _assembled(self, imported: Imported) -> Program:
+        """Only the first is tuned, and must be the one that the user's schedules are for."""
+        is_later = bool(self._variants.kept)
+        options = replace(self._options, tune=None) if is_later and self._options.tune else self._options
+        with in_part() if is_later else nullcontext():
+            return assembled(
+                source_of(imported), options, lambda: imported.module, from_torch=True, workspace=self._workspace
+            )
+
+    def _current(self, batch: Example) -> _Variant:
+        if self._options.freeze and self._variants.kept and self._variants.latest.takes(batch):
+            return self._variants.latest
+        return self._as_it_is_now(batch)
+
+    def _as_it_is_now(self, batch: Example) -> _Variant:
+        self.sync()  # the cohorts go by counts that a card may have been keeping
+        rule_for(self._job.optimizer)
+        trained, cohorts = self._job.trained(), self._job.cohorts()
+        found = self._variants.current(
+            partial(self._compile, batch), lambda x: x.takes(batch) and x.is_for(trained, cohorts)
+        )
+        for weight in found.staged if self._options.freeze else ():
+            weight.refresh()
+        return found
+
+    def _ready(self, batch: Example) -> _Variant:
+        variant = self._current(batch)
+        for cohort, arrays in variant.cohorts.items():
+            for name, number in self._job.numbers(cohort, variant.trained[cohort.members[0]]).items():
+                arrays[name][()] = float(number)
+        return variant
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Trains on one batch, and gives its loss."""
+        batch = self._batches.example_for(args, kwargs)
+        with self._turn:
+            variant = self._ready(batch)
+            variant.program._executable.load()
+            with _uninterrupted():
+                try:
+                    loss = variant.program(*args, **kwargs)
+                except BaseException as error:
+                    if not isinstance(error, Error):  # it may have come just after the update
+                        self._stepped(variant)
+                    raise
+                self._stepped(variant)
+            return loss
+
+    def _stepped(self, variant: _Variant) -> None:
+        self._job.state.hand_over(lambda: set(members_of(variant.cohorts)))
+        self._job.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
+        self._ahead[:] = [variant] * (self._options.chip is not None)
+        if not self._options.freeze:
+            self.sync()
+
+    def sync(self) -> None:
+        """For a card with ``freeze=True``: brings the torch model and its optimizer up to date."""
+        with self._turn:
+            if self._ahead:
+                _bring_back(self._ahead)
+
+    def refresh(self) -> None:
+        """For ``freeze=True``: takes the model and the optimizer as they are now."""
+        with self._turn:
+            if self._options.freeze:
+                self.sync()
+                self._variants.refresh(partial(self._compile, self._batches.example))
+            self._as_it_is_now(self._batches.example)
+
+    @property
+    def _program(self) -> Program:
+        with self._turn:
+            return self._ready(self._batches.example).program
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self._batches.inputs
+
+    def ir(self, stage: str = "ttir") -> str:
+        """As for a `Program`, and so are `emit`, `report` and `save`. All four are about the example's shapes."""
+        return self._program.ir(stage)
+
+    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+        self._program.emit(folder, kind)
+
+    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+        return self._program.report(profile)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """`tilewright.load` gives a `Program` that goes on training its own copy, at the present learning rate."""
+        self._program.save(path)
+
+    def __repr__(self) -> str:
+        return f"<tilewright.Step({', '.join(f'{each.name}: {each._spec}' for each in self.inputs)})>"
+
+    def __reduce__(self) -> Any:
+        raise OptionError("a step cannot be pickled or copied; save the model and the optimizer")

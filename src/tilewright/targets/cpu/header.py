@@ -1,0 +1,173 @@
+"""The C header of an emitted object: it reads the weights, lays out the memory and starts the threads."""
+
+import ctypes
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from string import Template
+from typing import Any, NamedTuple
+
+from tilewright.dtypes import F32, F64, Spec
+from tilewright.loops.arena import aligned
+from tilewright.options import MOST_THREADS
+from tilewright.runtime import structure
+from tilewright.runtime.signature import Signature, seed_name
+from tilewright.targets.cpu.image import NEEDS_DIRECT_SUMS, Image
+from tilewright.targets.cpu.machine import Machine, model_name
+from tilewright.targets.cpu.team import LINE, Team
+
+_HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
+
+
+class Variant(NamedTuple):
+    """One of an object's main functions."""
+
+    symbol: str
+    image: Image
+    #: The place in the weights of each of its arguments that is there.
+    offsets: Mapping[int, int]
+
+
+def identifier(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:48]
+
+
+def _quoted(text: str) -> str:
+    return (
+        '"'
+        + "".join(chr(n) if 32 <= n < 127 and n not in b'"\\?' else f"\\{n:03o}" for n in text.encode(errors="replace"))
+        + '"'
+    )
+
+
+def _element(spec: Spec) -> str:
+    """C has no standard type for a half, so it is passed as its bits."""
+    dtype = spec.dtype
+    return {F32: "float", F64: "double"}.get(dtype) or f"{'' if dtype.kind == 'signed' else 'u'}int{dtype.bytes * 8}_t"
+
+
+def _paths(tree: structure.Structure, path: str = "") -> Iterator[str]:
+    if tree[0] == "tensor":
+        yield path
+    for key, child in zip(*tree[2:], strict=True) if len(tree) == 4 else ():
+        yield from _paths(child, f"{path}_{key}")
+
+
+def _names(prefix: str, given: list[str]) -> list[str]:
+    """With the prefix none is a keyword. Where any two would be alike, all are numbered."""
+    names = ["_".join(filter(None, (prefix, identifier(text)))) for text in given]
+    distinct = len({name.upper() for name in names}) == len(names)
+    return names if distinct else [f"{name}_{number}" for number, name in enumerate(names)]
+
+
+def _team() -> Iterator[str]:
+    field: Any
+    for name, field in Team._fields_:
+        count = f"[{field._length_}]" if issubclass(field, ctypes.Array) else ""
+        pointer = "void (*entry)(void **, void *)" if name == "entry" else f"void *{name}"
+        yield f"    {pointer if field is ctypes.c_void_p else f'int64_t {name}{count}'};"
+
+
+def _cpu_test(machine: Machine) -> str:
+    if machine.sve_bytes:
+        return f"(getauxval(AT_HWCAP) & {_HWCAP_SVE:#x}) && (prctl({_PR_SVE_GET_VL}) & 0xffff) == {machine.sve_bytes}"
+    # Older compilers cannot ask for F16C, which every CPU with AVX2 has.
+    features = [each for each in machine.enabled if machine.architecture == "x86_64" and each != "f16c"]
+    return "\n          && ".join(f'__builtin_cpu_supports("{each}")' for each in features) or "1"
+
+
+def _calls(name: str, variants: Sequence[Variant], buffers: Sequence[Sequence[str]]) -> Iterator[str]:
+    """The second variant's checks are numbered after the first's."""
+
+    def call(number: int, indent: str, target: str) -> Iterator[str]:
+        listed = ", ".join(each.replace(" ", "\0") for each in buffers[number])
+        listed = textwrap.fill(listed, 120, initial_indent=indent + "    ", subsequent_indent=indent + "    ")
+        yield from (f"{indent}void *buffers{number}[] = {{", listed.replace("\0", " "), f"{indent}}};")
+        yield f"{indent}{target} = {name}_call(model, {variants[number].symbol}, buffers{number});"
+
+    yield from call(0, " " * 4, "int status")
+    if len(variants) > 1:
+        checks = variants[0].image.checks
+        yield "    /* Winograd's method gives way to direct sums. */"
+        yield f"    if (status == {checks.index(NEEDS_DIRECT_SUMS) + 1}) {{"
+        yield from call(1, " " * 8, "status")
+        yield from (f"        if (status) status += {len(checks)};", "    }")
+
+
+def header(
+    name: str,
+    digest: str,
+    stamp: str,
+    machine: Machine,
+    variants: Sequence[Variant],
+    signature: Signature,
+    weight_bytes: int,
+) -> str:
+    """A second variant has direct sums, and runs where the first one's convolutions need those."""
+    images = [each.image for each in variants]
+    image, scratch_bytes = images[0], max(each.scratch_bytes for each in images)
+    inputs, outputs = (
+        _names("in", [each.name for each in signature.inputs]),
+        _names("out", list(_paths(signature.results))),
+    )
+    tensors = dict(zip(inputs, image.arguments, strict=False)) | dict(zip(outputs, image.results, strict=False))
+    read_only = {each for position, each in enumerate(inputs) if position not in signature.writes}
+    parameters = [
+        f"{'const ' * (each in read_only)}{_element(spec)} *{each} /* {spec} */" for each, spec in tensors.items()
+    ]
+
+    seeds = [seed_name(number) for number in range(signature.seeded)]
+
+    def arguments(variant: Variant) -> list[str]:
+        found = {position: f"(void *){each}" for position, each in enumerate(inputs)}
+        found |= {position: f"weights + {offset}u" for position, offset in variant.offsets.items()}
+        found |= {position: f"&{each}" for position, each in enumerate(seeds, len(image.arguments) - len(seeds))}
+        return [found.get(position, "NULL") for position in range(len(variant.image.used))]
+
+    places = arguments(variants[0])
+    updates, used, results = {pair[0]: pair[1] for pair in image.updates}, 0, list[str]()
+    for number, size in enumerate(image.main.result_bytes):
+        results.append(places[updates[number]] if number in updates else f"workspace + {used}u")
+        if number < len(outputs) and number not in updates:
+            results[-1] = outputs[number]
+        elif number not in updates:
+            used += aligned(size)
+    first_write = len(results) - len(signature.writes)
+    targets = [
+        *enumerate(outputs),
+        *((n, places[position]) for n, position in enumerate(signature.writes, first_write)),
+    ]
+    copies = [
+        f"    memcpy({target}, {results[n]}, {image.main.result_bytes[n]}u);"
+        for n, target in targets
+        if target != results[n]
+    ]
+    buffers = [[*arguments(each), *results, f"workspace + {used}u"] for each in variants]
+    checks = [text for each in images for text in each.checks]
+    return Template((resources.files("tilewright.targets.cpu") / "header.txt").read_text()).substitute(
+        name=name,
+        NAME=name.upper(),
+        digest=digest,
+        stamp=stamp,
+        stamp_bytes=len(stamp),
+        cpu=model_name(machine),
+        cpu_test=_cpu_test(machine),
+        usage=", ".join([*tensors, *seeds]),
+        sizes="\n".join(
+            f"#define {name}_{each}_SIZE {spec.size}".upper().replace("DEFINE", "define", 1)
+            for each, spec in tensors.items()
+        ),
+        team="\n".join(_team()),
+        messages="\n".join(f"    case {number}: return {_quoted(text)};" for number, text in enumerate(checks, 1)),
+        most_threads=MOST_THREADS,
+        tasks=max(each.main.tasks for each in images),
+        weight_bytes=weight_bytes,
+        fixed_bytes=used + aligned(max(each.main.arena_bytes for each in images)) + ctypes.sizeof(Team),
+        thread_bytes=LINE + scratch_bytes,
+        scratch_bytes=scratch_bytes,
+        parameters="".join(f",\n    {each}" for each in (*parameters, *(f"int64_t {seed}" for seed in seeds))),
+        entries="\n".join(f"void {each.symbol}(void **buffers, void *team);" for each in variants),
+        calls="\n".join(_calls(name, variants, buffers)),
+        copies="\n".join(["    (void)weights;", *copies]),
+    )

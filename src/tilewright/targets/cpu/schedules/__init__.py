@@ -1,0 +1,77 @@
+"""The pass that gives each kernel a schedule: a user's, a tuned one, or the default for the machine."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from tilewright.ir import schedule
+from tilewright.ir.functions import functions
+from tilewright.loops.kernel import Kernel, extents, fingerprint, read_kernel
+from tilewright.loops.nest import contraction
+from tilewright.loops.plan import is_packed_for, read_plan
+from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.schedules.draft import Draft, Formula
+from tilewright.targets.cpu.schedules.plain import plain_stage, row_tiles
+from tilewright.targets.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
+from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
+
+
+def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
+    tiles = {dim: size for dim, size in tiles.items() if not isinstance(size, int) or size < kernel.rows[dim]}
+    for dim, size in tiles.items():
+        draft.add(schedule.Tile, dim=dim, size=size)
+    if either_order:
+        *outer, rows, columns = range(len(tiles))
+        swap = draft.knob("columns_first", 0, (0, 1))
+        order = [*map(str, outer), f"{rows} + {swap}", f"{columns} - {swap}"]
+        draft.add(schedule.Interchange, order=f"[{', '.join(order)}]")
+    draft.add(schedule.Parallelize, loops=len(tiles))
+
+
+def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
+    draft = Draft()
+    if strides := crossing_strides(kernel):
+        _tasks(draft, kernel, transpose_tiles(draft, kernel, strides, machine), either_order=False)
+        transpose_stage(draft, kernel, strides, machine)
+        return draft.ops
+    whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
+    shared, tiles = (
+        panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, kernel, machine))
+    )
+    _tasks(draft, kernel, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
+    for number, stage in enumerate(kernel.stages):
+        tile = tuple(min(draft.value(tiles.get(dim, extent)), extent) for dim, extent in enumerate(stage.extents))
+        if found := as_product(stage):
+            rows = tile[found.rows[-1]] if found.rows else 1
+            own = shared or registers(draft, stage, rows, machine, f"_{number}")
+            product_stage(draft, number, kernel, own, rows, machine)
+        else:
+            plain_stage(draft, number, kernel, tile, machine)
+    if any(map(contraction, kernel.products)):
+        draft.add(schedule.FlushDenormals)
+    return draft.ops
+
+
+def schedule_for(name: str, kernel: Kernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
+    given = chosen.get(key := fingerprint(kernel))
+    if given and not is_packed_for(read_plan(given, kernel), kernel):
+        given = None  # the widths that several schedules ask for have not settled
+    ops = [op.clone() for op in given.body.block.ops] if given else default_schedule(kernel, machine)
+    return schedule.Sequence.of(name, ops, fingerprint=key, extents=extents(kernel))
+
+
+@dataclass(frozen=True)
+class ChooseSchedules(ModulePass):
+    name = "choose-schedules"
+    machine: Machine
+    chosen: schedule.Chosen = field(default_factory=dict)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions(op):
+            if kernel := read_kernel(function):
+                sequence = schedule_for(function.sym_name.data, kernel, self.machine, self.chosen)
+                op.body.block.insert_op_after(sequence, function)

@@ -1,0 +1,112 @@
+"""Default schedules for maps and reductions."""
+
+import math
+
+from tilewright.dtypes import BOOL, INDEX, Shape
+from tilewright.ir import schedule
+from tilewright.loops.expr import GUARD, loads, walk
+from tilewright.loops.kernel import Kernel
+from tilewright.loops.nest import Nest
+from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
+from tilewright.targets.cpu.schedules.products import as_product, register_rows
+
+_TASK_POINTS = 1 << 14  # loop iterations that make a task worth handing to another thread
+_TASK_ROWS = 24  # of a product
+_ACCUMULATORS = 4  # independent chains that hide the latency of an addition
+_SMALL_BODY = 16
+_SHORT = 8
+
+
+def _lanes(nest: Nest, machine: Machine) -> int:
+    types = {expr.dtype for expr in walk(nest.body)} - {INDEX, BOOL}
+    floats = [dtype.widened for dtype in types if dtype.is_float]
+    return min(map(machine.lanes, floats or types or [BOOL]))
+
+
+def _is_contiguous(nest: Nest, dim: int) -> tuple[int, int]:
+    """How well a vector along the dimension loads: fewer gathers first, then more whole vectors."""
+    strides = [load.data.offset.stride(dim) for load in loads(nest.body)]
+    return -sum(stride not in (0, 1) for stride in strides), strides.count(1)
+
+
+def _selector(nest: Nest, shared: int) -> int | None:
+    """A short loop that only chooses among formulas. Unrolled, it has no branches, and they share their terms."""
+    tested = {frozenset(expr.data.variables) for expr in walk(nest.body) if expr.op == GUARD}
+    dim = min(*tested) if len(tested) == 1 and len(*tested) == 1 else -1
+    return dim if shared <= dim < len(nest.shape) - 1 and nest.shape[dim] <= _SHORT else None
+
+
+def _slides(nest: Nest, dim: int) -> bool:
+    """Whether it sums a short window with fixed weights, so that neighbours along the dimension share their loads."""
+    if dim < 0 or not nest.combiner or nest.body.op != "arith.mulf" or nest.reduction[-1] > _SHORT:
+        return False
+    return len(found := loads(nest.body)) == 2 and any(load.data.offset.stride(dim) == 0 for load in found)
+
+
+def _pixels(machine: Machine) -> int:
+    return machine.vector_registers // 2 - 2
+
+
+def plain_stage(draft: Draft, number: int, kernel: Kernel, tile: Shape, machine: Machine) -> None:
+    nest = kernel.stages[number]
+    rank, lanes = len(nest.shape), _lanes(nest, machine)
+    candidates = [dim for dim in range(max(rank - 1, 0), len(tile)) if tile[dim] > 1]
+    if not candidates:
+        return
+    dim = max(
+        candidates, key=lambda dim: (_is_contiguous(nest, dim)[0], min(tile[dim], lanes), _is_contiguous(nest, dim))
+    )
+    widths = (each for each in (lanes // 2, lanes) if 1 < each <= tile[dim])
+    width = draft.knob(f"lanes_{number}", min(lanes, tile[dim]), widths)
+    draft.add(schedule.Vectorize, stage=number, dim=dim, width=width)
+    small = sum(1 for _ in walk(nest.body)) <= _SMALL_BODY
+    if (chosen := _selector(nest, kernel.shared)) is not None:
+        draft.add(schedule.Unroll, stage=number, dim=chosen, factor=nest.shape[chosen])
+    elif dim == rank - 1 and _slides(nest, dim - 1):
+        most = _pixels(machine)
+        pixels = draft.knob(f"pixels_{number}", evenly(tile[dim - 1], most), range(1, min(tile[dim - 1], most) + 1))
+        draft.add(schedule.Unroll, stage=number, dim=dim - 1, factor=pixels)
+        draft.add(schedule.Unroll, stage=number, dim=len(tile) - 1, factor=nest.reduction[-1])
+    else:
+        vectors = max(tile[dim] // lanes, 1)
+        copies = min(_ACCUMULATORS, vectors) if nest.combiner and small else 1
+        unroll = draft.knob(
+            f"unroll_{number}", copies, (each for each in (1, 2, 4, 8)[: 4 if small else 2] if each <= vectors)
+        )
+        if unroll != 1:
+            draft.add(schedule.Unroll, stage=number, dim=dim, factor=unroll)
+    if rank <= dim < len(tile) - 1:
+        order = [*(each for each in range(len(tile)) if each != dim), dim]
+        draft.add(schedule.Interchange, stage=number, order=order)
+
+
+def row_tiles(draft: Draft, kernel: Kernel, machine: Machine) -> dict[int, Formula]:
+    """Enough rows to be worth a task, taken from the innermost dimension out."""
+    rows = kernel.rows
+    products = [stage for stage in kernel.stages if (found := as_product(stage)) and len(rows) - 1 in found.rows[-1:]]
+    if products:
+        multiple = math.lcm(*(register_rows(stage, machine) for stage in products))
+        wanted = ceil(_TASK_ROWS, multiple) * multiple
+    else:
+        points = sum(math.prod(stage.extents) for stage in kernel.stages) // math.prod(rows)
+        wanted = max(_TASK_POINTS // points, 1)
+        # Rows that are single elements are read as vectors.
+        scalars = [stage for stage in kernel.stages if stage.shape == rows]
+        along = [stage for stage in scalars if not stage.combiner or _is_contiguous(stage, len(rows) - 1)[0] == 0]
+        multiple = _ACCUMULATORS * _lanes(along[0], machine) if len(along) == len(kernel.stages) else 1
+        if any(len(stage.shape) == len(rows) + 1 and _slides(stage, len(rows) - 1) for stage in kernel.stages):
+            wanted = max(wanted, _pixels(machine))
+    sizes = {}
+    for dim in reversed(range(len(rows))):
+        size = wanted if products and wanted < rows[dim] else evenly(rows[dim], wanted, multiple)
+        sizes[dim] = min(size, rows[dim]), {min(each, rows[dim]) for each in tile_sizes(rows[dim], multiple, 16 * size)}
+        wanted, multiple = max(wanted // rows[dim], 1), 1
+    tiles = {dim: draft.knob(f"tile_{dim}", *sizes[dim]) for dim in range(len(rows))}
+    if held := sum(stage.result.size * stage.result.dtype.bytes for stage in kernel.stages[:-1]) // math.prod(rows):
+        draft.fit(
+            " * ".join(map(str, (*tiles.values(), held))),
+            machine.l2_bytes // 2,
+            "a task's intermediates must fit in half of L2",
+        )
+    return tiles

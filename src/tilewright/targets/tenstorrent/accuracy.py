@@ -1,0 +1,100 @@
+"""Finds where a card loses accuracy: each op against full precision, alone and with what it inherits."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from tilewright.ir import ttnn
+from tilewright.ir.functions import entries
+from tilewright.ir.locations import describe, module_path
+from tilewright.runtime.arrays import Array, as_numpy, as_torch
+from tilewright.runtime.weights import Weight
+from tilewright.targets.tenstorrent.card import OnCard
+
+_COPIES = (ttnn.Reshape, ttnn.Permute, ttnn.Repeat, ttnn.Concat, ttnn.Slice, ttnn.Pad, ttnn.ToLayout, *ttnn.UPLOADS)
+
+
+class OpError(NamedTuple):
+    """Errors are the norm of the difference from the f32 result, over the norm of that result."""
+
+    op: str
+    path: str
+    #: From exact operands, rounded only as the card holds them.
+    alone: float
+    accumulated: float
+    pcc: float
+
+
+def computing_ops(module: ModuleOp) -> list[Operation]:
+    ops = entries(module)[0].body.block.ops
+    return [op for op in ops if op.results and ttnn.held_of(op.results[0]) and not isinstance(op, _COPIES)]
+
+
+def _comparable(actual: Array, exact: Array) -> tuple[Array, Array] | None:
+    """Without the places where both are the same infinity, or NaN. None if they differ in such a place."""
+    actual, exact = (each.astype(np.float64).reshape(-1) for each in (actual, exact))
+    finite = np.isfinite(actual) & np.isfinite(exact)
+    return (actual[finite], exact[finite]) if np.array_equal(actual[~finite], exact[~finite], equal_nan=True) else None
+
+
+def relative_error(actual: Array, exact: Array) -> float:
+    if (pair := _comparable(actual, exact)) is None:
+        return float("inf")
+    difference = float(np.linalg.norm(pair[0] - pair[1]))
+    return difference and difference / max(float(np.linalg.norm(pair[1])), 1e-30)
+
+
+def correlation(actual: Array, exact: Array) -> float:
+    """Pearson's, which Tenstorrent's tools call PCC. A constant has none, so there it falls with the error."""
+    if (pair := _comparable(actual, exact)) is None:
+        return 0.0
+    if not pair[0].size or not np.ptp(pair[0]) or not np.ptp(pair[1]):
+        return max(1 - relative_error(actual, exact), 0.0)
+    return float(np.corrcoef(*pair)[0, 1])
+
+
+def compared(ops: Sequence[Operation], results: Sequence[Array]) -> list[OpError]:
+    """``results`` has each op's in full precision, then accumulated, then alone."""
+    count = len(ops)
+    return [
+        OpError(
+            op.name,
+            module_path(op.location) or describe(op.location),
+            relative_error(alone, exact),
+            relative_error(accumulated, exact),
+            correlation(accumulated, exact),
+        )
+        for op, exact, accumulated, alone in zip(ops, results, results[count:], results[2 * count :], strict=False)
+    ]
+
+
+def through_ttnn(
+    card: OnCard, exact: Sequence[Array], arguments: Mapping[int, Array], weights: Mapping[int, Weight]
+) -> list[Array]:
+    """Each op's result as it accumulates, then alone. The card's program must have been written with probes."""
+    library, torch, seen = sys.modules["ttnn"], sys.modules["torch"], list[Array]()
+
+    def record(number: int, tensor: Any) -> Any:
+        seen.append(
+            as_numpy(
+                library.to_torch(library.get_device_tensors(library.from_device(tensor))[0]).as_subclass(torch.Tensor)
+            )
+        )
+        return tensor
+
+    def isolate(number: int, tensor: Any) -> Any:
+        record(number, tensor)
+        return card.module.upload(as_torch(exact[number].copy()), tensor.device(), tensor.dtype, tensor.layout)
+
+    probe: Callable[[int, Any], Any]
+    try:
+        for probe in (record, isolate):
+            card.module.probe = probe
+            card(arguments, weights)
+    finally:
+        del card.module.probe  # the cycle would keep the card open
+    return seen

@@ -1,0 +1,98 @@
+"""The table from TTNN ops to the kernels that ttnn runs for them.
+
+A row takes a `Site`, the op's operands as buffers, and its settings by keyword. It raises `Refusal` if ttnn would
+reject the places that the buffers have, or if what ttnn would then allocate is not known. It must take them in DRAM.
+`benchmarks/calibrate_l1.py` compares each row with the real library.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from xdsl.ir import SSAValue
+
+from tilewright.ir.chips import Chip
+from tilewright.ir.definition import TableOp
+from tilewright.ir.ttnn import DRAM, Place, held_of
+from tilewright.ir.types import spec_of
+from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, l1_capacity
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+DEMANDS: dict[type[TableOp], Callable[..., list[Kernel]]] = {}
+#: For the ops that can shard their results: the shards that suit them, or None. The arguments are a row's.
+SHARDS: dict[type[TableOp], Callable[..., Place | None]] = {}
+UNKNOWN = "unknown"
+
+
+class Refusal(Exception):
+    """Its text is the reason, which the report shows."""
+
+
+class Site(NamedTuple):
+    """An op, with a place for each tensor. A tensor that is absent or on the host is None."""
+
+    op: type[TableOp]
+    operands: tuple[Any, ...]
+    out: Any
+    settings: tuple[tuple[str, Any], ...]
+    chip: Chip
+
+    def kernels(self) -> list[Kernel]:
+        return DEMANDS[self.op](self, *self.operands, **dict(self.settings))
+
+    def shards(self) -> Place | None:
+        return SHARDS[self.op](self, *self.operands, **dict(self.settings)) if self.op in SHARDS else None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [each for each in (*self.operands, self.out) if each]
+
+    def placed(self, operands: Sequence[Place], out: Place) -> "Site":
+        moved = tuple(each and each.at(place) for each, place in zip(self.operands, operands, strict=True))
+        return self._replace(operands=moved, out=self.out and self.out.at(out))
+
+
+def as_buffer(name: int | str, value: SSAValue | None) -> Buffer | None:
+    held = None if value is None else held_of(value)
+    return held and Buffer(name, spec_of(value).shape, held)  # type: ignore[arg-type]
+
+
+def site_of(op: TableOp, chip: Chip) -> Site:
+    operands = tuple(as_buffer(*each) for each in enumerate(op.arguments))
+    return Site(type(op), operands, as_buffer(RESULT, op.results[0]), tuple(op.settings.items()), chip)
+
+
+def _entering(table: dict[type[TableOp], Any], ops: Sequence[type[TableOp]]) -> Callable[[_F], _F]:
+    def enter(row: _F) -> _F:
+        table.update(dict.fromkeys(ops, row))
+        return row
+
+    return enter
+
+
+def demands(*ops: type[TableOp]) -> Callable[[_F], _F]:
+    return _entering(DEMANDS, ops)
+
+
+def shards(*ops: type[TableOp]) -> Callable[[_F], _F]:
+    return _entering(SHARDS, ops)
+
+
+def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+    return tuple(size if number == dim % len(shape) else each for number, each in enumerate(shape))
+
+
+def require_interleaved(*buffers: Buffer | None) -> None:
+    if any(each and each.place.is_sharded for each in buffers):
+        raise Refusal("it does not work on shards")
+
+
+def require_dram(reason: str, *buffers: Buffer | None) -> None:
+    if any(each and each.place != DRAM for each in buffers):
+        raise Refusal(reason)
+
+
+def unknown(site: Site, multiplies: int = 0) -> list[Kernel]:
+    """For a call whose scratch cannot be predicted. It gets all of L1, and so runs as it would with no plan."""
+    require_dram("what ttnn allocates for it cannot be predicted, so it has L1 to itself", *site.buffers)
+    reads = tuple(filter(None, site.operands))
+    return [Kernel(UNKNOWN, reads, site.out, l1_capacity(site.chip), multiplies=multiplies)]

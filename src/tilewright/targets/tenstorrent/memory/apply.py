@@ -1,0 +1,116 @@
+"""The pass that plans a program's memory, and rewrites it to follow the plan."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from tilewright.ir import ttnn
+from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
+from tilewright.ir.ttnn import Place, card_type, held_of
+from tilewright.ir.types import spec_of
+from tilewright.options import Options
+from tilewright.targets.tenstorrent.memory.auto import in_program_order
+from tilewright.targets.tenstorrent.memory.fit import Fitted, fit
+from tilewright.targets.tenstorrent.memory.graph import Graph
+from tilewright.targets.tenstorrent.memory.interface import DRAM
+from tilewright.targets.tenstorrent.memory.lifetimes import is_view
+from tilewright.targets.tenstorrent.memory.policies import run_policy
+from tilewright.targets.tenstorrent.memory.read import graph_of, planned_ops
+
+#: On the entry: what its policy says of the plan.
+NOTE = "tilewright.plan_note"
+
+
+def type_at(value: SSAValue, place: Place) -> Attribute:
+    held = held_of(value)
+    return card_type(*spec_of(value), held._replace(place=place)) if held else value.type
+
+
+def _why(graph: Graph, fitted: Fitted, number: int) -> str:
+    op = graph.ops[number]
+    if op.why_dram:
+        return op.why_dram
+    if min((size for size in op.places.values() if size), default=0) > graph.l1_bytes:
+        return f"it needs {min(filter(None, op.places.values())):,} bytes a core, and L1 has {graph.l1_bytes:,}"
+    return fitted.evicted.get(number, "the policy chose so")
+
+
+class _Rewriter:
+    def __init__(self, function: func.FuncOp) -> None:
+        self.block = Block(arg_types=function.body.block.arg_types)
+        #: The newest copy of each value that is no view.
+        self.copies: dict[SSAValue, SSAValue] = dict(zip(function.args, self.block.args, strict=True))
+        self.views: dict[tuple[SSAValue, SSAValue], SSAValue] = {}
+
+    def value(self, old: SSAValue) -> SSAValue:
+        """A view is made when it is first needed, of the copy that its buffer has then."""
+        if old in self.copies:
+            return self.copies[old]
+        view = old.owner
+        assert isinstance(view, Operation) and is_view(view)
+        source = self.value(view.operands[0])
+        if (old, source) not in self.views:
+            self.views[old, source] = self.add(view, held_of(source).place).results[0]  # type: ignore[union-attr]
+        return self.views[old, source]
+
+    def add(self, op: Operation, place: Place) -> Operation:
+        made = op.create(
+            operands=list(map(self.value, op.operands)),
+            result_types=[type_at(result, place) for result in op.results],
+            properties=dict(op.properties),
+            attributes=dict(op.attributes),
+            location=op.location,
+        )
+        self.block.add_op(made)
+        return made
+
+    def spill(self, op: Operation) -> Operation:
+        source = self.copies[op.results[0]]
+        copy = ttnn.ToMemoryConfig.create(
+            operands=[source], result_types=[type_at(source, ttnn.DRAM)], location=op.location
+        )
+        self.block.add_op(copy)
+        self.copies[op.results[0]] = copy.results[0]
+        return copy
+
+
+def follow(function: func.FuncOp, graph: Graph, fitted: Fitted) -> None:
+    ops, plan, rewriter = planned_ops(function), fitted.plan, _Rewriter(function)
+    spills: dict[int, list[int]] = {}
+    for tensor, before in plan.spills.items():
+        spills.setdefault(before, []).append(tensor)
+    for before, number in pairwise([plan.order[0], *plan.order] if plan.order else []):
+        if graph.ops[before].phase != graph.ops[number].phase:  # a trace would hold on to the first call's view
+            rewriter.views.clear()
+        for tensor in spills.get(number, ()):
+            rewriter.spill(ops[tensor]).attributes[ttnn.WHY_DRAM] = StringAttr(_why(graph, fitted, tensor))
+        made = rewriter.add(ops[number], graph.ops[number].place(plan.places.get(number, DRAM)))
+        rewriter.copies.update(zip(ops[number].results, made.results, strict=True))
+        if graph.ops[number].is_persistent:
+            made.attributes[ttnn.PERSISTENT] = UnitAttr()
+        if number not in plan.places and held_of(made.results[0]):
+            made.attributes[ttnn.WHY_DRAM] = StringAttr(_why(graph, fitted, number))
+    results = list(map(rewriter.value, returned(function)))
+    planned = make_function(function.sym_name.data, rewriter.block, results, public=True, tags=tags_of(function))
+    planned.attributes |= {NOTE: StringAttr(fitted.note)} if fitted.note else {}
+    replace_function(function, planned)
+
+
+@dataclass(frozen=True)
+class PlanMemory(ModulePass):
+    """Only the entry is planned. What prepares weights runs once, and stays in DRAM."""
+
+    name = "plan-memory"
+    options: Options
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        graph = graph_of(main := entries(op)[0], self.options)
+        if MEMORY_BUDGET in main.attributes and self.options.policy in (None, "auto"):
+            follow(main, graph, fit(graph, in_program_order(graph), evicts=True))
+        else:
+            follow(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))

@@ -1,0 +1,224 @@
+"""The report's data, read from the checker's replay of the finished program."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from tilewright.errors import OptionError
+from tilewright.ir import ttnn
+from tilewright.ir.chips import ONE_CHIP
+from tilewright.ir.definition import decode
+from tilewright.ir.functions import entries
+from tilewright.ir.host import REASON, WHY_F32
+from tilewright.ir.ttnn import DRAM, held_of
+from tilewright.ir.types import spec_of
+from tilewright.options import Options
+from tilewright.targets.cpu.pipeline import planned
+from tilewright.targets.tenstorrent.buffers import RESULT, l1_capacity
+from tilewright.targets.tenstorrent.choices import l1_limit
+from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate, is_fitted
+from tilewright.targets.tenstorrent.demands.table import UNKNOWN
+from tilewright.targets.tenstorrent.host_cost import hoisted_ops, host_seconds, op_seconds
+from tilewright.targets.tenstorrent.memory.apply import NOTE
+from tilewright.targets.tenstorrent.memory.checker import Launch, replay
+from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of, is_view
+from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
+from tilewright.targets.tenstorrent.memory.read import name_of
+from tilewright.targets.tenstorrent.profile import Timing
+from tilewright.targets.tenstorrent.report.measured import matched
+from tilewright.targets.tenstorrent.summary import summary_of
+
+VERSION = 1
+_UNKNOWN = "what ttnn allocates for it cannot be predicted, so all of L1 is counted"
+
+
+def _dram_bytes(op: Any, launches: Sequence[Launch]) -> int:
+    """Each tensor counts whole, once for being read and once for being written. An argument on the card is a weight."""
+    kernels = [launch.kernel for launch in launches if launch.kernel]
+    read, written = {x for each in kernels for x in each.reads}, {each.writes for each in kernels if each.writes}
+    sources = {x: x if isinstance(x.name, str) else buffer_of(op.arguments[x.name]) for x in read if x.place == DRAM}
+    activations = {source: x for x, source in sources.items() if source is x or isinstance(source.owner, Operation)}  # type: ignore[union-attr]
+    return sum(x.bytes for x in (*activations.values(), *written) if x.place == DRAM)
+
+
+class _Timeline:
+    def __init__(self, module: ModuleOp, options: Options) -> None:
+        assert options.chip is not None
+        self.main, self.chip, self.traced = entries(module)[0], options.chip, bool(options.trace)
+        self.replay = replay(self.main, options)
+        self.launches: dict[Operation, list[int]] = defaultdict(list)
+        for number, launch in enumerate(self.replay.launches):
+            self.launches[launch.op].append(number)
+        self.parts = list(map(self._parts, self.replay.launches))
+        self.starts = [0.0, *accumulate(sum(each.values()) for each in self.parts)]
+
+    def _parts(self, launch: Launch) -> dict[str, float]:
+        """Its seconds, under what bounds them."""
+        if isinstance(launch.op, func.CallOp):
+            return {"host": host_seconds(launch.op)}
+        assert launch.kernel is not None
+        seconds, bound = estimate(launch.kernel, self.chip)
+        return {bound: seconds, "dispatch": dispatch_seconds(launch.kernel, traced=self.traced)}
+
+    def of(self, op: Operation) -> list[Launch]:
+        return [self.replay.launches[number] for number in self.launches.get(op, ())]
+
+    def by_bound(self, numbers: Sequence[int]) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for number in numbers:
+            for bound, seconds in self.parts[number].items():
+                totals[bound] += seconds
+        return dict(sorted(totals.items(), key=lambda each: -each[1]))
+
+    def totals(self) -> dict[str, Any]:
+        dram_bytes = sum(_dram_bytes(op, self.of(op)) for op in self.launches)
+        return {"estimated_seconds": self.starts[-1], "dram_bytes": dram_bytes, "l1_peak_bytes": self.replay.peak}
+
+
+def _row(op: Operation, start: float, **known: Any) -> dict[str, Any]:
+    held, (shape, dtype) = held_of(op.results[0]), spec_of(op.results[0])
+    row = {"op": op.name, "path": name_of(op), "runs_on": "card", "shape": list(shape)}
+    row |= {
+        "format": held.format if held else dtype.numpy.name,
+        "place": str(held.place) if held else "host",
+        "why": "",
+        "why_f32": decode(op.attributes[WHY_F32]) if held and WHY_F32 in op.attributes else "",
+    }
+    return (
+        row
+        | {"start_seconds": start, "estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0}
+        | {"collective_bytes": 0}
+        | known
+    )
+
+
+def _rows(timeline: _Timeline, measured: dict[int, float] | None) -> Iterator[tuple[Operation, dict[str, Any]]]:
+    now = 0.0
+    for op in timeline.main.body.block.ops:
+        numbers, launches = timeline.launches.get(op, []), timeline.of(op)
+        if is_view(op):
+            yield op, _row(op, now, why="a view of its operand")
+        elif isinstance(op, func.CallOp):
+            for each in hoisted_ops(op):
+                known = {"estimated_seconds": op_seconds(each), "bound": "host", "l1_bytes": launches[0].held}
+                yield op, _row(each, now, runs_on="host", why=decode(each.attributes[REASON]), **known)
+                now += op_seconds(each)
+        elif numbers:
+            kernels, bounds = [each.kernel for each in launches if each.kernel], timeline.by_bound(numbers)
+            why = decode(op.attributes[ttnn.WHY_DRAM]) if ttnn.WHY_DRAM in op.attributes else ""
+            why = (
+                _UNKNOWN
+                if kernels[0].family == UNKNOWN
+                else "the option layouts puts it there"
+                if ttnn.PINNED in op.attributes
+                else why
+            )
+            row = _row(op, now, why=why, estimated_seconds=sum(bounds.values()), bound=next(iter(bounds)))
+            row |= {"dram_bytes": _dram_bytes(op, launches), "l1_bytes": max(each.l1_bytes for each in launches)}
+            row |= {
+                "kernel_seconds": row["estimated_seconds"] - bounds["dispatch"],
+                "collective_bytes": sum(each.sent for each in kernels),
+                "is_fitted": all(map(is_fitted, kernels)),
+            }
+            if measured is not None and (found := [measured[number] for number in numbers if number in measured]):
+                row["measured_seconds"] = sum(found)
+            yield op, row
+        now = timeline.starts[numbers[-1] + 1] if numbers else now
+
+
+def _l1(timeline: _Timeline, numbers: dict[Operation, int]) -> dict[str, Any]:
+    starts, replayed = timeline.starts, timeline.replay
+    buffers: list[dict[str, Any]] = [
+        {"op": numbers[each.op], "address": each.address, "bytes": each.size}
+        | {
+            "kind": "temporary"
+            if each.buffer.name != RESULT
+            else "sharded"
+            if each.buffer.place.is_sharded
+            else "interleaved"
+        }
+        | {"start_seconds": starts[each.start], "end_seconds": starts[each.end]}
+        for each in replayed.allocations
+    ]
+    buffers += [
+        {"op": numbers[each.op], "address": 0, "bytes": each.kernel.scratch, "kind": "scratch"}
+        | {"start_seconds": starts[number], "end_seconds": starts[number + 1]}
+        for number, each in enumerate(replayed.launches)
+        if each.kernel and each.kernel.scratch
+    ]
+    return {"l1_buffers": buffers}
+
+
+def _other_policies(unplanned: ModuleOp, options: Options, own: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for policy in (each for each in HEURISTICS if each != own):
+        other = replace(options, policy=policy)
+        try:
+            yield policy, _Timeline(planned(unplanned, other), other).totals()
+        except OptionError:  # in that order, what the user placed does not fit
+            continue
+
+
+def facts_of(
+    unplanned: ModuleOp, module: ModuleOp, options: Options, profile: Sequence[Timing] | None
+) -> dict[str, Any]:
+    timeline, summary = _Timeline(module, options), summary_of(module)
+    chip, totals = timeline.chip, timeline.totals()
+    measured = None if profile is None else matched(timeline.replay.launches, profile)
+    ops = list(_rows(timeline, measured))
+    numbers = {op: number for number, (op, _) in enumerate(ops)}
+    policy = getattr(options.policy, "__name__", "custom") if callable(options.policy) else options.policy or "auto"
+    policy = "custom" if callable(options.policy) and policy in HEURISTICS else policy
+    facts: dict[str, Any] = {
+        "version": VERSION,
+        "target": chip.name,
+        "policy": policy,
+        "traced": timeline.traced,
+    } | totals
+    facts |= {
+        "fits": summary.weight_bytes + summary.activation_bytes <= chip.dram_bytes,
+        "device_ops": len(summary.device_ops),
+        "host_ops": len(summary.host_ops),
+        "round_trips": summary.round_trips,
+        "mesh": list(options.mesh_shape),
+        "collectives": sum(bool(row["collective_bytes"]) for _, row in ops),
+        "collective_bytes": sum(row["collective_bytes"] for _, row in ops),
+        "weight_bytes": summary.weight_bytes,
+        "dram_peak_bytes": summary.weight_bytes + summary.activation_bytes,
+        "dram_capacity_bytes": chip.dram_bytes,
+        "l1_capacity_bytes": l1_capacity(chip),
+        "l1_limit_bytes": l1_limit(options),
+        "seconds_by_bound": timeline.by_bound(range(len(timeline.parts))),
+        "notes": [decode(timeline.main.attributes[NOTE])] if NOTE in timeline.main.attributes else [],
+        "policies": dict(_other_policies(unplanned, options, policy)) | {policy: totals},
+        "spills": [
+            {"op": number, "bytes": ttnn.bytes_on_card(op.results[0]), "why": row["why"]}
+            | {"copied": isinstance(op, ttnn.ToMemoryConfig)}
+            for number, (op, row) in enumerate(ops)
+            if ttnn.WHY_DRAM in op.attributes and ttnn.PERSISTENT not in op.attributes
+        ],
+        "ops": [row for _, row in ops],
+    } | _l1(timeline, numbers)
+    if worst := next((row for _, row in ops if row["l1_bytes"] > l1_capacity(chip)), None):
+        facts["fits"] = False
+        facts["notes"].append(f"{worst['op']} needs {worst['l1_bytes']:,} bytes of L1 by itself; hoist it")
+    elif totals["l1_peak_bytes"] > l1_limit(options) and options.l1_cap is not None:
+        facts["notes"].append("some ops need more L1 than l1_cap allows, even with every tensor in DRAM")
+    if options.mesh_shape != ONE_CHIP and not any("mesh" in op.properties for op in module.walk()):
+        why = 'shard="batch" or "tensor" shares it'
+        if options.shard not in (None, "none"):
+            why = "shard found no batch, linear layer or attention to split along an axis that has several chips"
+        facts["notes"].append(f"every chip does all the work; {why}")
+    if measured is not None and profile is not None:
+        kernels = sum(bool(each.kernel and not each.kernel.is_transfer) for each in timeline.replay.launches)
+        rows = [row for _, row in ops if "measured_seconds" in row]
+        facts["profile"] = {"kernels": kernels, "matched_kernels": len(measured)}
+        facts["profile"] |= {key: sum(row[key] for row in rows) for key in ("measured_seconds", "kernel_seconds")}
+        if 2 * len(measured) < kernels:
+            facts["notes"].append("most kernels are not in the profile, so it is probably of another program or plan")
+    return facts

@@ -1,0 +1,48 @@
+"""Where a TTNN program runs its ops at each call."""
+
+from typing import NamedTuple
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+
+from tilewright.ir import ttnn
+from tilewright.ir.definition import decode
+from tilewright.ir.functions import entries, functions
+from tilewright.ir.host import REASON
+from tilewright.ir.locations import describe
+from tilewright.targets.tenstorrent.memory.lifetimes import footprint
+
+
+class Hoisted(NamedTuple):
+    op: str
+    place: str
+    reason: str
+
+
+class Summary(NamedTuple):
+    device_ops: list[str]
+    host_ops: list[Hoisted]
+    #: How often the host waits for the card in mid-program, runs something, and hands back to it.
+    round_trips: int
+    weight_bytes: int
+    activation_bytes: int
+
+
+def summary_of(module: ModuleOp) -> Summary:
+    main, by_name = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
+    ops = list(main.body.block.ops)
+    called = (by_name[op.callee.string_value()] for op in ops if isinstance(op, func.CallOp))
+    hoisted = [
+        Hoisted(op.name, describe(op.location), decode(op.attributes[REASON]))
+        for function in called
+        for op in function.body.block.ops
+        if REASON in op.attributes
+    ]
+    trips: dict[object, int] = {}
+    for op in ops:  # the most downloads on any path to the op
+        trips[op] = max((trips.get(value.owner, 0) for value in op.operands), default=0) + isinstance(
+            op, ttnn.FromDevice
+        )
+    on_card = [op for op in ops if op.results and ttnn.held_of(op.results[0])]
+    names = [op.name for op in on_card if not isinstance(op, ttnn.ToDevice)]
+    return Summary(names, hoisted, max(map(trips.__getitem__, on_card), default=0), *footprint(main))
