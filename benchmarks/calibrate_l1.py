@@ -28,7 +28,7 @@ def main():
             for name in given.cases or CASES:
                 counts = Counter()
                 for seed in given.seeds:
-                    comparison = compare(compiled(name, seed, board)._card, judge)
+                    comparison = compare(compiled(name, seed, board)._artifact, judge)
                     faults += len(comparison.faults)
                     counts["calls"] += len(comparison.measured.calls) if comparison.measured else 0
                     for finding in comparison.findings:

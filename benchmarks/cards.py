@@ -30,12 +30,12 @@ def timed(function, *args, **kwargs):
 def measure(name, judges):
     model, inputs = load_pretrained(name)
     card, seconds = timed(tw.compile, model, (), inputs, target="n150", device="sim")
-    cpu, summary = tw.compile(model, (), inputs), summary_of(card._card.module)
+    cpu, summary = tw.compile(model, (), inputs), summary_of(card._artifact.module)
     with torch.no_grad():
         pcc = correlation(card(**inputs)[0].numpy(), model(**inputs)[0].numpy())
     cpu(**inputs)
     ratio = statistics.median(timed(card, **inputs)[1] / timed(cpu, **inputs)[1] for _ in range(ROUNDS))
-    verdicts = (tw.compile(model, (), inputs, target=board)._card.check(judge) for board, judge in judges.items())
+    verdicts = (tw.compile(model, (), inputs, target=board)._artifact.check(judge) for board, judge in judges.items())
     counts = len(summary.device_ops), len(summary.host_ops), summary.round_trips
     return (
         f"{seconds:.1f}",

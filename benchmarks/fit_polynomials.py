@@ -1,4 +1,4 @@
-"""Fits the polynomials of `tilewright.targets.cpu.vector_math`, and prints their coefficients from the lowest power up."""
+"""Fits the polynomials of targets/cpu/vector_math.py, and prints their coefficients from the lowest power up."""
 
 import math
 

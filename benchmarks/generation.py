@@ -21,7 +21,7 @@ from six import MODELS
 import tilewright as tw
 from tilewright.cli.hub import load_causal, load_tokenizer
 from tilewright.targets.cpu.machine import host
-from tilewright.targets.cpu.roofline import roofline
+from tilewright.targets.cpu.roofline import memory_speed
 
 THREADS, TOKENS, TURNS, PASSAGES, PASSAGE = 2, 64, 7, 8, 512
 #: The bytes of a weight, and the type of llama.cpp that it is raced against. Its F16 is faster than its BF16.
@@ -95,7 +95,7 @@ def main():
     text = tokenizer("\n".join(topics[name] for name in sorted(topics))[:100_000], return_tensors="pt").input_ids
     passages = text[0, : PASSAGES * PASSAGE].reshape(PASSAGES, PASSAGE)
     racers = {
-        "memory": lambda: roofline(host(), THREADS).memory,
+        "memory": lambda: memory_speed(host(), THREADS),
         "eager": partial(tokens_a_second, model.generate, prompt),
     }
     with tempfile.TemporaryDirectory() as folder:

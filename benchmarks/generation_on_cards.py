@@ -36,7 +36,7 @@ def main():
         for board in ("n150", "p150"):
             generator = tw.compile_generator(model, MAX_LENGTH, target=board, device="sim")
             with Judge(generator._steps.variants.options.chip.architecture) as judge:
-                verdict = str(generator._card.check(judge) or "accepted")
+                verdict = str(generator._compiled.loop.check(judge) or "accepted")
             found = correlations(generator, model, tokens)
             row(name, board, verdict, str(len(found)), f"{min(found):.4f}")
 

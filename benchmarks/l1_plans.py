@@ -7,7 +7,6 @@ It prints a line for each program, and exits with 1 if a plan fails to allocate.
 
 import argparse
 import copy
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +17,9 @@ from tenstorrent.crowds import crowded
 import tilewright as tw
 from tilewright.cli.hub import example_inputs, load_pretrained
 from tilewright.ir.chips import BOARDS
-from tilewright.targets.cpu.pipeline import planned
 from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
 from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.pipeline import plan_memory
 
 CROWDS = 500
 
@@ -54,8 +53,8 @@ def judged(lowered, policies, judge):
     assert report["auto"]["estimated_seconds"] <= min(each["estimated_seconds"] for each in report.values()) + 1e-9
     for policy in policies:
         other = copy.copy(lowered)
-        other.options = replace(lowered.options, policy=policy)
-        other.module = lowered.module if policy == "auto" else planned(lowered.unplanned, other.options)
+        other.options = lowered.options.replace(policy=policy)
+        other.module = lowered.module if policy == "auto" else plan_memory(lowered.unplanned.module, other.options)
         comparison, ours = compare(other, judge), report[policy]
         if (real := comparison.measured) is None:
             yield f"{policy} FAILS: {comparison.findings[0].details}", None
@@ -75,7 +74,7 @@ def main():
     for board in given.board or BOARDS:
         with Judge(BOARDS[board].architecture) as judge:
             for name, make in (each for source in given.sources for each in programs(source, board).items()):
-                texts, found = zip(*judged(make()._card, given.policy or HEURISTICS, judge), strict=True)
+                texts, found = zip(*judged(make()._artifact, given.policy or HEURISTICS, judge), strict=True)
                 print(f"{board} {name}: {'; '.join(texts)}", flush=True)
                 errors += found
     peaks, traffic = zip(*filter(None, errors), strict=True)

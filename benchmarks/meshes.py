@@ -28,7 +28,7 @@ def measure(model, inputs, shard, judge):
         str(facts["collectives"]),
         *(f"{facts[name] / 2**20:.1f}" for name in ("collective_bytes", "weight_bytes")),
         f"{facts['estimated_seconds'] * 1e3:.1f}",
-        str(program._card.check(judge) or "accepted") if judge else "",
+        str(program._artifact.check(judge) or "accepted") if judge else "",
     ]
     return program(**inputs)[0].numpy(), figures
 

@@ -15,25 +15,25 @@ from tenstorrent.crowds import SHAPES, crowded
 
 import tilewright as tw
 from tilewright.ir.functions import entries
-from tilewright.targets.cpu.pipeline import planned
 from tilewright.targets.tenstorrent.memory.optimal import solve
 from tilewright.targets.tenstorrent.memory.policies import HEURISTICS, run_policy
 from tilewright.targets.tenstorrent.memory.read import graph_of
+from tilewright.targets.tenstorrent.pipeline import plan_memory
 
 SOLVER_SECONDS = 10
 
 
 def lowered(text):
-    return tw.compile(text, target="n150", policy="dram")._card
+    return tw.compile(text, target="n150", policy="dram")._artifact
 
 
 def ratios(seed, shape):
     card = lowered(crowded(seed, ops=22, shape=shape))
-    graph = graph_of(entries(card.unplanned)[0], card.options)
+    graph = graph_of(entries(card.unplanned.module)[0], card.options)
     ends = (n for n, op in enumerate(graph.ops) if op.name in ("ttnn.to_device", "ttnn.from_device"))
     transfers = sum(graph.step(n, ("dram",) * (len(graph.ops[n].inputs) + 1)).seconds for n in ends)
     best, bound = solve(graph, SOLVER_SECONDS)
-    times = {name: run_policy(graph, name).seconds for name in HEURISTICS} | {"bound": bound}
+    times = {name: run_policy(graph, name, 0).seconds for name in HEURISTICS} | {"bound": bound}
     return {name: (seconds - transfers) / (best.seconds - transfers) for name, seconds in times.items()}, len(graph.ops)
 
 
@@ -50,9 +50,9 @@ def speed():
     header("Ops", "Planning, s")
     for ops in (1000, 10_000):
         card = lowered(crowded(0, ops=ops))
-        options, start = type(card.options)("n150"), time.perf_counter()
-        planned(card.unplanned, options)
-        row(f"{len(entries(card.unplanned)[0].body.block.ops):,}", f"{time.perf_counter() - start:.1f}")
+        options, start = card.options.replace(policy="auto"), time.perf_counter()
+        plan_memory(card.unplanned.module, options)
+        row(f"{len(entries(card.unplanned.module)[0].body.block.ops):,}", f"{time.perf_counter() - start:.1f}")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def fusion(name, judge):
         pcc = correlation(fused(**inputs)[0].numpy(), model(**inputs)[0].numpy())
     before, after = plain.report().to_json(), fused.report().to_json()
     ratio = after["estimated_seconds"] / before["estimated_seconds"]
-    verdict = str(fused._card.check(judge) or "accepted")
+    verdict = str(fused._artifact.check(judge) or "accepted")
     return str(before["device_ops"]), str(after["device_ops"]), f"{ratio:.2f}×", f"{pcc:.4f}", verdict
 
 

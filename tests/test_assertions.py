@@ -157,7 +157,7 @@ def test_a_known_divisor_costs_nothing():
 
 
 def test_a_card_reports_why_the_host_asserts():
-    hoisted = summary_of(tw.compile(positive, (CHANCES,), **CARD)._card.module).host_ops
+    hoisted = summary_of(tw.compile(positive, (CHANCES,), **CARD)._artifact.module).host_ops
     assert "only the host can fail a call" in [each.reason for each in hoisted]
 
 

@@ -147,7 +147,7 @@ def test_changed_weights_are_prepared_again(double):
 
 
 def prepared(program):
-    return [array for arrays in program._executable._code._held.values() for array in arrays]
+    return [array for arrays in program._executable._code._binder._held.values() for array in arrays]
 
 
 @pytest.mark.parametrize("length", [1, 7])

@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.api import dynamic_program
+from tilewright.api.specializations import Specializations
 from tilewright.api.torch_backend import variant
 
 SAVED = Path(__file__).with_name("runtime") / "formats" / "v2.tw"
@@ -30,7 +30,7 @@ class Block(nn.Module):
 
 
 def test_variants_share_weights_and_the_oldest_goes(monkeypatch):
-    monkeypatch.setattr(dynamic_program, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(Specializations.__init__, "__defaults__", (2,))
     program = tw.compile(model := nn.Linear(8, 40), (torch.randn(2, 8),), dynamic_shapes=ROWS)
     variants = []
     for rows in (1, 9, 20):
@@ -38,7 +38,9 @@ def test_variants_share_weights_and_the_oldest_goes(monkeypatch):
         variants.append(weakref.ref(program._caller((rows, 8))))
     gc.collect()
     assert [each() is not None for each in variants] == [False, True, True]
-    first, *others = ([*each._cpu._code._held.values()] for each in (program, variants[1](), variants[2]()))
+    first, *others = (
+        [*each._executable._code._binder._held.values()] for each in (program, variants[1](), variants[2]())
+    )
     assert first and all(held[0] is first[0] for held in others)
 
 
@@ -47,7 +49,7 @@ def test_layers_that_are_alike_are_compiled_once_and_keep_their_own_weights_and_
     program = tw.compile(model, (torch.randn(5, 16),), dynamic_shapes=ROWS)
     assert_close(program(x := torch.randn(11, 16)), model(x))
     assert program.ir("linalg").count("call @layer_0") >= 3
-    assert {f"{number}.up" for number in range(4)} <= {path for _, path in program._image.calls}
+    assert {f"{number}.up" for number in range(4)} <= {path for _, path in program._artifact.image.calls}
 
 
 def test_a_size_that_breaks_an_assumption_is_imported_again(tmp_path, recwarn):

@@ -13,11 +13,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import assert_matches_torch
+from stages import STAGES
 from torch import nn, randn
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.options import STAGES
 
 Pair = collections.namedtuple("Pair", "low high")
 

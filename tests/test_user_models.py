@@ -133,7 +133,7 @@ def test_a_long_chain_of_views():
 @pytest.mark.parametrize(("keys", "width"), [(5003, 16), (1024, 512)])
 def test_long_or_wide_attention_holds_no_scores(keys, width):
     q, k = randn(1, 1, 1024, width), randn(1, 1, keys, width)
-    image = assert_matches_torch(F.scaled_dot_product_attention, q, k, k, atol=1e-4, rtol=1e-4)._executable.image
+    image = assert_matches_torch(F.scaled_dot_product_attention, q, k, k, atol=1e-4, rtol=1e-4)._artifact.image
     assert image.main.arena_bytes < 2.1 * k.nbytes
 
 

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.api.compiling import compile, compile_generator, compile_step, generate, load
+    from tilewright.api.compiling import compile, compile_generator, compile_step, generate
     from tilewright.api.generation.generator import Generator
+    from tilewright.api.loading import load
     from tilewright.api.program import Program
     from tilewright.api.training.step import Step
     from tilewright.errors import Error
@@ -25,8 +26,8 @@ __all__ = [
 ]
 
 _HOMES = {"Error": "errors", "Generator": "api.generation.generator", "Plan": "targets.tenstorrent.memory.interface"}
-_HOMES |= {"Program": "api.program", "Step": "api.training.step"}
-_HOMES |= dict.fromkeys(("compile", "compile_generator", "compile_step", "generate", "load"), "api.compiling")
+_HOMES |= {"Program": "api.program", "Step": "api.training.step", "load": "api.loading"}
+_HOMES |= dict.fromkeys(("compile", "compile_generator", "compile_step", "generate"), "api.compiling")
 
 
 def __getattr__(name: str) -> object:

@@ -101,6 +101,10 @@ class Spec(NamedTuple):
     def bytes(self) -> Size:
         return self.size * self.dtype.bytes
 
+    def view(self, raw: np.ndarray) -> np.ndarray:
+        """An array of bytes, as such a tensor."""
+        return raw.view(self.dtype.numpy).reshape(self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype.numpy.name}[{', '.join(map(str, self.shape))}]"
 

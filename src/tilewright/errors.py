@@ -1,5 +1,9 @@
 """The errors that a user can cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class Error(Exception):
     """The base of every error that Tilewright raises for its user."""
@@ -60,6 +64,17 @@ class ResourceError(Error, MemoryError):
     """The machine lacks the memory that the program needs."""
 
 
+class TooLargeError(ResourceError):
+    """A device lacks the memory. The artifact's report can still say where it would go."""
+
+    def __init__(self, reason: str, artifact: Any = None) -> None:
+        super().__init__(reason)
+        self.artifact = artifact
+
+    def __reduce__(self) -> Any:
+        return TooLargeError, self.args
+
+
 class SmallSizeError(CallError):
     """At a size of 1, the model takes another branch than it was traced on."""
 
@@ -68,3 +83,11 @@ class SmallSizeError(CallError):
 
 def broken_condition(what: str, reason: str) -> CallError:
     return (SmallSizeError if reason == SmallSizeError.REASON else CallError)(": ".join(filter(None, [what, reason])))
+
+
+@contextmanager
+def needing(extra: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise OptionError(f"{what} needs {error.name}: install the extra [{extra}]") from None

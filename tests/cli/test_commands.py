@@ -10,9 +10,9 @@ import safetensors.numpy
 import torch
 import transformers
 from commands import report, tilewright
+from stages import STAGES
 
 import tilewright as tw
-from tilewright.options import STAGES
 
 MODELS = """
 import torch

@@ -7,8 +7,7 @@ import sys
 import pytest
 from commands import tilewright
 from frontends.mlir.mutations import SEEDS
-
-from tilewright.options import PASSES
+from stages import PASSES
 
 SOFTMAX = """
 func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {

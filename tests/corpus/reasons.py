@@ -5,8 +5,9 @@ Our diagnostics have their own wording, so a table says which of ours means the 
 
 import re
 
+from tilewright.cli.modules import import_parts
 from tilewright.frontends.mlir import program as mlir
-from tilewright.frontends.mlir.stages import read_parts
+from tilewright.options import Options
 
 _STATED = re.compile(r"//\s*(?:CHECK:\s*(?:error:\s*)?|expected-error\s*(?:@([-+]\d+))?\s*\{\{)'?(ttir\.\w+)' op(.*)")
 _WINDOW = "kernel|stride|dilation|output padding|padding"
@@ -127,7 +128,7 @@ def require_rejected(path):
     text, name = mlir.read_text(path)
     assert _STATED.search(text), "it states no error"
     for part in mlir.parts_of(text, name):
-        stated, errors = list(_STATED.finditer(part.text)), read_parts([part])[1]
+        stated, errors = list(_STATED.finditer(part.text)), import_parts([part], Options())[1]
         assert len(errors) <= len(stated), f"a part has more errors than it states: {errors[-1]}"
         assert len(errors) == len(stated), f"it is accepted in spite of: {stated[-1][0]}"
         for match, error in zip(stated, errors, strict=True):

@@ -16,7 +16,8 @@ from tilewright.frontends.mlir import program as mlir
 from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for
 from tilewright.ir.chips import BOARDS, MESH_BOARDS, TARGETS
 from tilewright.ir.functions import is_entry
-from tilewright.options import DEFAULT_ITERATIONS, Options, mesh_from
+from tilewright.options import Options, mesh_from
+from tilewright.targets import options_from
 from tilewright.targets.tenstorrent.mock.judge import Judge
 
 N300 = MESH_BOARDS["n300"][1]
@@ -45,8 +46,8 @@ def programs(path, target="cpu", **options):
     choice = NO_CHOICE if _single_chip(path, text) else _mesh_choice(text)
     for function, scope in _entries(path):
         mesh = None if choice is NO_CHOICE else mesh_for(function, choice)
-        imported = mlir.as_program(function, scope, DEFAULT_ITERATIONS, mesh=choice)
-        yield api.from_imported(imported, Options(target, mesh=mesh, **options), from_torch=False)
+        imported = mlir.as_program(function, scope, Options().max_iterations, mesh=choice)
+        yield api.from_imported(imported, options_from({"target": target, "mesh": mesh} | options), from_torch=False)
 
 
 def _run_both_ways(program):
@@ -101,12 +102,12 @@ def simulate_mesh(path):
 @cache
 def _mock(board):
     """It lasts as long as the worker."""
-    return Judge(TARGETS[board].architecture, Options(board).mesh_shape).__enter__()
+    return Judge(TARGETS[board].architecture, options_from({"target": board}).mesh_shape).__enter__()
 
 
 def pass_check(board, path):
     for program in programs(path, board):
-        rejection = program._card.check(_mock(board))
+        rejection = program._artifact.check(_mock(board))
         assert rejection is None, str(rejection)
 
 

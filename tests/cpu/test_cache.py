@@ -24,9 +24,9 @@ def directory(tmp_path, monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     """Grows by one each time that the compiler runs."""
-    runs, compile_module = [], pipeline.compile_module
+    runs, compile_module = [], pipeline.Recipe.compile
     monkeypatch.setattr(
-        pipeline, "compile_module", lambda *args, **kw: runs.append(None) or compile_module(*args, **kw)
+        pipeline.Recipe, "compile", lambda *args, **kw: runs.append(None) or compile_module(*args, **kw)
     )
     return runs
 
@@ -67,11 +67,14 @@ def test_constants_that_differ_in_their_last_bit_differ_in_code():
         assert repr(tw.compile(lambda x, factor=factor: x * factor, (x,))(x).item()) == repr(factor)
 
 
-def test_the_key_holds_the_cpu_and_the_compiler(monkeypatch):
-    machines = host(), replace(host(), name="other"), replace(host(), features="+other"), replace(host(), l2_bytes=1)
-    keys = {cache.key("text", machine) for machine in machines}
+def test_the_key_holds_the_cpu_and_the_compiler(directory, monkeypatch):
+    machines = host(), replace(host(), l1_bytes=1 << 14), replace(host(), l2_bytes=1 << 17)
+    for machine in (*machines, *machines):
+        monkeypatch.setattr("tilewright.targets.cpu.artifact.machine_for", lambda _, machine=machine: machine)
+        tw.compile(torch.neg, (torch.ones(3),))
     monkeypatch.setattr(cache, "_compiler_version", lambda: b"another")
-    assert len(keys | {cache.key("text", host())}) == 5
+    tw.compile(torch.neg, (torch.ones(3),))
+    assert len(list(directory.glob("*.twcode"))) == 4
 
 
 def test_the_least_recently_used_entry_goes(directory, compiled, monkeypatch):
@@ -151,12 +154,12 @@ def test_writers_and_evictors_that_race(directory, monkeypatch):
     script = """
         import sys, tilewright as tw
         from tilewright.runtime import cache
-        image = tw.compile(sys.argv[1])._executable.image
+        image = tw.compile(sys.argv[1])._artifact.image
         expected, served = image.to_bytes(), 0
         for turn in range(300):
-            cache.store(key := str(turn % 20), image)
+            cache.store(key := str(turn % 20), expected)
             if (found := cache.fetch(key)) is not None:
-                assert found.to_bytes() == expected
+                assert found == expected
                 served += 1
         print(served)
     """

@@ -15,9 +15,9 @@ import tilewright as tw
 from tilewright.frontends.mlir.schedules import read_schedules
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.loops.knobs import choices_of, transforms, with_values
-from tilewright.options import CPUS
 from tilewright.targets.cpu.machine import machine_for
-from tilewright.targets.cpu.pipeline import stage_text
+from tilewright.targets.cpu.pipeline import Recipe
+from tilewright.targets.cpu.target import CPUS
 
 
 class Residual(nn.Linear):
@@ -48,11 +48,11 @@ def at_random(sequence, rng):
 def test_any_point_that_keeps_the_constraints_is_right(name, request):
     model, *args = MODELS[name]()
     default = tw.compile(model, args)
-    sequences, codes = read_schedules(default.ir("schedule"), "printed").values(), {default._image.code}
+    sequences, codes = read_schedules(default.ir("schedule"), "printed").values(), {default._artifact.image.code}
     for seed in range(rounds := 40 if request.config.getoption("--whole") else 3):
         program = tw.compile(model, args, schedule="".join(at_random(each, random.Random(seed)) for each in sequences))
         assert_close(program(*args), model(*args).detach())
-        codes.add(program._image.code)
+        codes.add(program._artifact.image.code)
     assert len(codes) > rounds / 2 + 1
 
 
@@ -60,7 +60,9 @@ def test_any_point_that_keeps_the_constraints_is_right(name, request):
 def test_each_models_defaults_keep_their_constraints(cpu):
     layers = nn.Conv2d(3, 200, 5), nn.Flatten(2), nn.Linear(16, 1100), nn.Linear(1100, 7), nn.Softmax(1)
     ttir = tw.compile(nn.Sequential(*layers), randn(1, 3, 8, 8)).ir("ttir")
-    sequences = read_schedules(stage_text(parse_ttir(ttir), "schedule", machine_for(cpu)), "printed").values()
+    sequences = read_schedules(
+        Recipe(machine_for(cpu), winograd=True).text(parse_ttir(ttir), "schedule"), "printed"
+    ).values()
     assert all(list(transforms(sequence)) for sequence in sequences)
 
 

@@ -7,7 +7,7 @@ import torch
 import tilewright as tw
 from tilewright.ir.text import parse_ttir
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.pipeline import stage_text
+from tilewright.targets.cpu.pipeline import Recipe
 
 
 @pytest.mark.parametrize(
@@ -23,4 +23,4 @@ def test_other_systems_get_vector_code(triple, name, features, instruction):
     llvm.initialize_all_asmprinters()
     program = tw.compile(torch.nn.TransformerEncoderLayer(32, 2, 64).eval(), (torch.randn(20, 1, 32),))
     machine = Machine(triple, name, features, *((32, 16) if "x86" in triple else (16, 32)), 1 << 16, 1 << 20)
-    assert instruction in stage_text(parse_ttir(program.ir("ttir")), "asm", machine)
+    assert instruction in Recipe(machine).text(parse_ttir(program.ir("ttir")), "asm")

@@ -88,14 +88,14 @@ def test_buckets_are_powers_of_two_within_the_range():
 @pytest.fixture
 def built(monkeypatch):
     """The shape of the first input of each program that is made."""
-    shapes, assembled = [], dynamic_program.assembled
+    shapes, assembled = [], dynamic_program.build_program
 
     def counted(*args, **kwargs):
         program = assembled(*args, **kwargs)
         shapes.append(program.inputs[0].shape)
         return program
 
-    monkeypatch.setattr(dynamic_program, "assembled", counted)
+    monkeypatch.setattr(dynamic_program, "build_program", counted)
     return shapes
 
 

@@ -5,7 +5,7 @@
 // EARLY: pass_order.mlir:10:3: error: the pass ttir-to-linalg does not take ttir.softmax
 // LATE: error: the pass simplify does not take linalg.
 // PIPED: <stdin>:{{\d+:\d+}}: error: the pass bufferize does not take linalg.
-// CHECK: hint: the passes come in this order: unroll-mesh, simplify,
+// CHECK: hint: it needs {{.*}} lists the passes in order
 func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
   %0 = "ttir.softmax"(%x) <{dimension = 0 : si32}> : (tensor<8xf32>) -> tensor<8xf32>
   return %0 : tensor<8xf32>

@@ -14,8 +14,7 @@ import pytest
 from commands import tilewright
 from filecheck.matcher import Matcher
 from filecheck.options import parse_argv_options
-
-from tilewright.options import PASSES
+from stages import PASSES
 
 FILES = sorted(Path(__file__).parent.glob("*.mlir"))
 RUNS = [(path, line) for path in FILES for line in re.findall(r"// RUN: (.*)", path.read_text())]

@@ -111,7 +111,7 @@ def test_new_weights_are_used_and_a_copy_has_no_generator(generate, model):
 def test_prefill_and_decode_share_their_weights(generate, model):
     generate(**padded(3), max_new_tokens=1)
     steps = vars(model)["_tilewright_generator"].generator._steps
-    decode, prefill = (steps.program(1, tokens, 128)._cpu._code._held.values() for tokens in (1, 32))
+    decode, prefill = (steps.loaded(1, tokens, 128).executable._code._binder._held.values() for tokens in (1, 32))
     alone = [array.nbytes for held in prefill if not any(held is other for other in decode) for array in held]
     assert sum(alone) < 64 * 32 * 4 < sum(array.nbytes for held in prefill for array in held)
 

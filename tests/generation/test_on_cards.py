@@ -11,7 +11,7 @@ from commands import report
 from generation.models import long_rope, padded, small
 
 import tilewright as tw
-from tilewright.api.generation.simulated import simulated
+from tilewright.targets.tenstorrent.generation import simulated_module
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_the_emitted_loop_fills_its_caches_again_at_a_switch(tmp_path):
     model, text = CHANGING["restart"](), padded(31)["input_ids"]
     generator = tw.compile_generator(model, 32, target="n150", device="sim")
     generator.emit(tmp_path)
-    decode, prefill = (simulated(generator._steps.program(1, tokens, 32)) for tokens in (1, 32))
+    decode, prefill = (simulated_module(generator._steps.loaded(1, tokens, 32)) for tokens in (1, 32))
     loop = runpy.run_path(str(tmp_path / "generate.py"))["Generator"](None, {}, decode, prefill)
     loop.start(text[:, :25].tolist())
     for length in range(25, 32):

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from oracle import assert_matches_torch
 from torch import nn, randn
 
+from tilewright.ir.text import to_text
+
 
 def optimized(model, *args):
     return re.findall(r'"ttir\.(\w+)"', assert_matches_torch(model, *args).ir("optimized"))
@@ -96,7 +98,7 @@ def test_spelled_attention_keeps_the_nan_of_a_masked_row():
 def attention_line(model, *args):
     """The op as the passes leave it. For tt-mlir, a boolean mask is printed as one that is added."""
     program = assert_matches_torch(model, *args)
-    with mock.patch("tilewright.targets.cpu.pipeline.as_tt_mlir_spells_it", lambda module: module):
+    with mock.patch("tilewright.targets.cpu.pipeline.printed", to_text):
         return next(line for line in program.ir("optimized").splitlines() if "attention" in line)
 
 

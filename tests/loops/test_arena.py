@@ -24,4 +24,4 @@ def test_live_buffers_never_overlap(steps):
 def test_a_chain_of_layers_needs_two_buffers():
     model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12)))
     x = torch.randn(32, 64)
-    assert tw.compile(model, (x,))._executable.image.main.arena_bytes == 2 * x.nbytes
+    assert tw.compile(model, (x,))._artifact.image.main.arena_bytes == 2 * x.nbytes

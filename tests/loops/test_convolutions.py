@@ -26,7 +26,7 @@ def test_winograd_saves_products_and_stays_accurate(shape, outputs, padding, sav
     conv, x = nn.Conv2d(shape[1], outputs, 3, padding=padding), randn(shape)
     program = tw.compile(conv, x)
     actual, exact = program(x), F.conv2d(x.double(), conv.weight.double(), conv.bias.double(), padding=padding)
-    assert program._image.main.flops * saving <= direct_flops(conv, actual)
+    assert program._artifact.image.flops * saving <= direct_flops(conv, actual)
     assert (actual - exact).abs().max() < 1e-5 * exact.abs().max()
 
 
@@ -34,13 +34,13 @@ def test_winograd_saves_products_and_stays_accurate(shape, outputs, padding, sav
 def test_other_convolutions_are_summed_directly(settings):
     conv = nn.Conv2d(64, 64, 3, **settings)
     x = randn(1, 64, 40, 40, dtype=conv.weight.dtype)
-    assert assert_matches_torch(conv, x)._image.main.flops == direct_flops(conv, conv(x))
+    assert assert_matches_torch(conv, x)._artifact.image.flops == direct_flops(conv, conv(x))
 
 
 def test_infinities_and_nans_come_out_as_in_eager():
     model, x = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()), randn(1, 64, 28, 28)
     program = tw.compile(model, x)
-    assert program._image.main.flops < direct_flops(model[0], x)
+    assert program._artifact.image.flops < direct_flops(model[0], x)
     for value in (torch.nan, torch.inf, -torch.inf, 3e38, 1.0):
         x[0, 5, 13, 9] = value
         torch.testing.assert_close(program(x), model(x).detach(), rtol=1e-4, atol=1e-4, equal_nan=True)
@@ -52,7 +52,7 @@ def test_infinities_and_nans_come_out_as_in_eager():
 def test_a_depthwise_convolution_copies_no_padded_image(size, stride, padding, width):
     conv = nn.Conv2d(20, 20, size, stride, padding, groups=20)
     program = assert_matches_torch(lambda x: conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1), randn(2, 9, width, 20))
-    assert program._image.main.arena_bytes == 0
+    assert program._artifact.image.main.arena_bytes == 0
 
 
 def test_convolutions_in_one_dimension_stay_channels_last():
@@ -101,7 +101,7 @@ def test_a_huge_value_harms_only_the_windows_that_hold_it(channels, side):
     conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False).requires_grad_(False)
     program, weight = tw.compile(conv, image := randn(1, channels, side, side)), conv.weight.clone()
     program(image), program(image * 1e20), program(image * 1e-20), program(image * 0)
-    assert program._image.main.flops < direct_flops(conv, image) and "_direct" not in vars(program._cpu)
+    assert program._artifact.image.flops < direct_flops(conv, image) and "_direct" not in vars(program._executable)
     for name, spoil in OUTLIERS.items():
         spoil(x := image.clone(), conv.weight.copy_(weight))
         exact, scale = (F.conv2d(f(x.double()), f(conv.weight.double()), padding=1) for f in (torch.clone, torch.abs))

@@ -15,7 +15,7 @@ def main_calls(program):
 
 
 def arena_bytes(program):
-    return program._executable.image.main.arena_bytes
+    return program._artifact.image.main.arena_bytes
 
 
 class Gated(nn.Module):
@@ -50,7 +50,7 @@ def test_a_value_that_is_broadcast_is_not_recomputed():
 
 def test_attention_never_holds_the_scores():
     q, k, v = randn(3, 1, 2, 600, 8)
-    image = assert_matches_torch(F.scaled_dot_product_attention, q, k, v)._executable.image
+    image = assert_matches_torch(F.scaled_dot_product_attention, q, k, v)._artifact.image
     assert image.main.arena_bytes + image.scratch_bytes < 600 * 600 * 4 / 4
 
 
@@ -68,7 +68,7 @@ def test_equal_layers_share_a_kernel():
 def test_work_on_weights_runs_once():
     weight = nn.Parameter(randn(30, 20))
     program = assert_matches_torch(lambda x: x @ (weight / weight.square().sum(0).sqrt()).tanh(), randn(9, 30))
-    assert len(main_calls(program)) == len(program._executable.image.preparations) == 1
+    assert len(main_calls(program)) == len(program._artifact.image.preparations) == 1
 
 
 def test_a_long_chain_is_cut_into_kernels():

@@ -50,7 +50,7 @@ def test_in_the_simulator(family, mesh):
 @each_family
 def test_ttnn_accepts_them(family, n300):
     program = tw.compile(program_on_mesh(FAMILIES[family]((1, 2)))[0], target="n300")
-    assert (rejection := program._card.check(n300)) is None, str(rejection)
+    assert (rejection := program._artifact.check(n300)) is None, str(rejection)
 
 
 @needs_ttnn

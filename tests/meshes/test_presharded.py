@@ -86,4 +86,4 @@ def test_a_list_that_does_not_fit():
 def test_ttnn_accepts_it(n300):
     program = tw.compile(PRODUCT, target="n300").per_chip()
     assert [each.name for each in program.inputs] == ["x.0", "x.1", "w.0", "w.1", "b"]
-    assert program._card.check(n300) is None
+    assert program._artifact.check(n300) is None

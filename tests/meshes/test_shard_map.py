@@ -39,7 +39,7 @@ def test_the_shape_of_the_mesh_changes_no_value(from_jax, options):
 def test_a_card_runs_its_own_collectives(from_jax, n300):
     program = tw.compile(from_jax["row"][0], target="n300")
     assert all(f"ttnn.{each}(" in program.ir("python") for each in ("all_reduce", "all_gather", "reduce_scatter"))
-    assert program._card.check(n300) is None
+    assert program._artifact.check(n300) is None
 
 
 @pytest.mark.parametrize("name", [*REFUSED, "gspmd"])

@@ -94,7 +94,7 @@ def test_models(name, shard, request):
     assert facts["collectives"] == (0 if shard == "batch" else 1 if name in ("cnn", "mlp") else 2)
     assert facts["round_trips"] <= on_n300(model, inputs).report().to_json()["round_trips"]
     if not needs_ttnn.args[0]:
-        assert (rejection := program._card.check(request.getfixturevalue("n300"))) is None, str(rejection)
+        assert (rejection := program._artifact.check(request.getfixturevalue("n300"))) is None, str(rejection)
 
 
 @needs_ttnn
@@ -258,7 +258,7 @@ def test_other_options(option, shard, n300):
     model[1].forward = lambda x: (x * x + x).tanh() * x
     program = on_n300(model, inputs, shard=shard, **{option: True})
     assert {"trace": "traces.run(", "fuse_kernels": "generic_op"}[option] in program.ir("python")
-    assert (rejection := program._card.check(n300)) is None, str(rejection)
+    assert (rejection := program._artifact.check(n300)) is None, str(rejection)
     assert_correlates(program(*inputs), model, inputs)
 
 

@@ -10,8 +10,7 @@ from torch import nn, randn
 import tilewright as tw
 from tilewright.ir import ttcore  # noqa: F401 (it defines ttcore.tiles)
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import APPLY, LAMBDA, VARIABLE, literal, make
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import APPLY, LAMBDA, VARIABLE, literal, make, parse
 
 INT, INTS = "int", "ints"
 UNARY = INT, INT

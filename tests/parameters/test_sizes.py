@@ -9,8 +9,7 @@ import pytest
 from tilewright.ir import shapes
 from tilewright.ir.parameters.assumptions import Assumptions, Range, assuming
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import parameter
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import parameter, parse
 from tilewright.ir.parameters.sizes import ceiling, expression_of, larger, same, size_of, smaller
 
 A, B = size_of(parameter("a")), size_of(parameter("b"))

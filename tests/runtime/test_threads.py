@@ -23,7 +23,7 @@ def model():
 def saved(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "layer.tw"
     program = tw.compile(model, (randn(2, 130, 96),))
-    assert program._executable.image.main.tasks > 1
+    assert program._artifact.image.tasks["main"] > 1
     program.save(path)
     return path
 

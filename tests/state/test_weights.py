@@ -92,10 +92,10 @@ def test_a_change_is_noticed(change, mapped, tmp_path):
 def test_an_unchanged_weight_is_not_prepared_again(system):
     model, x = perceptron(), randn(9, SIDE)
     program = tw.compile(model, x)
-    held = dict(program._cpu._code._held)
+    held = dict(program._executable._code._binder._held)
     model[2].weight.data[100] = 0
     assert_follows(program, model, x)
-    assert sum(key in held for key in program._cpu._code._held) == len(held) - 1 > 0
+    assert sum(key in held for key in program._executable._code._binder._held) == len(held) - 1 > 0
 
 
 def test_each_program_sees_a_write_that_another_has_seen(system):
@@ -252,7 +252,7 @@ def test_tracked_weights_are_not_read_and_are_let_go():
     count = len(regions._regions)
     with warnings.catch_warnings(action="error"):
         program = tw.compile(perceptron(), randn(9, SIDE))
-    watched = program._cpu._code._watch._regions
+    watched = program._executable._code._binder._watch._regions
     assert watched._unchanged() and sum(map(len, watched._pieces)) < 6 * pages.PAGE
     del program, watched
     gc.collect()

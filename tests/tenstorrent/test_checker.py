@@ -18,7 +18,7 @@ def model(x):
 
 class Program:
     def __init__(self, rows=256, **options):
-        self.card = tw.compile(model, (torch.empty(rows, 1024, device="meta"),), target="n150", **options)._card
+        self.card = tw.compile(model, (torch.empty(rows, 1024, device="meta"),), target="n150", **options)._artifact
         self.main = entries(self.card.module)[0]
         self.block = self.main.body.block
         self.check()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from tilewright.api import compiling as api
-from tilewright.api.generation import state
+from tilewright.api.generation.steps import in_place, leave_out_logits
 from tilewright.errors import InvalidIRError
 from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.examples import example_for
@@ -22,11 +22,13 @@ from tilewright.frontends.torch.trace import trace
 from tilewright.ir import ttnn
 from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import entries
-from tilewright.options import Options
+from tilewright.targets import generation as state
 from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
+from tilewright.targets.tenstorrent.generation import CardLoop
 from tilewright.targets.tenstorrent.memory.checker import replay
 from tilewright.targets.tenstorrent.mock.environment import interpreter
 from tilewright.targets.tenstorrent.mock.judge import Judge
+from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.summary import summary_of
 
 USERS, PROMPT, VOCABULARY = 2, 64, 200
@@ -93,13 +95,11 @@ model_of = cache(lambda name: Tiny(**MODELS[name]))
 @cache
 def step(name, board, count=1, *, from_start=False, only_caches=False, **options):
     model = model_of(name)
-    imported = state.in_place(convert(trace(model, example_for(model, model.empty(count), {}))))
-    if from_start:
-        state.from_the_start(imported.module)
+    imported = in_place(convert(trace(model, example_for(model, model.empty(count), {}))))
     if only_caches:
-        state.only_caches(imported.module)
-    state.on_card(imported.module)
-    return api.from_imported(imported, Options(board, device="sim", **options), from_torch=True)
+        leave_out_logits(imported.module)
+    CardLoop.specialize(imported.module, is_prefill=from_start)
+    return api.from_imported(imported, CardOptions(target=board, device="sim", **options), from_torch=True)
 
 
 def prefill(name, board, **options):
@@ -107,11 +107,11 @@ def prefill(name, board, **options):
 
 
 def names_in(program):
-    return [op.name for op in entries(program._card.module)[0].body.block.ops]
+    return [op.name for op in entries(program._artifact.module)[0].body.block.ops]
 
 
 def on_host(program):
-    return {each.op for each in summary_of(program._card.module).host_ops}
+    return {each.op for each in summary_of(program._artifact.module).host_ops}
 
 
 def prompts():
@@ -196,7 +196,7 @@ def test_positions_advance_after_their_readers():
         numbers = range(len(graph.ops))
         return replace(scattered(0)(graph), order=sorted(numbers, key=lambda n: graph.ops[n].name != ttnn.PlusOne.name))
 
-    lowered = step("plain", "n150", policy=eagerly)._card
+    lowered = step("plain", "n150", policy=eagerly)._artifact
     main = entries(lowered.module.clone())[0]
     replay(main, lowered.options)
     advance = next(op for op in main.body.block.ops if isinstance(op, ttnn.PlusOne))
@@ -216,7 +216,7 @@ def test_only_large_weights_are_sharded_and_the_prefill_shares_them():
     assert decode.ir("python").count("DRAMShardedProgramConfig") == 1
     assert "DRAM_SHARDS" in before.ir("python")
     assert "DRAM_SHARDS" not in step("plain", "n150").ir("python")
-    assert {*before._card.source.fingerprints.values()} <= {*decode._card.source.fingerprints.values()}
+    assert {*before._artifact.source.fingerprints.values()} <= {*decode._artifact.source.fingerprints.values()}
 
 
 @needs_ttnn
@@ -225,7 +225,7 @@ def test_ttnn_allocates_as_planned(board):
     if board == "n150":
         programs += [step("wide", board), prefill("wide", board)]
     with Judge(BOARDS[board].architecture) as judge:
-        assert [compare(each._card, judge).faults for each in programs] == [[]] * len(programs)
+        assert [compare(each._artifact, judge).faults for each in programs] == [[]] * len(programs)
 
 
 GENERATE = """

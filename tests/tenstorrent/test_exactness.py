@@ -167,7 +167,7 @@ def test_it_gives_what_eager_does(name):
     function, *args = PROGRAMS[name]
     program = compiled(function, *args)
     assert_near(program(*args), function(*args), 0 if name in WHOLE else 0.02)
-    assert not summary_of(program._card.module).round_trips or args[0] is IMAGE  # which the host gathers from
+    assert not summary_of(program._artifact.module).round_trips or args[0] is IMAGE  # which the host gathers from
 
 
 @pytest.mark.parametrize("options", [{"target": "p150"}, {"const_eval": "device"}, {"const_eval": "off"}], ids=str)
@@ -226,7 +226,7 @@ def test_after_layers_that_stay_in_bf16(name):
 @needs_ttnn
 @pytest.mark.parametrize("name", TAILS)
 def test_ttnn_accepts_the_mixed_formats(name):
-    lowered = compiled(network(TAILS[name][0]), NORMAL)._card
+    lowered = compiled(network(TAILS[name][0]), NORMAL)._artifact
     with Judge(lowered.chip.architecture) as judge:
         assert lowered.check(judge) is None
 

@@ -45,7 +45,7 @@ def compiled(model, *args, **options):
 
 
 def placed(program):
-    return summary_of(program._card.module)
+    return summary_of(program._artifact.module)
 
 
 def on_host(program):

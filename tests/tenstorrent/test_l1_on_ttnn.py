@@ -34,14 +34,14 @@ def seeds(request):
 @pytest.mark.parametrize("name", CASES)
 def test_each_row_of_demands(name, board, judge, seeds):
     for seed in seeds:
-        assert compare(compiled(name, seed, board)._card, judge).faults == [], seed
+        assert compare(compiled(name, seed, board)._artifact, judge).faults == [], seed
 
 
 @pytest.mark.parametrize("policy", HEURISTICS)
 def test_crowded_graphs(policy, board, judge, seeds):
     for seed in seeds:
         program = tw.compile(crowded(seed, board), target=board, policy=policy)
-        report, comparison = program.report().to_json(), compare(program._card, judge)
+        report, comparison = program.report().to_json(), compare(program._artifact, judge)
         assert comparison.faults == []
         assert report["l1_peak_bytes"] == pytest.approx(comparison.measured.l1_peak_bytes, rel=0.1)
         assert report["dram_bytes"] == pytest.approx(comparison.measured.dram_bytes, rel=0.1)
@@ -50,7 +50,7 @@ def test_crowded_graphs(policy, board, judge, seeds):
 def test_a_wrong_model_of_the_allocator_is_found(board, judge, monkeypatch):
     real = buffers.Buffer.l1_bytes
     monkeypatch.setattr(buffers.Buffer, "l1_bytes", lambda self, chip: real(self, chip) // 4)
-    assert [each.kind for each in compare(tw.compile(crowded(0, board), target=board)._card, judge).faults] == [
+    assert [each.kind for each in compare(tw.compile(crowded(0, board), target=board)._artifact, judge).faults] == [
         "rejected"
     ]
 
@@ -146,6 +146,6 @@ def test_a_view_that_is_downloaded_is_made_again_in_the_next_trace(board, on_ttn
 
 def test_a_traced_program_is_checked_and_planned_for(board, judge):
     traced, plain = (tw.compile(crowded(2, board), target=board, trace=each) for each in (True, False))
-    assert compare(traced._card, judge).faults == [] and "trace_capture" not in plain.ir("python")
+    assert compare(traced._artifact, judge).faults == [] and "trace_capture" not in plain.ir("python")
     ends = [each for each in traced.report().to_json()["ops"] if each["op"] == "ttnn.to_device"]
     assert ends and all(each["place"] == "dram" and "trace" in each["why"] for each in ends)

@@ -33,7 +33,7 @@ def assert_close(actual, case):
 @pytest.mark.parametrize("name", ALL)
 def test_simulated(name):
     program = compiled(ALL[name], "p150")
-    summary = summary_of(program._card.module)
+    summary = summary_of(program._artifact.module)
     assert {f"ttnn.{op}" for op in ALL[name].ops.split()} <= set(summary.device_ops)
     assert {each.op for each in summary.host_ops} <= {"host.checked_indices"}
     assert_close(program(*ALL[name].args), ALL[name])

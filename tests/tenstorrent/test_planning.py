@@ -52,8 +52,8 @@ def fork(x):
 
 
 def graph(text):
-    card = tw.compile(text, target="n150", policy="dram")._card
-    return graph_of(entries(card.unplanned)[0], card.options)
+    card = tw.compile(text, target="n150", policy="dram")._artifact
+    return graph_of(entries(card.unplanned.module)[0], card.options)
 
 
 def test_the_heap_takes_the_highest_space_that_fits_and_joins_holes():

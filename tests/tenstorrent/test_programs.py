@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from stages import CARD_STAGES
 from tenstorrent.real_ttnn import needs_ttnn
 from torch import nn
 
 import tilewright as tw
 from tilewright.cli.main import main
 from tilewright.ir.chips import BOARDS
-from tilewright.options import CARD_STAGES
-from tilewright.targets.tenstorrent import artifact as card_program
+from tilewright.targets.tenstorrent import artifact
 from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
 from tilewright.targets.tenstorrent.limits import LIMITS
 from tilewright.targets.tenstorrent.summary import summary_of
@@ -96,7 +96,7 @@ def command(tmp_path, capsys, monkeypatch):
 def test_a_model_is_simulated_with_its_body_on_the_card(make, fused):
     model, args = make()
     program = tw.compile(model.eval(), args, target="n150", device="sim")
-    summary = summary_of(program._card.module)
+    summary = summary_of(program._artifact.module)
     assert {f"ttnn.{op}" for op in fused.split()} <= set(summary.device_ops) and summary.round_trips == 0
     assert correlation(program(*args)[0].numpy(), model(*args)[0].detach().numpy()) > 0.999
 
@@ -157,8 +157,8 @@ def test_a_chip_from_a_file_and_weights_beyond_its_dram(tmp_path):
 
 
 def test_with_no_card_it_simulates_and_says_so_once(recwarn, monkeypatch):
-    monkeypatch.setattr(card_program, "has_card", lambda: False)
-    card_program._say_once_that_it_is_simulated.cache_clear()
+    monkeypatch.setattr(artifact, "has_card", lambda: False)
+    artifact._say_once_that_it_is_simulated.cache_clear()
     for _ in range(2):
         assert tw.compile(torch.relu, (X,), target="n150")(X.numpy()).dtype == np.float32
     assert ["simulator" in str(each.message) for each in recwarn].count(True) == 1
@@ -181,7 +181,7 @@ def test_torch_compile_takes_a_target():
 def test_every_stage_prints():
     program = tw.compile(mlp(), (X,), target="n150")
     assert len({program.ir(stage) for stage in CARD_STAGES}) >= len(CARD_STAGES) - 1
-    with pytest.raises(tw.Error, match="for a card the stages are"):
+    with pytest.raises(tw.Error, match="the stages are: ttir, optimized, hoisted"):
         program.ir("asm")
 
 

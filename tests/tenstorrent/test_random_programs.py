@@ -10,7 +10,7 @@ from test_random_graphs import graphs
 
 import tilewright as tw
 from tilewright.ir.chips import BOARDS
-from tilewright.targets.tenstorrent import artifact as card_program
+from tilewright.targets.tenstorrent import simulate
 from tilewright.targets.tenstorrent.mock.judge import Judge
 from tilewright.targets.tenstorrent.simulate import simulated
 
@@ -22,7 +22,7 @@ def lacks_halves(graph):
 
 
 def test_without_rounding_the_ttnn_stage_equals_eager(monkeypatch):
-    monkeypatch.setattr(card_program, "simulated", partial(simulated, rounds=False))
+    monkeypatch.setattr(simulate, "simulated", partial(simulated, rounds=False))
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
 
     @given(GRAPHS.filter(lacks_halves))
@@ -36,7 +36,7 @@ def test_without_rounding_the_ttnn_stage_equals_eager(monkeypatch):
 def test_ttnn_accepts_them(board):
     @given(GRAPHS)
     def check(graph):
-        rejection = tw.compile(graph.model, graph.inputs, target=board)._card.check(judge)
+        rejection = tw.compile(graph.model, graph.inputs, target=board)._artifact.check(judge)
         assert rejection is None, str(rejection)
 
     with Judge(BOARDS[board].architecture) as judge:

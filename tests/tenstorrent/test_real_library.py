@@ -16,9 +16,7 @@ from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import make_function
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import tensor_type
-from tilewright.runtime.executable import Executable
-from tilewright.targets.cpu.machine import host
-from tilewright.targets.cpu.pipeline import compile_module
+from tilewright.targets.cpu.host import on_host
 from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 from tilewright.targets.tenstorrent.rounding import rounded
 
@@ -58,8 +56,8 @@ def rounded_by_us(weights, name):
     with building(end, UNKNOWN_LOC):
         result = rounded(Tensor(block.args[0]), name).to(F32)
     end.detach()
-    image = compile_module(ModuleOp([make_function("main", block, [result.value], public=True)]), host())
-    return map(torch.from_numpy, Executable(image, 1)({0: weights.numpy()}, {}))
+    run = on_host(ModuleOp([make_function("main", block, [result.value], public=True)]), 1)
+    return map(torch.from_numpy, run({0: weights.numpy()}, {}))
 
 
 def test_a_card_in_process(board, tmp_path):

@@ -37,7 +37,7 @@ def calls(program):
 def assert_allocates(model, x, board, judge, **options):
     program = tw.compile(model, (x,), target=board, **options)
     assert program.report().to_json()["fits"], (model, x.shape)
-    assert compare(program._card, judge).faults == [], (model, x.shape)
+    assert compare(program._artifact, judge).faults == [], (model, x.shape)
     return program
 
 

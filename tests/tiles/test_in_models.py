@@ -52,7 +52,7 @@ def assert_close(actual, expected, error=0.01):
 
 
 def device_ops(program):
-    return [name.removeprefix("ttnn.") for name in summary_of(program._card.module).device_ops]
+    return [name.removeprefix("ttnn.") for name in summary_of(program._artifact.module).device_ops]
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_stored_program_with_a_kernel_still_opens():
     """It is ``binary`` with op="mul", on two bf16 tensors of 5×40, for n150."""
     program, x = tw.load(STORED, device="sim"), torch.randn(5, 40).bfloat16()
     assert_close(program(x, x), x * x)
-    (op,) = (op for op in program._card.module.walk() if isinstance(op, ttnn.GenericOp))
+    (op,) = (op for op in program._artifact.module.walk() if isinstance(op, ttnn.GenericOp))
     (result,) = simulate(generic(op.settings["program"]).program, BOARDS["n150"], [x.float().numpy()] * 2).results
     assert_close(torch.from_numpy(result), x * x)
     assert "mul_tiles(" in program.ir("python")
@@ -152,11 +152,11 @@ def assert_kernels_do_what_they_mean(program):
     """The tile simulator runs each generated kernel, and the CPU back end its meaning."""
     from tilewright.dtypes import F32, Spec
 
-    for op in (op for op in program._card.module.walk() if isinstance(op, ttnn.GenericOp)):
+    for op in (op for op in program._artifact.module.walk() if isinstance(op, ttnn.GenericOp)):
         specs = [Spec(spec_of(x).shape, F32) for x in op.operands]
         arrays = [torch.rand(each.shape).add(0.5).bfloat16().float().numpy() for each in specs]
         meaning = meaning_of(specs, lambda _, given, op=op: inlined(op.settings["meaning"], given))
-        (result,) = simulate(generic(op.settings["program"]).program, program._card.chip, arrays).results
+        (result,) = simulate(generic(op.settings["program"]).program, program._artifact.chip, arrays).results
         np.testing.assert_allclose(result, tw.compile(meaning)(*arrays), rtol=0.005, atol=1e-4)
 
 
@@ -219,7 +219,7 @@ def test_ttnn_accepts_them_and_the_plan_counts_their_buffers(block, board):
     programs = [tw.compile(block[0], block[1:], target=board), *(fused(name, board)[0] for name in ("gate", "heads"))]
     with Judge(BOARDS[board].architecture) as judge:
         for program in programs:
-            measured = judge.measure(program._card.module, program._card.source)
+            measured = judge.measure(program._artifact.module, program._artifact.source)
             assert 1 <= program.report().to_json()["l1_peak_bytes"] / measured.l1_peak_bytes <= 1.05
 
 

@@ -65,7 +65,7 @@ def test_a_change_to_the_model_reaches_the_card():
 @pytest.mark.parametrize("keywords", [N150, N300], ids=["n150", "n300"])
 @pytest.mark.parametrize("task", [cnn, *TASKS.values()])
 def test_ttnn_accepts_it(task, keywords):
-    lowered = Twins(task(), OPTIMIZERS["adamw"], clip_grad_norm=1, **keywords).step._program._card
+    lowered = Twins(task(), OPTIMIZERS["adamw"], clip_grad_norm=1, **keywords).step._program._artifact
     with Judge(lowered.chip.architecture, lowered.options.mesh_shape) as judge:
         assert lowered.check(judge) is None
 

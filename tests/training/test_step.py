@@ -210,13 +210,13 @@ def test_dropout_is_seeded_and_has_one_mask_in_both_passes():
 def test_updates_take_no_room_of_their_own():
     model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
     step = tw.compile_step(model, F.mse_loss, Adam(model.parameters()), (randn(8, 256), randn(8, 256)))
-    assert step._program._image.main.arena_bytes < 3 * model[0].weight.nbytes
+    assert step._program._artifact.image.main.arena_bytes < 3 * model[0].weight.nbytes
 
 
 def test_no_table_of_zeros_is_kept_for_an_embeddings_gradient():
     twins = Twins(Task(nn.Embedding(5000, 32), lambda: (torch.randint(50, (6,)), randn(6, 32)), F.mse_loss)).train()
     twins.assert_alike()
-    assert not twins.step._program._image.preparations
+    assert not twins.step._program._artifact.image.preparations
 
 
 def deep():
@@ -225,8 +225,8 @@ def deep():
 
 
 def _activation_bytes(step):
-    if step._options.chip is None:
-        return step._program._image.main.arena_bytes
+    if step._options.target == "cpu":
+        return step._program._artifact.image.main.arena_bytes
     facts = step.report().to_json()
     return facts["dram_peak_bytes"] - facts["weight_bytes"]
 

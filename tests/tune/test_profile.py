@@ -8,14 +8,13 @@ from commands import report, tilewright
 from torch import nn, randn
 
 import tilewright as tw
-from tilewright.targets.cpu.roofline import Roofline
 from tilewright.tune import profile
 
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr("tilewright.cli.bench.peak_flops", lambda *_: 1e11)
-    monkeypatch.setattr("tilewright.cli.bench.roofline", lambda *_: Roofline(1e11, 1e10))
+    monkeypatch.setattr("tilewright.targets.cpu.roofline.peak_flops", lambda *_: 1e11)
+    monkeypatch.setattr("tilewright.targets.cpu.roofline.memory_speed", lambda *_: 1e10)
     blocks = [nn.Sequential(nn.Linear(200, 200), nn.ReLU()) for _ in range(3)]
     model = nn.Sequential(nn.Embedding(5000, 200), nn.Sequential(*blocks))
     tw.compile(model, randn(300).abs().long()).save(path := tmp_path / "model.tw")

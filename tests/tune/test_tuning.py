@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.targets.cpu.machine import host
-from tilewright.targets.tuning_file import cpu_key, store
+from tilewright.targets.tuning_file import store
 from tilewright.tune import rig, track, tuner
 
 
@@ -28,9 +28,7 @@ def clock(monkeypatch):
         return replace(candidate, time=lambda: point.get("rows", 1), result=clock.spoil(point, candidate.result))
 
     def race(self, rival):
-        return track.Race(
-            {kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.image.kernels}, [clock.in_model]
-        )
+        return track.Race({kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.kernels}, [clock.in_model])
 
     monkeypatch.setattr(rig.Rig, "build", built)
     monkeypatch.setattr(track.Track, "_race", race)
@@ -52,7 +50,7 @@ def test_a_winner_is_right_and_later_compiles_use_it(clock, linear):
     model, x = linear
     default, tuned = tw.compile(model, x), tw.compile(model, x, tune=25)
     assert rows(tw.compile(model, x)) == rows(tuned) < rows(default) == rows(tw.compile(model, x, tune=False))
-    assert tw.compile(model, x)._image.code == tuned._image.code != default._image.code
+    assert tw.compile(model, x)._artifact.image.code == tuned._artifact.image.code != default._artifact.image.code
     assert_close(tuned(x), model(x).detach())
     assert all(point["rows"] * point["vectors"] + point["vectors"] < 32 for point in clock.points)
     assert len({point["vectors"] for point in clock.points}) > 1  # each had its weights packed anew, and agreed
@@ -155,7 +153,7 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_search(clock, linea
 
 
 def test_other_models_keep_their_cached_code(linear, monkeypatch):
-    code = tw.compile(*linear, threads=1)._image.code
-    store(cpu_key(host(), 1), {"another kernel": {"schedule": "text"}})
-    monkeypatch.delattr("tilewright.targets.cpu.pipeline.compile_module")
-    assert tw.compile(*linear, threads=1)._image.code == code
+    code = tw.compile(*linear, threads=1)._artifact.image.code
+    store(host().key(1), {"another kernel": {"schedule": "text"}})
+    monkeypatch.delattr("tilewright.targets.cpu.pipeline.Recipe.compile")
+    assert tw.compile(*linear, threads=1)._artifact.image.code == code

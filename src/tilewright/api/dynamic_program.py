@@ -4,27 +4,28 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.api.assembly import assembled, source_of
+from tilewright.api.assembly import build_program, source_of
 from tilewright.api.program import Example, Program
+from tilewright.api.specializations import Specializations
 from tilewright.dtypes import Shape
 from tilewright.errors import CallError, InvalidIRError, UnsupportedError
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.specializing import Parametric, Sizes
-from tilewright.options import Options, in_part
+from tilewright.ir.passes import Compilation
+from tilewright.ir.spelling import printed
+from tilewright.options import Options, specializing
 from tilewright.runtime import saved
-from tilewright.runtime.memory import Workspace, uncollected
 from tilewright.runtime.signature import Input
 from tilewright.runtime.weights import Weight
-from tilewright.targets.cpu.pipeline import exclusively, optimized_once, printed
+from tilewright.targets import Device, Target, target_for
 
-MOST_VARIANTS = 16
 _MOST_SHAPES = 256
 
 
@@ -37,7 +38,14 @@ class Variants:
     module: ModuleOp
     again: Callable[[Mapping[str, int]], Imported] | None
     from_torch: bool
-    workspace: Workspace = field(default_factory=Workspace)
+
+    @property
+    def target(self) -> Target:
+        return target_for(self.options.target)
+
+    @cached_property
+    def _device(self) -> Device:
+        return self.target.device(self.options)
 
     @cached_property
     def imported(self) -> Parametric:
@@ -49,16 +57,18 @@ class Variants:
 
     @cached_property
     def optimized(self) -> Parametric:
+        """After the passes that need no sizes. What those take for granted joins its assumptions."""
+        if not (passes := self.target.passes_for_any_shape()):
+            return self.imported
         try:
-            return replace(self.imported, module=optimized_once(self.module))
+            return replace(self.imported, module=Compilation(self.module.clone()).run(*passes).module)
         except InvalidIRError:  # a rewrite needs a size itself, and will run once that is known
             return self.imported
 
     def at(self, sizes: Sizes) -> Imported:
-        """A card's options name ops as they were imported, so it starts from those."""
-        for parametric in [self.optimized, self.imported] if self.options.chip is None else [self.imported]:
+        for parametric in self.optimized, self.imported:
             if not (broken := parametric.broken_assumption(sizes)):
-                with suppress(InvalidIRError) if self.again else nullcontext(), exclusively():
+                with suppress(InvalidIRError) if self.again else nullcontext():
                     return parametric.at(sizes)
         if self.again is None:
             hint = "compile the model itself, which is then imported again for such sizes"
@@ -71,31 +81,20 @@ class Variants:
         if limits := self.imported.narrowing():
             warnings.warn(f"the saved program will serve only the sizes where {limits}", stacklevel=3)
 
-    def program(self, imported: Imported, *, first: bool = False, example: Example | None = None) -> Program:
-        """Only the first is tuned, and must be the one that the user's schedules are for."""
-        options = self.options if first or not self.options.tune else replace(self.options, tune=None)
-        with nullcontext() if first else in_part():
-            return assembled(
-                source_of(imported),
-                options,
-                lambda: imported.module,
-                from_torch=self.from_torch,
-                example=example,
-                workspace=self.workspace,
-                layered=True,
-            )
+    def program(self, imported: Imported, *, is_first: bool = False, example: Example | None = None) -> Program:
+        how: dict[str, Any] = {"from_torch": self.from_torch, "example": example, "device": self._device}
+        with specializing(self.options, is_first=is_first) as options:
+            return build_program(source_of(imported), options, lambda: imported.module, is_one_of_many=True, **how)
 
 
 def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Callable[..., Any]]:
     """From the inputs' shapes to what takes their tensors. It does not hold the program, so that has no cycle."""
-    lengths = lengths_of(variants.imported) if variants.options.chip else []
+    lengths = lengths_of(variants.imported) if variants.target.pads_lengths else []
+    kept = Specializations[Program | None]()
 
-    @lru_cache(maxsize=MOST_VARIANTS)
-    @uncollected()
-    def variant(sizes: Sizes, padded: bool) -> Program | None:
+    def make(sizes: Sizes, padded: bool) -> Program | None:
         try:
-            with exclusively() if padded else nullcontext():
-                imported = bucketed(variants.imported, lengths, sizes) if padded else variants.at(sizes)
+            imported = bucketed(variants.imported, lengths, sizes) if padded else variants.at(sizes)
         except (UnsupportedError, InvalidIRError):
             if not padded:
                 raise
@@ -103,6 +102,9 @@ def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Ca
         program = variants.program(imported)
         program._turn, program._passed = first._turn, first._passed
         return program
+
+    def variant(*key: Any) -> Program | None:
+        return kept.get(key, lambda: make(*key))
 
     def caller(*shapes: tuple[int, ...]) -> Any:
         sizes = variants.sizes_for(shapes)
@@ -119,8 +121,8 @@ class DynamicProgram(Program):
 
     def __init__(self, variants: Variants, example: Example | None = None, first: Program | None = None) -> None:
         self._variants, self._sizes = variants, variants.imported.example(can_import_again=bool(variants.again))
-        first = first or variants.program(variants.at(self._sizes), first=True, example=example)
-        super().__init__(first._source, variants.options, first._executable, from_torch=variants.from_torch)
+        first = first or variants.program(variants.at(self._sizes), is_first=True, example=example)
+        super().__init__(first._source, first._executable, from_torch=variants.from_torch)
         self._turn, self._first, self._caller = first._turn, first, _callers(variants, first, self._sizes)
         self._passed = first._passed
 
@@ -144,8 +146,8 @@ class DynamicProgram(Program):
         return DynamicProgram(variants, first=first)
 
     def ir(self, stage: str = "ttir") -> str:
-        """The stages ``"ttir"`` and, for the CPU, ``"optimized"`` are parametric. The others are for the example."""
-        if stage == "ttir" or (stage == "optimized" and self._options.chip is None):
+        """``"ttir"`` is parametric, and for some targets so is ``"optimized"``. The others are for the example."""
+        if stage == "ttir" or (stage == "optimized" and self._variants.target.passes_for_any_shape()):
             return printed((self._variants.imported if stage == "ttir" else self._variants.optimized).module.clone())
         return super().ir(stage)
 

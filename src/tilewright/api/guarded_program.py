@@ -3,15 +3,13 @@
 import os
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tilewright.api.program import Program
-from tilewright.api.specializations import Specializations
+from tilewright.api.traces import Traces
 from tilewright.dtypes import Shape
 from tilewright.errors import CallError, SmallSizeError, UnsupportedError
 from tilewright.frontends.imported import Imported
@@ -20,12 +18,9 @@ from tilewright.frontends.torch.examples import Example
 from tilewright.frontends.torch.python.guards import Guards
 from tilewright.frontends.torch.python.observer import is_observed
 from tilewright.frontends.torch.trace import trace
-from tilewright.options import Options, in_part
+from tilewright.options import Options, specializing
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Input
-
-if TYPE_CHECKING:
-    from tilewright.targets.tenstorrent.report import Report
 
 _MOST_TRACES = 8
 
@@ -56,7 +51,7 @@ class GuardedProgram(Program):
         build: Callable[[Imported, Options], Program],
     ) -> None:
         self._model, self._example, self._options, self._build = model, example, options, build
-        self._programs = Specializations[_Trace](_MOST_TRACES, freeze=options.freeze)
+        self._programs = Traces[_Trace](_MOST_TRACES, freeze=options.freeze)
         self._has_containers = any(len(form) == 4 for form in example.signature.parameters.values())
         #: The paths of the modules that it was compiled to train with.
         self._training: set[str] = set()
@@ -68,7 +63,6 @@ class GuardedProgram(Program):
         return next((path for path in paths if path not in self._training), None)
 
     def _compile(self, example: Example) -> tuple[Guards, _Trace]:
-        """Only the first is tuned, and must be the one that the user's schedules are for."""
         if is_observed():
             raise UnsupportedError(
                 "the model calls a program, which cannot be traced\n  hint: compile a copy of the model"
@@ -79,8 +73,7 @@ class GuardedProgram(Program):
                 "training\n  hint: call model.eval() first; or, to run in training mode, compile the model again"
             )
         traced, is_first = trace(self._model, example), not self._programs.kept
-        options = self._options if is_first or not self._options.tune else replace(self._options, tune=None)
-        with nullcontext() if is_first else in_part():
+        with specializing(self._options, is_first=is_first) as options:
             program = self._build(self._programs.frozen(convert(traced)), options)
         assert traced.guards is not None
         self._training.update(traced.guards.training() if is_first else ())
@@ -138,7 +131,7 @@ class GuardedProgram(Program):
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         self._described().emit(folder, kind)
 
-    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+    def report(self, profile: str | os.PathLike[str] | None = None) -> Any:
         return self._described().report(profile)
 
     def save(self, path: str | os.PathLike[str]) -> None:

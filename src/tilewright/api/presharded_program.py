@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from tilewright.api.program import Program
+from tilewright.api.specializations import Specializations
 from tilewright.errors import CallError
 from tilewright.runtime import saved
 from tilewright.runtime.arrays import is_tensor
@@ -77,18 +77,22 @@ class PreshardedProgram(Program):
     """As it stands, it gives one tensor to every chip, so that what they all hold is held and prepared once."""
 
     def __init__(self, whole: Program, assemble: "Callable[[saved.Saved, ModuleOp], Program]") -> None:
-        super().__init__(source := whole._source, whole._options, whole._executable, from_torch=whole._from_torch)
-        self._variants = WeakSet[Program]()
-        self._taking_lists = lru_cache(_MOST_VARIANTS)(lambda names: assemble(*_variant(source, sorted(names))))
+        super().__init__(whole._source, whole._executable, from_torch=whole._from_torch)
+        self._assemble, self._variants, self._given_out = (
+            assemble,
+            Specializations[Program](_MOST_VARIANTS),
+            WeakSet[Program](),
+        )
 
     def per_chip(self, *names: str) -> Program:
         """The program that takes a list for each of these presharded arguments, or for all of them."""
-        self._variants.add(variant := self._taking_lists(frozenset(names)))
+        variant = self._variants.get({*names}, lambda: self._assemble(*_variant(self._source, sorted(names))))
+        self._given_out.add(variant)
         return variant
 
     def refresh(self) -> None:
         super().refresh()
-        for variant in self._variants:
+        for variant in self._given_out:
             variant.refresh()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

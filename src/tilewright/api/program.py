@@ -3,7 +3,6 @@
 import os
 import random
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -11,24 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.errors import CallError, OptionError
-from tilewright.options import FOR_THE_CPU, Options
+from tilewright.errors import CallError, OptionError, needing
 from tilewright.runtime import memory, saved, structure
 from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, overlapping, owned_by_torch
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import as_path
 from tilewright.runtime.gradients import needs_gradient, torch_results
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
-from tilewright.targets.cpu.artifact import CpuExecutable
-from tilewright.targets.cpu.image import Image
-from tilewright.targets.cpu.team import Log
+from tilewright.targets import Artifact, target_for
+from tilewright.targets.timing import Log, Timed
 
 if TYPE_CHECKING:
-    from tilewright.targets.tenstorrent.accuracy import OpError
-    from tilewright.targets.tenstorrent.artifact import CardExecutable, Lowered
-    from tilewright.targets.tenstorrent.report import Report
     from tilewright.tune.tuner import Outcome, Progress
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
@@ -37,10 +32,8 @@ Example = tuple[tuple[Any, ...], dict[str, Any]]
 class Program:
     """Made by `tilewright.compile` and `tilewright.load`. It may be called from several threads at once."""
 
-    def __init__(
-        self, source: saved.Saved, options: Options, executable: "CpuExecutable | CardExecutable", *, from_torch: bool
-    ) -> None:
-        self._source, self._options, self._from_torch = source, options, from_torch
+    def __init__(self, source: saved.Saved, executable: Executable, *, from_torch: bool) -> None:
+        self._source, self._options, self._from_torch = source, executable.artifact.options, from_torch
         signature = self._signature = source.signature
         weights = dict(enumerate(source.weights, len(signature.inputs)))
         #: What the caller's side must write. The executable itself keeps the rest of the state.
@@ -77,7 +70,7 @@ class Program:
         return all(each.shape == shape for each, shape in zip(self.inputs, shapes, strict=True))
 
     def _logged(self, args: tuple[Any, ...], kwargs: dict[str, Any], log: Log) -> Any:
-        return self._run(partial(self._cpu, log=log), args, kwargs)
+        return self._run(partial(self._timed, log=log), args, kwargs)
 
     def _seeded(self) -> list[Array]:
         if not self.inputs:
@@ -88,14 +81,13 @@ class Program:
 
     def _tune(self, seconds: float, example: Example | None, *progress: "Progress") -> "Outcome":
         """No result is written back, so the program's state and the example stay as they are."""
-        try:
+        with needing("tune", "tuning"):
             from tilewright.tune.tuner import Tuner
-        except ModuleNotFoundError as error:
-            raise OptionError(f"tuning needs {error.name}: install the extra [tune]") from None
         tensors = self._signature.bind(*example) if example else self._seeded()
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
-        arguments |= {position: arguments[position].copy() for _, position in self._cpu.image.updates}
-        outcome = Tuner(self._cpu, arguments, weights, seconds, *progress).run()
+        arguments |= {position: arguments[position].copy() for position in self._timed.written}
+        with memory.collecting(True):  # each trial leaves a module
+            outcome = Tuner(self._timed, arguments, weights, seconds, *progress).run()
         self._executable = outcome.executable
         return outcome
 
@@ -161,13 +153,15 @@ class Program:
         self._passed[position] = tensor, (frozen := FrozenWeight(weight))
         return frozen
 
-    def _per_op(self, /, *args: Any, **kwargs: Any) -> "list[OpError]":
+    def _per_op(self, /, *args: Any, **kwargs: Any) -> Sequence[Any]:
         with self._turn:
-            return self._card.per_op(*self._arguments(dict(enumerate(self._signature.bind(args, kwargs))))[1:])
+            return self._artifact.errors_by_op(
+                *self._arguments(dict(enumerate(self._signature.bind(args, kwargs))))[1:]
+            )
 
     def _with_weights(self, weights: Sequence[Weight]) -> "Program":
-        source = self._source._replace(weights=weights)
-        return Program(source, self._options, self._executable.unbound(), from_torch=self._from_torch)
+        executable = target_for(self._options.target).device(self._options).load(self._artifact)
+        return Program(self._source._replace(weights=weights), executable, from_torch=self._from_torch)
 
     def _check_writes(self, tensors: dict[int, Any], views: dict[int, Array]) -> None:
         """Of the caller's own tensors."""
@@ -198,11 +192,11 @@ class Program:
         from tilewright.ir.functions import constants, entries
         from tilewright.ir.text import parse_ttir
 
-        if stage != "torch" and self._options.chip is None:
-            return self._cpu.build.text(stage)
-        module, signature = parse_ttir(self._source.ttir), self._signature
+        if stage not in (stages := [*target_for(self._options.target).stages(self._options), "torch"]):
+            raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(stages)}")
         if stage != "torch":
-            return self._card.text(module, stage)
+            return self._artifact.text(stage)
+        module, signature = parse_ttir(self._source.ttir), self._signature
         held = {
             position: read(self._weights[position])
             for position in constants(entries(module)[0])
@@ -211,20 +205,13 @@ class Program:
         return torch_module(module, structure.count(signature.results), signature.writes, held)
 
     @property
-    def _image(self) -> Image:
-        return self._executable.image if isinstance(self._executable, CpuExecutable) else self._card.simulation
+    def _artifact(self) -> Artifact:
+        return self._executable.artifact  # type: ignore[no-any-return]
 
     @property
-    def _cpu(self) -> CpuExecutable:
-        assert isinstance(self._executable, CpuExecutable)
+    def _timed(self) -> Timed:
+        assert isinstance(self._executable, Timed)
         return self._executable
-
-    @property
-    def _card(self) -> "Lowered":
-        if isinstance(self._executable, CpuExecutable):
-            hint = 'for the CPU, ir("torch") gives Python, emit(folder, "object") C, and `tilewright bench` times'
-            raise OptionError(f'this is for a card: compile with a target such as "n150"\n  hint: {hint}')
-        return self._executable.lowered
 
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         """Writes a program that needs no Tilewright.
@@ -233,25 +220,20 @@ class Program:
         the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o``
         gives them another name.
         """
-        if kind == "python":
+        if kind not in (target := target_for(self._options.target)).emits:
+            kinds = " or ".join(map(repr, target.emits)) or "nothing"
+            raise OptionError(f"for {target.title}, emit writes {kinds}, and not {kind!r}")
+        with self._turn:
             self._sync()
-            self._card.emit(as_path(folder), dict(enumerate(self._source.weights, len(self._signature.inputs))))
-        elif kind == "object" and self._options.chip is None:
-            from tilewright.targets.cpu.c_object import emit_object
+            target.emit(self._artifact, self._source, as_path(folder), kind)
 
-            with self._turn:
-                emit_object(self._cpu.build, self._source, as_path(folder), self._cpu.threads)
-        else:
-            raise OptionError(f'emit writes "python" for a card and "object" for the CPU, not {kind!r} for this target')
-
-    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+    def report(self, profile: str | os.PathLike[str] | None = None) -> Any:
         """For a card: where each op runs, what L1 holds, and the estimated time. It reads no weights.
 
         ``profile`` is the CSV that tt-metal's profiler wrote of this program, to show beside the estimates.
         """
-        from tilewright.targets.tenstorrent.profile import read_profile
 
-        return self._card.report(None if profile is None else read_profile(as_path(profile)))
+        return self._artifact.report(None if profile is None else as_path(profile))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, with its weights as they are now, to a file that `tilewright.load` reads."""
@@ -260,26 +242,16 @@ class Program:
     def _save(self, path: str | os.PathLike[str], source: saved.Saved) -> None:
         with self._turn:
             self._sync()
-            write(path, source, self._options, self._options.schedule and self._cpu.build.users_text)
+            saved.save(as_path(path), source._replace(options=self._artifact.options_to_save()))
 
     def _sync(self) -> None:
-        """Brings the state that a card keeps back into the program's weights."""
+        """Brings the state that a device keeps back into the program's weights."""
         with self._turn:
             self._executable.sync()
 
     def refresh(self) -> None:
         """For ``freeze=True``: takes the weights and the model's Python state as they are now."""
         refresh([*self._source.weights, *(weight for _, weight in self._passed.values())])
-
-
-def write(path: str | os.PathLike[str], source: saved.Saved, given: Options, schedule: str | None = None) -> None:
-    options = {name: value for name, value in given.to_json().items() if name not in (*FOR_THE_CPU, "freeze")}
-    if schedule is not None:
-        options["schedule"] = schedule
-    if callable(options.get("policy")):
-        del options["policy"]
-        warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=4)
-    saved.save(as_path(path), source._replace(options=options))
 
 
 def _draw_seed(generator: Any) -> Array:

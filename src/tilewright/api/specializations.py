@@ -1,88 +1,42 @@
-"""What has been compiled from a model, for each state of its Python that has been met."""
+"""What has been compiled from one model for each shape, state or layout that it has met."""
 
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from tilewright.errors import CallError
-from tilewright.frontends.imported import Imported
-from tilewright.frontends.torch.one_thread import TRACING
-from tilewright.frontends.torch.python.guards import Guards
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.weights import Freezer
+from tilewright.runtime.memory import uncollected
 
 T = TypeVar("T")
-_MANY_TRACES = 8
+MOST_KEPT = 16
 
 
 class Specializations(Generic[T]):
-    def __init__(self, most: int, *, freeze: bool | None) -> None:
-        """With ``freeze``, all are of one state and one copy of the weights, until `refresh`."""
-        self._most, self._turn, self._changes = most, ForkSafeLock(), 0
-        self.freezer = Freezer() if freeze else None
-        #: The one used last comes first.
-        self.kept: list[tuple[Guards, T]] = []
+    """It keeps those that were used last. One is made at a time, and meanwhile other threads can use the rest."""
 
-    @property
-    def latest(self) -> T:
-        return self.kept[0][1]
+    def __init__(self, most: int = MOST_KEPT) -> None:
+        self._most, self._turn = most, ForkSafeLock()
+        #: Each with what it is for. The one used last comes first. The list is replaced, and never changed.
+        self.kept: list[tuple[Any, T]] = []
 
-    def _find(self, serves: Callable[[T], bool]) -> T | None:
+    def find(self, serves: Callable[[tuple[Any, T]], bool]) -> tuple[Any, T] | None:
         for entry in (kept := self.kept):
-            if (self.freezer or entry[0].change() is None) and serves(entry[1]):
+            if serves(entry):
                 if entry is not kept[0]:
-                    self.kept = [entry, *(each for each in kept if each is not entry)]
-                return entry[1]
+                    self.kept = [entry, *(each for each in self.kept if each is not entry)][: self._most]
+                return entry
         return None
 
-    def _change(self) -> str | None:
-        """Since the latest was traced."""
-        with TRACING:
-            change = self.kept[0][0].change() if self.kept else None
-        if change is not None and self.freezer:
-            raise CallError(
-                f"this call needs a new trace, and {change} has changed since it was frozen; call refresh()"
-            )
-        return change
+    def find_or_make(self, serves: Callable[[tuple[Any, T]], bool], make: Callable[[], tuple[Any, T]]) -> T:
+        if entry := self.find(serves):
+            return entry[1]
+        with self._turn, uncollected():
+            if not (entry := self._find_again(serves)):
+                self.kept = [entry := make(), *self.kept][: self._most]
+            return entry[1]
 
-    def frozen(self, imported: Imported) -> Imported:
-        """With ``freeze``, it gets the shared copies of its weights."""
-        if self.freezer is None:
-            return imported
-        return replace(imported, weights=self.freezer(imported.weights, imported.signature.written_weights))
+    def _find_again(self, serves: Callable[[tuple[Any, T]], bool]) -> tuple[Any, T] | None:
+        """Another thread may have made it while this one waited."""
+        return self.find(serves)
 
-    def refresh(self, make: Callable[[], tuple[Guards, T]]) -> None:
-        if (freezer := self.freezer) is None:
-            self.current(make)
-            return
-        with self._turn:
-            with TRACING:
-                is_same = all(guards.change() is None for guards, _ in self.kept)
-            if is_same:
-                freezer.refresh()
-                return
-            self.freezer = Freezer()
-            try:
-                self.kept = [make()]
-            except BaseException:
-                self.freezer = freezer
-                raise
-
-    def current(self, make: Callable[[], tuple[Guards, T]], serves: Callable[[T], bool] = lambda _: True) -> T:
-        """One that stands for the model as it is now. If there is none, ``make`` traces the model again."""
-        if (found := self._find(serves)) is not None:
-            return found
-        with self._turn:
-            with TRACING:  # what looked like a change may have been another thread's trace
-                if (found := self._find(serves)) is not None:
-                    return found
-            change = self._change()
-            self.kept = [made := make(), *self.kept][: self._most]
-            self._changes += change is not None
-            if change is not None and self._changes == _MANY_TRACES:
-                advice = "keep a number that changes in a tensor, or give freeze=True if it does not matter"
-                warnings.warn(
-                    f"the model is traced again and again, now since {change} has changed; {advice}", stacklevel=4
-                )
-            return made[1]
+    def get(self, key: object, make: Callable[[], T]) -> T:
+        return self.find_or_make(lambda entry: entry[0] == key, lambda: (key, make()))

@@ -9,18 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
 from tilewright.cli.profile import profile_report, show_profile
 from tilewright.cli.race import Runner
-from tilewright.cli.run import TOLERANCE
-from tilewright.cli.sources import Source, open_source
+from tilewright.cli.sources import Source, open_source, target_of
 from tilewright.cli.terminal import show_json, show_table, step
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import difference
 from tilewright.runtime.limits import threads_for
-from tilewright.targets.cpu.machine import host
-from tilewright.targets.cpu.roofline import peak_flops, roofline
+from tilewright.targets.interface import TOLERANCE
+from tilewright.targets.timing import Roofline, Timed
 from tilewright.tune.profile import Logged, kernel_times, record, write_trace
 
 PEERS = ("eager", "inductor", "onnxruntime", "openvino")
@@ -70,21 +68,15 @@ def _show(report: dict[str, Any]) -> None:
         show_profile(report["profile"])
 
 
-def _profile(
-    program: Program, run: Logged, threads: int, rounds: int, peak: float, trace: Path | None
-) -> dict[str, Any]:
-    image = program._image
-    logs = [record(run, image, threads) for _ in range(rounds + 1)][1:]
+def _profile(code: Timed, run: Logged, rounds: int, peak: float, trace: Path | None) -> dict[str, Any]:
+    logs = [record(run, code) for _ in range(rounds + 1)][1:]
     if trace is not None:
-        write_trace(trace, image, logs[-1])
-    roof = roofline(host(), threads)
-    complete = all(log.count == len(log.records) for log in logs)
-    return profile_report(
-        kernel_times(image, logs, threads), roof._replace(flops=max(roof.flops, peak)), complete=complete
-    )
+        write_trace(trace, code, logs[-1])
+    roof = Roofline(max(code.peak_flops(), peak), code.memory_speed())
+    return profile_report(kernel_times(code, logs), roof, complete=all(log.count == len(log.records) for log in logs))
 
 
-@flags.with_keywords()
+@flags.with_keywords
 def bench(
     name: flags.SourceName,
     peers: Annotated[
@@ -108,8 +100,7 @@ def bench(
     asked = {each.strip() for each in peers.split(",")} - {"none", ""}
     if not asked <= set(PEERS):
         raise typer.BadParameter(f"the peers are: {', '.join(PEERS)}", param_hint="--peers")
-    if keywords["target"] != "cpu":
-        raise typer.BadParameter("bench races runtimes on the CPU", param_hint="--target")
+    flags.require_target(target_of(name, keywords), "is_timed", "bench times a program")
     threads, sizes = threads_for(keywords.get("threads")), flags.parse_shape(shape)
     with tempfile.TemporaryDirectory() as scratch:
         if cold:
@@ -135,8 +126,8 @@ def bench(
             with step(f"round {number + 1} of {rounds}", animated=False):  # an animation would take a core
                 for runner in runners:
                     runner.take_turn()
-                peak = max(peak, peak_flops(host(), threads)) if number < 3 else peak
-    flops = program._image.main.flops
+                peak = max(peak, program._timed.peak_flops()) if number < 3 else peak
+    flops = program._timed.flops
     agrees = all(runner.error is None or runner.error <= TOLERANCE for runner in runners)
     report: dict[str, Any] = {
         "source": name,
@@ -157,9 +148,7 @@ def bench(
     }
     if profile:
         with step("profiling", animated=False):
-            report["profile"] = _profile(
-                program, partial(program._logged, args, kwargs), threads, rounds, peak, perfetto
-            )
+            report["profile"] = _profile(program._timed, partial(program._logged, args, kwargs), rounds, peak, perfetto)
     (show_json if as_json else _show)(report | {"skipped": skipped})
     if not agrees:
         raise typer.Exit(1)

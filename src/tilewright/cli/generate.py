@@ -59,7 +59,7 @@ def _most_new(config: Any, length: int, context: int) -> int:
     return max(min(wanted, context - length), 1)
 
 
-@flags.with_keywords()
+@flags.with_keywords
 def generate(
     name: Annotated[str, typer.Argument(metavar="SOURCE", help="hf:NAME, or a .tw file of a generator.")],
     prompt: Annotated[str | None, typer.Argument(help="The text to go on from; - reads standard input.")] = None,

@@ -24,14 +24,13 @@ def kernel(
     as_json: flags.Json = False,
 ) -> None:
     """Simulate a file's tile kernels, report hangs and races, and compare the results with their references."""
+    from tilewright.ir.chips import chip_for
     from tilewright.kernels import cases
-    from tilewright.kernels.decorator import card_for
     from tilewright.kernels.sim.outcome import STEP_LIMIT
     from tilewright.targets.tenstorrent.mock.judge import Judge
 
-    if target == "cpu":
-        raise typer.BadParameter("a kernel is for a card", param_hint="--target")
-    chip, limit, passed = card_for(target), step_limit or STEP_LIMIT, list[dict[str, Any]]()
+    flags.require_target(target, "has_reports", "a kernel is for a card's cores")
+    chip, limit, passed = chip_for(target), step_limit or STEP_LIMIT, list[dict[str, Any]]()
     try:
         with step(f"loading {file}"):
             found = cases.cases_in(file)

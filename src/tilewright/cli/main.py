@@ -12,7 +12,7 @@ from tilewright.cli.check import check
 from tilewright.cli.compile import compile
 from tilewright.cli.generate import generate
 from tilewright.cli.kernel import kernel
-from tilewright.cli.opt import opt
+from tilewright.cli.opt import WithPasses, opt
 from tilewright.cli.report import report
 from tilewright.cli.run import run
 from tilewright.cli.terminal import error_text
@@ -23,7 +23,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for _command in (run, compile, check, report, bench, tune, generate, kernel):
     app.command()(_command)
 app.command(
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, options_metavar="[FILE] [OPTIONS]"
+    cls=WithPasses,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    options_metavar="[FILE] [OPTIONS]",
 )(opt)
 
 

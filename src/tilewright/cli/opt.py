@@ -1,51 +1,54 @@
 """``tilewright opt``, with the habits of ``mlir-opt``."""
 
-import re
 import sys
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from tilewright.cli.backend_pipeline import BACKEND_PIPELINE, backend_options
+from tilewright.cli import flags
 from tilewright.cli.compile import write_text
 from tilewright.cli.expectations import mismatches
 from tilewright.cli.terminal import Stopwatch, error_text
-from tilewright.errors import Error
-from tilewright.ir.chips import Mesh
-from tilewright.options import PASSES, Options, mesh_from
+from tilewright.errors import Error, OptionError
+from tilewright.options import Options
 
 if TYPE_CHECKING:
     from tilewright.frontends.mlir.parser import Part
-
-_HELP = "Passes run in the order of their flags:\n\n\b\n" + "\n".join(
-    f"  --{name:<18} {what}" for name, what in (PASSES | {BACKEND_PIPELINE: "compile for a card"}).items()
-)
+    from tilewright.ir.passes import Compilation, Pass
 
 
-def _pipeline(text: str) -> list[str]:
-    """The passes of ``builtin.module(a, func.func(b))``, or of ``a,b``."""
-    if text.count("(") != text.count(")"):
-        raise typer.BadParameter("its brackets do not match", param_hint="--pass-pipeline")
-    found = re.findall(r"([^\s,(){}]+)(?:\{([^{}]*)\})?", text)
-    return [
-        f"{name}={options}" if options else name
-        for name, options in found
-        if name not in ("", "builtin.module", "func.func", "any")
-    ]
+class WithPasses(TyperCommand):
+    """Its help lists the passes. They are slow to import, so that is done only when it is shown."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from tilewright.cli.passes import every_pass
+
+        with formatter.section("Passes, which run in the order of their flags"):
+            formatter.write_dl([(f"--{name}", each.summary()) for name, each in every_pass().items()])
 
 
-def _passes_and_file(arguments: list[str], pipeline: str | None) -> tuple[list[str], str]:
-    flags = [each for each in arguments if each.startswith("-") and each != "-"]
-    files = [each for each in arguments if each not in flags]
-    passes = [flag.lstrip("-") for flag in flags] + _pipeline(pipeline or "")
-    if unknown := [name for name in passes if name not in PASSES and name.partition("=")[0] != BACKEND_PIPELINE]:
-        raise typer.BadParameter(f"there is no pass or option {unknown[0]}; the passes are: {', '.join(PASSES)}")
-    if len(files) > 1 or (flags and pipeline):
+def _passes_and_file(
+    arguments: list[str], pipeline: str | None, keywords: dict[str, Any]
+) -> tuple[list["Pass"], Options, str]:
+    from tilewright.cli.passes import in_pipeline, pass_for
+    from tilewright.targets import options_from
+
+    named = [each for each in arguments if each.startswith("-") and each != "-"]
+    if len(files := [each for each in arguments if each not in named]) > 1 or (named and pipeline):
         raise typer.BadParameter("give one file, and either a flag for each pass or --pass-pipeline")
-    return passes, files[0] if files else "-"
+    try:
+        found = [
+            pass_for(each, keywords) for each in (*(flag.lstrip("-") for flag in named), *in_pipeline(pipeline or ""))
+        ]
+        reading = next((options for _, options in found if options.mesh), options_from(keywords))
+    except (OptionError, ValueError) as error:  # a quotation may be left open
+        raise typer.BadParameter(str(error)) from None
+    return [each for each, _ in found], reading, files[0] if files else "-"
 
 
 def _read(file: str) -> tuple[str, str]:
@@ -60,39 +63,40 @@ def _read(file: str) -> tuple[str, str]:
 
 @dataclass
 class _Runner:
-    passes: list[str]
-    for_card: dict[str, Options]
+    passes: Sequence["Pass"]
+    options: Options
     print_after_all: bool
     generic: bool
-    mesh: Mesh | None
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    seconds: Counter[str] = field(default_factory=Counter)
+
+    def _text(self, compilation: "Compilation") -> str:
+        from tilewright.cli.modules import module_text
+
+        return module_text(compilation.module.clone(), compilation.level, generic=self.generic)
+
+    def _observe(self, last: "Pass", compilation: "Compilation") -> None:
+        if self.print_after_all:
+            print(f"// -----// IR Dump After {last.name} //----- //\n{self._text(compilation)}", file=sys.stderr)
 
     def __call__(self, parts: list["Part"]) -> tuple[str, list[Error]]:
         """The text of one module after the passes, or else its errors."""
-        from tilewright.frontends.mlir.meshes import MeshChoice
-        from tilewright.frontends.mlir.stages import read_parts
-        from tilewright.ir.mesh import mesh_of
-        from tilewright.targets.cpu.pipeline import lower_for_card, printed, run_pass
+        from tilewright.cli.modules import read_module
+        from tilewright.ir.diagnostics import blaming
+        from tilewright.ir.passes import Compilation
 
         stopwatch = Stopwatch()
-        module, errors = read_parts(parts, MeshChoice(self.mesh))
-        self.seconds["parse"] += stopwatch.seconds
+        module, errors = read_module(parts, self.options, next(iter(self.passes), None))
+        self.seconds["parse"] += stopwatch.seconds  # type: ignore[assignment]
         if module is None:
             return "", errors
-        for name in self.passes:
-            stopwatch = Stopwatch()
-            try:
-                if options := self.for_card.get(name):
-                    lower_for_card(module, replace(options, mesh=self.mesh or mesh_of(module)))
-                else:
-                    run_pass(name, module)
-            except Error as error:
-                return "", [error]
-            self.seconds[name] += stopwatch.seconds
-            if self.print_after_all:
-                text = printed(module.clone(), generic=self.generic)
-                print(f"// -----// IR Dump After {name} //----- //\n{text}", file=sys.stderr)
-        return printed(module, generic=self.generic), []
+        compilation = Compilation(module, observer=self._observe, seconds=self.seconds)
+        try:
+            for each in self.passes:
+                with blaming(f"the input of the pass {each.name}", module.location):
+                    compilation.run(each)
+        except Error as error:
+            return "", [error]
+        return self._text(compilation), []
 
     def timing(self) -> str:
         rows = self.seconds | {"Total": sum(self.seconds.values())}
@@ -120,20 +124,16 @@ def opt(
         bool, typer.Option("--mlir-print-op-generic", help="Print the generic form, with locations.")
     ] = False,
     mesh: Annotated[str | None, typer.Option(metavar="ROWSxCOLUMNS", help="The mesh of chips.")] = None,
+    target: Annotated[
+        str | None, typer.Option(callback=flags.known_target, help="By default, the first that has each pass.")
+    ] = None,
 ) -> None:
-    passes, file = _passes_and_file(context.args, pass_pipeline)
-    for_card = {
-        each: backend_options(each.partition("=")[2]) for each in passes if each.partition("=")[0] == BACKEND_PIPELINE
-    }
-    meshes = {mesh_from(each) for each in (mesh, *(options.mesh for options in for_card.values())) if each is not None}
-    if len(meshes) > 1:
-        raise typer.BadParameter("it differs from the pipeline's mesh-shape", param_hint="--mesh")
+    """Read MLIR from FILE or standard input, run passes on it, and print it."""
     from tilewright.frontends.mlir.program import parts_of
 
-    runner, parts = (
-        _Runner(passes, for_card, print_after_all, generic, next(iter(meshes), None)),
-        parts_of(*_read(file)),
-    )
+    keywords = {name: value for name, value in (("mesh", mesh), ("target", target)) if value is not None}
+    passes, options, file = _passes_and_file(context.args, pass_pipeline, keywords)
+    runner, parts = _Runner(passes, options, print_after_all, generic), parts_of(*_read(file))
     outputs, problems = [], list[str]()
     for group in [[part] for part in parts] if split_input_file else [parts]:
         text, errors = runner(group)
@@ -148,6 +148,3 @@ def opt(
     if problems:
         print("\n".join(problems), file=sys.stderr)
         raise typer.Exit(1)
-
-
-opt.__doc__ = f"Read MLIR from FILE or standard input, run passes on it, and print it.\n\n{_HELP}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.cli.terminal import show_table
-from tilewright.targets.cpu.roofline import Roofline
+from tilewright.targets.timing import Roofline
 from tilewright.tune.profile import KernelTime
 
 _SMALLEST_SHARE = 0.002  # the table adds up the kernels that take less

@@ -9,12 +9,12 @@ import typer
 from tilewright.api.program import Program
 from tilewright.cli import flags
 from tilewright.cli.compile import write_text
-from tilewright.cli.sources import for_a_card, open_source
+from tilewright.cli.sources import open_source, with_a_reporting_target
 from tilewright.cli.terminal import show_json, step
-from tilewright.ir.chips import chip_for
+from tilewright.errors import TooLargeError
 
 
-@flags.with_keywords(target=None)
+@flags.with_keywords
 def report(
     name: flags.SourceName,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page with a map of L1.")] = None,
@@ -27,23 +27,17 @@ def report(
     keywords: dict[str, Any],
 ) -> None:
     """Say whether a model fits a card, where its ops and tensors go, and how fast it should be. It needs no weights."""
-    from tilewright.targets.tenstorrent.artifact import TooLargeError
-    from tilewright.targets.tenstorrent.profile import read_profile
-
-    sizes, refusal, keywords = flags.parse_shape(shape), None, for_a_card(name, keywords)
-    if chip_for(keywords["target"]) is None:
-        raise typer.BadParameter("report is for a card", param_hint="--target")
-    timings = read_profile(profile) if profile else None
+    sizes, refusal = flags.parse_shape(shape), None
+    keywords = with_a_reporting_target(name, keywords, "report says where a card's ops and tensors go")
     with step(f"loading {name}"):
         source = open_source(name, sizes, weights=False)
     with step("planning"):
         try:
             compiled = source.compile_any(**keywords)
-            lowered = (compiled if isinstance(compiled, Program) else compiled._steps.longest)._card
+            artifact = (compiled if isinstance(compiled, Program) else compiled._steps.longest)._artifact
         except TooLargeError as error:
-            assert error.lowered is not None
-            lowered, refusal = error.lowered, error
-        made = lowered.report(timings)
+            artifact, refusal = error.artifact, error
+        made = artifact.report(profile)
     if html:
         write_text(html, made.to_html())
     if as_json:

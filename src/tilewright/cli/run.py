@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +12,15 @@ import typer
 from tilewright.api import compiling as api
 from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
-from tilewright.cli.accuracy import card_agreement, show_op_errors
-from tilewright.cli.sources import Source, open_source, options_in
+from tilewright.cli.sources import Source, open_source
 from tilewright.cli.terminal import error_text, show_json, show_table, step
 from tilewright.errors import Error
 from tilewright.options import Options
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense, difference
+from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense
+from tilewright.targets import options_from, target_for
 
-TOLERANCE = 1e-3  # of a result's largest value
+_WORST_SHOWN = 10
 _STATISTICS = ("min", "mean", "max")
 
 
@@ -50,6 +51,21 @@ def _show(report: dict[str, Any]) -> None:
         print("it ran, and has no results")
 
 
+def _show_op_errors(errors: Sequence[Any], as_json: bool) -> None:
+    worst = sorted(errors, key=lambda each: -each.alone)[:_WORST_SHOWN]
+    if as_json:
+        show_json({"ops": [each._asdict() for each in errors], "worst": [each._asdict() for each in worst]})
+        return
+    if not errors:
+        print("no op computes on the card")
+        return
+    for heading, ops in ("every op, in order", errors), ("the worst alone", worst):
+        rows = [[each.path, each.op, f"{each.alone:.2e}", f"{each.accumulated:.2e}", f"{each.pcc:.5f}"] for each in ops]
+        show_table([heading, "op", "alone", "accumulated", "PCC"], rows)
+        print()
+    print(f"worst: {worst[0].op} at {worst[0].path or 'the top level'}, which alone is off by {worst[0].alone:.2%}")
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -59,7 +75,7 @@ def _checks(program: Program) -> int:
     return len(set(program._signature.checks))
 
 
-def _run_tests(path: Path, options: Options, max_iterations: int, as_json: bool) -> bool:
+def _run_tests(path: Path, options: Options, as_json: bool) -> bool:
     """Runs each function, if it is a file of tests. One that fails does not stop the others."""
     from tilewright.frontends.mlir.meshes import MeshChoice
     from tilewright.frontends.mlir.program import as_program, tests_in
@@ -69,7 +85,7 @@ def _run_tests(path: Path, options: Options, max_iterations: int, as_json: bool)
         outcomes.append(outcome := {"name": function.sym_name.data, "checks": 0})
         try:
             with step(f"running @{outcome['name']}"):
-                imported = as_program(function, scope, max_iterations, mesh=MeshChoice.of(options))
+                imported = as_program(function, scope, options.max_iterations, mesh=MeshChoice.of(options))
                 program = api.from_imported(imported, options, from_torch=False)
                 program()
             outcome["checks"] = _checks(program)
@@ -107,7 +123,7 @@ def _eager_results(source: Source, arguments: Any) -> list[Array]:
         return list(tensors.named_results(copy.deepcopy(model)(*args, **kwargs)).values())
 
 
-@flags.with_keywords()
+@flags.with_keywords
 def run(
     name: flags.SourceName,
     inputs: Annotated[
@@ -131,7 +147,7 @@ def run(
     with step(f"loading {name}"):
         source = open_source(name, sizes)
     may_be_tests = source.is_mlir and not ("entry" in keywords or inputs or output or check or per_op)
-    if may_be_tests and _run_tests(source.model, options_in(keywords), keywords["max_iterations"], as_json):
+    if may_be_tests and _run_tests(source.model, options_from(keywords), as_json):
         return
     with step("compiling"):
         program = source.compile(**keywords)
@@ -139,7 +155,7 @@ def run(
     if per_op:
         with step("comparing each op"):
             errors = program._per_op(*args, **kwargs)
-        show_op_errors(errors, as_json)
+        _show_op_errors(errors, as_json)
         return
     with step("running"):
         written = tensors.written_arguments(program, args, kwargs)
@@ -153,10 +169,7 @@ def run(
     if checks := _checks(program):
         report["checks"] = checks
     if expected is not None:
-        error = difference(list(results.values()), expected)
-        report |= {"error": error, "agrees": error <= TOLERANCE}
-        if program._options.chip is not None:
-            report |= card_agreement(list(results.values()), expected)
+        report |= target_for(program._options.target).agreement(list(results.values()), expected)
     (show_json if as_json else _show)(report)
     if not report.get("agrees", True):
         raise typer.Exit(1)

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.api import compiling as api
+from tilewright.api.loading import load_with
 from tilewright.api.program import Program
+from tilewright.cli.flags import require_target
 from tilewright.dtypes import Shape
-from tilewright.errors import FileError, OptionError
-from tilewright.options import FOR_THE_CPU, OPTION_NAMES, PLANNING, PRECISIONS, Options
+from tilewright.errors import FileError, OptionError, needing
 from tilewright.runtime import saved
+from tilewright.targets import target_for
 
 if TYPE_CHECKING:
     from tilewright.api.generation.generator import Generator
@@ -21,17 +23,20 @@ _KINDS = "a .mlir, .pt2 or .tw file, file.py:function, or hf:NAME"
 _MLIR = (".mlir", ".mlirbc")  # the reader says what to do with bytecode
 
 
-def options_in(keywords: Mapping[str, Any]) -> Options:
-    """Without the keywords that say how to read a file."""
-    return Options(**{name: value for name, value in keywords.items() if name not in ("entry", "max_iterations")})
+def _stored_options(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a saved program count unless the flags give a target."""
+    return saved.load(_existing(name)).options if "target" not in keywords and name.lower().endswith(".tw") else {}
 
 
-def for_a_card(name: str, keywords: dict[str, Any]) -> dict[str, Any]:
-    """With no target, a file that was saved for a card keeps its options, and anything else is for an n150."""
-    if "target" not in keywords and name.lower().endswith(".tw"):
-        stored = saved.load(_existing(name)).options
-        if stored.get("target", "cpu") != "cpu":
-            return {key: stored[key] for key in OPTION_NAMES if key in stored and key != "device"} | keywords
+def target_of(name: str, keywords: Mapping[str, Any]) -> Any:
+    return {"target": "cpu", **_stored_options(name, keywords), **keywords}["target"]
+
+
+def with_a_reporting_target(name: str, keywords: dict[str, Any], purpose: str) -> dict[str, Any]:
+    """With no target, a file that was saved for such a one keeps its options, and anything else is for an n150."""
+    if target_for((stored := _stored_options(name, keywords)).get("target", "cpu")).has_reports:
+        return stored | {"device": None} | keywords
+    require_target(keywords.get("target", "n150"), "has_reports", purpose)
     return {"target": "n150"} | keywords
 
 
@@ -55,16 +60,7 @@ class Source:
     def compile_any(self, **keywords: Any) -> "Program | Generator":
         if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":
             return api.compile(self.model, self.args, self.kwargs, **keywords)
-        if keywords["target"] != "cpu" or keywords.keys() & {
-            *PRECISIONS,
-            *PLANNING,
-            "hoist",
-            "const_eval",
-            "mesh",
-            "shard",
-        }:
-            return api.load_for(self.model, options_in(keywords))
-        return api.load_with(self.model, {name: keywords.get(name) for name in ("threads", "device", *FOR_THE_CPU)})
+        return load_with(self.model, keywords)
 
     def compile(self, **keywords: Any) -> Program:
         if not isinstance(program := self.compile_any(**keywords), Program):
@@ -133,11 +129,10 @@ def open_source(name: str, shape: Shape | None = None, *, weights: bool = True) 
 
 def open_generator(name: str, max_length: int | None, keywords: Mapping[str, Any]) -> "Generator":
     if name.startswith("hf:"):
-        with api.needing("hf", name):
+        with needing("hf", name):
             from tilewright.cli.hub import load_causal
 
-        options = options_in(keywords).to_json()
-        return api.compile_generator(load_causal(name.removeprefix("hf:")), max_length, **options)
+        return api.compile_generator(load_causal(name.removeprefix("hf:")), max_length, **keywords)
     if max_length is not None:
         raise OptionError("--max-length is for hf: sources; a saved generator has its own")
     if not name.lower().endswith(".tw") or isinstance(found := open_source(name).compile_any(**keywords), Program):

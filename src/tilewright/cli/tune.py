@@ -9,7 +9,7 @@ import typer
 from tilewright.cli import flags, tensors
 from tilewright.cli.compile import write_text
 from tilewright.cli.profile import short_list
-from tilewright.cli.sources import open_source
+from tilewright.cli.sources import open_source, target_of
 from tilewright.cli.terminal import progress_bar, show_json, show_table, step
 from tilewright.errors import OptionError
 from tilewright.options import DEFAULT_BUDGET, seconds_of
@@ -50,7 +50,7 @@ def _show(report: dict[str, Any]) -> None:
     print(f"the search is kept in {report['file']}" if changed else "nothing that was tried won its race")
 
 
-@flags.with_keywords()
+@flags.with_keywords
 def tune(
     name: flags.SourceName,
     budget: Annotated[
@@ -69,10 +69,9 @@ def tune(
         seconds = seconds_of("it", budget)
     except OptionError as error:
         raise typer.BadParameter(str(error), param_hint="--budget") from None
-    if keywords["target"] != "cpu":
-        raise typer.BadParameter("tune times kernels on the CPU", param_hint="--target")
     if "tune" in keywords:
         raise typer.BadParameter("give the time as --budget", param_hint="--tune")
+    flags.require_target(target_of(name, keywords), "is_timed", "tune times kernels")
     sizes = flags.parse_shape(shape)
     with step(f"loading {name}"):
         source = open_source(name, sizes)

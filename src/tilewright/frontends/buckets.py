@@ -12,7 +12,7 @@ from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.graph.padding import ignore_padding
 from tilewright.ir.functions import entries, returned
 from tilewright.ir.parameters.assumptions import Assumptions, assuming
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import parse
 from tilewright.ir.parameters.sizes import expression_of
 from tilewright.ir.parameters.specialize import specialized
 from tilewright.ir.types import spec_of

@@ -15,8 +15,7 @@ from tilewright.ir.functions import entries
 from tilewright.ir.parameters.assumptions import Assumptions
 from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import Expression
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import Expression, parse
 from tilewright.ir.parameters.specialize import specialized
 from tilewright.ir.types import spec_of
 from tilewright.runtime.signature import Signature

@@ -5,18 +5,19 @@ becomes one function, which is run again only when one of its own weights change
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.utils.disjoint_set import DisjointSet
 
+from tilewright.dtypes import Spec
 from tilewright.ir.definition import INT64, INT64_ARRAY, decode
-from tilewright.ir.functions import entries, make_function, rebuilt, replace_function, tags_of, weights
+from tilewright.ir.digest import digest_of
+from tilewright.ir.functions import MAIN, entries, make_function, rebuilt, replace_function, tags_of, weights
 from tilewright.ir.host import must_run
+from tilewright.ir.passes import Pass
+from tilewright.runtime.executable import Entries, Entry, Preparation
 
 # The tags of an argument that const-eval adds: the function that makes it, the entry's arguments that the function
 # takes, and which of its results this is.
@@ -59,18 +60,21 @@ def structure_of(function: func.FuncOp, callee: Callable[[str], Hashable] = str)
     return *block.arg_types, *ops
 
 
-@dataclass(frozen=True)
-class ConstEval(ModulePass):
-    name = "const-eval"
-    #: Whether an op does any work. The others, such as views and constants, stay wherever they are used.
-    computes: Callable[[Operation], bool]
-    may_move: Callable[[Operation], bool] = bool
+class ConstEval(Pass):
+    """Each level of IR has a subclass, which says what may move."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def computes(self, op: Operation) -> bool:
+        """Whether an op does any work. The others, such as views and constants, stay wherever they are used."""
+        return True
+
+    def may_move(self, op: Operation) -> bool:
+        return True
+
+    def apply(self, module: ModuleOp) -> None:
         distinct: dict[Hashable, func.FuncOp] = {}
-        for function in entries(op):
+        for function in entries(module):
             self._split(function, distinct)
-        op.body.block.add_ops(distinct.values())
+        module.body.block.add_ops(distinct.values())
 
     def _pieces(self, ops: list[Operation]) -> list[list[Operation]]:
         """The connected sets of ops that do work, each in order and with the free ops that it uses."""
@@ -121,3 +125,22 @@ def preparation_of(tag: Mapping[str, Attribute]) -> tuple[str, tuple[int, ...], 
         if isinstance(callee, SymbolRefAttr)
         else None
     )
+
+
+def entries_of(
+    module: ModuleOp,
+    arguments: list[Spec],
+    results: list[Spec],
+    sizes: Callable[[func.FuncOp, int], tuple[list[int], int]],
+) -> Entries:
+    """``sizes`` gives the bytes of the results and of the arena, for a function that has so many arguments."""
+    symbols = {name.data: op for op in module.ops if isinstance(name := op.properties.get("sym_name"), StringAttr)}
+    named, preparations = {each.sym_name.data: each for each in entries(module)}, dict[Hashable, Preparation]()
+    tags = list(map(preparation_of, tags_of(main := named[MAIN])))
+    for position, (name, sources, result) in ((position, tag) for position, tag in enumerate(tags) if tag):
+        if (name, sources) not in preparations:
+            entry = Entry(name, digest_of(named[name], symbols), *sizes(named[name], len(sources)))
+            preparations[name, sources] = Preparation(entry, list(sources), [])
+        preparations[name, sources].targets.append([position, result])
+    used = [bool(argument.first_use) for argument in main.args[: len(arguments) + sum(map(bool, tags))]]
+    return Entries(Entry(MAIN, "", *sizes(main, len(used))), list(preparations.values()), used, arguments, results)

@@ -5,15 +5,12 @@ The others depend on no input either, and const-eval computes them once without 
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.dtypes import BOOL
 from tilewright.errors import ExecutionError
@@ -21,7 +18,8 @@ from tilewright.graph.rewrite import Rules, made_by, rewrite
 from tilewright.graph.simplify import splat, true_assertion
 from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import MAIN, entries, make_function
+from tilewright.ir.functions import MAIN, make_function
+from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor, apply, constant, full
 from tilewright.runtime.arrays import Array
 
@@ -82,20 +80,20 @@ def _rules(known: dict[SSAValue, Array]) -> Rules:
     return rules
 
 
-@dataclass(frozen=True)
-class FoldConstants(ModulePass):
+class FoldConstants(Pass):
+    """Evaluates masks and small constants."""
+
     name = "fold-constants"
     #: Runs a module whose main function takes no arguments.
     evaluate: Callable[[ModuleOp], Sequence[Array]]
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            ops, wanted = _candidates(function)
-            known: dict[SSAValue, Array] = {}
-            if wanted:
-                copies: dict[SSAValue, SSAValue] = {}
-                block = Block([each.clone(copies) for each in ops])
-                main = make_function(MAIN, block, [copies[value] for value in wanted], public=True)
-                with suppress(ExecutionError):  # it is reported when the program runs
-                    known = dict(zip(wanted, self.evaluate(ModuleOp([main])), strict=True))
-            rewrite(function, _rules(known))
+    def apply_to(self, function: func.FuncOp) -> None:
+        ops, wanted = _candidates(function)
+        known: dict[SSAValue, Array] = {}
+        if wanted:
+            copies: dict[SSAValue, SSAValue] = {}
+            block = Block([each.clone(copies) for each in ops])
+            main = make_function(MAIN, block, [copies[value] for value in wanted], public=True)
+            with suppress(ExecutionError):  # it is reported when the program runs
+                known = dict(zip(wanted, self.evaluate(ModuleOp([main])), strict=True))
+        rewrite(function, _rules(known))

@@ -1,13 +1,10 @@
 """Moves what a device cannot do into functions that the host runs. What is left in the entry is the device's."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.graph.const_eval import structure_of, weight_only
@@ -17,6 +14,7 @@ from tilewright.ir.control import is_plumbing, read_by
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
 from tilewright.ir.host import ASSERTS, REASON, must_run
+from tilewright.ir.passes import DEVICE_GRAPH, Pass
 
 _MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
@@ -64,17 +62,21 @@ def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.Fun
     return make_function(name, block, [copies[value] for value in given], tags=tags), taken, given
 
 
-@dataclass(frozen=True)
-class Hoist(ModulePass):
+class Hoist(Pass):
+    """Moves what the device cannot do into functions for the host."""
+
     name = "hoist"
+    gives = DEVICE_GRAPH
     #: Given a function's ops in order: why the device must not run some.
     refusals: Callable[[Sequence[Operation]], dict[Operation, str]]
     #: Where what depends only on the weights runs: "host", "device", or "off" for along with the rest.
-    const_eval: str
+    const_eval: str = "host"
+    #: Whether the device can fill a tensor with a number.
+    device_fills: bool = True
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def apply(self, module: ModuleOp) -> None:
         made: dict[Hashable, func.FuncOp] = {}
-        for function in entries(op):
+        for function in entries(module):
             block = function.body.block
             static = set(weight_only(function, lambda op: isinstance(op, TableOp) and self.const_eval != "off"))
             ops = [op for op in block.ops if not is_plumbing(op) and not _is_literal(op)]
@@ -88,7 +90,7 @@ class Hoist(ModulePass):
                     group[0].detach()
                     block.add_op(group[0])
             self._literals(block, made)
-        op.body.block.add_ops(made.values())
+        module.body.block.add_ops(made.values())
 
     def _choose(
         self, ops: list[Operation], static: set[Operation], fixed: set[SSAValue], passed: set[SSAValue]
@@ -132,14 +134,16 @@ class Hoist(ModulePass):
         return call
 
     def _literals(self, block: Block, made: dict[Hashable, func.FuncOp]) -> None:
-        """The device can fill a tensor, or take a number. The host makes the other literals, and those returned."""
+        """The host makes the literals that the device cannot, and those that are returned."""
         for op in reversed([op for op in block.ops if is_plumbing(op)]):
             block.erase_op(op, safe_erase=False)
         for op in [op for op in block.ops if _is_literal(op)]:
             users = [use.operation for use in op.results[0].uses]
             if not users:
                 block.erase_op(op)
-            elif not isinstance(op, ttir.Full) or any(isinstance(user, func.ReturnOp) for user in users):
+            elif not (self.device_fills and isinstance(op, ttir.Full)) or any(
+                isinstance(x, func.ReturnOp) for x in users
+            ):
                 call = self._call([op], made, is_static=True)
                 call.detach()
                 block.insert_op_before(call, block.first_op)  # type: ignore[arg-type]

@@ -6,17 +6,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilewright.graph.const_eval import fixed_values
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import LAYER, argument_tag, entries, make_function
+from tilewright.ir.functions import LAYER, argument_tag, make_function
 from tilewright.ir.locations import located, module_path, with_path
+from tilewright.ir.passes import Pass
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import spec_of
 
@@ -96,25 +96,26 @@ def _tidy(block: Block, layers: Sequence[_Layer]) -> None:
             block.erase_op(op)
 
 
-class ShareLayers(ModulePass):
+class ShareLayers(Pass):
+    """Makes one function of the layers that are alike."""
+
     name = "share-layers"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            block = function.body.block
-            ops = [each for each in list(block.ops)[:-1] if not isinstance(each, _FREE)]
-            if not all(isinstance(each, TableOp) for each in ops):
-                continue
-            fixed = fixed_values(function)
-            runs = ((path, list(run)) for path, run in groupby(ops, _path))
-            layers = [_layer(path, run) for path, run in runs if path and len(run) >= _FEWEST_OPS]
-            structures = [_structure(layer, fixed) for layer in layers]
-            counts, made = Counter(structures), dict[Hashable, func.FuncOp]()
-            shared = [pair for pair in zip(layers, structures, strict=True) if counts[pair[1]] >= _FEWEST_LAYERS]
-            for layer, structure in shared:
-                if structure not in made:
-                    made[structure] = _function(layer, fixed, f"layer_{len(made)}")
-            for layer, structure in reversed(shared):  # a layer's call must exist before what it takes is replaced
-                _call(layer, made[structure])
-            _tidy(block, [layer for layer, _ in shared])
-            op.body.block.insert_ops_before(list(made.values()), function)
+    def apply_to(self, function: func.FuncOp) -> None:
+        block = function.body.block
+        ops = [each for each in list(block.ops)[:-1] if not isinstance(each, _FREE)]
+        if not all(isinstance(each, TableOp) for each in ops):
+            return
+        fixed = fixed_values(function)
+        runs = ((path, list(run)) for path, run in groupby(ops, _path))
+        layers = [_layer(path, run) for path, run in runs if path and len(run) >= _FEWEST_OPS]
+        structures = [_structure(layer, fixed) for layer in layers]
+        counts, made = Counter(structures), dict[Hashable, func.FuncOp]()
+        shared = [pair for pair in zip(layers, structures, strict=True) if counts[pair[1]] >= _FEWEST_LAYERS]
+        for layer, structure in shared:
+            if structure not in made:
+                made[structure] = _function(layer, fixed, f"layer_{len(made)}")
+        for layer, structure in reversed(shared):  # a layer's call must exist before what it takes is replaced
+            _call(layer, made[structure])
+        _tidy(block, [layer for layer, _ in shared])
+        Rewriter.insert_op(list(made.values()), InsertPoint.before(function))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from tilewright.dtypes import BF16, F32, I8
@@ -11,7 +11,7 @@ from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import Rules, kind_of, rewrite
 from tilewright.ir import ttir
 from tilewright.ir.formulas import round_to_even
-from tilewright.ir.functions import entries
+from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor, apply, where
 from tilewright.options import ByPath
 
@@ -41,9 +41,12 @@ def _rules(fixed: set[SSAValue], choice: ByPath) -> Rules:
     return rules
 
 
-def narrow_weights(module: ModuleOp, choice: ByPath) -> ModuleOp:
-    for function in entries(module):
-        require_paths("weight_dtype", choice, function.walk())
-        fixed = fixed_values(function)
-        rewrite(function, _rules(fixed, choice))
-    return module
+class NarrowWeights(Pass):
+    """Holds the weights of matrix products in bf16 or int8."""
+
+    name = "narrow-weights"
+    weight_dtype: ByPath
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        require_paths("weight_dtype", self.weight_dtype, function.walk())
+        rewrite(function, _rules(fixed_values(function), self.weight_dtype))

@@ -6,9 +6,7 @@ Halves are left alone: spelled out they round after each op, and as one op they 
 import math
 from collections.abc import Iterator
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.dialects import func
 
 from tilewright.dtypes import BOOL, F32, F64, Shape
 from tilewright.graph.permutes import PERMUTES
@@ -16,7 +14,7 @@ from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp, as_written
-from tilewright.ir.functions import entries
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, where
 
 PATTERNS = Rules()
@@ -236,9 +234,11 @@ def attention(out: Tensor, a: Tensor, b: Tensor, *, transpose_a: bool, transpose
     return None
 
 
-class Recognise(ModulePass):
-    name = "recognise"
+class Recognise(Pass):
+    """Finds GELU, softmax, the norms and attention."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            rewrite(function, SIMPLIFICATIONS, PERMUTES, PATTERNS)
+    name = "recognise"
+    takes = PARAMETRIC_GRAPH
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        rewrite(function, SIMPLIFICATIONS, PERMUTES, PATTERNS)

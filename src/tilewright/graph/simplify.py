@@ -4,17 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.dialects import func
 
 from tilewright.dtypes import BOOL, DType, Number, Shape
 from tilewright.graph.permutes import PERMUTES
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import as_written
-from tilewright.ir.functions import entries
 from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, full
 
 SIMPLIFICATIONS = Rules()
@@ -176,9 +174,11 @@ def boolean_mask(
     return None
 
 
-class Simplify(ModulePass):
-    name = "simplify"
+class Simplify(Pass):
+    """Removes repeated and dead ops and identities, cancels permutes, and folds batch norms and masks."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            rewrite(function, SIMPLIFICATIONS, PERMUTES)
+    name = "simplify"
+    takes = PARAMETRIC_GRAPH
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        rewrite(function, SIMPLIFICATIONS, PERMUTES)

@@ -5,15 +5,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tilewright.errors import FileError, OptionError
 
 ARCHITECTURES = ("wormhole_b0", "blackhole")
 FORMAT_VERSION = 1
-#: Rows and columns of chips.
-Mesh: TypeAlias = tuple[int, int]
-ONE_CHIP: Mesh = 1, 1
 
 
 class Speeds(NamedTuple):
@@ -106,17 +103,23 @@ def _from_device(device: Any) -> Chip:
     return Chip(architecture, architecture, grid.x, grid.y, l1_bytes, dram.num_banks, dram.total_bytes_per_bank)
 
 
-def chip_for(target: Any) -> Chip | None:
-    """From a board's name, a description, the path of one, or an open ``ttnn`` device. None stands for the CPU."""
+def _is_file(target: Any) -> bool:
+    return isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith(".json"))
+
+
+def is_description(target: Any) -> bool:
+    return isinstance(target, Chip | Mapping) or _is_file(target) or hasattr(target, "compute_with_storage_grid_size")
+
+
+def chip_for(target: Any) -> Chip:
+    """From a board's name, a description, the path of one, or an open ``ttnn`` device."""
     if isinstance(target, Chip):
         return target
     if isinstance(target, Mapping):
         return _from_json(target, "the chip description")
-    if isinstance(target, os.PathLike) or (isinstance(target, str) and target.lower().endswith(".json")):
-        return _from_file(Path(target))
-    if hasattr(target, "compute_with_storage_grid_size"):
-        return _from_device(target)
-    if not isinstance(target, str) or target not in ("cpu", *TARGETS):
-        known = f"cpu, {', '.join(TARGETS)}, or a chip description in a .json file"
-        raise OptionError(f"there is no target {target!r}; the targets are: {known}")
-    return TARGETS.get(target)
+    if is_description(target):
+        return _from_file(Path(target)) if _is_file(target) else _from_device(target)
+    if not isinstance(target, str) or target not in TARGETS:
+        known = f"{', '.join(TARGETS)}, or a chip description in a .json file"
+        raise OptionError(f"there is no card {target!r}; the cards are: {known}")
+    return TARGETS[target]

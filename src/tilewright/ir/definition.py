@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from xdsl import irdl
-from xdsl.dialects import builtin
+from xdsl.dialects import builtin, func
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
@@ -129,6 +129,17 @@ class TableOp(irdl.IRDLOperation):
         for result in self.results:
             if spec_of(result).shape != shape:
                 raise VerifyException(f"{self.name} gives the shape {list(shape)}, not {list(spec_of(result).shape)}")
+
+
+class OpaqueBody(irdl.IRDLOperation):
+    """The whole body of a function, held in a form that is quicker to work on than ops are."""
+
+    #: The kind of op that its text is mostly made of.
+    PRINTED_AS: ClassVar[str]
+
+    def as_ops(self) -> func.FuncOp:
+        """A copy of its function that has the same meaning, in ordinary ops."""
+        raise NotImplementedError
 
 
 def define(

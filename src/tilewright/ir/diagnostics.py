@@ -22,8 +22,8 @@ _sources: dict[str, str] = {}
 def remember_source(name: str, text: str) -> None:
     _sources.pop(name, None)
     _sources[name] = text
-    if len(_sources) > _MOST_SOURCES:
-        del _sources[next(iter(_sources))]
+    for oldest in list(_sources)[:-_MOST_SOURCES]:
+        _sources.pop(oldest, None)
 
 
 def _position(location: Attribute) -> FileLineColLoc | None:

@@ -5,11 +5,12 @@ from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.traits import SymbolTable
+from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from tilewright.dtypes import Spec
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.ttcore import ArgumentType, ArgumentTypeAttr
+from tilewright.ir.types import spec_of
 
 MAIN = "main"
 ARGUMENT_TYPE = "ttcore.argument_type"
@@ -60,6 +61,12 @@ def replace_function(old: func.FuncOp, new: func.FuncOp) -> None:
     old.detach()
 
 
+def add_tags(main: func.FuncOp, added: Sequence[Mapping[str, Attribute]]) -> None:
+    """To the first arguments of an entry."""
+    tags = [{**tag, **more} for tag, more in zip(tags_of(main), [*added, *[{}] * len(main.args)], strict=False)]
+    main.arg_attrs = ArrayAttr(map(DictionaryAttr, tags))
+
+
 def functions(module: ModuleOp) -> list[func.FuncOp]:
     return [op for op in module.ops if isinstance(op, func.FuncOp)]
 
@@ -89,16 +96,6 @@ def updates(function: func.FuncOp) -> dict[int, int]:
     return {decode(tag[IN_PLACE]): position for position, tag in enumerate(tags_of(function)) if IN_PLACE in tag}
 
 
-def is_blank(call: func.CallOp) -> bool:
-    """Whether it takes nothing, and what it gives only starts updates in place, as the zeros that a scatter adds to."""
-
-    def is_update(user: Operation, position: int) -> bool:
-        callee = SymbolTable.lookup_symbol(user, user.callee) if isinstance(user, func.CallOp) else None
-        return isinstance(callee, func.FuncOp) and position in updates(callee).values()
-
-    return not call.operands and all(is_update(use.operation, use.index) for x in call.results for use in x.uses)
-
-
 def resident(function: func.FuncOp) -> dict[SSAValue, Any]:
     """The arguments that stay on a card, and how it holds each."""
     pairs = zip(function.args, tags_of(function), strict=True)
@@ -118,6 +115,11 @@ def returned(function: func.FuncOp) -> list[SSAValue]:
     terminator = function.body.block.last_op
     assert terminator is not None
     return list(terminator.operands)
+
+
+def types_of(function: func.FuncOp) -> tuple[list[Spec], list[Spec]]:
+    """Of its arguments, and of its results."""
+    return list(map(spec_of, function.args)), list(map(spec_of, returned(function)))
 
 
 def argument_tag(name: str, kind: ArgumentType) -> dict[str, Attribute]:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.ir import shapes, ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
 from tilewright.ir.tensor import Tensor, apply, concat, constant, full, where
 from tilewright.ir.ttcore import ShardDirection
+from tilewright.options import Mesh
 
 #: In place of a dimension: each chip along that axis has all of the tensor.
 WHOLE = -1

@@ -11,7 +11,10 @@ from tilewright.dtypes import BOOL
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import entries
 from tilewright.ir.meaning import inlined
+from tilewright.ir.parameters.assumptions import assuming
+from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.tensor import Tensor, building, full, where
+from tilewright.ir.text import to_text
 from tilewright.ir.ttcore import MeshesAttr
 from tilewright.ir.windows import weight_gradient
 from tilewright.ir.writes import restore_writes
@@ -59,13 +62,14 @@ def _one_mesh(module: ModuleOp) -> None:
             del op.properties["mesh"]
 
 
-def as_tt_mlir_spells_it(module: ModuleOp) -> ModuleOp:
-    """The module is used up: it is fit only to be printed."""
-    for function in entries(module):
-        for kind, respell in _RESPELLINGS.items():
-            for op in [op for op in function.walk() if type(op) is kind]:
-                with building(op, op.location):
-                    respell(op)
-        restore_writes(function)
-    _one_mesh(module)
-    return module
+def printed(module: ModuleOp, *, generic: bool = False) -> str:
+    """The module's text, as other tools read it. The module is used up."""
+    with assuming(assumptions_of(module)):
+        for function in entries(module):
+            for kind, respell in _RESPELLINGS.items():
+                for op in [op for op in function.walk() if type(op) is kind]:
+                    with building(op, op.location):
+                        respell(op)
+            restore_writes(function)
+        _one_mesh(module)
+        return to_text(module, generic=generic)

@@ -12,6 +12,7 @@ from xdsl.utils.exceptions import ParseError, VerifyException
 
 from tilewright.errors import FileError, InvalidIRError
 from tilewright.ir import host
+from tilewright.ir.definition import OpaqueBody
 from tilewright.ir.locations import at
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import Param, assumptions_of
@@ -36,6 +37,8 @@ class _Printer(_AttributePrinter):
         self._spellings: dict[int, tuple[Attribute, str]] = {}
 
     def print_op(self, op: Operation) -> None:
+        if isinstance(op, func.FuncOp) and isinstance(body := next(iter(op.body.walk()), None), OpaqueBody):
+            op = body.as_ops()
         # xDSL's short form leaves out the type of a vector condition, which MLIR then takes to be a scalar.
         generic = self.print_generic_format
         self.print_generic_format |= op.name == "arith.select" and isinstance(op.operands[0].type, VectorType)

@@ -1,6 +1,8 @@
 """The attributes of tt-mlir's ttcore dialect."""
 
 from enum import auto
+from types import new_class
+from typing import Any
 
 from xdsl.dialects.utils import EnumAttribute
 from xdsl.ir import Data, Dialect
@@ -52,24 +54,16 @@ class _Bracketed:
         printer.print_string(f"<{self.data.value}>")
 
 
-@irdl_attr_definition
-class ArgumentTypeAttr(_Bracketed, EnumAttribute[ArgumentType]):  # type: ignore[misc]
-    name = "ttcore.argument_type"
+def _enum_attribute(name: str, enum: type[StrEnum]) -> Any:
+    bases = _Bracketed, EnumAttribute[enum]  # type: ignore[valid-type]
+    fields = {"name": name, "__module__": __name__}
+    return irdl_attr_definition(new_class(f"{enum.__name__}Attr", bases, None, lambda body: body.update(fields)))
 
 
-@irdl_attr_definition
-class ReduceTypeAttr(_Bracketed, EnumAttribute[ReduceType]):  # type: ignore[misc]
-    name = "ttcore.reduce_type"
-
-
-@irdl_attr_definition
-class ShardTypeAttr(_Bracketed, EnumAttribute[ShardType]):  # type: ignore[misc]
-    name = "ttcore.shard_type"
-
-
-@irdl_attr_definition
-class ShardDirectionAttr(_Bracketed, EnumAttribute[ShardDirection]):  # type: ignore[misc]
-    name = "ttcore.shard_direction"
+ArgumentTypeAttr = _enum_attribute("ttcore.argument_type", ArgumentType)
+ReduceTypeAttr = _enum_attribute("ttcore.reduce_type", ReduceType)
+ShardTypeAttr = _enum_attribute("ttcore.shard_type", ShardType)
+ShardDirectionAttr = _enum_attribute("ttcore.shard_direction", ShardDirection)
 
 
 @irdl_attr_definition

@@ -4,6 +4,7 @@ A program declares its tensors, buffers, semaphores and arguments as values, whi
 integers are ``arith`` on i32, and its control flow is ``scf``.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -77,7 +78,7 @@ class Op(irdl.IRDLOperation):
 
     @property
     def arguments(self) -> list[Any]:
-        """What `make` was given."""
+        """Its operands and settings, in the order in which `make` takes them."""
         operands = iter(self.operands)
         return [
             self[name] if kind not in TYPES else list(operands) if count == "*" else next(operands, None)
@@ -115,12 +116,9 @@ _OPS: list[type[Op]] = []
 def define(row: str, threads: Sequence[str] = (), summary: str = "", *, region: bool = False) -> type[Op]:
     """``row`` reads like ``"get_write_ptr cb:cb -> int"``. A parameter with no kind is an int."""
     signature, _, result = row.partition(" -> ")
-    name, *spelled = signature.split()
-    parts = (each.rstrip("?*").partition(":") for each in spelled)
-    parameters = tuple(
-        Parameter(key, kind or "int", each[len(each.rstrip("?*")) :])
-        for each, (key, _, kind) in zip(spelled, parts, strict=True)
-    )
+    name, _, listed = signature.partition(" ")
+    parts = re.findall(r"(\w+):?([^\s?*]*)([?*]?)", listed)
+    parameters = tuple(Parameter(key, kind or "int", arity) for key, kind, arity in parts)
     fields: dict[str, Any] = {"name": f"ttkernel.{name}", "given": irdl.var_operand_def()}
     for each in parameters:
         if each.kind not in TYPES:
@@ -176,7 +174,7 @@ def declaration(value: SSAValue) -> Op:
 
 
 def name_of(op: Op) -> str:
-    """Of a declaration, as the kernel's source has it."""
+    """The name that the kernel's source gives to a declaration."""
     return op.results[0].name_hint or op.word()
 
 

@@ -17,6 +17,7 @@ from xdsl.printer import Printer
 from tilewright.dtypes import BF16, F32, F64, I32, I64, U32, DType, Shape
 from tilewright.ir import ttir
 from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, Setting, TableOp, define
+from tilewright.ir.passes import GRAPH, Level
 from tilewright.ir.types import element_type, scalar_attribute, spec_of
 
 TILE_SIDE = 32
@@ -224,3 +225,4 @@ COMMITS = (PlusOne, Copy)
 IN_PLACE = (UpdateCache, FillCache, *COMMITS)
 
 TTNN = Dialect("ttnn", list(_OPS), [HeldAttr])
+TTNN_CALLS = Level("TTNN", f"ttnn {GRAPH.dialects}", is_verbatim=True)

@@ -33,7 +33,7 @@ def cases_in(path: Path) -> list[Case]:
     return found
 
 
-def _widened(x: Any) -> Any:
+def _widen(x: Any) -> Any:
     """A copy, since a reference may work in place."""
     is_float = "float" in type_name(x)
     return (x.float() if is_float else x).clone() if is_torch(x) else x.astype(np.float32 if is_float else x.dtype)
@@ -43,7 +43,7 @@ def expected_for(case: Case) -> list[Array] | None:
     if (reference := case.kernel._reference) is None:
         return None
     with users_code(case.kernel._function.__code__.co_filename):
-        returned = reference(*map(_widened, case.tensors), **case.settings)
+        returned = reference(*map(_widen, case.tensors), **case.settings)
     results = returned if isinstance(returned, tuple | list) else [returned]
     if not all(map(is_tensor, results)):
         raise KernelError(f"the reference of {case} must return tensors, not {type(returned).__name__}")
@@ -51,7 +51,7 @@ def expected_for(case: Case) -> list[Array] | None:
 
 
 def _misses(actual: Array, expected: Array) -> Array:
-    """In the units of a tolerance."""
+    """Each element's error, relative to the sum of its size and the expected tensor's root mean square."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = expected[np.isfinite(expected)]
     with np.errstate(all="ignore"):
@@ -82,12 +82,7 @@ class Passed(NamedTuple):
     seconds: float
 
 
-def check(
-    case: Case,
-    compiled: CompiledKernel,
-    seeds: Sequence[int],
-    step_limit: int = STEP_LIMIT,
-) -> Passed:
+def check(case: Case, compiled: CompiledKernel, seeds: Sequence[int], step_limit: int = STEP_LIMIT) -> Passed:
     """A single thread runs as it is written first. Only the first schedule's printing is shown."""
     for x in case.tensors:  # a tensor with no values is refused before the reference meets it
         values_of(x)

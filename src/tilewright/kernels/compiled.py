@@ -95,8 +95,8 @@ class CompiledKernel:
 
     def ir(self, stage: str = "configured") -> str:
         """The TTKernel text: as ``written``, ``split`` into threads, or ``configured`` with its inits."""
-        if stage not in pipeline.STAGES:
-            raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(pipeline.STAGES)}")
+        if stage not in (stages := [each.name for each in pipeline.STAGES]):
+            raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(stages)}")
         return to_text(pipeline.lowered(self._written, stage))
 
     def emit(self, folder: str | os.PathLike[str]) -> None:

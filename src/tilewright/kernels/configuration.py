@@ -22,14 +22,14 @@ UNKNOWN = "unknown"
 STARTUP = CALLS["compute_kernel_hw_startup"]
 _FORMAT_SETTERS = {"srca": "reconfig_data_format_srca", "srcb": "reconfig_data_format_srcb"}
 _FORMAT_SETTERS["pack"] = "pack_reconfig_data_format"
-_PART_SET_BY = {name: part for part, name in _FORMAT_SETTERS.items()}
+REGISTER_SET_BY = {name: part for part, name in _FORMAT_SETTERS.items()}
 _UNPACKING = {*calls.FPU, *calls.BLOCKS, calls.STEPS_OF_A_COPY[-1]}
 _CLOSERS = {f"{stem}_init": f"{stem}_uninit" for stem in ("unary_bcast", "tilize", "pack_untilize")}
 _SFPU_PARTS = {calls.init_of(op): "sfpu" for op in calls.SFPU}
 _SFPU_PARTS |= {calls.init_of(op): "pack_sfpu" for op in calls.PACK_SFPU}
 
 
-class Call(NamedTuple):
+class SetupCall(NamedTuple):
     name: str
     arguments: tuple[Any, ...]
 
@@ -38,25 +38,25 @@ class Need(NamedTuple):
     part: str
     value: Hashable
     #: What would meet it.
-    call: Call | None
+    call: SetupCall | None
 
 
 def format_of(cb: SSAValue) -> str:
     return str(declaration(cb)["format"])
 
 
-def _like(name: str, op: ttkernel.Op) -> Call:
+def _setup_for(name: str, op: ttkernel.Op) -> SetupCall:
     """A call of that name, with the arguments that the op has under the same names."""
-    return Call(name, tuple(op[each.name] for each in CALLS[name].PARAMETERS))
+    return SetupCall(name, tuple(op[each.name] for each in CALLS[name].PARAMETERS))
 
 
-def effects(call: Call) -> dict[str, Hashable]:
+def effects(call: SetupCall) -> dict[str, Hashable]:
     """Buffers of one format need the same settings, so an init is known by its buffers' formats."""
     name, values = call.name, tuple(format_of(x) if isinstance(x, SSAValue) else x for x in call.arguments)
     if name == STARTUP.word():
         return dict(zip(_FORMAT_SETTERS, values, strict=True))
-    if name in _PART_SET_BY:
-        return {_PART_SET_BY[name]: values[0]}
+    if name in REGISTER_SET_BY:
+        return {REGISTER_SET_BY[name]: values[0]}
     if name in _SFPU_PARTS:
         return {_SFPU_PARTS[name]: name}
     if name == "reduce_uninit":
@@ -69,15 +69,11 @@ def effects(call: Call) -> dict[str, Hashable]:
     return changes | ({"open": name} if name in _CLOSERS else {})
 
 
-def as_call(op: ttkernel.Op) -> Call:
-    return Call(op.word(), tuple(op.arguments))
-
-
-def closer(op: Operation) -> Call | None:
+def closer(op: Operation) -> SetupCall | None:
     """The uninit that must follow the op before any other kind."""
     if not isinstance(op, ttkernel.Op) or type(op) not in _UNPACKING or calls.init_of(type(op)) not in _CLOSERS:
         return None
-    return _like(_CLOSERS[calls.init_of(type(op))], op)
+    return _setup_for(_CLOSERS[calls.init_of(type(op))], op)
 
 
 def registers(op: ttkernel.Op) -> dict[str, SSAValue]:
@@ -94,23 +90,27 @@ def registers(op: ttkernel.Op) -> dict[str, SSAValue]:
 
 
 def _format(part: str, cb: SSAValue) -> Need:
-    return Need(part, format_of(cb), Call(_FORMAT_SETTERS[part], (cb,)))
+    return Need(part, format_of(cb), SetupCall(_FORMAT_SETTERS[part], (cb,)))
+
+
+def no_mask(op: ttkernel.Op) -> Need:
+    return Need("mask", None, SetupCall("reduce_uninit", (op["a"],)))
 
 
 def needs(op: Operation) -> list[Need]:
-    """In the order in which to meet them."""
+    """What the core must be set to before the op, in the order in which to set it."""
     if not isinstance(op, ttkernel.Op):
         return []
     if type(op) is calls.PackTile:
         return [_format("pack", op["out"])]
     if type(op) in (*calls.SFPU, *calls.PACK_SFPU):
         name = calls.init_of(type(op))
-        return [Need(_SFPU_PARTS[name], name, Call(name, ()))]
+        return [Need(_SFPU_PARTS[name], name, SetupCall(name, ()))]
     if type(op) not in _UNPACKING:
         return []
-    init = _like("copy_init" if type(op) in calls.STEPS_OF_A_COPY else calls.init_of(type(op)), op)
+    init = _setup_for("copy_init" if type(op) in calls.STEPS_OF_A_COPY else calls.init_of(type(op)), op)
     after = effects(init)
-    found = [] if "mask" in after else [Need("mask", None, Call("reduce_uninit", (op["a"],)))]
+    found = [] if "mask" in after else [no_mask(op)]
     found += [_format(part, cb) for part, cb in registers(op).items()]
     found += [_format("pack", op["out"])] if type(op) in calls.BLOCKS else []
     found += [Need(part, value, init) for part, value in after.items()]

@@ -17,15 +17,22 @@ from tilewright.ir import metalium_calls as calls
 from tilewright.ir import ttkernel
 from tilewright.ir.definition import decode
 from tilewright.ir.diagnostics import diagnostic
-from tilewright.kernels.configuration import AT_START, PARTS, STARTUP, UNKNOWN, Call, Need, closer, effects, needs
+from tilewright.kernels.configuration import (
+    AT_START,
+    PARTS,
+    STARTUP,
+    UNKNOWN,
+    Need,
+    SetupCall,
+    closer,
+    effects,
+    needs,
+    no_mask,
+)
 
 State = dict[str, Hashable]
 _KEPT = "kept"
-
-
-def _is_conditional(op: Operation) -> bool:
-    """Whether there is a way through it that enters none of its blocks."""
-    return isinstance(op, scf.ForOp | scf.WhileOp)
+_LOOPS = scf.ForOp, scf.WhileOp  # a loop may make no pass, and so leave the state as it was
 
 
 def _reductions(op: Operation) -> Iterator[ttkernel.Op]:
@@ -37,16 +44,14 @@ def _surely_runs(op: Operation, within: Operation) -> bool:
     loop = op.parent_op()
     if not isinstance(loop, scf.ForOp):
         return False
-    start, stop = (
-        x.owner.properties.get("value") if isinstance(x.owner, Operation) else None for x in loop.operands[:2]
-    )
+    start, stop = (getattr(x.owner, "properties", {}).get("value") for x in loop.operands[:2])
     has_a_pass = start is not None and stop is not None and decode(start) < decode(stop)
     return has_a_pass and (loop is within or _surely_runs(loop, within))
 
 
 class _Flow:
     def __init__(self, thread: Operation) -> None:
-        self._unmask = [Need("mask", None, Call("reduce_uninit", (op["a"],))) for op in islice(_reductions(thread), 1)]
+        self._unmask = list(map(no_mask, islice(_reductions(thread), 1)))
         self._leaves = cache(self._summary)
 
     def _needs(self, op: Operation) -> list[Need]:
@@ -60,7 +65,7 @@ class _Flow:
         return list(found.values())
 
     def _invariants(self, loop: Operation) -> list[Need]:
-        """What a loop needs first, and leaves as it needs it. A mask is not set for a reduction that may not run."""
+        """The needs that can be met once, before the loop. A mask is not set for a reduction that may not run."""
         leaves, may_mask = self._leaves(loop), all(_surely_runs(each, loop) for each in _reductions(loop))
         kept = (each for each in self.first_needs(loop) if leaves[each.part] <= {each.value, _KEPT})
         return [each for each in kept if may_mask or not each.call or each.call.name != "reduce_init"]
@@ -73,7 +78,7 @@ class _Flow:
                 for part, values in self._leaves(each).items():
                     left[part] = values - {_KEPT} | left[part] if _KEPT in values else values
         elif op.regions:
-            ways = [self._leaves(region.block) for region in op.regions] + [left] * _is_conditional(op)
+            ways = [self._leaves(region.block) for region in op.regions] + [left] * isinstance(op, _LOOPS)
             left = {part: frozenset().union(*(way[part] for way in ways)) for part in PARTS}
         else:
             last = {need.part: need.value for need in self._needs(op)} | (effects(end) if (end := closer(op)) else {})
@@ -87,7 +92,7 @@ class _Flow:
         }
         return {part: values.pop() if len(values) == 1 else UNKNOWN for part, values in possible.items()}
 
-    def insert(self, call: Call, point: InsertPoint, like: Operation, state: State) -> None:
+    def insert(self, call: SetupCall, point: InsertPoint, like: Operation, state: State) -> None:
         Rewriter.insert_op(calls.CALLS[call.name].make(*call.arguments, location=like.location), point)
         state.update(effects(call))
 
@@ -98,7 +103,7 @@ class _Flow:
 
     def run(self, block: Block, state: State) -> None:
         for op in list(block.ops):
-            if _is_conditional(op):
+            if isinstance(op, _LOOPS):
                 self._meet(self._invariants(op), op, state)
                 state.update(self._after(op, state))
                 self.run(op.regions[-1].block, dict(state))
@@ -132,12 +137,11 @@ def configure(program: ttkernel.Op) -> None:
         for op in thread.walk():
             _check(op)
         flow = _Flow(thread)
-        first = {
-            need.part: need.call.arguments[0] for need in flow.first_needs(thread) if need.call and need.call.arguments
-        }
+        wanted = flow.first_needs(thread)
+        first = {part: call.arguments[0] for part, _, call in wanted if call and call.arguments}
         buffers = [first[part] for part in ("srca", "pack") if part in first]
         buffers += [each.results[0] for each in ttkernel.declared(program, ttkernel.CircularBuffer)]
         if buffers:
-            startup = Call(STARTUP.word(), tuple(first.get(part, buffers[0]) for part in ("srca", "srcb", "pack")))
+            startup = SetupCall(STARTUP.word(), tuple(first.get(part, buffers[0]) for part in ("srca", "srcb", "pack")))
             flow.run(thread.block, AT_START | effects(startup))
             flow.insert(startup, InsertPoint.at_start(thread.block), thread, {})

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import LocationAttr
 
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
-from tilewright.ir.chips import PHASES, Chip
+from tilewright.ir.chips import L1_ALIGNMENT, PHASES, Chip
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.ttnn import ROW_MAJOR, TILE
 from tilewright.kernels.formats import FORMATS
@@ -20,7 +20,6 @@ from tilewright.kernels.tensors import Paged
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_BUFFERS, _MOST_SEMAPHORES = {"wormhole_b0": 32, "blackhole": 64}, 16
-_L1_ALIGNMENT = 16
 MOST_TENSOR_BYTES, MOST_ELEMENTS = 2**31, 2**29
 
 
@@ -113,13 +112,13 @@ def _draft() -> Draft:
     return draft
 
 
-def _whole(name: str, value: Any, least: int = 1) -> int:
+def _require_whole(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**31:
         raise _error(f"{name} must be a whole number from {least} to 2**31 - 1, not {value!r}")
     return int(value)
 
 
-def _format(name: Any) -> str:
+def _require_format(name: Any) -> str:
     if not isinstance(name, str) or name not in FORMATS:
         raise _error(f"there is no format {name!r}; the formats are: {', '.join(FORMATS)}")
     if name == "e4m3" and _draft().chip.architecture != "blackhole":
@@ -128,7 +127,8 @@ def _format(name: Any) -> str:
 
 
 def _tensor(shape: Sequence[int], format: str, layout: str, position: int | None) -> Tensor:
-    x = Tensor(tuple(_whole("a size", size) for size in shape), _format(format), layout, position, _caller())
+    sizes = tuple(_require_whole("a size", size) for size in shape)
+    x = Tensor(sizes, _require_format(format), layout, position, _caller())
     if layout not in (TILE, ROW_MAJOR):
         raise _error(f"a layout is {TILE} or {ROW_MAJOR}, not {layout!r}")
     if layout == ROW_MAJOR and FORMATS[format].block_bits:
@@ -151,12 +151,12 @@ def empty(shape: Sequence[int], format: str = "bf16", layout: str = TILE) -> Ten
 
 def circular_buffer(format: str, pages: int, page_bytes: int | None = None) -> CircularBuffer:
     """A queue in the L1 of each core. By default a page is a tile."""
-    draft, size = _draft(), FORMATS[_format(format)].tile_bytes if page_bytes is None else page_bytes
-    if _whole("page_bytes", size) % _L1_ALIGNMENT:
-        raise _error(f"page_bytes must be a multiple of {_L1_ALIGNMENT}, not {size}")
+    draft, size = _draft(), FORMATS[_require_format(format)].tile_bytes if page_bytes is None else page_bytes
+    if _require_whole("page_bytes", size) % L1_ALIGNMENT:
+        raise _error(f"page_bytes must be a multiple of {L1_ALIGNMENT}, not {size}")
     if len(draft.buffers) == (most := _MOST_BUFFERS[draft.chip.architecture]):
         raise _error(f"a core of {draft.chip.name} has only {most} circular buffers")
-    draft.buffers.append(CircularBuffer(format, _whole("pages", pages), int(size), _caller()))
+    draft.buffers.append(CircularBuffer(format, _require_whole("pages", pages), int(size), _caller()))
     return draft.buffers[-1]
 
 
@@ -164,13 +164,13 @@ def semaphore(initial: int = 0) -> Semaphore:
     """A counter in the L1 of each core. In a thread it stands for its address."""
     if len((draft := _draft()).semaphores) == _MOST_SEMAPHORES:
         raise _error(f"a core has only {_MOST_SEMAPHORES} semaphores")
-    draft.semaphores.append(Semaphore(_whole("initial", initial, 0), _caller()))
+    draft.semaphores.append(Semaphore(_require_whole("initial", initial, 0), _caller()))
     return draft.semaphores[-1]
 
 
 def grid(columns: int, rows: int = 1) -> None:
     """Runs the kernel on a rectangle of cores. Without this, or `share`, it runs on one."""
-    draft, wanted = _draft(), (_whole("columns", columns), _whole("rows", rows))
+    draft, wanted = _draft(), (_require_whole("columns", columns), _require_whole("rows", rows))
     if draft.grid not in (None, wanted):
         raise _error("the grid is already set\n  hint: call grid once, before share and runtime_arg")
     if columns > draft.chip.columns or rows > draft.chip.rows:
@@ -183,12 +183,12 @@ def runtime_arg(value: Callable[[int, int], int]) -> RuntimeArg:
     draft = _draft()
     columns, rows = draft.grid = draft.grid or (1, 1)
     cores = ((x, y) for y in range(rows) for x in range(columns))
-    return RuntimeArg(tuple(_whole("a run-time argument", value(x, y), -(2**31)) for x, y in cores))
+    return RuntimeArg(tuple(_require_whole("a run-time argument", value(x, y), -(2**31)) for x, y in cores))
 
 
 def share(count: int) -> tuple[RuntimeArg, RuntimeArg]:
     """Each core's first item, and how many it has, of ``count``. With no grid yet, it takes the cores that it needs."""
-    draft, count = _draft(), _whole("count", count)
+    draft, count = _draft(), _require_whole("count", count)
     across = min(count, draft.chip.columns)
     columns, rows = draft.grid = draft.grid or (across, min(-(-count // across), draft.chip.rows))
     each, rest = divmod(count, columns * rows)
@@ -197,13 +197,9 @@ def share(count: int) -> tuple[RuntimeArg, RuntimeArg]:
 
 
 def _thread(
-    kind: str,
-    function: Any,
-    math_fidelity: str = "hifi4",
-    fp32_dest_acc: bool = False,
-    dst_full_sync: bool = False,
-    configure: bool = True,
+    kind: str, function: Any, math_fidelity: str = "hifi4", flags: Sequence[bool] = (False, False, True)
 ) -> Any:
+    """``flags`` are those of `compute`, in its order. A thread that only moves data has their defaults."""
     if math_fidelity not in PHASES:
         raise _error(f"math_fidelity must be one of {', '.join(PHASES)}, not {math_fidelity!r}")
 
@@ -211,7 +207,7 @@ def _thread(
         threads = _draft().threads
         if kind in threads or (threads and ttkernel.SINGLE in (kind, *threads)):
             raise _error("a kernel has at most one reader, one compute and one writer, or else one single")
-        threads[kind] = function, (math_fidelity, bool(fp32_dest_acc), bool(dst_full_sync), bool(configure))
+        threads[kind] = function, (math_fidelity, *map(bool, flags))
         return function
 
     return enter if function is None else enter(function)
@@ -242,7 +238,7 @@ def compute(
     ``dst_full_sync`` gives math all of Dst, so that it cannot overlap with pack. With ``configure=False`` no init or
     reconfiguration is inserted.
     """
-    return _thread(ttkernel.COMPUTE, function, math_fidelity, fp32_dest_acc, dst_full_sync, configure)
+    return _thread(ttkernel.COMPUTE, function, math_fidelity, (fp32_dest_acc, dst_full_sync, configure))
 
 
 def single(
@@ -255,7 +251,7 @@ def single(
     configure: bool = True,
 ) -> Any:
     """Marks a function that reads, computes and writes, for the compiler to split. It takes `compute`'s settings."""
-    return _thread(ttkernel.SINGLE, function, math_fidelity, fp32_dest_acc, dst_full_sync, configure)
+    return _thread(ttkernel.SINGLE, function, math_fidelity, (fp32_dest_acc, dst_full_sync, configure))
 
 
 def inline(function: Callable[..., Any]) -> Inline:

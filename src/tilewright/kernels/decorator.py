@@ -14,12 +14,6 @@ from tilewright.kernels.compiled import CompiledKernel, argument_of
 from tilewright.kernels.language.program import Argument, build
 
 
-def card_for(target: Any) -> Chip:
-    if (chip := chip_for(target)) is None:
-        raise OptionError("a kernel is for a card, such as n150 or p150")
-    return chip
-
-
 class Kernel:
     """Calling it with torch tensors or NumPy arrays simulates it. Other keywords go to its function."""
 
@@ -42,14 +36,14 @@ class Kernel:
 
     def compile(self, *tensors: Any, target: Any = "n150", **settings: Any) -> CompiledKernel:
         """Only the tensors' shapes and types matter."""
-        return self._compile(list(map(argument_of, tensors)), settings, card_for(target))
+        return self._compile(list(map(argument_of, tensors)), settings, chip_for(target))
 
     def __call__(self, *tensors: Any, target: Any = "n150", **settings: Any) -> Any:
         return self.compile(*tensors, target=target, **settings)(*tensors)
 
     def case(self, *tensors: Any, target: Any = None, **settings: Any) -> "Case":
         """A call for ``tilewright kernel`` to check. With a target, it is for that card alone."""
-        return Case(self, tensors, settings, None if target is None else card_for(target))
+        return Case(self, tensors, settings, None if target is None else chip_for(target))
 
 
 @dataclass(frozen=True)
@@ -89,5 +83,5 @@ def custom_op(kernel: Kernel, /, *, target: Any = "n150", **settings: Any) -> Ca
     """
     if not isinstance(kernel, Kernel):
         raise OptionError(f"custom_op takes a function that is marked @kernel, not {type(kernel).__name__}")
-    op: Callable[..., Any] = import_module("tilewright.kernels.torch_op").CustomOp(kernel, card_for(target), settings)
+    op: Callable[..., Any] = import_module("tilewright.kernels.torch_op").CustomOp(kernel, chip_for(target), settings)
     return op

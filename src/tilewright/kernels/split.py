@@ -1,5 +1,7 @@
 """Splits a kernel that is written as one thread. Each of the three keeps the control flow, and its own calls."""
 
+from typing import Any
+
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.errors import KernelError
@@ -17,27 +19,19 @@ _HOMES |= dict.fromkeys(_COMPUTING, COMPUTE)
 _HINT = "  hint: write the kernel as @reader, @compute and @writer"
 
 
-def _is_computed(cb: SSAValue, role: str) -> bool:
-    """Whether some tile call has the buffer as that argument."""
-    users = (use.operation for use in cb.uses)
-    return any(
-        isinstance(op, ttkernel.Op)
-        and type(op) in (calls.PackTile, *calls.FPU, *calls.BLOCKS)
-        and any(given is cb and (each.name == "out") == (role == "out") for each, given in _named(op))
-        for op in users
-    )
-
-
-def _named(op: ttkernel.Op) -> list[tuple[ttkernel.Parameter, object]]:
-    return list(zip(op.PARAMETERS, op.arguments, strict=True))
+def _is_computed(cb: SSAValue, *, as_output: bool) -> bool:
+    """Whether some tile call writes the buffer, or else whether some tile call reads it."""
+    users: list[Any] = [use.operation for use in cb.uses]
+    ops = (op for op in users if type(op) in (calls.PackTile, *calls.FPU, *calls.BLOCKS))
+    return any(op[name] is cb and (name == "out") == as_output for op in ops for name, _, _ in op.PARAMETERS)
 
 
 def _home(op: Operation) -> str | None:
-    """None for what any thread may compute for itself."""
+    """The kind of thread that the op goes to. None for an op that each thread may repeat for itself."""
     if type(op) in calls.PRODUCING:
-        return COMPUTE if _is_computed(op.operands[0], "out") else READER
+        return COMPUTE if _is_computed(op.operands[0], as_output=True) else READER
     if type(op) in calls.CONSUMING:
-        return COMPUTE if _is_computed(op.operands[0], "in") else WRITER
+        return COMPUTE if _is_computed(op.operands[0], as_output=False) else WRITER
     if isinstance(op, ttkernel.Op) and op.THREADS and type(op) not in (*_HOMES, *calls.ADDRESSING):
         raise diagnostic(KernelError, op.location, f"a single thread cannot be split around {op.word()}\n{_HINT}")
     return _HOMES.get(type(op))  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import torch
 from xdsl.ir import Operation
 
 from tilewright.errors import CallError, KernelError, OptionError, UnsupportedError
-from tilewright.frontends.torch.decompose import traced
+from tilewright.frontends.torch.decompose import trace_function
 from tilewright.frontends.torch.importer import Importer
 from tilewright.frontends.torch.table import LOWERINGS, Call, to_torch
 from tilewright.ir import host, ttkernel
@@ -31,16 +31,11 @@ def _no_seed(_: object) -> Tensor:
 
 
 def _meaning(reference: Callable[..., Any], call: Call, operands: Sequence[Tensor]) -> str:
-    wide = [x.dtype.widened for x in operands]
-    layouts = [
-        (x.shape, torch.empty(x.shape, device="meta").stride(), to_torch(t))
-        for x, t in zip(operands, wide, strict=True)
-    ]
-    graph = traced(reference, layouts)
+    layouts = [(x.shape, torch.empty(x.shape, device="meta").stride(), to_torch(x.dtype.widened)) for x in operands]
+    graph = trace_function(reference, layouts)
 
     def formula(end: Operation, arguments: list[Tensor]) -> Tensor:
-        widened = [x.to(dtype) for x, dtype in zip(arguments, wide, strict=True)]
-        result = Importer(end, _no_seed).run(graph, widened, depth=1)
+        result = Importer(end, _no_seed).run(graph, [x.widen() for x in arguments], depth=1)
         if not isinstance(result, Tensor) or result.shape != call.shape:
             raise UnsupportedError(f"the kernel's reference must give one tensor of shape {list(call.shape)}")
         return result.to(call.dtype)
@@ -59,9 +54,8 @@ def _register(kernel: Kernel, chip: Chip, settings: dict[str, Any]) -> Any:
 
     def like_its_result(tensors: list[torch.Tensor]) -> torch.Tensor:
         arguments = tuple(Argument(tuple(map(int, shape)), dtype) for shape, dtype in map(argument_of, tensors))
-        result, *more = (
-            op for op in ttkernel.declared(compiled(arguments, chip)._program, ttkernel.Tensor) if op["is_result"]
-        )
+        declared = ttkernel.declared(compiled(arguments, chip)._program, ttkernel.Tensor)
+        result, *more = (op for op in declared if op["is_result"])
         if more:
             raise KernelError("a kernel in a model must have one result")
         return tensors[0].new_empty(result["shape"], dtype=getattr(torch, result["dtype"]))
@@ -84,9 +78,8 @@ def _register(kernel: Kernel, chip: Chip, settings: dict[str, Any]) -> Any:
         return build(host.TileKernel, operands, call.shape, [call.dtype], **given)[0]
 
     name = f"{re.sub('[^A-Za-z0-9]', '_', kernel._function.__name__)}_{next(_serial_numbers)}"
-    op = torch.library.custom_op(
-        f"tilewright::{name}", simulated, mutates_args=(), schema="(Tensor[] tensors) -> Tensor"
-    )
+    schema = "(Tensor[] tensors) -> Tensor"
+    op = torch.library.custom_op(f"tilewright::{name}", simulated, mutates_args=(), schema=schema)
     op.register_fake(like_its_result)
     LOWERINGS[overload := getattr(torch.ops.tilewright, name).default] = lowering
     return overload

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -197,7 +197,8 @@ def _recombine(x: Affine) -> Affine:
     return x
 
 
-def flatten(indices: Sequence[Affine], shape: Shape) -> Affine:
+@lru_cache(maxsize=1 << 14)
+def flatten(indices: tuple[Affine, ...], shape: Shape) -> Affine:
     """The row-major offset."""
     pairs = list(zip(indices, strides_of(shape), strict=True))
     constant = sum(index.constant * stride for index, stride in pairs)
@@ -221,7 +222,22 @@ def reindex(indices: tuple[Affine, ...], source: Shape, target: Shape) -> tuple[
         ours, theirs = [given.pop(0)], [wanted.pop(0)]
         while (have := math.prod(source[d] for d in ours)) != (need := math.prod(target[d] for d in theirs)):
             ours.append(given.pop(0)) if have < need else theirs.append(wanted.pop(0))
-        offset = flatten([indices[d] for d in ours], tuple(source[d] for d in ours))
+        offset = flatten(tuple(indices[d] for d in ours), tuple(source[d] for d in ours))
         for dim, index in zip(theirs, unflatten(offset, tuple(target[d] for d in theirs)), strict=True):
             result[dim] = index
     return tuple(result)
+
+
+def _divisions(*indices: Affine) -> int:
+    return sum(atom.kind != VAR for index in indices for atom, _ in index.terms)
+
+
+@lru_cache(maxsize=1 << 14)
+def merge_divided(indices: tuple[Affine, ...], shape: Shape) -> tuple[tuple[Affine, ...], Shape]:
+    """The same element in a shape that has one dimension wherever two were indexed as ``n // c`` and ``n % c``."""
+    dims = [(index, size) for index, size in zip(indices, shape, strict=True) if size != 1 or index != ZERO]
+    for dim in reversed(range(len(dims) - 1)):
+        (outer, rows), (inner, columns) = dims[dim : dim + 2]
+        if _divisions(merged := flatten((outer, inner), (rows, columns))) < _divisions(outer, inner):
+            dims[dim : dim + 2] = [(merged, rows * columns)]
+    return tuple(index for index, _ in dims), tuple(size for _, size in dims)

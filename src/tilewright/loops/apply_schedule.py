@@ -1,30 +1,33 @@
-"""The schedule interpreter: it turns each kernel's linalg ops into loops over buffers, as its schedule says."""
+"""The schedule interpreter: it turns each kernel's nests into loops over buffers, as its schedule says."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from xdsl.context import Context
 from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
-from xdsl.passes import ModulePass
 
 from tilewright.dtypes import I8, Shape
 from tilewright.ir import schedule
+from tilewright.ir.definition import TEXT
 from tilewright.ir.diagnostics import blaming
+from tilewright.ir.digest import DIGEST, digest
 from tilewright.ir.functions import functions, make_function, replace_function
+from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import memref_type, value_type
 from tilewright.loops.affine import ZERO, Affine, flatten, variables
 from tilewright.loops.arena import Arena
 from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite
+from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.group import within_row
-from tilewright.loops.kernel import Kernel, read_kernel
+from tilewright.loops.kernel import FusedKernel, fingerprint, kernel_of
 from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import bytes_of
 from tilewright.loops.plan import Plan, is_packed_for, read_plan
+from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.spans import Span, each_tile
-from tilewright.loops.stage import Spans, Stage
+from tilewright.loops.stage import Spans, StageLoops
 from tilewright.loops.vector_code import VectorCode, stored_type
 
 FLUSH_DENORMALS = "tilewright.flush_denormals"
@@ -32,17 +35,17 @@ FLUSH_DENORMALS = "tilewright.flush_denormals"
 Expand = Callable[[Expr, bool], Expr]
 
 
-def _later(kernel: Kernel, nest: Nest) -> list[Access]:
+def _later(kernel: FusedKernel, nest: Nest) -> list[Access]:
     if nest.shape != kernel.rows:
         return []
     outside = {array.storage for array in kernel.arguments}
     after = [stage for stage in kernel.stages[kernel.stages.index(nest) + 1 :] if not stage.combiner]
     read = [load for stage in after for load in loads(stage.body) if load.data.array.storage in outside]
     written = kernel.result.at(*variables(kernel.rows)) if kernel.result.shape == nest.shape else None
-    return [Access(load.data.array, (load.data.offset,)) for load in (*read, written) if load and not load.args]
+    return [load.data for load in (*read, written) if load and not load.args]
 
 
-def _scratch(code: VectorCode, kernel: Kernel, tile: Shape) -> dict[Storage, Array]:
+def _scratch(code: VectorCode, kernel: FusedKernel, tile: Shape) -> dict[Storage, Array]:
     """A tile of each intermediate. One that is no longer read gives up its place, which keeps them all in the cache."""
     held = {
         stage.result.storage: new_array((*tile, *stage.shape[kernel.shared :]), stage.result.dtype)
@@ -61,10 +64,10 @@ def _scratch(code: VectorCode, kernel: Kernel, tile: Shape) -> dict[Storage, Arr
     return held
 
 
-def _stages(code: VectorCode, kernel: Kernel, plan: Plan, tile: Spans, expand: Expand) -> None:
+def _stages(code: VectorCode, kernel: FusedKernel, plan: Plan, tile: Spans, expand: Expand) -> None:
     """Builds every stage for one tile. Each but the last writes to scratch memory of the tile's size."""
     rows, sizes = kernel.stages[-1].shape[: kernel.shared], tuple(span.size for span in tile)
-    row = flatten([index - span.start for index, span in zip(variables(rows), tile, strict=True)], sizes)
+    row = flatten(tuple(index - span.start for index, span in zip(variables(rows), tile, strict=True)), sizes)
     scratch = _scratch(code, kernel, sizes)
 
     def place(array: Array, offset: Affine) -> tuple[Array, Affine]:
@@ -84,13 +87,13 @@ def _stages(code: VectorCode, kernel: Kernel, plan: Plan, tile: Spans, expand: E
         target = place(nest.result, flatten(variables(nest.shape), nest.shape))
         later = _later(kernel, nest) if "later" in stage_plan.prefetch else ()
         body = expand(rewrite(nest.body, lower), plan.flush_denormals)
-        Stage(code, nest, stage_plan, body, *target, later).build(spans, stage_plan.tiles)
+        StageLoops(code, nest, stage_plan, body, *target, later).build(spans, stage_plan.tiles)
 
 
-def _loops(name: str, kernel: Kernel, plan: Plan, expand: Expand) -> func.FuncOp:
+def _loops(name: str, kernel: FusedKernel, plan: Plan, expand: Expand, policy: LoopPolicy) -> func.FuncOp:
     arrays = [*kernel.arguments, kernel.stages[-1].result]
     block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
-    code = VectorCode(block)
+    code = VectorCode(block, policy.cache_line_bytes)
     code.buffers.update(zip((array.storage for array in arrays), block.args, strict=True))
 
     def serial(tile: Spans, loops: Sequence[tuple[int, int]]) -> None:
@@ -107,28 +110,33 @@ def _loops(name: str, kernel: Kernel, plan: Plan, expand: Expand) -> func.FuncOp
             spans[dim] = spans[dim].tile(size, code.counter(counter, spans[dim].count(size)))
         serial(tuple(spans), plan.tiles[plan.parallel :])
     function = make_function(name, block, [])
+    function.attributes[DIGEST] = TEXT.encode(digest(f"{fingerprint(kernel, exact=True)} {plan}"))
     if plan.flush_denormals:
         function.attributes[FLUSH_DENORMALS] = UnitAttr()
     return function
 
 
-@dataclass(frozen=True)
-class ApplySchedule(ModulePass):
-    name = "apply-schedule"
-    expand: Expand
-    #: Sees each kernel once it is loops.
-    built: Callable[[func.FuncOp], None] = field(default=lambda _: None)
+class ApplySchedule(Pass):
+    """Turns each kernel that has a schedule into vector loops."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        named = {function.sym_name.data: function for function in functions(op)}
-        for sequence in [each for each in op.ops if isinstance(each, schedule.Sequence)]:
+    name = "apply-schedule"
+    takes = SCHEDULED_KERNELS
+    gives = Level("vector loops", f"vector {SCHEDULED_KERNELS.dialects}")
+    policy: LoopPolicy
+    expand: Expand
+    #: Is handed each kernel as soon as it is loops, so that machine code can be made while the others are built.
+    on_kernel: Callable[[func.FuncOp], None] = field(default=lambda _: None)
+
+    def apply(self, module: ModuleOp) -> None:
+        named = {function.sym_name.data: function for function in functions(module)}
+        for sequence in [each for each in module.ops if isinstance(each, schedule.Sequence)]:
             name = sequence.kernel.string_value()
             with blaming(sequence.name, sequence.location):
-                if name not in named or (kernel := read_kernel(named[name])) is None:
+                if name not in named or (kernel := kernel_of(named[name])) is None:
                     raise ValueError(f"is for @{name}, which is not a kernel")
                 plan = read_plan(sequence, kernel)
                 if not is_packed_for(plan, kernel):
                     raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
-            replace_function(named.pop(name), function := _loops(name, kernel, plan, self.expand))
-            self.built(function)
-            op.body.block.detach_op(sequence)
+            replace_function(named.pop(name), function := _loops(name, kernel, plan, self.expand, self.policy))
+            self.on_kernel(function)
+            module.body.block.detach_op(sequence)

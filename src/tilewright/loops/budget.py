@@ -80,7 +80,7 @@ def place_within(
     ]
     sizes = {x: bytes_of(x) for call in calls for x in call.results if first.root(x) in first.offsets}
 
-    def planned(order: Sequence[int]) -> tuple[int, tuple[Flow, Placement]]:
+    def place_in(order: Sequence[int]) -> tuple[int, tuple[Flow, Placement]]:
         steps, repeats = _repeated(calls, order)
         longer = replace(flow, steps=list(steps))
         plan = place(
@@ -88,4 +88,4 @@ def place_within(
         )
         return plan.arena_bytes, (longer, plan)
 
-    return within_budget(tasks, sizes, {array.storage for array in flow.results}, budget, planned)  # type: ignore[arg-type]
+    return within_budget(tasks, sizes, {array.storage for array in flow.results}, budget, place_in)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The pass from tensors to buffers.
+"""The pass from tensors to buffers, which writes each function's launch plan out as calls.
 
 Entry functions and subroutines come to take bytes: a buffer for each argument, one for each result, and last an arena.
 Where a result updates an argument in place, the caller passes one buffer for both.
@@ -9,11 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from xdsl.context import Context
 from xdsl.dialects import bufferization, cf, func, memref, scf
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
-from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.passes import ModulePass
+from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, I8, I32, INDEX
 from tilewright.ir.control import MAX_ITERATIONS
@@ -30,19 +28,18 @@ from tilewright.ir.functions import (
     updates,
 )
 from tilewright.ir.locations import at
+from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
 from tilewright.loops.arena import ALIGNMENT
-from tilewright.loops.budget import place_within, with_cheap_repeats
 from tilewright.loops.code import Code
-from tilewright.loops.expr import Storage
+from tilewright.loops.flow_op import flow_of
 from tilewright.loops.kernel import BYTES, CHECKS, FLOPS, OVERWRITES
-from tilewright.loops.nest import Call, Flow, Window
-from tilewright.loops.order import in_order
-from tilewright.loops.placement import Callee, bytes_of, place
-from tilewright.loops.read import read
+from tilewright.loops.launches import plan_launches
+from tilewright.loops.placement import Callee
+from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.vector_code import stored_type
+from tilewright.runtime.arrays import Array
 
-_FLOPS_A_BYTE = 8  # about what a core does in the time that it moves one
 Home = tuple[SSAValue, int]  # a buffer, and an offset in it
 
 
@@ -63,75 +60,37 @@ class _Routine(Code):
     def view(self, home: Home, type: Any) -> SSAValue:
         return self.pure(memref.ViewOp, [home[0], self.constant(home[1])], type)
 
-    def copy(self, source: Home, target: Home, size: int) -> None:
-        if size and source != target:
-            self.add(memref.CopyOp(*(self.view(home, memref_type(size, I8)) for home in (source, target))))
-
     def finish(self) -> func.FuncOp:
         tags = [*tags_of(self._function), *[{}] * (len(self.results) + 1)]
         return make_function(self._function.sym_name.data, self.block, [], public=is_entry(self._function), tags=tags)
 
 
-def _constants(code: _Routine, name: str, flow: Flow, module: ModuleOp) -> dict[Storage, Home]:
-    homes: dict[Storage, Home] = {}
-    for number, (storage, values) in enumerate(flow.constants.items()):
-        type, symbol = memref_type(bytes_of(storage), I8), f"{name}_constant_{number}"
-        data = dense_attribute(np.frombuffer(values.tobytes(), np.int8), tensor_type((bytes_of(storage),), I8))
-        alignment: Any = INT64.encode(ALIGNMENT)
-        module.body.block.add_op(
-            memref.GlobalOp.get(StringAttr(symbol), type, data, constant=UnitAttr(), alignment=alignment)
-        )
-        homes[storage] = code.add(memref.GetGlobalOp(symbol, type))[0], 0
-    return homes
+def _constant(code: _Routine, symbol: str, values: Array, module: ModuleOp) -> SSAValue:
+    type = memref_type(values.nbytes, I8)
+    data = dense_attribute(np.frombuffer(values.tobytes(), np.int8), tensor_type((values.nbytes,), I8))
+    alignment: Any = INT64.encode(ALIGNMENT)
+    module.body.block.add_op(
+        memref.GlobalOp.get(StringAttr(symbol), type, data, constant=UnitAttr(), alignment=alignment)
+    )
+    return code.add(memref.GetGlobalOp(symbol, type))[0]
 
 
 def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: ModuleOp) -> func.FuncOp:
-    flow, own = replace(read(function), is_entry=is_entry(function)), updates(function)
-
-    def callee_of(call: Call) -> Callee:
-        return callees[call.callee]
-
-    flow.steps = list(in_order(flow, own, callee_of))
-    flow = with_cheap_repeats(flow, own, callee_of) if own else flow
-    if MEMORY_BUDGET in function.attributes:
-        flow, plan = place_within(decode(function.attributes[MEMORY_BUDGET]), flow, own, callee_of)
-    else:
-        plan = place(flow, own, callee_of)
-    code = _Routine(function, plan.arena_bytes)
-    homes = _constants(code, function.sym_name.data, flow, module)
-    homes |= {array.storage: (buffer, 0) for array, buffer in zip(flow.arguments, code.arguments, strict=True)}
-    homes |= {root: (code.results[number], 0) for root, number in plan.results.items()}
-
-    def home(storage: Storage) -> Home:
-        root = plan.root(storage)
-        return homes.get(root) or (code.arena, plan.offsets.get(root, 0))
-
-    for call in flow.steps:
-        assert isinstance(call, Call)
-        callee, windows = callees[call.callee], [*call.operands, *(Window(each, 0, each.size) for each in call.results)]
-        places = [(home(storage)[0], home(storage)[1] + start * storage.dtype.bytes) for storage, start, _ in windows]
-        for result, position in callee.updates.items():
-            code.copy(places[position], home(call.results[result]), bytes_of(call.results[result]))
-            places[position] = home(call.results[result])
-        if callee.arena_bytes is None:
-            types = [memref_type(size, stored_type(storage.dtype)) for storage, _, size in windows]
-        else:
-            types = [
-                memref_type(size, I8)
-                for size in (*(n * each.dtype.bytes for each, _, n in windows), callee.arena_bytes)
-            ]
-            places.append((code.arena, plan.offsets[call]))
-        code.add(op := func.CallOp(call.callee, list(map(code.view, places, types)), []))
-        op.location = call.location
-    # Every result ends in a buffer of its own. Those that overwrite an argument go last, since others may read it.
-    sources = [home(array.storage) for array in flow.results]
-    for number, array in enumerate(flow.results):
-        if number in plan.offsets:
-            code.copy(sources[number], (code.arena, plan.offsets[number]), bytes_of(array.storage))
-            sources[number] = code.arena, plan.offsets[number]
-    for number in sorted(range(len(sources)), key=own.__contains__):
-        target = code.arguments[own[number]] if number in own else code.results[number]
-        code.copy(sources[number], (target, 0), bytes_of(flow.results[number].storage))
+    flow, budget = replace(flow_of(function), is_entry=is_entry(function)), function.attributes.get(MEMORY_BUDGET)
+    plan = plan_launches(
+        flow, updates(function), lambda call: callees[call.callee], None if budget is None else decode(budget)
+    )
+    code, name = _Routine(function, plan.arena_bytes), function.sym_name.data
+    constants = [_constant(code, f"{name}_constant_{n}", values, module) for n, values in enumerate(plan.constants)]
+    buffers = [*code.block.args, *constants]
+    for callee, regions, location in plan.launches:
+        takes_bytes = callee is None or callees[callee].arena_bytes is not None
+        types = (
+            memref_type(x.bytes, I8) if takes_bytes else memref_type(x.size, stored_type(x.dtype)) for x in regions
+        )
+        views = [code.view((buffers[x.buffer], x.offset), type) for x, type in zip(regions, types, strict=True)]
+        code.add(op := memref.CopyOp(*views) if callee is None else func.CallOp(callee, views, []))
+        op.location = location
     return code.finish()
 
 
@@ -191,32 +150,43 @@ def _procedure(function: func.FuncOp) -> func.FuncOp:
     return make_function(function.sym_name.data, block, [])
 
 
-def _leaf(function: func.FuncOp, in_place: dict[int, int]) -> Callee:
+def _leaf(function: func.FuncOp, in_place: dict[int, int], policy: LoopPolicy) -> Callee:
     """A kernel or a procedure."""
     facts = {key: decode(value) for key, value in function.attributes.items()}
     moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in function.args)
     may_fail = (
         facts.get(CHECKS, False) if OVERWRITES in facts else any(isinstance(op, cf.AssertOp) for op in function.walk())
     )
-    return Callee(in_place, None, facts.get(OVERWRITES), may_fail, moved + facts.get(FLOPS, 0) / _FLOPS_A_BYTE)
+    return Callee(in_place, None, facts.get(OVERWRITES), may_fail, moved + facts.get(FLOPS, 0) / policy.flops_per_byte)
 
 
-class Bufferize(ModulePass):
+def _is_in_an_arena(op: Operation) -> bool:
+    return isinstance(op, memref.ViewOp) and isinstance(op.operands[0], BlockArgument)
+
+
+class Bufferize(Pass):
+    """Orders the calls, plans the arena, and passes buffers in the place of tensors."""
+
     name = "bufferize"
+    gives = Level("loops over buffers", "param vector arith math cf scf memref")
+    takes = Level("vector loops, called with tensors", f"tensor bufferization {gives.dialects}", _is_in_an_arena)
+    policy: LoopPolicy
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
+    def apply(self, module: ModuleOp) -> None:
         callees: dict[str, Callee] = {}
-        for function in sorted(functions(op), key=lambda each: (is_routine(each), is_entry(each))):
+        for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
             in_place, new = updates(function), function
             control = next(
                 (each for each in function.body.block.ops if isinstance(each, scf.WhileOp | scf.IndexSwitchOp)), None
             )
             if is_routine(function):
-                new = _control(function, control, callees) if control else _straight_line(function, callees, op)
+                new = _control(function, control, callees) if control else _straight_line(function, callees, module)
             elif any(isinstance(each, bufferization.ToBufferOp) for each in function.body.block.ops):
                 new = _procedure(function)
             callees[function.sym_name.data] = (
-                Callee(in_place, spec_of(new.args[-1]).bytes) if is_routine(function) else _leaf(new, in_place)
+                Callee(in_place, spec_of(new.args[-1]).bytes)
+                if is_routine(function)
+                else _leaf(new, in_place, self.policy)
             )
             if new is not function:
                 replace_function(function, new)

@@ -10,10 +10,14 @@ from xdsl.dialects import arith, builtin, cf, scf
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, INDEX, DType, Number
+from tilewright.ir.definition import INT64
 from tilewright.ir.types import scalar_attribute, value_type
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
 from tilewright.loops.expr import CHECK, CONSTANT, VALUE, Expr, constant
+from tilewright.runtime.status import Status
 
+#: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
+STATUS = "tilewright.status"
 Values: TypeAlias = list[SSAValue]
 
 
@@ -88,7 +92,9 @@ class Code:
             return value
         if expr.op == CHECK:
             condition, value = map(self.emit, expr.args)
-            self.add(cf.AssertOp(self._all(condition), expr.data))
+            is_status = isinstance(expr.data, Status)
+            self.add(assertion := cf.AssertOp(self._all(condition), expr.data.name.lower() if is_status else expr.data))
+            assertion.attributes |= {STATUS: INT64.encode(expr.data)} if is_status else {}
             return self.apply("arith.select", expr.dtype, condition, value, self.emit(constant(0, expr.dtype)))
         return self.apply(expr.op, expr.dtype, *map(self.emit, expr.args), predicate=expr.data)
 

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
-from tilewright.dtypes import BOOL, F32, I32, I64, INDEX, DType, Number, Shape
+from tilewright.dtypes import BOOL, F32, I32, I64, INDEX, DType, Number, Shape, strides_of
 from tilewright.loops.affine import Affine, flatten
+from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.status import Status
 
 # The kinds of expression that are not one MLIR op, and what each holds in `Expr.data`.
 CONSTANT = "constant"  # a number
 POSITION = "position"  # an Affine
 LOAD = "load"  # an Access; an argument, if any, is added to its offset
 GUARD = "guard"  # an Affine: the first argument where it is not negative, else the second; only one is evaluated
-CHECK = "check"  # a message: the second argument if the first holds, else zero, and the program fails
+CHECK = "check"  # a message or a Status: the second argument if the first holds; else zero, and the call fails
 VALUE = "value"  # an SSA value that is already built
 
 Operand: TypeAlias = "Expr | Number"
@@ -28,6 +30,22 @@ class Storage:
 
     def __init__(self, size: int, dtype: DType) -> None:
         self.size, self.dtype = size, dtype
+
+    @property
+    def flat(self) -> Array:
+        return Array(self, (self.size,))
+
+    @property
+    def whole(self) -> Window:
+        return Window(self, 0, self.size)
+
+
+class Window(NamedTuple):
+    """A run of a storage's elements."""
+
+    storage: Storage
+    start: int
+    size: int
 
 
 class Array(NamedTuple):
@@ -56,17 +74,26 @@ class Array(NamedTuple):
         return self.at(*(index if size > 1 else Affine() for index, size in pairs))
 
     def at_offset(self, offset: Affine, dynamic: Expr | None = None) -> Expr:
-        access = Access(self.reshape(self.size), (offset,))
+        access = Access(self.storage.flat, (offset,))
         return make(LOAD, () if dynamic is None else (dynamic.to(INDEX),), self.dtype, access)
 
 
 class Access(NamedTuple):
+    """An element, by its index along each dimension of a tensor."""
+
     array: Array
     indices: tuple[Affine, ...]
+    #: Where the tensor starts in the storage. A kernel is given only the part that it reads, so this may be negative.
+    start: int = 0
+
+    @property
+    def strides(self) -> Shape:
+        return strides_of(self.array.shape)
 
     @property
     def offset(self) -> Affine:
-        return self.indices[0] if len(self.indices) == 1 else flatten(self.indices, self.array.shape)
+        offset = self.indices[0] if len(self.indices) == 1 else flatten(self.indices, self.array.shape)
+        return offset + self.start if self.start else offset
 
 
 def _by_kind(floats: str | None, signed: str | None, unsigned: str | None = None) -> dict[str, str | None]:
@@ -188,6 +215,7 @@ def _truncate(x: Expr, dtype: DType) -> Expr:
 
 
 _interned: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
+_interning = ForkSafeLock()
 
 
 def make(op: str, args: tuple[Expr, ...], dtype: DType, data: Any = None) -> Expr:
@@ -195,8 +223,10 @@ def make(op: str, args: tuple[Expr, ...], dtype: DType, data: Any = None) -> Exp
     key = op, args, dtype, struct.pack("d", data) if isinstance(data, float) else data
     expr = _interned.get(key)
     if expr is None:
-        expr = _interned[key] = Expr()
+        expr = Expr()
         expr.op, expr.args, expr.dtype, expr.data = op, args, dtype, data
+        with _interning:  # compiles that run at once share constants and positions
+            expr = _interned.setdefault(key, expr)
     return expr
 
 
@@ -226,8 +256,13 @@ def guard(margin: Affine, inside: Expr, outside: Expr) -> Expr:
     return outside if high < 0 else make(GUARD, (inside, outside), inside.dtype, margin)
 
 
-def check(condition: Expr, value: Expr, message: str) -> Expr:
-    return make(CHECK, (condition, value), value.dtype, message)
+def check(condition: Expr, value: Expr, failure: str | Status) -> Expr:
+    return make(CHECK, (condition, value), value.dtype, failure)
+
+
+def loading(load: Expr, access: Access) -> Expr:
+    """The load, from another place."""
+    return make(LOAD, load.args, access.array.dtype, access)
 
 
 def walk(root: Expr) -> Iterator[Expr]:
@@ -270,8 +305,8 @@ def substitute(root: Expr, values: Mapping[int, Affine]) -> Expr:
 
     def replace(expr: Expr) -> Expr:
         if expr.op == LOAD:
-            array, indices = expr.data
-            return make(LOAD, expr.args, expr.dtype, Access(array, tuple(i.substitute(values) for i in indices)))
+            array, indices, start = expr.data
+            return loading(expr, Access(array, tuple(index.substitute(values) for index in indices), start))
         if expr.op == GUARD:
             return guard(expr.data.substitute(values), *expr.args)
         return position(expr.data.substitute(values)) if expr.op == POSITION else expr

@@ -1,32 +1,29 @@
-"""The pass that packs, fuses and outlines: each entry function becomes a list of calls of distinct kernels."""
+"""The pass that fuses nests: each function becomes a list of calls of distinct kernels."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
-from xdsl.context import Context
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.ir import Operation
+from xdsl.traits import SymbolTable
 
-from tilewright.dtypes import DType
-from tilewright.ir.definition import TEXT, decode
-from tilewright.ir.functions import LAYER, functions, is_entry, is_routine, replace_function, tags_of, weights
+from tilewright.graph.const_eval import ConstEval
+from tilewright.ir.definition import decode
+from tilewright.ir.functions import LAYER, functions, is_entry, is_routine, replace_function, tags_of, updates, weights
 from tilewright.ir.locations import fused
+from tilewright.ir.passes import Pass
 from tilewright.ir.schedule import Chosen
-from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, rewrite
+from tilewright.loops.calls import CallWriter
+from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, Window, loading, loads, rewrite
+from tilewright.loops.flow_op import KERNELS, NESTS, SCHEDULED_KERNELS, flow_of
 from tilewright.loops.group import Group, group
 from tilewright.loops.inline import inline
-from tilewright.loops.kernel import Kernel, fingerprint, write_kernel
-from tilewright.loops.nest import Call, Flow, Nest, Step, Window, contraction
-from tilewright.loops.pack import PanelWidth, pack
+from tilewright.loops.kernel import FusedKernel, fingerprint, kernel_function
+from tilewright.loops.nest import Call, Nest, Step, contraction
+from tilewright.loops.pack import copy_operands, lay_out
 from tilewright.loops.plan import read_plan
-from tilewright.loops.read import read
+from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.splice import Layer, spliced
-from tilewright.loops.write import write
-
-#: On a module: the fingerprints that its kernels had before their schedules changed the packing.
-SUPERSEDED = "tilewright.superseded"
-_MOST_ROUNDS = 6
 
 
 def _windows(stages: list[Nest]) -> list[Window]:
@@ -44,98 +41,87 @@ def _windows(stages: list[Nest]) -> list[Window]:
 
 
 def _kind(stages: list[Nest]) -> str:
-    if any(map(contraction, stages)):
-        return "contract"
-    return "pack" if stages[-1].pinned else "reduce" if any(stage.combiner for stage in stages) else "map"
+    if stages[-1].pinned:
+        return "pack"
+    return "contract" if any(map(contraction, stages)) else "reduce" if any(x.combiner for x in stages) else "map"
 
 
-class _Outliner:
-    def __init__(self) -> None:
-        self.functions: dict[Hashable, func.FuncOp] = {}
-        self._stand_ins: dict[tuple[int, int, DType], Storage] = {}
+def _outline(group: Group) -> tuple[FusedKernel, list[Window]]:
+    """The group as a kernel with arguments of its own, and what a call passes for those."""
+    windows = _windows(group.stages)
+    own = {storage: (Storage(size, storage.dtype), start) for storage, start, size in windows}
 
-    def kernel(self, group: Group) -> tuple[Kernel, list[Window]]:
-        """The group on storages that stand for its arguments, and what a call passes for those."""
-        windows = _windows(group.stages)
-        whole = [Window(stage.result.storage, 0, stage.result.size) for stage in group.stages]
-        renamed = {
-            storage: (self._stand_ins.setdefault((place, size, storage.dtype), Storage(size, storage.dtype)), start)
-            for place, (storage, start, size) in enumerate(windows + whole)
-        }
+    def rename(expr: Expr) -> Expr:
+        if expr.op != LOAD or expr.data.array.storage not in own:
+            return expr
+        array, indices, start = expr.data
+        storage, first = own[array.storage]
+        return loading(expr, Access(Array(storage, array.shape), indices, start - first))
 
-        def rename(expr: Expr) -> Expr:
-            if expr.op != LOAD:
-                return expr
-            storage, start = renamed[expr.data.array.storage]
-            return Array(storage, ()).at_offset(expr.data.offset - start, *expr.args)
-
-        stages = [
-            replace(
-                stage, result=Array(renamed[stage.result.storage][0], stage.shape), body=rewrite(stage.body, rename)
-            )
-            for stage in group.stages
-        ]
-        arguments = [Array(renamed[storage][0], (size,)) for storage, _, size in windows]
-        return Kernel(arguments, stages, len(group.rows)), windows
-
-    def call(self, group: Group) -> Call:
-        kernel, windows = self.kernel(group)
-        key = (
-            group.rows,
-            *((each.result, each.body, each.reduction, each.combiner, each.panel) for each in kernel.stages),
-        )
-        if key not in self.functions:
-            self.functions[key] = write_kernel(kernel, f"{_kind(kernel.stages)}_{len(self.functions)}")
-        location = fused(stage.location for stage in sorted(group.stages, key=lambda stage: not contraction(stage)))
-        return Call(self.functions[key].sym_name.data, tuple(windows), (group.stages[-1].result.storage,), location)
+    stages = [replace(stage, body=rewrite(stage.body, rename)) for stage in group.stages]
+    return FusedKernel([storage.flat for storage, _ in own.values()], stages, len(group.rows)), windows
 
 
-@dataclass(frozen=True)
-class Fuse(ModulePass):
+def _call(group: Group, kernels: dict[object, func.FuncOp]) -> Call:
+    """``kernels`` has those that have been made so far."""
+    kernel, windows = _outline(group)
+    if (key := (fingerprint(kernel, exact=True), *kernel.checks)) not in kernels:
+        kernels[key] = kernel_function(kernel, f"{_kind(group.stages)}_{len(kernels)}")
+    location = fused(stage.location for stage in sorted(group.stages, key=lambda stage: not contraction(stage)))
+    return Call(kernels[key].sym_name.data, tuple(windows), (kernel.result.storage,), location)
+
+
+class Fuse(Pass):
+    """Fuses nests into kernels, and packs the right operands of products."""
+
     name = "fuse"
-    panel_width: PanelWidth
+    takes = NESTS
+    gives = KERNELS
+    policy: LoopPolicy
+    #: A kernel's schedule says how wide its panels are.
     chosen: Chosen = field(default_factory=dict)
 
-    def _groups(self, flow: Flow, fixed: set[Storage], outliner: _Outliner, seen: set[str]) -> list[Group | Call]:
-        """A schedule names its kernel, which exists only after packing. So other widths take another round.
+    def _panel_widths(self, group: Group) -> list[int]:
+        if self.chosen and (sequence := self.chosen.get(fingerprint(kernel := _outline(group)[0]))):
+            return [stage.panel for stage in read_plan(sequence, kernel).stages]
+        return [stage.panel for stage in group.stages]
 
-        They may regroup the kernels around a packed operand. ``seen`` gets those of the rounds before the last.
-        """
-        widths: dict[Storage, int] = {}
-        for _ in range(_MOST_ROUNDS):
-            found, names, wanted = (
-                group(inline(pack(flow, fixed, self.panel_width, widths), fixed), fixed),
-                [],
-                dict[Storage, int](),
-            )
-            for each in (each for each in found if isinstance(each, Group) and self.chosen):
-                names.append(fingerprint(kernel := outliner.kernel(each)[0]))
-                if sequence := self.chosen.get(names[-1]):
-                    for nest, plan in zip(each.stages, read_plan(sequence, kernel).stages, strict=True):
-                        if nest.panel and plan.panel != self.panel_width(nest.shape[-1], nest.result.dtype):
-                            wanted[nest.result.storage] = plan.panel
-            if wanted == widths:
-                break
-            widths = wanted
-            seen.update(names)
-        return found
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outliner, seen, layers = _Outliner(), set[str](), dict[str, Layer]()
-        for function in filter(is_routine, functions(op)):
+    def apply(self, module: ModuleOp) -> None:
+        kernels, layers = dict[object, func.FuncOp](), dict[str, Layer]()
+        for function in filter(is_routine, functions(module)):
             if any(isinstance(each, scf.WhileOp | scf.IndexSwitchOp) for each in function.body.block.ops):
                 continue
-            flow = read(function)
-            constant = set(weights(function))
+            flow, constant = flow_of(function), set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            groups = self._groups(flow, fixed, outliner, seen)
-            steps: list[Step] = [outliner.call(each) if isinstance(each, Group) else each for each in groups]
-            name, tags, flow = function.sym_name.data, tags_of(function), spliced(replace(flow, steps=steps), layers)
+            groups = group(inline(copy_operands(flow, fixed, self.policy), fixed), fixed, self.policy)
+            groups = lay_out(groups, self._panel_widths)
+            steps: list[Step] = [_call(each, kernels) if isinstance(each, Group) else each for each in groups]
+            name, flow = function.sym_name.data, spliced(replace(flow, steps=steps), layers)
             if LAYER in function.attributes:
                 layers[name] = Layer(decode(function.attributes[LAYER]), flow)
                 function.detach()
             else:
-                replace_function(function, write(flow, name, public=is_entry(function), tags=tags))
-        op.body.block.add_ops(outliner.functions.values())
-        if seen:
-            op.attributes[SUPERSEDED] = TEXT.encode(" ".join(sorted(seen)))
+                calls = CallWriter(flow).function(name, public=is_entry(function), tags=tags_of(function))
+                replace_function(function, calls)
+        module.body.block.add_ops(kernels.values())
+
+
+def _is_blank(call: func.CallOp) -> bool:
+    """Whether it takes nothing, and what it gives only starts updates in place, as the zeros that a scatter adds to."""
+
+    def is_update(user: Operation, position: int) -> bool:
+        callee = SymbolTable.lookup_symbol(user, user.callee) if isinstance(user, func.CallOp) else None
+        return isinstance(callee, func.FuncOp) and position in updates(callee).values()
+
+    return not call.operands and all(is_update(use.operation, use.index) for x in call.results for use in x.uses)
+
+
+class KernelConstEval(ConstEval):
+    """Moves the kernels that depend only on weights to functions of their own, which run once."""
+
+    name = "const-eval"
+    takes = SCHEDULED_KERNELS
+
+    def computes(self, op: Operation) -> bool:
+        """A blank that was kept would be copied at each call, which takes longer than filling one."""
+        return isinstance(op, func.CallOp) and not _is_blank(op)

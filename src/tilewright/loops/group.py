@@ -16,11 +16,9 @@ from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.expr import GUARD, LOAD, Expr, Storage
 from tilewright.loops.nest import Call, Flow, Nest, contraction, new_array, weight_only
 from tilewright.loops.normalize import normalize
+from tilewright.loops.policy import LoopPolicy
 
 _MOST_STAGES = 16
-_FEWEST_ROWS = 8  # fewer would starve the threads
-_NARROW = 512  # a right operand with a side this short, as in attention, is cheap to stream for each tile of rows
-_WIDE = 2048
 
 
 @dataclass
@@ -69,25 +67,25 @@ def _cut_at(nest: Nest, cuts: set[int]) -> Nest | None:
     return None if contraction(nest) and shape[-1] != nest.shape[-1] else nest.reshaped(shape)
 
 
-def _needs_panels(nest: Nest, static: set[Storage]) -> bool:
+def _needs_panels(nest: Nest, static: set[Storage], policy: LoopPolicy) -> bool:
     """Whether it is a contraction that must be tiled by columns as well as by rows."""
     found = contraction(nest)
     if found is None:
         return False
     # Weights are worth keeping in the cache a panel at a time, unless there is a small set for each batch or head.
     weights = found.right.data.array.storage in static and not found.rows.start
-    return weights or min(nest.shape[-1], math.prod(nest.reduction)) > _NARROW
+    return weights or min(nest.shape[-1], math.prod(nest.reduction)) > policy.longest_streamed_side
 
 
-def _is_one_tiling(stages: list[Nest], rows: Shape, static: set[Storage]) -> bool:
+def _is_one_tiling(stages: list[Nest], rows: Shape, static: set[Storage], policy: LoopPolicy) -> bool:
     products = [(stage, found) for stage in stages if (found := contraction(stage))]
-    if not any(stage.shape == rows or _needs_panels(stage, static) for stage, _ in products):
+    if not any(stage.shape == rows or _needs_panels(stage, static, policy) for stage, _ in products):
         return True
     alike = len({found.rows for _, found in products}) == 1 and len(products) == sum(bool(s.combiner) for s in stages)
     return alike and all(stage.shape == rows for stage in stages)
 
 
-def _joined(group: Group, producer: Nest, static: set[Storage]) -> Group | None:
+def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPolicy) -> Group | None:
     storage = producer.result.storage
     if any((found := contraction(stage)) and found.right.data.array.storage is storage for stage in group.stages):
         return None
@@ -97,14 +95,16 @@ def _joined(group: Group, producer: Nest, static: set[Storage]) -> Group | None:
     for depth in range(len(group.rows), -1, -1):
         rows = group.rows[:depth]
         count = math.prod(rows)
-        if depth < len(group.rows) and count < _FEWEST_ROWS:
+        if count < policy.fewest_tasks and (depth < len(group.rows) or group.stages[-1].packed_dims):
             break
         bounds = [_bounds(within_row(load.data.offset, rows, storage.size), margins) for load, margins in uses]
         if storage.size % count or any(low < 0 or high >= storage.size // count for low, high in bounds):
             continue
         cuts = _cuts(rows) | {cut for cut in _cuts(producer.shape) if cut <= count}
         stages = [cut for stage in (producer, *group.stages) if (cut := _cut_at(stage, cuts))]
-        if len(stages) > len(group.stages) and _is_one_tiling(stages, rows := stages[0].shape[: len(cuts)], static):
+        if len(stages) > len(group.stages) and _is_one_tiling(
+            stages, rows := stages[0].shape[: len(cuts)], static, policy
+        ):
             return Group(stages, rows)
     return None
 
@@ -118,17 +118,22 @@ def _with_one_row_dimension(group: Group) -> Group:
     return Group([stage.reshaped(shape) for stage in group.stages], shape)
 
 
-def _summed_aside(group: Group) -> Group:
+def _summed_aside(group: Group, policy: LoopPolicy) -> Group:
     """A wide product's partial sums go to scratch memory, since the result's rows lie too far apart for the cache."""
     *earlier, last = group.stages
-    if not (contraction(last) and last.shape == group.rows and last.shape[-1] > _WIDE and len(last.shape) > 1):
+    if not (
+        contraction(last)
+        and last.shape == group.rows
+        and last.shape[-1] > policy.most_columns_in_place
+        and len(last.shape) > 1
+    ):
         return group
     sums = replace(last, result=new_array(last.shape, last.result.dtype))
-    copy = Nest(last.result, sums.result.at_offset(flatten(variables(last.shape), last.shape)), location=last.location)
+    copy = Nest(last.result, sums.result.at(*variables(last.shape)), location=last.location)
     return Group([*earlier, sums, copy], group.rows)
 
 
-def group(flow: Flow, weights: set[Storage]) -> list[Group | Call]:
+def group(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> list[Group | Call]:
     """From the last nest back, each joins the kernel of its readers if they are all in one."""
     static = weight_only(flow, weights)
     found: list[Group | Call] = []
@@ -137,20 +142,22 @@ def group(flow: Flow, weights: set[Storage]) -> list[Group | Call]:
     for step in reversed(flow.steps):
         home, joined = len(found), None
         if isinstance(step, Nest):
-            nest, storage = normalize(step), step.result.storage
+            nest, storage = step if step.packed_dims else normalize(step), step.result.storage
             only, *others = readers.get(storage) or [0]
             reader = None if others or nest.pinned or storage in results else found[only]
             if isinstance(reader, Group) and len(reader.stages) < _MOST_STAGES:
                 same_time = (storage in static) == (reader.stages[-1].result.storage in static)
-                joined = _joined(reader, nest, static) if same_time else None
+                joined = _joined(reader, nest, static, policy) if same_time else None
             if joined:
                 home, found[only] = only, joined
             else:
-                found.append(Group([nest], nest.shape))
+                # A matrix that has no layout yet has no rows, so its copy shares only the batch.
+                found.append(Group([nest], nest.shape[: len(nest.shape) - nest.packed_dims]))
         else:
             found.append(step)
         for storage in step.reads:
             readers.setdefault(storage, set()).add(home)
     return [
-        _summed_aside(_with_one_row_dimension(each)) if isinstance(each, Group) else each for each in reversed(found)
+        _summed_aside(_with_one_row_dimension(each), policy) if isinstance(each, Group) else each
+        for each in reversed(found)
     ]

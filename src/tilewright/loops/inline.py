@@ -1,6 +1,5 @@
 """Producer fusion: a nest's formula replaces the loads of its result, wherever that repeats no work."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -98,7 +97,7 @@ def _recomputed(flow: Flow, static: set[Storage]) -> set[Storage]:
         if not isinstance(step, Nest) or contraction(step):
             kept.update(step.reads)
             continue
-        points, loops = math.prod(step.extents), sum(extent > 1 for extent in step.extents)
+        points, loops = step.points, sum(extent > 1 for extent in step.extents)
         for load in loads(step.body):
             storage, offset = load.data.array.storage, load.data.offset
             # Under a guard, as in a concatenation, a load runs at only some of the points.
@@ -124,7 +123,7 @@ def _long_lived(flow: Flow, static: set[Storage]) -> set[Storage]:
             barred.update(step.reads)
             continue
         reads = ((load, load.data.array.storage) for load in loads(step.body))
-        barred.update(storage for load, storage in reads if load.args or math.prod(step.extents) > 2 * storage.size)
+        barred.update(storage for load, storage in reads if load.args or step.points > 2 * storage.size)
     return {storage for storage in far - barred if bytes_of(storage) >= _LARGE_BYTES}
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import struct
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,8 @@ from xdsl.dialects import func
 from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, decode
 from tilewright.loops.affine import flatten, variables
 from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk
+from tilewright.loops.flow_op import flow_function, flow_of
 from tilewright.loops.nest import Flow, Nest, contraction
-from tilewright.loops.read import read
-from tilewright.loops.write import write
 
 _SHARED = "tilewright.shared_dims"
 FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
@@ -21,11 +22,11 @@ OVERWRITES, CHECKS = "tilewright.overwrites", "tilewright.checks"
 
 
 @dataclass(frozen=True)
-class Kernel:
+class FusedKernel:
     """Stages that share their first ``shared`` dimensions. The last one gives the result."""
 
-    arguments: list[Array]
-    stages: list[Nest]
+    arguments: Sequence[Array]
+    stages: Sequence[Nest]
     shared: int
 
     @property
@@ -37,16 +38,24 @@ class Kernel:
         return self.result.shape[: self.shared]
 
     @property
+    def checks(self) -> list[object]:
+        """How each may fail."""
+        return [expr.data for stage in self.stages for expr in walk(stage.body) if expr.op == CHECK]
+
+    @property
     def products(self) -> list[Nest]:
         return [stage for stage in self.stages if (stage.combiner, stage.body.op) == ("arith.addf", "arith.mulf")]
 
 
-def fingerprint(kernel: Kernel) -> str:
-    """Names what the kernel computes, in any program and on any CPU. So it leaves out how wide the panels are."""
+def fingerprint(kernel: FusedKernel, *, exact: bool = False) -> str:
+    """Names what the kernel computes, in any program and on any device. Stored schedules go by it, so it cannot change.
+
+    It leaves out the layout of packed operands, unless it is to be ``exact``.
+    """
     storages: dict[Storage, int] = {}
     parts: list[Any] = [kernel.shared]
     for stage in kernel.stages:
-        packed = found.right if stage.panel and (found := contraction(stage)) else None
+        packed = found.right if stage.panel and not exact and (found := contraction(stage)) else None
         numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(walk(stage.body))}
         for expr in numbers:
             data: Any = None if expr.op == CHECK else expr.data  # a message has a file's path in it
@@ -54,13 +63,15 @@ def fingerprint(kernel: Kernel) -> str:
                 data = sorted(data.offset.variables)
             elif expr.op == LOAD:
                 data = storages.setdefault(data.array.storage, len(storages)), data.array.size, data.offset
+            elif exact and isinstance(data, float):
+                data = struct.pack("d", data)  # all NaNs print alike
             parts.append((expr.op, expr.dtype.name, [numbers[arg] for arg in expr.args], data))
         parts.append((storages.setdefault(stage.result.storage, len(storages)), stage.shape, stage.reduction))
-        parts.append(stage.combiner)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        parts += [stage.combiner, *[stage.panel] * exact]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[: 64 if exact else 16]
 
 
-def extents(kernel: Kernel) -> str:
+def extents(kernel: FusedKernel) -> str:
     def spelled(stage: Nest) -> str:
         return " / ".join("x".join(map(str, sizes)) for sizes in (stage.shape or (1,), stage.reduction) if sizes)
 
@@ -68,7 +79,7 @@ def extents(kernel: Kernel) -> str:
     return ", ".join(dict.fromkeys(map(spelled, shown)))
 
 
-def _bytes(kernel: Kernel) -> int:
+def _bytes(kernel: FusedKernel) -> int:
     """What it must read and write at the least. A lookup in a table reads only as many elements as it has points."""
     reads: Counter[Storage] = Counter()
     for stage in kernel.stages:
@@ -78,7 +89,7 @@ def _bytes(kernel: Kernel) -> int:
     return moved + kernel.result.size * kernel.result.dtype.bytes
 
 
-def _overwrites(kernel: Kernel) -> list[int]:
+def _overwrites(kernel: FusedKernel) -> list[int]:
     """The arguments that only the last stage reads, each element just where its result goes."""
     *earlier, last = kernel.stages
     own, seen = flatten(variables(last.shape), last.shape), {storage for stage in earlier for storage in stage.reads}
@@ -86,22 +97,22 @@ def _overwrites(kernel: Kernel) -> list[int]:
     return [number for number, array in enumerate(kernel.arguments) if array.storage not in seen]
 
 
-def write_kernel(kernel: Kernel, name: str) -> func.FuncOp:
-    function = write(Flow(kernel.arguments, list(kernel.stages), [kernel.result.reshape(kernel.result.size)]), name)
+def kernel_function(kernel: FusedKernel, name: str) -> func.FuncOp:
+    function = flow_function(Flow(kernel.arguments, kernel.stages, [kernel.result.storage.flat]), name)
     function.attributes[_SHARED] = INT64.encode(kernel.shared)
     function.attributes[FLOPS] = INT64.encode(sum(2 * math.prod(stage.extents) for stage in kernel.products))
     function.attributes[BYTES] = INT64.encode(_bytes(kernel))
     function.attributes[FINGERPRINT] = TEXT.encode(fingerprint(kernel))
     function.attributes[EXTENTS] = TEXT.encode(extents(kernel))
     function.attributes[OVERWRITES] = INT64_ARRAY.encode(_overwrites(kernel))
-    if any(expr.op == CHECK for stage in kernel.stages for expr in walk(stage.body)):
+    if kernel.checks:
         function.attributes[CHECKS] = FLAG.encode(True)
     return function
 
 
-def read_kernel(function: func.FuncOp) -> Kernel | None:
+def kernel_of(function: func.FuncOp) -> FusedKernel | None:
     """The function's stages, or None if it is a procedure or an entry."""
     if _SHARED not in function.attributes:
         return None
-    flow = read(function)
-    return Kernel(flow.arguments, list(flow.nests), decode(function.attributes[_SHARED]))
+    flow = flow_of(function)
+    return FusedKernel(flow.arguments, list(flow.nests), decode(function.attributes[_SHARED]))

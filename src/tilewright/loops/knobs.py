@@ -8,8 +8,7 @@ from tilewright.ir.definition import INT64, TableOp
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.parameters.dialect import EXPRESSION, Define, symbols_in
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import SYMBOL, Expression
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import SYMBOL, Expression, parse
 
 Point = Mapping[str, int]
 _TEXTS, _LISTS = ("name", "because"), ("choices", "order")

@@ -1,18 +1,21 @@
-"""A function's linalg ops in the form that passes reason about: plain values, with each body as one expression."""
+"""Loop nests, which the passes in this package work on. None is ever changed, so passes and threads can share them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 
 from tilewright.dtypes import DType, Number, Shape
-from tilewright.loops.affine import reindex, variables
-from tilewright.loops.expr import LOAD, Array, Expr, Storage, loads, substitute
+from tilewright.loops.affine import merge_divided, reindex, variables
+from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, Window, loading, loads, rewrite, substitute
 from tilewright.runtime.arrays import Array as Values
 
 _WIDENINGS = ("arith.extf", "arith.sitofp")
+_COMBINERS = "addf addi mulf muli maximumf maxsi maxui minimumf minsi minui andi ori"
+COMBINERS = tuple(f"arith.{name}" for name in _COMBINERS.split())
 
 
 def new_array(shape: Shape, dtype: DType) -> Array:
@@ -26,9 +29,20 @@ def identity(combiner: str, dtype: DType) -> Number:
     return (identities | {"maximumf": -math.inf, "minimumf": math.inf}).get(combiner.removeprefix("arith."), 0)
 
 
+def _with_merged_dimensions(expr: Expr) -> Expr:
+    if expr.op != LOAD:
+        return expr
+    array, indices, start = expr.data
+    indices, shape = merge_divided(indices, array.shape)
+    return expr if shape == array.shape else loading(expr, Access(array.reshape(*shape), indices, start))
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """One ``linalg.generic``. Its variables number the result's dimensions, then those of the reduction."""
+    """Loops that make one result, and print as one ``linalg.generic``.
+
+    Its variables number the result's dimensions, then those of the reduction.
+    """
 
     result: Array
     body: Expr
@@ -38,8 +52,10 @@ class Nest:
     location: LocationAttr = UNKNOWN_LOC
     #: The point of this nest is the layout of its result, so it must not be fused away.
     pinned: bool = False
-    #: For a contraction whose right operand is packed: the columns in each panel.
+    #: For a contraction whose right operand is packed, and for the copy of that: the columns in each panel.
     panel: int = 0
+    #: For such a copy, until it is laid out: how many of its last dimensions make up one matrix.
+    packed_dims: int = 0
 
     @property
     def shape(self) -> Shape:
@@ -50,6 +66,12 @@ class Nest:
         return (*self.shape, *self.reduction)
 
     @property
+    def points(self) -> int:
+        """How often its body runs. A copy that is yet to be laid out will fill whole panels."""
+        padding = -self.shape[-1] % self.panel if self.packed_dims else 0
+        return math.prod(self.extents) + padding * math.prod(self.shape[:-1])
+
+    @cached_property
     def reads(self) -> list[Storage]:
         return list(dict.fromkeys(load.data.array.storage for load in loads(self.body)))
 
@@ -64,20 +86,12 @@ class Nest:
             return self
         parallel = reindex(variables(shape), shape, self.shape)
         reduced = reindex(variables(reduction, len(shape)), reduction, self.reduction)
-        body = substitute(self.body, dict(enumerate((*parallel, *reduced))))
+        body = rewrite(substitute(self.body, dict(enumerate((*parallel, *reduced)))), _with_merged_dimensions)
         combiner = self.combiner if reduction else None
         return replace(self, result=self.result.reshape(*shape), body=body, reduction=reduction, combiner=combiner)
 
     def squeezed(self) -> "Nest":
         return self.reshaped(tuple(n for n in self.shape if n > 1), tuple(n for n in self.reduction if n > 1))
-
-
-class Window(NamedTuple):
-    """A run of a storage's elements."""
-
-    storage: Storage
-    start: int
-    size: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,14 +115,14 @@ class Call:
 Step: TypeAlias = Nest | Call
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Flow:
     """A function's body. A storage that nothing defines is empty."""
 
-    arguments: list[Array]
-    steps: list[Step] = field(default_factory=list)
-    results: list[Array] = field(default_factory=list)
-    constants: dict[Storage, Values] = field(default_factory=dict)
+    arguments: Sequence[Array]
+    steps: Sequence[Step]
+    results: Sequence[Array]
+    constants: Mapping[Storage, Values] = field(default_factory=dict)
     #: Whether its arguments are a caller's, which a call that fails must leave as they were.
     is_entry: bool = False
 
@@ -133,6 +147,8 @@ class Contraction(NamedTuple):
     right: Expr
     #: The dimensions just before the last, along which ``right`` stays the same.
     rows: range
+    #: The type of the products and their sums. Each operand is read in its own type, and converted to this.
+    sum_type: DType
 
 
 def contraction(nest: Nest) -> Contraction | None:
@@ -146,7 +162,9 @@ def contraction(nest: Nest) -> Contraction | None:
     varying = right.data.offset.variables
     if last in left.data.offset.variables or last not in varying:
         return None
-    return Contraction(left, right, range(max((dim + 1 for dim in varying if dim < last), default=0), last))
+    return Contraction(
+        left, right, range(max((dim + 1 for dim in varying if dim < last), default=0), last), nest.result.dtype
+    )
 
 
 def weight_only(flow: Flow, weights: set[Storage]) -> set[Storage]:

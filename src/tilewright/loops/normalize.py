@@ -8,8 +8,12 @@ from tilewright.loops.expr import LOAD, Expr, affines, rewrite
 from tilewright.loops.nest import Nest, contraction
 
 
-def _flat(expr: Expr) -> Expr:
-    return expr.data.array.at_offset(expr.data.offset, *expr.args) if expr.op == LOAD else expr
+def _with_one_load_of_each(body: Expr) -> Expr:
+    """Two loads may spell one element's place in different shapes."""
+    first: dict[object, Expr] = {}
+    return rewrite(
+        body, lambda x: first.setdefault((x.data.array.storage, x.data.offset, x.args), x) if x.op == LOAD else x
+    )
 
 
 def _with_extents(nest: Nest, first: int, stop: int, sizes: Shape) -> Nest:
@@ -36,8 +40,8 @@ def _merges(sums: list[Affine], dim: int, inner: int) -> bool:
 
 
 def normalize(nest: Nest) -> Nest:
-    """Makes each load flat, splits loops to be rid of divisions, and merges those that walk memory as one."""
-    nest = replace(nest, body=rewrite(nest.body, _flat)).squeezed()
+    """Splits loops to be rid of divisions, and merges those that walk memory as one."""
+    nest = replace(nest, body=_with_one_load_of_each(nest.body)).squeezed()
     while split := _useful_split(nest):
         dim, inner = split
         nest = _with_extents(nest, dim, dim + 1, (nest.extents[dim] // inner, inner))

@@ -1,89 +1,108 @@
-"""Gives each contraction its right operand in panels, so that its innermost loop reads memory in order."""
+"""Gives each contraction its right operand in panels, so that its innermost loop reads memory in order.
+
+Before fusion, such an operand gets a copy of its own, with no layout yet. Once the nests are grouped and each kernel's
+schedule has said how wide its panels are, the copy and the load of it are rewritten to that width.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
-
-from tilewright.dtypes import DType, Shape
-from tilewright.loops.affine import ZERO, flatten, variables
+from tilewright.dtypes import Shape
+from tilewright.loops.affine import variables
 from tilewright.loops.expr import Array, Expr, Storage, constant, guard, rewrite, substitute
-from tilewright.loops.kernel import Kernel
-from tilewright.loops.nest import Flow, Nest, Step, contraction, new_array, weight_only
-from tilewright.runtime.arrays import Array as Values
-
-#: The columns in a panel, given the operand's columns and the type of the sums.
-PanelWidth = Callable[[int, DType], int]
-_FEWEST_ROWS = 8  # with fewer rows to share it, packing at each call costs more than it saves
+from tilewright.loops.group import Group
+from tilewright.loops.nest import Call, Flow, Nest, Step, contraction, new_array, weight_only
+from tilewright.loops.normalize import normalize
+from tilewright.loops.policy import LoopPolicy
 
 
-class Panels(NamedTuple):
-    """A right operand of ``shape``, which is its batch, depth and columns, in panels of ``width`` columns."""
-
-    source: Storage
-    shape: tuple[int, int, int]
-    width: int
-
-    def fill(self, values: Values) -> Values:
-        padded = np.pad(values.reshape(self.shape), [(0, 0), (0, 0), (0, -self.shape[2] % self.width)])
-        return np.ascontiguousarray(padded.reshape(*self.shape[:2], -1, self.width).swapaxes(1, 2))
+def _batch(nest: Nest, right: Expr) -> list[int]:
+    """The result's dimensions, but for the last, along which the right operand varies."""
+    return sorted(dim for dim in right.data.offset.variables if dim < len(nest.shape) - 1)
 
 
-def repacked(kernel: Kernel, widths: Sequence[int]) -> tuple[Kernel, dict[Storage, Panels]]:
-    """The kernel with a new argument for each stage's packed operand, and how each of those is laid out."""
-    stages, made = list(kernel.stages), dict[Storage, Panels]()
-    for number, (nest, width) in enumerate(zip(kernel.stages, widths, strict=True)):
-        if nest.panel and (found := contraction(nest)):
-            last, right, depth = len(nest.shape) - 1, found.right, math.prod(nest.reduction)
-            columns, column = nest.shape[last], variables(nest.shape)[last]
-            rows = -(-columns // nest.panel) * depth
-            batch, row = (
-                -(-right.data.array.size // (rows * nest.panel)),
-                right.data.offset.substitute({last: ZERO}) // nest.panel,
-            )
-            array = new_array((batch, -(-columns // width), depth, width), right.dtype)
-            load = array.at_offset(flatten((row // rows, column // width, row % rows, column % width), array.shape))
-            body = rewrite(nest.body, lambda expr, old=right, new=load: new if expr is old else expr)  # type: ignore[misc]
-            stages[number] = replace(nest, body=body, panel=width)
-            made[array.storage] = Panels(right.data.array.storage, (batch, depth, columns), width)
-    read = {storage for stage in stages for storage in stage.reads}
-    arguments = [
-        Array(storage, (storage.size,))
-        for storage in (*(each.storage for each in kernel.arguments), *made)
-        if storage in read
-    ]
-    return Kernel(arguments, stages, kernel.shared), made
+def _with_right(nest: Nest, old: Expr, new: Expr, panel: int) -> Nest:
+    return replace(nest, body=rewrite(nest.body, lambda expr: new if expr is old else expr), panel=panel)
 
 
-def pack(flow: Flow, weights: set[Storage], panel_width: PanelWidth, chosen: Mapping[Storage, int]) -> Flow:
-    """``chosen`` has the widths that schedules have asked for, by the contraction's result."""
-    static = weight_only(flow, weights)
-    packed: dict[tuple[Expr, Shape], Array] = {}
-    steps: list[Step] = []
+def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow:
+    """A copy's dimensions are the batch, then those that are summed over, then the columns."""
+    static, copies, steps = weight_only(flow, weights), dict[tuple[Expr, Shape], Array](), list[Step]()
 
-    def with_panels(nest: Nest, right: Expr) -> Nest:
-        *outer, columns = nest.shape
-        last, width = len(outer), chosen.get(nest.result.storage) or panel_width(columns, nest.result.dtype)
-        batch = sorted(dim for dim in right.data.offset.variables if dim < last)
-        shape = (*(outer[dim] for dim in batch), -(-columns // width), *nest.reduction, width)
-        i = variables(shape)
-        column = i[len(batch)] * width + i[-1]
-        indices = dict(zip(batch, i, strict=False)) | dict(enumerate((column, *i[len(batch) + 1 : -1]), last))
-        body = guard(columns - 1 - column, substitute(right, indices), constant(0, right.dtype))
-        if (body, shape) not in packed:
-            packed[body, shape] = new_array(shape, right.dtype)
-            steps.append(Nest(packed[body, shape], body, location=nest.location, pinned=True))
-        j = variables(nest.extents)
-        panel = packed[body, shape].at(*(j[dim] for dim in batch), j[last] // width, *j[last + 1 :], j[last] % width)
-        return replace(nest, body=rewrite(nest.body, lambda expr: panel if expr is right else expr), panel=width)
+    def with_copy(nest: Nest, right: Expr, width: int) -> Nest:
+        last = len(nest.shape) - 1
+        dims = [*_batch(nest, right), *range(last + 1, len(nest.extents)), last]
+        shape = tuple(nest.extents[dim] for dim in dims)
+        if (key := (substitute(right, dict(zip(dims, variables(shape), strict=True))), shape)) not in copies:
+            copies[key], count = new_array(shape, right.dtype), len(nest.reduction) + 1
+            steps.append(Nest(copies[key], key[0], location=nest.location, pinned=True, panel=width, packed_dims=count))
+        return _with_right(nest, right, copies[key].at(*(variables(nest.extents)[dim] for dim in dims)), width)
 
     for step in flow.steps:
-        if isinstance(step, Nest) and step.combiner and (found := contraction(step := step.squeezed())):
-            varying = found.right.data.offset.variables
+        if (
+            isinstance(step, Nest)
+            and step.combiner
+            and not step.panel
+            and (found := contraction(step := step.squeezed()))
+        ):
+            varying, width = found.right.data.offset.variables, policy.panel_width(step.shape[-1], found.sum_type)
             rows = math.prod(size for dim, size in enumerate(step.shape) if dim not in varying)
-            if found.right.data.array.storage in static or rows >= _FEWEST_ROWS:
-                step = with_panels(step, found.right)
+            if width and (found.right.data.array.storage in static or rows >= policy.fewest_packed_rows):
+                step = with_copy(step, found.right, width)
         steps.append(step)
     return replace(flow, steps=steps)
+
+
+def reading_panels(nest: Nest, width: int, storage: Storage | None = None) -> tuple[Nest, Array]:
+    """The contraction with its right operand in panels of that width; and that operand, by default a new one."""
+    found, i, last = contraction(nest), variables(nest.extents), len(nest.shape) - 1
+    assert found
+    batch = _batch(nest, found.right)
+    shape = (*(nest.shape[dim] for dim in batch), -(-nest.shape[last] // width), *nest.reduction, width)
+    array = Array(storage, shape) if storage else new_array(shape, found.right.dtype)
+    load = array.at(*(i[dim] for dim in batch), i[last] // width, *i[last + 1 :], i[last] % width)
+    return _with_right(nest, found.right, load, width), array
+
+
+def _writing_panels(group: Group, width: int, storage: Storage) -> Group:
+    """The group ends in a copy. A width of 0 leaves that in rows."""
+    *earlier, copy = group.stages
+    if width:
+        first, columns = len(copy.shape) - copy.packed_dims, copy.shape[-1]
+        i = variables(shape := (*copy.shape[:first], -(-columns // width), *copy.shape[first:-1], width))
+        column = i[first] * width + i[-1]
+        element = substitute(copy.body, dict(enumerate((*i[:first], *i[first + 1 : -1], column))))
+        copy = replace(
+            copy, result=Array(storage, shape), body=guard(columns - 1 - column, element, constant(0, storage.dtype))
+        )
+    copy = replace(copy, panel=0, packed_dims=0)
+    return Group([*earlier, copy], group.rows) if earlier else Group([copy := normalize(copy)], copy.shape)
+
+
+def lay_out(groups: Sequence[Group | Call], widths_for: Callable[[Group], Sequence[int]]) -> list[Group | Call]:
+    """``widths_for`` gives each stage's width. Readers go first, and a copy is made for each of their widths."""
+    ends = (each.stages[-1] for each in groups if isinstance(each, Group))
+    layouts: dict[Storage, dict[int, Storage]] = {end.result.storage: {} for end in ends if end.packed_dims}
+
+    def reader(nest: Nest, width: int) -> Nest:
+        copies = [storage for storage in nest.reads if storage in layouts]
+        if copies and not contraction(nest):  # a formula has been fused in for its left operand
+            layouts[copies[0]][0] = copies[0]
+            return replace(nest, panel=0)
+        for copy in copies:
+            nest, array = reading_panels(nest, width, layouts[copy].get(width))
+            layouts[copy][width] = array.storage
+        return nest
+
+    done: list[Group | Call] = []
+    for each in reversed(groups):
+        if isinstance(each, Call):
+            done.append(each)
+            continue
+        wanted = layouts.get(each.stages[-1].result.storage)
+        for group in [_writing_panels(each, *pair) for pair in wanted.items()] if wanted else [each]:
+            if any(stage.panel for stage in group.stages):
+                group = Group(list(map(reader, group.stages, widths_for(group))), group.rows)
+            done.append(group)
+    return done[::-1]

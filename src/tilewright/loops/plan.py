@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
-from tilewright.loops.kernel import Kernel
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.knobs import Point, transforms
 from tilewright.loops.nest import Nest, contraction
 
@@ -28,7 +28,7 @@ class StagePlan:
     tiles: list[tuple[int, int]] = field(default_factory=list)
     widths: dict[int, int] = field(default_factory=dict)
     unrolls: dict[int, int] = field(default_factory=dict)
-    prefetch: frozenset[str] = frozenset()
+    prefetch: tuple[str, ...] = ()
     ahead: int = 0
 
     def step(self, dim: int) -> int:
@@ -55,7 +55,7 @@ def _add_tile(tiles: list[tuple[int, int]], around: list[tuple[int, int]], dim: 
     tiles.append((dim, size))
 
 
-def _apply_shared(plan: Plan, kernel: Kernel, op: TableOp, settings: dict[str, Any]) -> None:
+def _apply_shared(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[str, Any]) -> None:
     if isinstance(op, schedule.Tile):
         _require(not any(each.tiles for each in plan.stages), "must come before the stages' tiles")
         _add_tile(plan.tiles, plan.tiles, settings["dim"], settings["size"])
@@ -95,7 +95,7 @@ def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, setti
     else:
         _require(contraction(nest), "needs a contraction")
         _require(0 <= settings["ahead"] <= _MOST_AHEAD, f"can fetch from 0 to {_MOST_AHEAD:,} terms ahead")
-        stage.prefetch = frozenset(what for what in ("right", "later") if settings[what])
+        stage.prefetch = tuple(what for what in ("right", "later") if settings[what])
         stage.ahead = settings["ahead"]
     copies = math.prod(stage.unrolls.values())
     _require(copies <= _MOST_COPIES, f"would make {copies:,} copies of the body, and the most is {_MOST_COPIES}")
@@ -104,7 +104,7 @@ def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, setti
     )
 
 
-def _apply(plan: Plan, kernel: Kernel, op: TableOp, settings: dict[str, Any]) -> None:
+def _apply(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[str, Any]) -> None:
     number = settings.get("stage")
     _require(number is None or 0 <= number < len(kernel.stages), f"has no stage {number}")
     depth = kernel.shared if number is None else len(kernel.stages[number].extents)
@@ -117,7 +117,7 @@ def _apply(plan: Plan, kernel: Kernel, op: TableOp, settings: dict[str, Any]) ->
         _apply_to_stage(plan, plan.stages[number], kernel.stages[number], op, settings)
 
 
-def read_plan(sequence: schedule.Sequence, kernel: Kernel, changed: Point | None = None) -> Plan:
+def read_plan(sequence: schedule.Sequence, kernel: FusedKernel, changed: Point | None = None) -> Plan:
     plan = Plan([StagePlan(tuple(range(len(stage.extents))), stage.panel) for stage in kernel.stages])
     for op, settings in transforms(sequence, changed):
         with blaming(op.name, op.location):
@@ -125,5 +125,5 @@ def read_plan(sequence: schedule.Sequence, kernel: Kernel, changed: Point | None
     return plan
 
 
-def is_packed_for(plan: Plan, kernel: Kernel) -> bool:
+def is_packed_for(plan: Plan, kernel: FusedKernel) -> bool:
     return [stage.panel for stage in plan.stages] == [nest.panel for nest in kernel.stages]

@@ -10,11 +10,8 @@ from tilewright.loops.nest import Contraction
 from tilewright.loops.plan import StagePlan
 from tilewright.loops.spans import Span
 
-_CACHE_LINE = 64
-
-
-def _lines(array: Array, start: Affine, count: int) -> Iterator[tuple[Array, Affine]]:
-    return ((array, start + ahead) for ahead in range(0, count, _CACHE_LINE // array.dtype.bytes))
+#: An offset in an array, and how many elements to fetch from there.
+Fetch = tuple[Array, Affine, int]
 
 
 @dataclass(frozen=True)
@@ -41,10 +38,10 @@ class Prefetcher:
             return step
         return max((each for each in range(step, size // self.rows + 1, step) if size % each == 0), default=step)
 
-    def fetches(self, at: Mapping[int, Affine]) -> Iterator[tuple[Array, Affine]]:
+    def fetches(self, at: Mapping[int, Affine]) -> Iterator[Fetch]:
         """For the piece that starts at these reduced indices."""
         if "right" in self.plan.prefetch:
-            yield from self._right(at)
+            yield self._right(at)
         if not self.found.rows or not self.later:
             return
         dim, inner, last = self.found.rows[-1], len(self.spans) - 1, self._rank - 1
@@ -52,12 +49,12 @@ class Prefetcher:
         number = (at[inner] - self.spans[inner].start) // self.piece()
         each = -(-self.rows // pieces)
         for row in (self.corner[dim] + number % self.rows * each + extra for extra in range(each)):
-            for array, (offset,) in self.later:
-                if offset.stride(last) == 1 and dim in offset.variables:
+            for access in self.later:
+                if (offset := access.offset).stride(last) == 1 and dim in offset.variables:
                     width = min(self.plan.step(last), self.spans[last].size)
-                    yield from _lines(array, offset.substitute({**self.corner, dim: row}), width)
+                    yield access.array, offset.substitute({**self.corner, dim: row}), width
 
-    def _right(self, at: Mapping[int, Affine]) -> Iterator[tuple[Array, Affine]]:
+    def _right(self, at: Mapping[int, Affine]) -> Fetch:
         """The next stretch of the right operand, spread evenly over all the rows' passes through this one."""
         spans, rank, right = self.spans, self._rank, self.found.right.data
         reduced = tuple(span.size for span in spans[rank:])
@@ -66,9 +63,11 @@ class Prefetcher:
         if self.found.rows:
             rows, step = spans[dim := self.found.rows[-1]], self.plan.step(dim)
             passes, done = rows.count(step), (self.corner[dim] - rows.start) // step
-        within = flatten([at[dim] - spans[dim].start for dim in range(rank, len(spans))], reduced)
+        within = flatten(tuple(at[dim] - spans[dim].start for dim in range(rank, len(spans))), reduced)
         pace = -(-width // passes)
         here = right.offset.substitute({dim: span.start for dim, span in enumerate(spans)} | dict(self.corner))
-        return _lines(
-            right.array, here + (self.plan.ahead or depth) * width + (done * depth + within) * pace, pace * self.piece()
+        return (
+            right.array,
+            here + (self.plan.ahead or depth) * width + (done * depth + within) * pace,
+            pace * self.piece(),
         )

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ir.locations import located, main_path, module_path
-from tilewright.loops.expr import Storage
-from tilewright.loops.nest import Call, Flow, Step, Window
+from tilewright.loops.expr import Storage, Window
+from tilewright.loops.nest import Call, Flow, Step
 
 
 class Layer(NamedTuple):
@@ -18,17 +18,17 @@ class Layer(NamedTuple):
 def _steps(call: Call, layer: Layer) -> Iterator[Step]:
     flow = layer.flow
     renamed = {array.storage: operand for array, operand in zip(flow.arguments, call.operands, strict=True)}
-    renamed |= {array.storage: Window(new, 0, new.size) for array, new in zip(flow.results, call.results, strict=True)}
-    renamed |= {storage: Window(storage, 0, storage.size) for storage in flow.constants}
+    renamed |= {array.storage: new.whole for array, new in zip(flow.results, call.results, strict=True)}
+    renamed |= {storage: storage.whole for storage in flow.constants}
 
     def window(old: Window) -> Window:
         if old.storage not in renamed:
-            renamed[old.storage] = Window(Storage(old.storage.size, old.storage.dtype), 0, old.storage.size)
+            renamed[old.storage] = Storage(old.storage.size, old.storage.dtype).whole
         return Window(renamed[old.storage].storage, renamed[old.storage].start + old.start, old.size)
 
     for step in flow.steps:
         assert isinstance(step, Call)
-        results = tuple(window(Window(storage, 0, storage.size)).storage for storage in step.results)
+        results = tuple(window(storage.whole).storage for storage in step.results)
         path = main_path(step.location).replace(layer.pattern, module_path(call.location), 1)
         yield Call(step.callee, tuple(map(window, step.operands)), results, located(path))
 

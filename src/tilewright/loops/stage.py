@@ -45,7 +45,7 @@ def _taking(margin: Affine, arm: int, expr: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageLoops:
     code: VectorCode
     nest: Nest
     plan: StagePlan
@@ -148,8 +148,8 @@ class Stage:
 
             def piece(first: Affine, size: int, carried: Values) -> Values:
                 assert ahead
-                for array, offset in ahead.fetches(_indices(taps[0][0]) | {dims[0]: first}):
-                    code.prefetch(array, offset)
+                for fetch in ahead.fetches(_indices(taps[0][0]) | {dims[0]: first}):
+                    code.prefetch(*fetch)
                 return each_step(code, Span(first, size), self.plan.step(dims[0]), step, carried)
 
             if ahead and len(dims) == 1:

@@ -40,8 +40,9 @@ def _lanes_in(index: Affine) -> int:
 
 
 class VectorCode(Code):
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, cache_line_bytes: int) -> None:
         super().__init__(block)
+        self._cache_line_bytes = cache_line_bytes
         self.buffers: dict[Storage, SSAValue] = {}
         self._counters: list[SSAValue] = []
 
@@ -126,9 +127,11 @@ class VectorCode(Code):
         operands = [value, self.buffers[array.storage], self.index(offset.substitute({LANE: Affine()}))]
         self.add((vector.StoreOp if lanes else memref.StoreOp).create(operands=operands))
 
-    def prefetch(self, array: Array, offset: Affine) -> None:
+    def prefetch(self, array: Array, offset: Affine, count: int) -> None:
         properties = {"isWrite": FLAG.encode(False), "localityHint": INT32.encode(2), "isDataCache": FLAG.encode(True)}
-        self.add(PrefetchOp.create(operands=[self.buffers[array.storage], self.index(offset)], properties=properties))
+        for ahead in range(0, count, self._cache_line_bytes // array.dtype.bytes):
+            operands = [self.buffers[array.storage], self.index(offset + ahead)]
+            self.add(PrefetchOp.create(operands=operands, properties=properties))
 
     def _guard(self, expr: Expr) -> SSAValue:
         margin, lanes = expr.data, max(map(_lanes_in, affines(expr)))

@@ -1,4 +1,4 @@
-"""Machine code kept on disk between processes.
+"""Compiled code kept on disk between processes.
 
 An entry appears by a rename and carries a checksum, so writers that race or are killed leave nothing that a reader
 would trust. The cache is an optimization: when it cannot be read or written, compiling goes on without it.
@@ -15,8 +15,6 @@ import platformdirs
 
 from tilewright.errors import OptionError
 from tilewright.runtime.files import remove_abandoned_drafts, replacing
-from tilewright.targets.cpu.image import Image
-from tilewright.targets.cpu.machine import Machine
 
 _SUFFIX = ".twcode"
 _DEFAULT_MEGABYTES = 512
@@ -44,16 +42,17 @@ def _compiler_version() -> bytes:
     return digest.digest()
 
 
-def key(ttir: str, machine: Machine) -> str:
-    return hashlib.sha256(_compiler_version() + f"{machine}\n{ttir}".encode()).hexdigest()
+def _key(identity: str) -> str:
+    return hashlib.sha256(_compiler_version() + identity.encode()).hexdigest()
 
 
 def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def fetch(key: str) -> Image | None:
-    path = _directory() / f"{key}{_SUFFIX}"
+def fetch(identity: str) -> bytes | None:
+    """``identity`` spells out all that decides the code, but for the compiler's version."""
+    path = _directory() / f"{(key := _key(identity))}{_SUFFIX}"
     try:
         stored = path.read_bytes() if _limit() > 0 else b""
     except OSError:
@@ -62,11 +61,11 @@ def fetch(key: str) -> Image | None:
         return None
     with suppress(OSError):
         os.utime(path)  # the time of last use decides what is evicted
-    return Image.from_bytes(stored[32:])
+    return stored[32:]
 
 
-def store(key: str, image: Image) -> None:
-    data, directory = image.to_bytes(), _directory()
+def store(identity: str, data: bytes) -> None:
+    key, directory = _key(identity), _directory()
     if len(data) > _limit():
         return
     with suppress(OSError):

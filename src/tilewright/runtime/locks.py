@@ -9,7 +9,7 @@ class ForkSafeLock:
         self._by_process: dict[int, threading.RLock] = {}
 
     def __enter__(self) -> None:
-        self._by_process.setdefault(os.getpid(), threading.RLock()).acquire()
+        (self._by_process.get(pid := os.getpid()) or self._by_process.setdefault(pid, threading.RLock())).acquire()
 
     def __exit__(self, *_: object) -> None:
         self._by_process[os.getpid()].release()

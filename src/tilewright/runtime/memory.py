@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -147,12 +148,16 @@ class Workspace:
 
 
 @contextmanager
-def uncollected() -> Iterator[None]:
-    """Pauses the garbage collector. Its passes would take a third of a compile, and run others' code within a trace."""
-    collecting = gc.isenabled()
-    gc.disable()
+def collecting(is_on: bool) -> Iterator[None]:
+    """Switches the garbage collector for a while. A thread that finds it as it wants it leaves it to the others."""
+    switch, changes = {True: gc.enable, False: gc.disable}, gc.isenabled() != is_on
+    switch[is_on]()
     try:
         yield
     finally:
-        if collecting:
-            gc.enable()
+        if changes:
+            switch[not is_on]()
+
+
+#: The collector's passes would take a third of a compile, and would run others' code within a trace.
+uncollected = partial(collecting, False)

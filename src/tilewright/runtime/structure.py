@@ -9,6 +9,7 @@ import enum
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -68,27 +69,36 @@ def _parts(value: Any) -> tuple[str, str, dict[Any, Any]] | None:
     return None
 
 
+def _container(value: Any) -> tuple[str, str, dict[Any, Any]] | None:
+    """As `_parts`, but a tensor and an enum's member are leaves, though they have attributes."""
+    return None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    return parts[2] if (parts := _container(value)) else {}
+
+
 def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list[tuple[str, Any]]]:
     """The structure of a value, and its tensors, each with its path."""
     if is_tensor(value):
         return ["tensor"], [(path, value)]
     if type(value) in _PLAIN:
         return ["value", value], []
-    if type(value).__module__ == "torch" and type(value).__name__ == "SymInt":
+    of_torch = type(value).__name__ if type(value).__module__ == "torch" else None
+    if of_torch == "SymInt":
         return ["size", value], []
-    if type(value).__module__ == "torch" and type(value).__name__ in ("SymFloat", "SymBool"):
+    if of_torch in ("SymFloat", "SymBool"):
         raise UnsupportedError(f"{path} is a float or a bool that depends on a dynamic size; return the size itself")
     if isinstance(value, enum.Enum):
         return ["member", _name(type(value)), value.name], []
     if isinstance(value, type):
         return ["class", _name(value)], []
-    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
-        return [type(value).__name__, str(value).removeprefix("torch.")], []
+    if of_torch in ("dtype", "device"):
+        return [of_torch, str(value).removeprefix("torch.")], []
     parts = _parts(value)
     if parts is None or depth > _DEEPEST or not all(type(key) in _PLAIN for key in parts[2]):
-        raise UnsupportedError(
-            f"{path or 'the value'} is a {type(value).__name__}, which a program cannot take or give"
-        )
+        what = f"{path or 'the value'} is a {type(value).__name__}"
+        raise UnsupportedError(f"{what}, which a program cannot take or give")
     kind, name, children = parts
     structures, tensors = [], []
     for key, child in children.items():
@@ -116,8 +126,7 @@ def match(structure: Structure, value: Any, path: str) -> list[Any]:
             raise CallError(f"{path} must be a tensor, not {type(value).__name__}")
         return [key_data(value)]
     if len(structure) < 4:
-        same = (not is_tensor(value) and _parts(value) is None) or isinstance(value, enum.Enum)
-        if not same or repr(flatten(value, path)[0]) != repr(structure):
+        if is_tensor(value) or _container(value) or repr(flatten(value, path)[0]) != repr(structure):
             raise CallError(f"{path} was {structure[-1]!r} when the program was compiled, and cannot change")
         return []
     _, _, keys, structures = structure
@@ -141,7 +150,7 @@ def is_exactly(structure: Structure, value: Any) -> bool:
 
 def left_out(value: Any, path: str) -> Iterator[tuple[str, str]]:
     """The attributes within a value that its structure does not have, each with its owner's path."""
-    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+    parts = _container(value)
     children = parts[2] if parts else {}
     if is_tensor(value) or (parts and (parts[0] != "mapping" or isinstance(value, dict))):
         own = getattr(value, "__dict__", ())
@@ -205,12 +214,11 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
 
 def contents(value: Any) -> tuple[Any, dict[Any, Any]]:
     """The value, and the contents of each of its children as they are now."""
-    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
-    return value, {key: contents(child) for key, child in parts[2].items()} if parts else {}
+    return value, {key: contents(child) for key, child in _children(value).items()}
 
 
 def classes(found: tuple[Any, dict[Any, Any]]) -> Iterator[type]:
-    """Those within a value's `contents`."""
+    """The classes of the containers in a value's `contents`, and any classes that it holds as values."""
     value, children = found
     if children or isinstance(value, type):
         yield value if isinstance(value, type) else type(value)
@@ -221,8 +229,7 @@ def classes(found: tuple[Any, dict[Any, Any]]) -> Iterator[type]:
 def assignments(before: tuple[Any, dict[Any, Any]], path: Sequence[Any] = ()) -> Iterator[tuple[list[Any], Any]]:
     """What has been assigned within a value since its `contents` were taken: each path, with what is there now."""
     value, old = before
-    parts = None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
-    now = parts[2] if parts else {}
+    now = _children(value)
     if old.keys() - now.keys():
         hint = 'torch.compile(model, backend="tilewright") runs such Python at each call'
         raise UnsupportedError(f"the model removes an item of {path[0]}, which a program cannot repeat\n  hint: {hint}")
@@ -234,18 +241,13 @@ def assignments(before: tuple[Any, dict[Any, Any]], path: Sequence[Any] = ()) ->
 
 
 def _at(root: Any, path: Sequence[Any]) -> Any:
-    for step in path:
-        parts = _parts(root)
-        assert parts is not None
-        root = parts[2][step]
-    return root
+    return reduce(lambda value, key: _children(value)[key], path, root)
 
 
 def _within(value: Any) -> Iterator[Any]:
     yield value
-    if not is_tensor(value) and not isinstance(value, enum.Enum) and (parts := _parts(value)):
-        for child in parts[2].values():
-            yield from _within(child)
+    for child in _children(value).values():
+        yield from _within(child)
 
 
 def is_shared(root: Any, path: Sequence[Any], others: Container[int]) -> bool:

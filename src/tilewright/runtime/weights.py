@@ -78,7 +78,7 @@ class FrozenWeight:
     def refresh(self) -> None:
         values = as_numpy(checked(self.source))
         memory.require(self.spec.bytes, "its frozen weights")
-        copy = memory.allocate(self.spec.bytes).view(self.spec.dtype.numpy).reshape(self.spec.shape)
+        copy = self.spec.view(memory.allocate(self.spec.bytes))
         np.copyto(copy, values)
         self._copy, self.serial = copy, new_serial_number()
 

@@ -1,4 +1,4 @@
-"""The file of tuning results, by CPU and kernel. docs/tuning.md describes each version of the format."""
+"""The file of tuning results, by device and kernel. docs/tuning.md describes each version of the format."""
 
 import hashlib
 import json
@@ -12,7 +12,6 @@ import platformdirs
 
 from tilewright.errors import FileError
 from tilewright.runtime.files import replacing
-from tilewright.targets.cpu.machine import Machine
 
 FORMAT, VERSION = "tilewright.tuning", 1
 _LARGEST = 256 << 20
@@ -29,15 +28,9 @@ def location() -> Path:
     return Path(os.environ.get("TILEWRIGHT_TUNING_FILE") or Path(folder) / "tuning.json")
 
 
-def cpu_key(machine: Machine, threads: int) -> str:
-    """How work is best shared depends on the threads, so they count as part of the CPU."""
-    sizes = f"{machine.vector_bytes * 8}-bit L1={machine.l1_bytes >> 10}K L2={machine.l2_bytes >> 10}K"
-    return f"{machine.architecture} {machine.name} {sizes} threads={threads}"
-
-
-def _checksum(cpus: Any) -> str:
+def _checksum(devices: Any) -> str:
     """Of the data rather than the text, which an editor or a checkout may have reformatted."""
-    return hashlib.sha256(json.dumps(cpus, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(devices, sort_keys=True).encode()).hexdigest()
 
 
 def _is_well_formed(entry: Any) -> bool:
@@ -59,30 +52,30 @@ def _read(path: Path) -> dict[str, Kernels]:
             raise _UnusableError("is not a file of tuning results")
         if data["version"] > VERSION:
             raise _UnusableError(f"has format version {data['version']}, which needs a newer Tilewright")
-        cpus: dict[str, Kernels] = data["cpus"]
-        entries = (entry for kernels in cpus.values() for entry in kernels.values())
-        if data["sha256"] != _checksum(cpus) or not all(map(_is_well_formed, entries)):
+        devices: dict[str, Kernels] = data["cpus"]
+        entries = (entry for kernels in devices.values() for entry in kernels.values())
+        if data["sha256"] != _checksum(devices) or not all(map(_is_well_formed, entries)):
             raise _UnusableError("is damaged: it does not match its checksum")
     except OSError as error:
         raise _UnusableError(f"cannot be read ({error.strerror})") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise _UnusableError("is damaged, or is not a file of tuning results") from None
-    return cpus
+    return devices
 
 
-def stored(cpu: str) -> Kernels:
+def stored(device: str) -> Kernels:
     try:
-        return _read(location()).get(cpu, {})
+        return _read(location()).get(device, {})
     except _UnusableError as reason:
         warnings.warn(f"{location()} {reason}; it is set aside, and the default schedules are used", stacklevel=2)
         return {}
 
 
-def winners(cpu: str) -> dict[str, str]:
-    return {key: entry["schedule"] for key, entry in stored(cpu).items() if "schedule" in entry}
+def winners(device: str) -> dict[str, str]:
+    return {key: entry["schedule"] for key, entry in stored(device).items() if "schedule" in entry}
 
 
-def store(cpu: str, changes: Kernels) -> None:
+def store(device: str, changes: Kernels) -> None:
     """Adds to what the file holds now, since another search may have written it meanwhile."""
     from filelock import FileLock
 
@@ -93,16 +86,16 @@ def store(cpu: str, changes: Kernels) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             try:
-                cpus = _read(path)
+                devices = _read(path)
             except _UnusableError as reason:
                 aside = next(new for n in count(1) if not os.path.lexists(new := Path(f"{path}.set-aside-{n}")))
                 path.rename(aside)
                 warnings.warn(f"{path} {reason}; it is kept as {aside.name}", stacklevel=2)
-                cpus = {}
+                devices = {}
             for key, change in changes.items():
-                entry = cpus.setdefault(cpu, {}).setdefault(key, {})
+                entry = devices.setdefault(device, {}).setdefault(key, {})
                 entry |= change | {"searches": entry.get("searches", {}) | change.get("searches", {})}
-            data = {"format": FORMAT, "version": VERSION, "sha256": _checksum(cpus), "cpus": cpus}
+            data = {"format": FORMAT, "version": VERSION, "sha256": _checksum(devices), "cpus": devices}
             with replacing(path) as new:
                 new.write_text(json.dumps(data), encoding="utf-8")
     except OSError as error:

@@ -2,9 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
@@ -12,19 +12,15 @@ from xdsl.dialects.builtin import ModuleOp
 from tilewright.ir import schedule
 from tilewright.ir.functions import MAIN
 from tilewright.loops import expr
-from tilewright.loops.kernel import Kernel, write_kernel
+from tilewright.loops.calls import CallWriter
+from tilewright.loops.kernel import FusedKernel, kernel_function
 from tilewright.loops.knobs import Point, with_values
-from tilewright.loops.nest import Call, Flow, Window, new_array
-from tilewright.loops.pack import Panels, repacked
+from tilewright.loops.nest import Call, Flow, contraction, new_array
+from tilewright.loops.pack import reading_panels
 from tilewright.loops.plan import read_plan
-from tilewright.loops.write import write
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.executable import Executable
-from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.pipeline import compile_scheduled, exclusively
-from tilewright.targets.cpu.team import Log
-from tilewright.tune.profile import WHOLE
+from tilewright.targets.timing import Log, Timed
 
 _BEYOND_CACHES = 48 << 20
 _MOST_CALLS = 24
@@ -39,18 +35,37 @@ class Candidate:
     result: Array
 
 
+class Panels(NamedTuple):
+    """A right operand of ``shape``, which is its batch, depth and columns, in panels of ``width`` columns."""
+
+    source: expr.Storage
+    shape: tuple[int, int, int]
+    width: int
+
+    def fill(self, values: Array) -> Array:
+        padded = np.pad(values.reshape(self.shape), [(0, 0), (0, 0), (0, -self.shape[2] % self.width)])
+        return np.ascontiguousarray(padded.reshape(*self.shape[:2], -1, self.width).swapaxes(1, 2))
+
+
+def _repack(kernel: FusedKernel, widths: Sequence[int]) -> tuple[FusedKernel, dict[expr.Storage, Panels]]:
+    """The kernel with a new argument for each stage's packed operand, and how each of those is laid out."""
+    stages, made = list(kernel.stages), dict[expr.Storage, Panels]()
+    for number, (nest, width) in enumerate(zip(kernel.stages, widths, strict=True)):
+        if nest.panel and (found := contraction(nest)):
+            stages[number], array = reading_panels(nest, width)
+            shape = math.prod(array.shape[: -len(nest.reduction) - 2]), math.prod(nest.reduction), nest.shape[-1]
+            made[array.storage] = Panels(found.right.data.array.storage, shape, width)
+    read = {storage for stage in stages for storage in stage.reads}
+    arguments = [each.flat for each in (*(array.storage for array in kernel.arguments), *made) if each in read]
+    return FusedKernel(arguments, stages, kernel.shared), made
+
+
 class Rig:
     def __init__(
-        self,
-        kernel: Kernel,
-        fixed: set[expr.Storage],
-        machine: Machine,
-        threads: int,
-        seconds: float,
-        weight_bytes: int,
+        self, kernel: FusedKernel, fixed: set[expr.Storage], model: Timed, seconds: float, weight_bytes: int
     ) -> None:
         """``fixed`` has the arguments that are weights. A call takes ``seconds`` in a model of ``weight_bytes``."""
-        self._kernel, self._fixed, self._machine, self._threads = kernel, fixed, machine, threads
+        self._kernel, self._fixed, self._model = kernel, fixed, model
         self._calls = min(math.ceil(_RUN_SECONDS / seconds), _MOST_CALLS)
         own = sum(storage.size * storage.dtype.bytes for storage in fixed)
         self._copies = min(math.ceil(min(weight_bytes, _BEYOND_CACHES) / own), 512) if own else 1
@@ -78,24 +93,22 @@ class Rig:
             rows[:, : raw.size] = raw
         return rows
 
-    def _module(self, kernel: Kernel, sequence: schedule.Sequence) -> ModuleOp:
+    def _module(self, kernel: FusedKernel, sequence: schedule.Sequence) -> ModuleOp:
         """Each call has arguments of its own."""
-        flow = Flow([])
-        for _ in range(self._calls):
-            flow.arguments += (own := [new_array((array.size,), array.dtype) for array in kernel.arguments])
-            flow.results = [new_array((kernel.result.size,), kernel.result.dtype)]
-            operands = tuple(Window(array.storage, 0, array.size) for array in own)
-            flow.steps.append(Call(sequence.kernel.string_value(), operands, (flow.results[0].storage,)))
-        return ModuleOp(
-            [write(flow, MAIN, public=True), write_kernel(kernel, sequence.kernel.string_value()), sequence]
-        )
+        name, result = sequence.kernel.string_value(), kernel.result
+        arguments = [[new_array((array.size,), array.dtype) for array in kernel.arguments] for _ in range(self._calls)]
+        calls = [
+            Call(name, tuple(x.storage.whole for x in own), (expr.Storage(result.size, result.dtype),))
+            for own in arguments
+        ]
+        main = CallWriter(Flow([x for own in arguments for x in own], calls, [calls[-1].results[0].flat]))
+        return ModuleOp([main.function(MAIN, public=True), kernel_function(kernel, name), sequence])
 
     def build(self, sequence: schedule.Sequence, point: Point) -> Candidate:
-        with exclusively():
-            widths = [stage.panel for stage in read_plan(sequence, self._kernel, point).stages]
-            kernel, panels = repacked(self._kernel, widths)
-            module = self._module(kernel, with_values(sequence, point))
-        run = Executable(compile_scheduled(module, self._machine), self._threads)
+        kernel, panels = _repack(
+            self._kernel, [stage.panel for stage in read_plan(sequence, self._kernel, point).stages]
+        )
+        run = self._model.load_scheduled(self._module(kernel, with_values(sequence, point)))
         data = [self._data(array, panels.get(array.storage)) for array in kernel.arguments]
 
         def call(log: Log | None) -> Array:
@@ -104,8 +117,8 @@ class Rig:
             return run(dict(enumerate(rows[turn % len(rows)] for turn in turns for rows in data)), {}, log)[0]
 
         def time() -> float:
-            call(log := Log(self._calls * 64 * self._threads))
-            whole = log.records[log.records["thread"] == WHOLE]
+            call(log := Log(self._calls * 64 * self._model.threads))
+            whole = log.records[log.records["thread"] == Log.WHOLE]
             return max(float(np.median(whole["end"] - whole["start"])), 1) * log.seconds_per_tick
 
         return Candidate(time, call(None))

@@ -13,7 +13,7 @@ import optuna
 from tilewright.errors import InvalidIRError
 from tilewright.ir import schedule
 from tilewright.ir.text import to_text
-from tilewright.loops.kernel import Kernel
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.knobs import choices_of, knobs_with, values_of, with_values
 from tilewright.loops.plan import read_plan
 from tilewright.tune.judge import agree, is_faster
@@ -40,7 +40,7 @@ def _quiet_study(seed: int) -> optuna.Study:
 class Search:
     """A point's score is its time over the first point's. Each is raced against the best, so a slow spell cancels."""
 
-    def __init__(self, kernel: Kernel, sequence: schedule.Sequence, rig: Rig, searches: dict[str, Any]) -> None:
+    def __init__(self, kernel: FusedKernel, sequence: schedule.Sequence, rig: Rig, searches: dict[str, Any]) -> None:
         """``searches`` has what earlier ones have stored, for this kernel."""
         self._kernel, self.sequence, self._rig = kernel, sequence, rig
         self._choices, self.start = choices_of(sequence), values_of(sequence)

@@ -4,14 +4,12 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.ir.text import to_text
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
-from tilewright.targets.cpu.artifact import CpuExecutable
-from tilewright.targets.cpu.team import Log
+from tilewright.targets.timing import Log, Timed
 from tilewright.tune.judge import agree, is_faster
 from tilewright.tune.profile import KernelTime, kernel_times, record
 
@@ -27,30 +25,23 @@ class Race(NamedTuple):
 
 @dataclass(frozen=True)
 class Track:
-    start: CpuExecutable
+    start: Timed
     arguments: dict[int, Array]
     weights: Weights
     #: How long one race lasts.
     seconds: float
     say: Callable[[str], None]
 
-    def call(self, program: CpuExecutable, log: Log | None = None) -> Sequence[Array]:
-        written = {position: self.arguments[position].copy() for _, position in program.image.updates}
+    def call(self, program: Timed, log: Log | None = None) -> Sequence[Array]:
+        written = {position: self.arguments[position].copy() for position in program.written}
         return program(self.arguments | written, self.weights, log)
 
-    def times(self, program: CpuExecutable, runs: int = 1) -> dict[str, KernelTime]:
-        logs = [record(lambda log: self.call(program, log), program.image, program.threads) for _ in range(runs)]
-        times = kernel_times(program.image, logs, program.threads)
+    def times(self, program: Timed, runs: int = 1) -> dict[str, KernelTime]:
+        logs = [record(lambda log: self.call(program, log), program) for _ in range(runs)]
+        times = kernel_times(program, logs)
         return {each.kernel.fingerprint or each.kernel.name: each for each in times}
 
-    def _with(self, texts: dict[str, str]) -> CpuExecutable:
-        build = self.start.build
-        users = {key: texts.get(key) or to_text(sequence) for key, sequence in build.users.items()}
-        tuned = {**build.tuned, **{key: text for key, text in texts.items() if key not in users}}
-        build = replace(build, given=build.given and ("".join(users.values()), build.given[1]), tuned=tuned)
-        return CpuExecutable(build, build.image(), self.start.threads)
-
-    def _race(self, rival: CpuExecutable) -> Race:
+    def _race(self, rival: Timed) -> Race:
         race, until = Race({}, []), time.perf_counter() + self.seconds
         while len(race.whole) < FEWEST_TURNS or time.perf_counter() < until:
             self.say("racing the whole model")
@@ -61,12 +52,15 @@ class Track:
             race.whole.append(sum(each.seconds for each in new.values()) / sum(each.seconds for each in old.values()))
         return race
 
-    def winners(self, texts: dict[str, str]) -> tuple[CpuExecutable, Race, dict[str, str]]:
+    def winners(self, texts: dict[str, str]) -> tuple[Timed, Race, dict[str, str]]:
         """Those that win in the model go on to a fresh race, which the whole must win. Otherwise nothing changes."""
         rival, compiled, expected = self.start, dict[str, str](), self.call(self.start)
         for final in (False, True) if texts else ():
             self.say("compiling the model with the new schedules")
-            rival, compiled = rival if texts == compiled else self._with(texts), texts
+            rival, compiled = (
+                rival if texts == compiled else self.start.with_schedules(self.start.schedules.changed(texts)),
+                texts,
+            )
             if not agree(self.call(rival), expected):
                 warnings.warn("the tuned model's results differ from its own, so nothing is changed", stacklevel=2)
                 break

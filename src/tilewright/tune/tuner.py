@@ -14,14 +14,12 @@ from tilewright.ir import schedule
 from tilewright.ir.functions import entries, functions
 from tilewright.ir.text import to_text
 from tilewright.ir.types import spec_of
-from tilewright.loops.kernel import read_kernel
+from tilewright.loops.kernel import kernel_of
 from tilewright.loops.knobs import values_of, with_values
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
 from tilewright.targets import tuning_file
-from tilewright.targets.cpu.artifact import CpuExecutable
-from tilewright.targets.cpu.pipeline import exclusively, scheduled
-from tilewright.targets.cpu.schedules import schedule_for
+from tilewright.targets.timing import Timed
 from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
 from tilewright.tune.search import Search
@@ -45,7 +43,7 @@ class Change(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    executable: CpuExecutable
+    executable: Timed
     kernels: list[Change]
     before: float
     after: float
@@ -55,15 +53,15 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Tuner:
-    start: CpuExecutable
+    start: Timed
     arguments: dict[int, Array]
     weights: Weights
     budget: float
     progress: Progress = lambda share, doing: None
 
     def __post_init__(self) -> None:
-        self.start.require_runnable()
-        self._began, self._cpu = time.perf_counter(), tuning_file.cpu_key(self.start.build.machine, self.start.threads)
+        self.start.prepare(None)
+        self._began = time.perf_counter()
 
     @property
     def _spent(self) -> float:
@@ -73,11 +71,8 @@ class Tuner:
         self.progress(min(self._spent / self.budget, 1), doing)
 
     def _searches(self, times: dict[str, KernelTime]) -> dict[str, Search]:
-        build, total = self.start.build, sum(each.seconds for each in times.values())
-        module, earlier = (
-            scheduled(build.module(), build.machine, build.chosen, layered=build.layered),
-            tuning_file.stored(self._cpu),
-        )
+        module, earlier = self.start.scheduled_module(), tuning_file.stored(self.start.device_key)
+        total = sum(each.seconds for each in times.values())
         main, named = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
         fixed = {arg for arg in main.args if arg.first_use and arg.index not in self.arguments}
         calls = {
@@ -89,19 +84,18 @@ class Tuner:
         weight_bytes, searches = sum(spec_of(arg).bytes for arg in fixed), {}
         for key, timed in list(times.items())[:_MOST_KERNELS]:
             if key in sequences and timed.seconds >= _SMALLEST_SHARE * total:
-                with exclusively():
-                    kernel = read_kernel(named[name := sequences[key].kernel.string_value()])
+                kernel = kernel_of(named[name := sequences[key].kernel.string_value()])
                 assert kernel
                 passed = zip(kernel.arguments, calls[name].operands if name in calls else (), strict=False)
                 weights = {array.storage for array, operand in passed if operand in fixed}
-                rig = Rig(kernel, weights, build.machine, self.start.threads, timed.seconds / timed.calls, weight_bytes)
+                rig = Rig(kernel, weights, self.start, timed.seconds / timed.calls, weight_bytes)
                 searches[key] = Search(kernel, sequences[key], rig, earlier.get(key, {}).get("searches", {}))
-                searches[key].suggest(values_of(schedule_for(name, kernel, build.machine, {})))
+                searches[key].suggest(values_of(self.start.default_schedule(name, kernel)))
         return searches
 
     def _store(self, changes: tuning_file.Kernels) -> None:
         try:
-            tuning_file.store(self._cpu, changes)
+            tuning_file.store(self.start.device_key, changes)
         except FileError as error:
             warnings.warn(f"{error}; later compiles will not have them", stacklevel=2)
 
@@ -130,7 +124,9 @@ class Tuner:
             self._save(searches)
 
     def run(self) -> Outcome:
-        tuning_file.store(self._cpu, {})  # a file that cannot be written is refused before the time is spent
+        tuning_file.store(
+            self.start.device_key, {}
+        )  # a file that cannot be written is refused before the time is spent
         self._say("profiling")
         track = Track(self.start, self.arguments, self.weights, self.budget * _RACE_SHARE, self._say)
         track.call(self.start)
@@ -141,7 +137,7 @@ class Tuner:
         self._search(searches, times, max(self.budget - races, self._spent + self.budget / 4))
         texts = {key: to_text(with_values(search.sequence, search.best)) for key, search in searches.items()}
         best, race, kept = track.winners({key: texts[key] for key, each in searches.items() if each.best != each.start})
-        if shared := {key: {"schedule": text} for key, text in kept.items() if key not in self.start.build.users}:
+        if shared := {key: {"schedule": text} for key, text in kept.items() if key not in self.start.schedules.users}:
             self._store(shared)  # one that beat a user's own may yet be slower than the default
         changes = []
         for key, search in searches.items():
@@ -154,6 +150,6 @@ class Tuner:
             changes.append(Change(times[key], times[key].seconds * ratio, search.trials, moved))
             if search.wrong:
                 warnings.warn(f"{search.wrong} schedules of {times[key].kernel.name} gave other values", stacklevel=2)
-        sequences = {**self.start.build.users, **{key: search.sequence for key, search in searches.items()}}
+        sequences = {**self.start.schedules.users, **{key: search.sequence for key, search in searches.items()}}
         text = "".join(kept.get(key) or to_text(sequence) for key, sequence in sequences.items())
         return Outcome(best, changes, before, before * statistics.median(race.whole), text)

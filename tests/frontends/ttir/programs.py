@@ -6,8 +6,9 @@ import torch
 from oracle import run_emitted
 
 import tilewright as tw
+from tilewright.cli.modules import import_parts
 from tilewright.frontends.mlir.program import parts_of
-from tilewright.frontends.mlir.stages import read_parts
+from tilewright.options import Options
 from tilewright.runtime.arrays import as_numpy, as_torch
 
 _RANDOM = torch.Generator().manual_seed(0)
@@ -130,4 +131,4 @@ def assert_cases(cases, destinations=None):
         for actual, (each, wanted) in zip(results, expected, strict=True):
             operands = [x is not None and type_of(x) for x in each.operands]
             assert_close(actual, wanted, f"{way}: {each.op} {operands} {each.attributes}")
-    assert not read_parts(parts_of(program.ir("ttir"), "printed"))[1]
+    assert not import_parts(parts_of(program.ir("ttir"), "printed"), Options())[1]

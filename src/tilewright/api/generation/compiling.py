@@ -11,10 +11,9 @@ import transformers
 from torch.export import Dim
 
 from tilewright.api.assembly import source_of
-from tilewright.api.generation import state
 from tilewright.api.generation.generator import CompiledModel, Generator
-from tilewright.api.generation.lengths import Lengths
-from tilewright.api.specializations import Specializations
+from tilewright.api.generation.steps import LEAST_CAPACITY, SIZES, in_place, state_names, whole_tiles
+from tilewright.api.traces import Traces
 from tilewright.errors import ExportError, OptionError, UnsupportedError
 from tilewright.frontends.torch.causal_lm import step as causal_lm
 from tilewright.frontends.torch.causal_lm.trial import HINT, try_model
@@ -23,12 +22,11 @@ from tilewright.frontends.torch.examples import describe
 from tilewright.frontends.torch.python.copies import Copies
 from tilewright.frontends.torch.python.guards import Guards
 from tilewright.frontends.torch.trace import Traced, trace
-from tilewright.ir.chips import ONE_CHIP
 from tilewright.options import Options
+from tilewright.targets.generation import CACHES, LOGITS, Lengths
 
 _LONGEST = 1 << 20  # for a model that names no context
 _MOST_TRACES = 4
-_LEAST_CAPACITY = state.whole_tiles(1)
 
 
 @contextmanager
@@ -89,9 +87,9 @@ def _require_harmless_hooks(model: Any) -> None:
 
 def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], model: Any, longest: int) -> Traced:
     """Some models export only for a cache within their context, and others only for one with room beyond the prompt."""
-    most, caches = max(state.whole_tiles(longest), 2 * _LEAST_CAPACITY), len(example) - state.CACHES
+    most, caches = max(whole_tiles(longest), 2 * LEAST_CAPACITY), len(example) - CACHES
     for most_capacity in most, None:
-        bounds = zip(state.SIZES, (1, 1, _LEAST_CAPACITY), (None, most, most_capacity), strict=True)
+        bounds = zip(SIZES, (1, 1, LEAST_CAPACITY), (None, most, most_capacity), strict=True)
         batch, tokens, capacity = (Dim(name, min=low, max=high) for name, low, high in bounds)
         dims = [{0: batch, 1: tokens}] * 2 + [{0: batch}] * 2 + [{0: batch, 2: capacity}] * caches
         try:
@@ -103,17 +101,17 @@ def _trace_step(step: Callable[..., Any], example: dict[str, torch.Tensor], mode
 
 
 def _compile(
-    model: Any, max_length: int | None, options: Options, traces: Specializations[CompiledModel]
+    model: Any, max_length: int | None, options: Options, traces: Traces[CompiledModel]
 ) -> tuple[Guards, CompiledModel]:
     longest = _longest(model, max_length)
     _require_harmless_hooks(model)
     trial = try_model(_twin(model), longest)
-    layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * state.LOGITS, trial.logits, *trial.caches]
+    layout, tried = trial.layout, [*[torch.zeros(0, dtype=torch.int32)] * LOGITS, trial.logits, *trial.caches]
     if max_length is not None and layout.longest < max_length:
         raise OptionError(f"max_length must be at most {layout.longest:,}, past which the model's cache drops keys")
-    shapes = [(2, 3), (2, 3), (2,), (2, tried[state.LOGITS].shape[1])]
-    shapes += [(2, x.shape[1], _LEAST_CAPACITY, x.shape[3]) for x in tried[state.CACHES :]]
-    example = {name: x.new_empty(shape) for name, x, shape in zip(state.names(len(tried)), tried, shapes, strict=True)}
+    shapes = [(2, 3), (2, 3), (2,), (2, tried[LOGITS].shape[1])]
+    shapes += [(2, x.shape[1], LEAST_CAPACITY, x.shape[3]) for x in tried[CACHES:]]
+    example = {name: x.new_empty(shape) for name, x, shape in zip(state_names(len(tried)), tried, shapes, strict=True)}
 
     def step(**given: torch.Tensor) -> Any:
         with _evaluating(model):  # the trace gives this function a copy of the model
@@ -121,17 +119,17 @@ def _compile(
 
     traced = _trace_step(step, example, model, longest)
     _require_stateless(model, traced)
-    imported = state.in_place(traces.frozen(convert(traced)))
+    imported = in_place(traces.frozen(convert(traced)))
     lengths = Lengths(layout.longest, layout.tables.switches, trial.restarts, trial.window, trial.ignores_padding)
     source = source_of(imported)._replace(generator=asdict(lengths) | {"name": model.name_or_path})
     assert traced.guards is not None
     return traced.guards, CompiledModel(source, options, imported.module, imported.again)
 
 
-def compiled(model: Any, max_length: int | None, options: Options) -> Generator:
+def make_generator(model: Any, max_length: int | None, options: Options) -> Generator:
     require_causal(model)
-    if options.shard is not None or options.mesh_shape != ONE_CHIP:
-        raise OptionError("a generator is for one chip; on a board of several, give mesh=(1, 1)")
-    traces = Specializations[CompiledModel](_MOST_TRACES, freeze=options.freeze)
+    options.check_traced()
+    options.check_generator()
+    traces = Traces[CompiledModel](_MOST_TRACES, freeze=options.freeze)
     make = partial(_compile, model, max_length, options, traces)
     return Generator(partial(traces.current, make), partial(traces.refresh, make), model)

@@ -8,9 +8,8 @@ import torch
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from tilewright.api.generation.lengths import Lengths
-from tilewright.api.generation.steps import Session, Start
 from tilewright.errors import CallError, Error, OptionError, UnsupportedError
+from tilewright.targets.generation import GenerationLoop, Session
 
 _LACKING: tuple[str, ...] = ("inputs_embeds", "past_key_values", "cache", "position_ids", "token_type_ids")
 _LACKING += ("custom_generate", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
@@ -24,11 +23,12 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
 
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, start: Start, generation_config: Any, vocabulary: int, lengths: Lengths) -> None:
+    def __init__(self, loop: GenerationLoop, generation_config: Any, vocabulary: int) -> None:
+        lengths = loop.steps.lengths
         config = transformers.PreTrainedConfig(vocab_size=vocabulary, max_position_embeddings=lengths.max_length)
         super().__init__(config)
         self._lengths, self._is_length_asked = lengths, True
-        self.generation_config, self._start, self._is_looping = generation_config, start, False
+        self.generation_config, self._start, self._is_looping = generation_config, loop.session, False
 
     def forward(self, input_ids: Any = None, attention_mask: Any = None, logits_to_keep: int = 1, **_: Any) -> NoReturn:
         raise UnsupportedError(

@@ -2,28 +2,23 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.api.dynamic_program import Variants
 from tilewright.api.generation.decoding import Decoder
-from tilewright.api.generation.emitted import EmittedLoop
-from tilewright.api.generation.lengths import Lengths
-from tilewright.api.generation.on_card import OnCard
-from tilewright.api.generation.on_cpu import OnCpu
 from tilewright.api.generation.saved_config import config_from_json, config_to_json
-from tilewright.api.generation.steps import Steps
-from tilewright.api.program import write
+from tilewright.api.generation.steps import StepPrograms
 from tilewright.errors import OptionError
 from tilewright.frontends.imported import Imported
+from tilewright.ir.spelling import printed
 from tilewright.options import Options
+from tilewright.runtime import saved
 from tilewright.runtime.files import as_path
 from tilewright.runtime.saved import Saved
-from tilewright.targets.cpu.pipeline import printed
-
-if TYPE_CHECKING:
-    from tilewright.targets.tenstorrent.report import Report
+from tilewright.targets import target_for
+from tilewright.targets.generation import Lengths
 
 
 class CompiledModel:
@@ -32,13 +27,13 @@ class CompiledModel:
     def __init__(
         self, source: Saved, options: Options, module: ModuleOp, again: Callable[[Mapping[str, int]], Imported] | None
     ) -> None:
-        if refused := [name for name in ("trace", "schedule", "tune") if getattr(options, name)]:
-            raise OptionError(f"{refused[0]} is for a program, and a generator does not take it")
+        options.check_generator()
         assert source.generator is not None
         self.source, self.options, self.settings = source, options, source.generator
         variants = Variants(source, options, module, again, from_torch=False)
-        self.steps = Steps(variants, Lengths.from_settings(self.settings))
-        self.backend = OnCpu(self.steps) if options.chip is None else OnCard(self.steps)
+        loop = target_for(options.target).generation_loop()
+        self.steps = StepPrograms(variants, Lengths.from_settings(self.settings), loop.specialize)
+        self.loop = loop(self.steps)
 
 
 class Generator:
@@ -56,13 +51,13 @@ class Generator:
         return latest
 
     @property
-    def _steps(self) -> Steps:
+    def _steps(self) -> StepPrograms:
         return self._compiled.steps
 
     @property
     def max_length(self) -> int:
         """The most tokens in a prompt and its continuation together."""
-        return self._latest.steps.max_length
+        return self._latest.steps.lengths.max_length
 
     @property
     def _config(self) -> Any:
@@ -82,8 +77,9 @@ class Generator:
     def __call__(self, input_ids: Any = None, generation_config: Any = None, **keywords: Any) -> Any:
         """Takes and gives what the model's ``generate`` does, for greedy decoding and for sampling."""
         compiled = self._compiled
-        decoder = Decoder(compiled.backend.session, self._config, compiled.steps.vocabulary, compiled.steps.lengths)
-        return decoder.run(input_ids, generation_config, keywords)
+        return Decoder(compiled.loop, self._config, compiled.steps.vocabulary).run(
+            input_ids, generation_config, keywords
+        )
 
     def ir(self, stage: str = "ttir") -> str:
         """``"ttir"`` is the parametric step. The other stages are those of a decode step for one user."""
@@ -93,25 +89,20 @@ class Generator:
         """For a card: writes ``generate.py``, which is the loop, ``prefill.py``, ``decode.py`` and the weights."""
         if isinstance(batch, bool) or not isinstance(batch, int) or batch < 1:
             raise OptionError(f"batch must be a positive whole number, not {batch!r}")
-        self._card.emit(as_path(folder), batch, self._config.eos_token_id)
+        stops = self._config.eos_token_id
+        self._compiled.loop.emit(as_path(folder), batch, [stops] if isinstance(stops, int) else stops or ())
 
-    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+    def report(self, profile: str | os.PathLike[str] | None = None) -> Any:
         """For a card: `Program.report` of one user's decode step, with a cache of ``max_length``."""
-        return self._card.steps.longest.report(profile)
+        return self._steps.longest.report(profile)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it, with the model's weights and generation config as they are now, for `tilewright.load`."""
         (compiled := self._compiled).steps.variants.warn_if_saving_narrows()
         settings = compiled.settings | {"config": config_to_json(self._config)}
-        write(path, compiled.source._replace(generator=settings), compiled.options)
+        saved.save(as_path(path), compiled.source._replace(generator=settings, options=compiled.options.to_save()))
 
     def refresh(self) -> None:
         """As `Program.refresh`."""
         self._refresh()
         self._latest = self._current()
-
-    @property
-    def _card(self) -> EmittedLoop:
-        if not isinstance(self._latest.backend, OnCard):
-            raise OptionError('this is for a card: compile with a target such as "n150"')
-        return EmittedLoop(self._steps)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.api.generation.compiling import compiled, require_causal
+from tilewright.api.generation.compiling import make_generator, require_causal
 from tilewright.api.generation.generator import Generator
 from tilewright.options import Options
 from tilewright.runtime.locks import ForkSafeLock
@@ -21,7 +21,7 @@ class _Kept:
         return dict, ()
 
 
-def kept(model: Any, options: Options) -> Generator:
+def generator_for(model: Any, options: Options) -> Generator:
     """The attribute is set before the model is traced, so that it does not count as a change."""
     require_causal(model)
     with _keeping:
@@ -29,5 +29,5 @@ def kept(model: Any, options: Options) -> Generator:
             held = vars(model)[_KEPT] = _Kept()
         if held.generator is None or held.options != options:
             held.generator = None
-            held.generator, held.options = compiled(model, None, options), options
+            held.generator, held.options = make_generator(model, None, options), options
         return held.generator

@@ -1,61 +1,74 @@
-"""The programs that a generator has made of its parametric step, and what runs them."""
+"""The programs that a generator has made of its parametric step. `targets.generation` describes their state."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import lru_cache, partial
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-from tilewright.api.dynamic_program import MOST_VARIANTS, Variants
-from tilewright.api.generation import state
-from tilewright.api.generation.lengths import Lengths
+from xdsl.dialects.builtin import ModuleOp
+
+from tilewright.api.dynamic_program import Variants
 from tilewright.api.program import Program
+from tilewright.api.specializations import Specializations
 from tilewright.frontends.buckets import bucket_for
-from tilewright.runtime.arrays import Array
-from tilewright.runtime.memory import uncollected
+from tilewright.frontends.imported import Imported
+from tilewright.ir.functions import add_tags, entries, in_place_tags, returned
+from tilewright.targets.generation import CACHES, LOGITS, Lengths, LoadedStep, Steps
 
+#: The parameters of a step: its users, the tokens that each feeds, and the positions in a cache.
+SIZES = ("batch", "count", "capacity")
+#: A cache's capacity is a multiple of this, so that a device can hold it in whole tiles.
+LEAST_CAPACITY = 32
 _SMALLEST_CACHE = 128
 
 
-class Session(Protocol):
-    """The state of one call. It starts with each prompt in the cache, but for its last token, which is fed first."""
-
-    def step(self, tokens: Array | None = None) -> None:
-        """Feeds a token for each user; by default, the greedy choice of the step before."""
-
-    def tokens(self) -> Array: ...
-
-    def logits(self) -> Array: ...
+def whole_tiles(length: int) -> int:
+    return -(-length // LEAST_CAPACITY) * LEAST_CAPACITY
 
 
-class Start(Protocol):
-    def __call__(self, prompts: Sequence[Sequence[int]], most_new: int) -> AbstractContextManager[Session]: ...
+def state_names(count: int) -> list[str]:
+    caches = (f"{('keys', 'values')[number % 2]}_{number // 2}" for number in range(count - CACHES))
+    return ["tokens", "position_ids", "positions", "logits", *caches]
 
 
-@uncollected()
-def _program(variants: Variants, batch: int, tokens: int, capacity: int) -> Program:
-    imported = variants.at(tuple(zip(state.SIZES, (batch, tokens, capacity), strict=True)))
-    if not imported.signature.writes:  # it was imported again
-        imported = state.in_place(imported)
-    if variants.options.chip:
-        state.on_card(imported.module)
+def in_place(step: Imported) -> Imported:
+    """A step whose results are the new state, as one that overwrites it."""
+    count = len(step.signature.inputs)
+    add_tags(entries(step.module)[0], in_place_tags(count, count))
+    return replace(step, signature=replace(step.signature, results=["value", None], writes=tuple(range(count))))
+
+
+def leave_out_logits(step: ModuleOp) -> None:
+    """Makes a step a prefill, which changes only the caches."""
+    main = entries(step)[0]
+    assert main.body.block.last_op is not None
+    main.body.block.last_op.operands = [*main.args[:CACHES], *returned(main)[CACHES:]]
+
+
+class StepPrograms(Steps):
+    def __init__(self, variants: Variants, lengths: Lengths, specialize: Callable[..., None]) -> None:
+        self.variants, self.lengths, self._specialize = variants, lengths, specialize
+        self.vocabulary: int = variants.source.signature.inputs[LOGITS].shape[1]
+        self._programs = Specializations[tuple[Program, LoadedStep]]()
+
+    def _compile(self, batch: int, tokens: int, capacity: int) -> tuple[Program, LoadedStep]:
+        imported = self.variants.at(tuple(zip(SIZES, (batch, tokens, capacity), strict=True)))
+        if not imported.signature.writes:  # it was imported again
+            imported = in_place(imported)
+        self._specialize(imported.module, is_prefill=tokens > 1)
         if tokens > 1:
-            state.from_the_start(imported.module)
-    if tokens > 1:
-        state.only_caches(imported.module)
-    return variants.program(imported, first=tokens == 1)
+            leave_out_logits(imported.module)
+        program = self.variants.program(imported, is_first=tokens == 1)
+        return program, LoadedStep(program.inputs, program._executable, program._weights, program)
 
-
-class Steps:
-    def __init__(self, variants: Variants, lengths: Lengths) -> None:
-        self.variants, self.lengths, self.max_length = variants, lengths, lengths.max_length
-        #: For a batch, a number of tokens and a cache's capacity. One token is a decode step, and more are a prefill.
-        self.program = lru_cache(maxsize=MOST_VARIANTS)(partial(_program, variants))
-        self.vocabulary: int = variants.source.signature.inputs[state.LOGITS].shape[1]
+    def loaded(self, batch: int, tokens: int, capacity: int) -> LoadedStep:
+        return self._programs.get(key := (batch, tokens, capacity), partial(self._compile, *key))[1]
 
     def capacity(self, length: int) -> int:
         """Attention reads a whole cache, so one is at most twice as long as it must be."""
-        return bucket_for(max(length, _SMALLEST_CACHE), state.whole_tiles(self.max_length))
+        return bucket_for(max(length, _SMALLEST_CACHE), whole_tiles(self.lengths.max_length))
 
     @property
     def longest(self) -> Program:
-        return self.program(1, 1, self.capacity(self.max_length))
+        """One user's decode step."""
+        key = 1, 1, self.capacity(self.lengths.max_length)
+        return self._programs.get(key, partial(self._compile, *key))[0]

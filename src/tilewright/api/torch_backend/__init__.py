@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from tilewright.api.torch_backend.gradients import differentiable, needs_gradients
 from tilewright.api.torch_backend.graphs import CompiledGraph
-from tilewright.options import options_from
+from tilewright.targets import options_from
 
 
 class _OneWarning:
@@ -39,6 +39,7 @@ def backend(
 ) -> Callable[..., Any]:
     """``options`` takes the keywords of `tilewright.compile`. ``mode`` is Inductor's, and has no effect."""
     chosen, warn = options_from(options or {}), _warning_for_this_frame()
+    chosen.check_traced()
     if needs_gradients(graph, example_inputs):
         return differentiable(graph, example_inputs, chosen, warn)
     compiled = CompiledGraph(graph, chosen, warn)

@@ -1,7 +1,6 @@
 """Both passes of a graph that needs gradients, as AOTAutograd traces and splits them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from tilewright.api.torch_backend.second_order import Traced, with_second_order
 from tilewright.api.torch_backend.unused import Absence, backward_pass
 from tilewright.frontends.torch.geometry import storage_of
 from tilewright.options import Options
+from tilewright.targets import target_for
 
 
 def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
@@ -35,7 +35,7 @@ def _as_input(x: Any) -> Any:
 def differentiable(
     graph: GraphModule, examples: list[Any], options: Options, warn: Callable[[str], None]
 ) -> Callable[..., Any]:
-    traced, absence, options = Traced(), Absence(), replace(options, freeze=None)  # training changes the weights
+    traced, absence, options = Traced(), Absence(), options.replace(freeze=False)  # training changes the weights
 
     def compiled(part: GraphModule) -> CompiledGraph:
         for node in part.graph.nodes:  # Dynamo's name for it
@@ -53,7 +53,9 @@ def differentiable(
 
     def backward(part: GraphModule, _: Any) -> Any:
         run = backward_pass(part, absence, compiled)
-        return make_boxed_func(run if options.chip else lambda *args: run(*map(_as_input, args)))
+        return make_boxed_func(
+            (lambda *args: run(*map(_as_input, args))) if target_for(options.target).shares_memory else run
+        )
 
     def partition(*args: Any, **kwargs: Any) -> Any:
         parts = min_cut_rematerialization_partition(*args, **kwargs)

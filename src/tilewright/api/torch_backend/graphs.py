@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
+from tilewright.api.specializations import Specializations
 from tilewright.api.torch_backend.sizes import Varying, is_weight
 from tilewright.api.torch_backend.variant import ORIGIN, Variant
 from tilewright.errors import CallError, ExportError, UnsupportedError
@@ -20,7 +21,6 @@ from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.table import from_torch
 from tilewright.ir.locations import at
 from tilewright.options import Options
-from tilewright.runtime.locks import ForkSafeLock
 
 _MOST_VARIANTS = 64
 _MODE_SWITCHES = (
@@ -75,22 +75,22 @@ class CompiledGraph(torch.nn.Module):
         (self._graph, self._held), self._options, self._warn = _with_tensors_passed(graph), options, warn
         #: The graph may end in another mode than it began in, as the one before an optimizer's step does.
         self._modes = [node.args[0] for node in graph.graph.nodes if _name(node) == "_set_grad_enabled"][-1:]
-        self._variants: dict[Hashable, Callable[..., Any]] = {}
+        self._variants = Specializations[Callable[..., Any]](_MOST_VARIANTS)
         self._varying: Varying | None = None
-        self._lock = ForkSafeLock()
 
     def _variant(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        with self._lock:
-            if (variant := self._variants.pop(key := (cast, varying.key(args)), None)) is None:
-                variant = self._compile(args, varying)
-                if isinstance(variant, Variant) and variant.varying.floats != varying.floats:
-                    self._varying = replace(self._varying or varying, floats=variant.varying.floats)
-                    key = cast, replace(varying, floats=variant.varying.floats).key(args)
-            self._variants[key] = variant
-            if len(self._variants) > _MOST_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-        return variant
+
+        def compile() -> tuple[Hashable, Callable[..., Any]]:
+            """It may have had to fix some floats, which are then part of its key."""
+            variant = self._compile(args, varying)
+            floats = variant.varying.floats if isinstance(variant, Variant) else varying.floats
+            if floats != varying.floats:
+                self._varying = replace(self._varying or varying, floats=floats)
+            return (cast, replace(varying, floats=floats).key(args)), variant
+
+        key = cast, varying.key(args)
+        return self._variants.find_or_make(lambda entry: entry[0] == key, compile)
 
     def forward(self, *args: Any) -> Any:
         args += self._held

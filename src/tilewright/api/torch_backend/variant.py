@@ -5,7 +5,7 @@ once, and bound to each set of parameters that it meets, for as long as they liv
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,9 @@ from torch.export import Dim
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from tilewright.api import compiling as api
+from tilewright.api.compiling import from_imported
 from tilewright.api.program import Program
+from tilewright.api.specializations import Specializations
 from tilewright.api.torch_backend.layouts import Layouts, are_plain
 from tilewright.api.torch_backend.sizes import Varying, is_weight
 from tilewright.frontends.torch.convert import convert, weight_of
@@ -62,9 +63,9 @@ class Variant:
             plain = all(args[position].is_contiguous() for position in tensors) and are_plain(traced.module.graph)
         self._written = imported.signature.written_weights
         self._graph, self._is_plain = graph, plain and not imported.signature.writes
-        self._layouts: dict[Hashable, Layouts] = {}
+        self._layouts = Specializations[Layouts](_MOST_LAYOUTS)
         with in_part():
-            self._first = api.from_imported(
+            self._first = from_imported(
                 replace(imported, weights=self._bind(imported.weights, args)), options, from_torch=True
             )
         self._programs: dict[tuple[int, ...], Program] = {}
@@ -97,11 +98,11 @@ class Variant:
         return self._first._serves([tuple(x.shape) for x in self.varying.tensors(args).values()])
 
     def _layouts_for(self, args: Sequence[Any]) -> Layouts:
-        if (found := self._layouts.get(key := self.varying.fixed().key(args))) is None:
+        def find() -> Layouts:
             with TRACING:
-                found = Layouts(self._graph, self.varying.unwrapped(args))
-            self._layouts = dict([*self._layouts.items(), (key, found)][-_MOST_LAYOUTS:])
-        return found
+                return Layouts(self._graph, self.varying.unwrapped(args))
+
+        return self._layouts.get(self.varying.fixed().key(args), find)
 
     def __call__(self, *args: Any) -> Any:
         program = self._programs.get(self._identity(args))

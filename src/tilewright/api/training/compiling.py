@@ -38,7 +38,7 @@ def _bytes(given: Any) -> int | None:
     return None if count is None else min(math.ceil(count), 1 << 62)
 
 
-def compiled(
+def make_step(
     model: Any,
     loss_fn: Any,
     optimizer: Any,
@@ -64,14 +64,8 @@ def compiled(
         )
     if not isinstance(example, tuple | list) or len(example) < 2:
         raise OptionError("give the example as a tuple of the model's input and the target, (x, y)")
-    if options.shard is not None and not all(
-        way in ("batch", "none") for way in (options.shard if isinstance(options.shard, list) else [options.shard])
-    ):
-        raise OptionError('a step is sharded only by "batch", with every chip keeping all the parameters')
-    if memory is not None and (options.policy not in (None, "auto", "dram") or options.trace):
-        raise OptionError(
-            'a memory_budget fixes the order of the ops, so it takes no trace, and only the policy "auto" or "dram"'
-        )
+    options.check_traced()
+    options.check_step(has_memory_budget=memory is not None)
     names = ["x", "y"] if len(example) == 2 else [*(f"x{number}" for number in range(len(example) - 1)), "y"]
     batches = Batches(dict(zip(names, example, strict=True)), dynamic_shapes)
     clipping = _positive("clip_grad_norm", norm), _positive("clip_grad_value", value)

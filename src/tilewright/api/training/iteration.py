@@ -12,24 +12,24 @@ from xdsl.ir import Operation
 
 from tilewright.api.training.job import Cohort, Job, without
 from tilewright.api.training.optimizers import STARTED, STEP, clipped
-from tilewright.api.training.state import Arrangement, Staged
+from tilewright.api.training.state import Staged
 from tilewright.dtypes import F64, Spec
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.convert import Entry, weight_of
 from tilewright.frontends.torch.joint import WAY_ROUND
 from tilewright.frontends.torch.trace import Held, Traced
-from tilewright.ir import host, ttnn
+from tilewright.ir import host
 from tilewright.ir.definition import INT64
-from tilewright.ir.functions import IN_PLACE, MEMORY_BUDGET, RESIDENT, entries
+from tilewright.ir.functions import IN_PLACE, MEMORY_BUDGET, entries
 from tilewright.ir.locations import located
 from tilewright.ir.tensor import Tensor, building, full
 from tilewright.ir.ttcore import ArgumentType
-from tilewright.options import Options
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import Freezer, LiveWeight, Weight
+from tilewright.targets.interface import StateLayout
 
 
 class Iteration(NamedTuple):
@@ -45,12 +45,18 @@ def _in_f32(ops: Iterator[Operation]) -> None:
         op.attributes[host.IN_F32] = UnitAttr()
 
 
-class _Builder:
+class IterationBuilder:
     def __init__(
-        self, job: Job, traced: Traced, trained: Mapping[int, torch.Tensor], options: Options, freezer: Freezer | None
+        self,
+        job: Job,
+        traced: Traced,
+        trained: Mapping[int, torch.Tensor],
+        layout: StateLayout | None,
+        freezer: Freezer | None,
     ) -> None:
+        """``trained`` has the parameters that the trace was given, by their ids."""
         self._job, self._traced, self._trained, self._entry = job, traced, trained, Entry()
-        self._on_card, self._freezer = options.chip is not None, freezer
+        self._layout, self._freezer = layout, freezer
         self._names = {id(each.tensor): each.name for each in traced.held}
         self._weights: list[Weight] = []
         self._writes: list[tuple[Tensor, Tensor]] = []
@@ -65,17 +71,17 @@ class _Builder:
         weight = weight_of(held)
         if not is_written:
             return self._weight(self._freezer.copy_of(weight) if self._freezer else weight, ArgumentType.PARAMETER)
-        return self._weight(Staged(weight, is_frozen=bool(self._freezer)) if self._on_card else weight)
+        return self._weight(Staged(weight, self._layout, is_frozen=bool(self._freezer)) if self._layout else weight)
 
     def _arranged(self, x: Tensor) -> Tensor:
         """Arranged as state is."""
-        return Arrangement(x.shape).to_card(x) if self._on_card else x
+        return self._layout.to_device(x) if self._layout else x
 
     def _write(self, argument: Tensor, new: Tensor, *, stays: bool = True) -> None:
         tags = self._entry.tags[argument.value]
         tags[IN_PLACE] = INT64.encode(len(self._results) + len(self._writes))
-        if self._on_card and stays and argument.dtype.is_float and argument.dtype.bits <= 32 and argument.size:
-            tags[RESIDENT] = ttnn.HeldAttr(ttnn.Held("f32"))
+        if self._layout and stays:
+            tags.update(self._layout.tags(Spec(argument.shape, argument.dtype)))
         self._writes.append((argument, new.to(argument.dtype)))
 
     def _update(self, cohort: Cohort, number: int, pairs: Mapping[int, tuple[Tensor, Tensor]]) -> dict[str, Array]:
@@ -121,8 +127,8 @@ class _Builder:
                 x = parameters[id(held.tensor)] = own[position] = self._tensor(
                     held, is_written=is_trained or is_written
                 )
-                is_arranged = self._on_card and (is_trained or is_written)
-                values[position] = Arrangement(tuple(held.tensor.shape)).from_card(x) if is_arranged else x
+                layout = self._layout if is_trained or is_written else None
+                values[position] = layout.from_device(x, tuple(held.tensor.shape)) if layout else x
         given = list(map(values.get, range(len(signature.inputs) + len(traced.held))))
         results = iter(entry.run(traced.module, given))
         self._results.append(next(results))
@@ -130,7 +136,7 @@ class _Builder:
         self._results += [next(results) for _ in range(sum(map(structure.count, stored)))]
         count = len(signature.inputs)
         for position, new in zip(signature.writes, results, strict=True):
-            if position < count or (needed[position].assign and not self._on_card):
+            if position < count or (needed[position].assign and not self._layout):
                 self._writes.append((own[position], new))
             else:
                 self._write(own[position], self._arranged(new))
@@ -150,15 +156,3 @@ class _Builder:
         if job.memory_budget is not None:
             entries(imported.module)[0].attributes[MEMORY_BUDGET] = INT64.encode(job.memory_budget)
         return Iteration(imported, numbers, idle)
-
-
-def iteration(
-    job: Job,
-    traced: Traced,
-    trained: Mapping[int, torch.Tensor],
-    cohorts: Sequence[Cohort],
-    options: Options,
-    freezer: Freezer | None,
-) -> Iteration:
-    """``trained`` has the parameters that the trace was given, by their ids."""
-    return _Builder(job, traced, trained, options, freezer).build(cohorts)

@@ -1,16 +1,15 @@
 """What a step reads and writes of a torch model and its optimizer."""
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tilewright.api.training.optimizers import STEP
-from tilewright.dtypes import Shape, Spec
-from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.dtypes import Spec
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import LiveWeight, new_serial_number
+from tilewright.targets.interface import StateLayout
 
 
 class OptimizerState:
@@ -39,43 +38,12 @@ class OptimizerState:
             self._optimizer.state[parameter][name] = self._zeros.pop((parameter, name))
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    """How a card holds a tensor. In tiles, each 3×3 filter would be padded to 32×32, so filters become one matrix."""
-
-    shape: Shape
-
-    @property
-    def _is_filter(self) -> bool:
-        return len(self.shape) > 2 and max(self.shape[2:]) < TILE_SIDE
-
-    @property
-    def _order(self) -> Shape:
-        """The taps, the inputs and then the outputs, as a product with patches takes them."""
-        return (*range(2, len(self.shape)), 1, 0) if self._is_filter else tuple(range(len(self.shape)))
-
-    @property
-    def held(self) -> Shape:
-        return (torch.Size(self.shape[1:]).numel(), self.shape[0]) if self._is_filter else self.shape
-
-    def to_card(self, x: Any) -> Any:
-        """This and `from_card` take a torch tensor or a `Tensor`."""
-        return x.permute(*self._order).reshape(*self.held) if self._is_filter else x
-
-    def from_card(self, x: Any) -> Any:
-        if not self._is_filter:
-            return x
-        return x.reshape(*(self.shape[dim] for dim in self._order)).permute(
-            *map(self._order.index, range(len(self.shape)))
-        )
-
-
 class Staged:
-    """The host's copy of what a card keeps. It is made again when the user changes the model's own tensor."""
+    """The host's copy of what a device keeps. It is made again when the user changes the model's own tensor."""
 
-    def __init__(self, source: LiveWeight, *, is_frozen: bool) -> None:
-        self._source, self._arrangement, self._is_frozen = source, Arrangement(source.spec.shape), is_frozen
-        self.name, self.spec = source.name, Spec(self._arrangement.held, source.spec.dtype)
+    def __init__(self, source: LiveWeight, layout: StateLayout, *, is_frozen: bool) -> None:
+        self._source, self._layout, self._is_frozen = source, layout, is_frozen
+        self.name, self.spec = source.name, Spec(layout.held_shape(source.spec.shape), source.spec.dtype)
         self._watch, self._seen = Watch(), dict[int, Hashable]()
         self._copy: Any = None
         self._serial = 0
@@ -87,7 +55,7 @@ class Staged:
         if self._is_changed():
             self._seen, self._serial = self._watch.stamps({0: self._source}), new_serial_number()
             with torch.inference_mode(False):
-                own = self._arrangement.to_card(self._source.tensor().detach())
+                own = self._layout.to_device(self._source.tensor().detach())
                 self._copy = own.clone(memory_format=torch.contiguous_format)
 
     def tensor(self) -> Any:
@@ -103,7 +71,7 @@ class Staged:
     def write_back(self) -> None:
         """Unless the user has since changed the model's own, which then counts."""
         if self._copy is not None and not self._is_changed():
-            values = self._arrangement.from_card(self._copy)
+            values = self._layout.from_device(self._copy, self._source.spec.shape)
             if self._source.assign is None:
                 self._source.tensor().detach().copy_(values)
             else:

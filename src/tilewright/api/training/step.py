@@ -5,40 +5,35 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
 from operator import call
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.api.assembly import assembled, source_of
-from tilewright.api.dynamic_program import MOST_VARIANTS
+from tilewright.api.assembly import build_program, source_of
 from tilewright.api.program import Program
-from tilewright.api.specializations import Specializations
+from tilewright.api.specializations import MOST_KEPT
+from tilewright.api.traces import Traces
 from tilewright.api.training.batches import Batches
-from tilewright.api.training.iteration import iteration
+from tilewright.api.training.iteration import IterationBuilder
 from tilewright.api.training.job import Cohort, Job, members_of, without
 from tilewright.api.training.optimizers import rule_for
 from tilewright.api.training.state import Staged
 from tilewright.errors import Error, OptionError
-from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.examples import Example
 from tilewright.frontends.torch.joint import trace_joint
 from tilewright.frontends.torch.python.guards import Guards
 from tilewright.frontends.torch.python.observer import unobserved
-from tilewright.options import Options, in_part
+from tilewright.options import Options, specializing
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
+from tilewright.targets import target_for
 
-if TYPE_CHECKING:
-    from tilewright.targets.tenstorrent.report import Report
-
-_MOST_ON_A_CARD = 4  # variants, since there each has a copy of the state
 _LARGE_BYTES = 1 << 24  # of a model for which memory matters more than a collection's tenth of a second
 
 
@@ -86,7 +81,7 @@ class _Variant(NamedTuple):
 
 
 def _bring_back(ahead: list[_Variant]) -> None:
-    """``ahead`` has the variant whose card has newer values than the model, if there is one."""
+    """``ahead`` has the variant whose device has newer values than the model, if there is one."""
     # A model may run the collector in the middle of a trace, and that may call this.
     with _uninterrupted(), unobserved(), torch._C.DisableTorchFunction(), _disable_current_modes():
         for variant in ahead:
@@ -101,9 +96,11 @@ class Step:
 
     def __init__(self, job: Job, batches: Batches, options: Options) -> None:
         self._job, self._batches, self._options, self._turn = job, batches, options, ForkSafeLock()
-        most = MOST_VARIANTS if options.chip is None else _MOST_ON_A_CARD
-        self._variants = Specializations[_Variant](most, freeze=options.freeze)
-        self._workspace, self._ahead = memory.Workspace(), list[_Variant]()
+        self._layout, self._device = (target := target_for(options.target)).state_layout(), target.device(options)
+        self._variants = Traces[_Variant](
+            self._layout.most_programs if self._layout else MOST_KEPT, freeze=options.freeze
+        )
+        self._ahead = list[_Variant]()
         weakref.finalize(self, _bring_back, self._ahead).atexit = False
         self._current(batches.example)
 
@@ -112,23 +109,19 @@ class Step:
         if not (trained := job.trained()):
             raise OptionError("the optimizer has no parameter that needs a gradient")
         traced = trace_joint(job.model, job.loss_fn, batch, list(trained.values()))
-        imported, active, idle = iteration(job, traced, trained, job.cohorts(), self._options, self._variants.freezer)
+        imported, active, idle = IterationBuilder(job, traced, trained, self._layout, self._variants.freezer).build(
+            job.cohorts()
+        )
         guards, finders = traced.guards, [each.find for each in traced.held]
         del traced
-        program = self._assembled(imported)
+        with specializing(self._options, is_first=not self._variants.kept) as options:
+            program = build_program(
+                source_of(imported), options, lambda: imported.module, from_torch=True, device=self._device
+            )
         if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
             memory.release()
         assert guards is not None
         return guards, _Variant(program, trained, finders, _roles(finders, trained), active, idle)
-
-    def _assembled(self, imported: Imported) -> Program:
-        """Only the first is tuned, and must be the one that the user's schedules are for."""
-        is_later = bool(self._variants.kept)
-        options = replace(self._options, tune=None) if is_later and self._options.tune else self._options
-        with in_part() if is_later else nullcontext():
-            return assembled(
-                source_of(imported), options, lambda: imported.module, from_torch=True, workspace=self._workspace
-            )
 
     def _current(self, batch: Example) -> _Variant:
         if self._options.freeze and self._variants.kept and self._variants.latest.takes(batch):
@@ -136,7 +129,7 @@ class Step:
         return self._as_it_is_now(batch)
 
     def _as_it_is_now(self, batch: Example) -> _Variant:
-        self.sync()  # the cohorts go by counts that a card may have been keeping
+        self.sync()  # the cohorts go by counts that a device may have been keeping
         rule_for(self._job.optimizer)
         trained, cohorts = self._job.trained(), self._job.cohorts()
         found = self._variants.current(
@@ -159,7 +152,7 @@ class Step:
         batch = self._batches.example_for(args, kwargs)
         with self._turn:
             variant = self._ready(batch)
-            variant.program._executable.load()
+            variant.program._executable.prepare(None)
             with _uninterrupted():
                 try:
                     loss = variant.program(*args, **kwargs)
@@ -173,7 +166,7 @@ class Step:
     def _stepped(self, variant: _Variant) -> None:
         self._job.state.hand_over(lambda: set(members_of(variant.cohorts)))
         self._job.optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler would warn
-        self._ahead[:] = [variant] * (self._options.chip is not None)
+        self._ahead[:] = [variant] * (self._layout is not None)
         if not self._options.freeze:
             self.sync()
 
@@ -207,7 +200,7 @@ class Step:
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         self._program.emit(folder, kind)
 
-    def report(self, profile: str | os.PathLike[str] | None = None) -> "Report":
+    def report(self, profile: str | os.PathLike[str] | None = None) -> Any:
         return self._program.report(profile)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -7,8 +7,8 @@ from tilewright.dtypes import Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.ir import mesh, shapes
-from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
+from tilewright.options import Mesh
 
 
 def _chip_lists(source: Source, key: str) -> list[Shape]:

@@ -27,7 +27,6 @@ from tilewright.frontends.mlir.table import (
 )
 from tilewright.frontends.stablehlo.sizes import folded
 from tilewright.frontends.ttir.experts import LEFT_OUT
-from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.diagnostics import blaming, diagnostic
 from tilewright.ir.functions import IN_PLACE, argument_tag, make_function, tags_of
@@ -35,6 +34,7 @@ from tilewright.ir.shapes import broadcast_together
 from tilewright.ir.tensor import Tensor, building, constant, cursor, full
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
+from tilewright.options import Mesh
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.checks import Check
 from tilewright.runtime.weights import ArrayWeight

@@ -13,9 +13,8 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import op_name, setting, text_of
 from tilewright.graph.mesh.presharded import Presharded, presharded
-from tilewright.ir.chips import ONE_CHIP, Mesh
 from tilewright.ir.functions import returned, tags_of
-from tilewright.options import MOST_CHIPS, Options, mesh_from
+from tilewright.options import MOST_CHIPS, ONE_CHIP, Mesh, Options, mesh_from
 
 
 class MeshChoice(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reads a whole module for `tilewright opt`: a user's graph, or one of our own later stages."""
+"""Parses the text of one of the compiler's own stages, op for op."""
 
 import re
 from functools import cache
@@ -10,21 +10,17 @@ from xdsl.ir import Dialect, Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException
 
-from tilewright.errors import Error, InvalidIRError, UnsupportedError
-from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice
-from tilewright.frontends.mlir.parser import Part, Places, parse_source, parsed, without_comments
-from tilewright.frontends.mlir.program import as_program, definitions
-from tilewright.ir import schedule, upstream
+from tilewright.errors import InvalidIRError
+from tilewright.frontends.mlir.parser import Part, Places, parsed, without_comments
+from tilewright.ir import host, schedule, ttkernel, upstream
 from tilewright.ir.diagnostics import diagnostic
-from tilewright.ir.functions import functions, is_entry
+from tilewright.ir.functions import functions
 from tilewright.ir.parameters.dialect import Param
 from tilewright.ir.text import TextParser
-from tilewright.options import DEFAULT_ITERATIONS
+from tilewright.ir.ttcore import TTCore
+from tilewright.ir.ttir import TTIR
+from tilewright.ir.ttnn import TTNN
 
-_GRAPH_OP = re.compile(r'\b(ttir|stablehlo|chlo|check)\.\w+("\(| %| dense)')
-_LATER_OP = re.compile(
-    r'(?:^|=)[ \t]*+"?(linalg|memref|vector|bufferization|arith|tensor)\.\w+|\bmemref<', re.MULTILINE
-)
 _CAST = re.compile(r"arith\.(ext\w+|trunc\w|[su]itofp|fpto[su]i|index_cast\w*|bitcast)")
 _UPSTREAM = "builtin func arith math scf cf tensor memref vector linalg affine bufferization"
 
@@ -76,11 +72,12 @@ def _verify(module: ModuleOp) -> None:
                 raise diagnostic(InvalidIRError, op.location, f"{op.name}: {str(error).splitlines()[0]}") from None
 
 
-def _later_stage(part: Part) -> ModuleOp:
+def parse_stage(part: Part) -> ModuleOp:
     context, dialects, parsers = Context(), get_all_dialects(), list[Parser]()
-    for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), schedule.Schedule, Param):
+    own = schedule.Schedule, Param, TTIR, TTCore, host.Host, TTNN, ttkernel.dialect()
+    others = Dialect("others", [*upstream.MISSING, host.CheckedIndices, host.DecodeAttention])
+    for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), *own, others):
         context.load_dialect(dialect)
-    context.load_dialect(Dialect("upstream", upstream.MISSING))
 
     def read() -> ModuleOp:
         parsers.append(StageParser(context, part))
@@ -88,31 +85,3 @@ def _later_stage(part: Part) -> ModuleOp:
         return module
 
     return parsed(part, read, lambda: parsers[0].pos if parsers else 0)
-
-
-def _is_later_stage(text: str) -> bool:
-    """A graph may have some of those ops too, and may name a memref in the layout of a tensor on the card."""
-    return _GRAPH_OP.search(text) is None and _LATER_OP.search(text) is not None
-
-
-def read_parts(parts: list[Part], mesh: MeshChoice = NO_CHOICE) -> tuple[ModuleOp | None, list[Error]]:
-    """The module, or else each function's first error. A graph comes back as today's TTIR, with its calls inlined."""
-    try:
-        if len(parts) == 1 and _is_later_stage(without_comments(parts[0].text)):
-            return _later_stage(parts[0]), []
-        found = definitions([parse_source(part) for part in parts])
-    except Error as error:
-        return None, [error]
-    built, errors = list[Operation](), dict[str, Error]()
-    for source, scope in found:
-        try:
-            if is_entry(source):
-                module = as_program(
-                    source, scope, DEFAULT_ITERATIONS, source.sym_name.data, lift=False, mesh=mesh
-                ).module
-                built += [module.body.block.detach_op(op) for op in list(module.ops)]
-        except Error as error:
-            errors[str(error)] = error
-    if not built and not errors:
-        return None, [UnsupportedError(f"{parts[0].file} has no public function")]
-    return None if errors else ModuleOp(built), list(errors.values())

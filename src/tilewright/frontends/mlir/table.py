@@ -22,12 +22,12 @@ from tilewright.dtypes import I64, DType, Shape
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.unknowns import evaluated
-from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import decode
 from tilewright.ir.parameters.expression import Expression
 from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.types import dtype_of
+from tilewright.options import Mesh
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.checks import Check
 

@@ -3,5 +3,6 @@
 import pkgutil
 from importlib import import_module
 
-for _family in pkgutil.iter_modules(__path__):
+# The readers for complex values wrap the others, and so come last.
+for _family in sorted(pkgutil.iter_modules(__path__), key=lambda each: each.name == "complex_numbers"):
     import_module(f"{__name__}.{_family.name}")

@@ -11,26 +11,26 @@ from tilewright.ir import ttir
 from tilewright.ir.tensor import Operand, Tensor, elementwise, full, where
 
 
-def _right(x: Tensor, by: Operand) -> Tensor:
+def _shift_right(x: Tensor, by: Operand) -> Tensor:
     return elementwise(ttir.LogicalRightShift, x, by)
 
 
-def population(x: Tensor) -> Tensor:
+def popcount(x: Tensor) -> Tensor:
     """Sums the bits in pairs, then in fours, then in bytes. A product adds the bytes up in the top one."""
     ones = (1 << x.dtype.bits) - 1
-    x = x - (_right(x, 1) & ones // 3)
-    x = (x & ones // 5) + (_right(x, 2) & ones // 5)
-    x = (x + _right(x, 4)) & ones // 17
-    return _right(x * (ones // 255), x.dtype.bits - 8)
+    x = x - (_shift_right(x, 1) & ones // 3)
+    x = (x & ones // 5) + (_shift_right(x, 2) & ones // 5)
+    x = (x + _shift_right(x, 4)) & ones // 17
+    return _shift_right(x * (ones // 255), x.dtype.bits - 8)
 
 
 def leading_zeros(x: Tensor) -> Tensor:
     for step in range(x.dtype.bits.bit_length() - 1):
-        x |= _right(x, 1 << step)
-    return population(~x)
+        x |= _shift_right(x, 1 << step)
+    return popcount(~x)
 
 
-def converted(x: Tensor, dtype: DType) -> Tensor:
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
     """As in XLA, a float beyond an integer's range saturates, and NaN becomes 0."""
     if not x.dtype.is_float or dtype.is_float or dtype is BOOL:
         return x.to(dtype)
@@ -41,7 +41,7 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 @reads("stablehlo.convert")
 def convert(source: Source, x: Tensor) -> Tensor:
-    return converted(x, source.dtype)
+    return saturating_cast(x, source.dtype)
 
 
 @reads("stablehlo.bitcast_convert")
@@ -58,7 +58,7 @@ def reduce_precision(source: Source, x: Tensor) -> Tensor:
     have = ml_dtypes.finfo(x.dtype.numpy)
     pattern, dropped = f.bits_of(x), have.nmant - mantissa
     if dropped > 0:
-        pattern = (pattern + (_right(pattern, dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped)
+        pattern = (pattern + (_shift_right(pattern, dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped)
     rounded = f.bitcast(pattern, x.dtype)
     if exponent < have.nexp:
         size, top = abs(rounded), 1 << exponent - 1

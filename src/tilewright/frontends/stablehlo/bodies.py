@@ -62,12 +62,12 @@ def neutral(kind: str, dtype: DType) -> Number:
     return dtype.convert({"sum": -0.0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[kind])
 
 
-def same_shapes(group: Sequence[Tensor], what: str) -> None:
+def require_alike(group: Sequence[Tensor], what: str) -> None:
     if len({each.shape for each in group}) != 1:
         raise ValueError(f"needs {what} of one shape")
 
 
 @reads("stablehlo.map")
 def map_elements(source: Source, *operands: Tensor) -> Group:
-    same_shapes(operands, "operands")
+    require_alike(operands, "operands")
     return source.walker.elementwise(source.op.regions[0], operands)

@@ -9,7 +9,7 @@ from tilewright.frontends import special
 from tilewright.frontends.mlir.attributes import ANY_KIND, FLOATS, INTEGERS, NUMBERS, require_kind, sizes
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import elementwise
-from tilewright.frontends.stablehlo.elementwise import Formula, by_formula, compared
+from tilewright.frontends.stablehlo.elementwise import Formula, Formulas, by_formula, compare_values
 from tilewright.frontends.stablehlo.movement import broadcast_into
 from tilewright.graph.simplify import splat
 from tilewright.ir import formulas as f
@@ -65,9 +65,8 @@ def _digamma(x: Tensor) -> Tensor:
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
     """At a pole in ``q``, the two sides agree only for an even ``s``."""
-    value = where(
-        (q <= 0) & f.floor(q).eq(q), where((s % 2).eq(0), math.inf, full((), math.nan, F64)), special.zeta(s, q)
-    )
+    is_pole = (q <= 0) & f.floor(q).eq(q)
+    value = where(is_pole, where((s % 2).eq(0), math.inf, full((), math.nan, F64)), special.zeta(s, q))
     return where(s.eq(1), math.inf, where((s < 1) | ((q <= 0) & f.floor(s).ne(s)), math.nan, value))
 
 
@@ -106,7 +105,7 @@ _SERIES: dict[str, Formula] = {
     "digamma": _digamma,
     "lgamma": special.lgamma,
 }
-UNARY: dict[str, tuple[Sequence[str], Formula]] = {
+UNARY: Formulas = {
     **{name: (FLOATS, partial(apply, op)) for name, op in _OPS.items()},
     **{name: (FLOATS, _in_f64(formula)) for name, formula in _SERIES.items()},
     "conj": (NUMBERS, lambda x: x),
@@ -118,23 +117,20 @@ UNARY: dict[str, tuple[Sequence[str], Formula]] = {
     "sinh": (FLOATS, _sinh),
     "square": (NUMBERS, lambda x: x * x),
 }
-BINARY: dict[str, tuple[Sequence[str], Formula]] = {
+BINARY: Formulas = {
     "mulhi": (INTEGERS, _high_product),
     "next_after": (FLOATS, special.next_after),
     "polygamma": (FLOATS, _polygamma),
     "zeta": (FLOATS, _in_f64(_zeta)),
 }
 
-for _count, _table in ((1, UNARY), (2, BINARY)):
-    for _name, _row in _table.items():
-        reads(f"chlo.{_name}")(partial(by_formula, _count, *_row))
-
+elementwise.read_formulas("chlo", UNARY, BINARY)
 # How `jax.export` has kept these ops in a file.
 for _name in ("erf", "tan"):
     reads(f"@mhlo.{_name}")(partial(by_formula, 1, *UNARY[_name]))
 
 
-def _aligned(source: Source, a: Tensor, b: Tensor) -> list[Tensor]:
+def _align(source: Source, a: Tensor, b: Tensor) -> list[Tensor]:
     """As NumPy broadcasts, unless the op says where the dimensions of the lower rank go."""
     if "broadcast_dimensions" not in source.settings or a.rank == b.rank:
         return [x.expand(*shapes.broadcast_together(a.shape, b.shape)) for x in (a, b)]
@@ -144,7 +140,7 @@ def _aligned(source: Source, a: Tensor, b: Tensor) -> list[Tensor]:
 
 def _broadcasting(kinds: Sequence[str], formula: Formula, source: Source, a: Tensor, b: Tensor) -> Tensor:
     require_kind(kinds, a, b)
-    return formula(*_aligned(source, a, b))
+    return formula(*_align(source, a, b))
 
 
 for _name, _row in (elementwise.BINARY | BINARY).items():
@@ -153,7 +149,7 @@ for _name, _row in (elementwise.BINARY | BINARY).items():
 
 @reads("chlo.broadcast_compare")
 def broadcast_compare(source: Source, a: Tensor, b: Tensor) -> Tensor:
-    return compared(source, *_aligned(source, a, b))
+    return compare_values(source, *_align(source, a, b))
 
 
 @reads("chlo.broadcast_select")

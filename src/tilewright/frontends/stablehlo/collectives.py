@@ -22,8 +22,8 @@ from tilewright.frontends.mlir.table import Source, reads, storage_type
 from tilewright.frontends.stablehlo.bodies import combiner, simple_kind
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.ir import mesh
-from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
+from tilewright.options import Mesh
 
 _MAY_SPAN_REPLICAS = ("stablehlo.all_reduce", "stablehlo.all_gather", "stablehlo.reduce_scatter")
 
@@ -62,7 +62,7 @@ def _axes(groups: Sequence[Shape], chips: Mesh) -> tuple[int, ...]:
     return next((axes for axes, each in lines.items() if set(groups) == set(map(tuple, each.tolist()))), ())
 
 
-def _combined(source: Source, x: Tensor, groups: Sequence[Shape], chips: Mesh) -> Tensor:
+def _reduce_groups(source: Source, x: Tensor, groups: Sequence[Shape], chips: Mesh) -> Tensor:
     body = source.op.regions[0]
     x = x.to(storage_type(body.block.args[0].type))  # the body may work in a wider type
     if (kind := simple_kind(source, body, x.dtype)) in REDUCTIONS and x.dtype is not BOOL and _axes(groups, chips):
@@ -72,7 +72,7 @@ def _combined(source: Source, x: Tensor, groups: Sequence[Shape], chips: Mesh) -
 
 @reads("stablehlo.all_reduce")
 def all_reduce(source: Source, *operands: Tensor) -> list[Tensor]:
-    return [x if _is_alone(source) else _combined(source, x, *_groups(source)) for x in operands]
+    return [x if _is_alone(source) else _reduce_groups(source, x, *_groups(source)) for x in operands]
 
 
 @reads("stablehlo.reduce_scatter")
@@ -84,7 +84,7 @@ def reduce_scatter(source: Source, x: Tensor) -> Tensor:
     is_sum = simple_kind(source, source.op.regions[0], x.dtype) == "sum" and x.dtype is source.dtype
     if is_sum and len(axes := _axes(groups, chips)) == 1:
         return mesh.reduce_scatter(x, "sum", dim, axes[0], chips)
-    return own_part(_combined(source, x, groups, chips), dim, groups, chips)
+    return own_part(_reduce_groups(source, x, groups, chips), dim, groups, chips)
 
 
 @reads("stablehlo.all_gather")

@@ -12,17 +12,7 @@ from tilewright.frontends import complex_numbers as z
 from tilewright.frontends.complex_numbers import Complex, as_complex, conjugate, each_part, product
 from tilewright.frontends.mlir.attributes import FLOATS, require_dimensions, require_kind, word
 from tilewright.frontends.mlir.table import READERS, Source, reads, require_operands
-from tilewright.frontends.stablehlo import (  # noqa: F401 (their readers must be in the table first)
-    bits,
-    chlo,
-    convolution,
-    elementwise,
-    gather,
-    movement,
-    products,
-    reductions,
-    scatter,
-)
+from tilewright.frontends.stablehlo import elementwise, reductions
 from tilewright.frontends.stablehlo.bodies import Group, simple_kind
 from tilewright.ir.tensor import Tensor
 
@@ -111,7 +101,7 @@ def _reduce(plain: Reader, source: Source, *operands: Any) -> Complex:
         result = product(Complex(*a), Complex(*b))
         return [result.real, result.imag]
 
-    return product(start, Complex(*reductions.halving([x.real, x.imag], dims, multiply)))
+    return product(start, Complex(*reductions.tree_reduce([x.real, x.imag], dims, multiply)))
 
 
 def _scatter(plain: Reader, source: Source, *operands: Any) -> Complex:

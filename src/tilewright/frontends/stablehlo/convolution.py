@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from tilewright.dtypes import DType, Shape
 from tilewright.frontends.mlir.attributes import integer, listed, require, sizes
 from tilewright.frontends.mlir.table import Source, reads
-from tilewright.frontends.stablehlo.movement import padded
-from tilewright.frontends.stablehlo.products import summed_in
+from tilewright.frontends.stablehlo.movement import pad_with
+from tilewright.frontends.stablehlo.products import promote_for
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, arange, full
 
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     output: Shape
 
 
-class Axis(NamedTuple):
+class KernelAxis(NamedTuple):
     """How the kernel moves along one dimension. ``spread`` dilates the image, and ``spacing`` the kernel."""
 
     stride: int = 1
@@ -63,13 +63,13 @@ def _layout(numbers: Any) -> Layout:
     return Layout(*(tuple(map(given.index, wanted)) for given, wanted in orders))
 
 
-def _spread(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+def _dilate_and_pad(x: Tensor, axes: Sequence[KernelAxis]) -> Tensor:
     """With its dilation and its padding written out."""
     low, high, holes = zip((0, 0, 0), *((a.low, a.high, a.spread - 1) for a in axes), (0, 0, 0), strict=True)
-    return padded(x, full((), 0, x.dtype), low, high, holes)
+    return pad_with(x, full((), 0, x.dtype), low, high, holes)
 
 
-def _transposed(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def _as_transposed(x: Tensor, kernel: Tensor, axes: Sequence[KernelAxis], groups: int) -> Tensor:
     """A dilated image, whose holes are never multiplied. Padding beyond the kernel's reach only adds zeros."""
     outputs, inputs, *taps = kernel.shape
     swapped = kernel.flip(2, 3).reshape(groups, outputs // groups, inputs, *taps).transpose(1, 2)
@@ -87,10 +87,10 @@ def _transposed(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) ->
     return result.pad({dim: (max(-low, 0), max(-high, 0)) for dim, (low, high) in enumerate(crops, 1)})
 
 
-def _one_rank_lower(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def _one_rank_lower(x: Tensor, kernel: Tensor, axes: Sequence[KernelAxis], groups: int) -> Tensor:
     """Along the first dimension, the windows become more batch and their taps more features."""
     (outputs, inputs, taps, *others), first = kernel.shape, axes[0]
-    count, x = first.positions(x.shape[1], taps), _spread(x, [first, *[Axis()] * len(others)])
+    count, x = first.positions(x.shape[1], taps), _dilate_and_pad(x, [first, *[KernelAxis()] * len(others)])
     batch, _, *space, _ = x.shape
     places = (arange(count, step=first.stride).unsqueeze(1) + arange(taps, step=first.spacing)).reshape(count * taps)
     planes = apply(ttir.Gather, x, places.along(1, x.rank).expand(batch, count * taps, *x.shape[2:]), dim=1)
@@ -100,16 +100,16 @@ def _one_rank_lower(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int
     return result.reshape(batch, count, *result.shape[1:])
 
 
-def _convolve(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def _convolve(x: Tensor, kernel: Tensor, axes: Sequence[KernelAxis], groups: int) -> Tensor:
     if len(axes) < 2:
-        result = _convolve(x.unsqueeze(1), kernel.unsqueeze(2), [Axis(), *axes], groups)
+        result = _convolve(x.unsqueeze(1), kernel.unsqueeze(2), [KernelAxis(), *axes], groups)
         return result.reshape(result.shape[0], *result.shape[2:])
     if len(axes) > 3 or (len(axes) == 3 and any(axis.spacing > 1 for axis in axes)):
         return _one_rank_lower(x, kernel, axes, groups)
     if any(axis.spread > 1 or axis.low < 0 or axis.high < 0 for axis in axes):
         if len(axes) == 2 and all(axis.stride == 1 and axis.low >= 0 and axis.high >= 0 for axis in axes):
-            return _transposed(x, kernel, axes, groups)
-        x, axes = _spread(x, axes), [Axis(axis.stride, spacing=axis.spacing) for axis in axes]
+            return _as_transposed(x, kernel, axes, groups)
+        x, axes = _dilate_and_pad(x, axes), [KernelAxis(axis.stride, spacing=axis.spacing) for axis in axes]
     stride, low, high, _, spacing = zip(*axes, strict=True)
     if len(axes) == 3:
         return apply(ttir.Conv3d, x, kernel, stride=stride, padding=low + high, groups=groups)
@@ -117,7 +117,7 @@ def _convolve(x: Tensor, kernel: Tensor, axes: Sequence[Axis], groups: int) -> T
 
 
 def convolve(
-    x: Tensor, kernel: Tensor, layout: Layout, axes: Sequence[Axis], flips: Shape, groups: Shape, dtype: DType
+    x: Tensor, kernel: Tensor, layout: Layout, axes: Sequence[KernelAxis], flips: Shape, groups: Shape, dtype: DType
 ) -> Tensor:
     """``groups`` holds the count of feature groups, then that of batch groups."""
     rank = len(axes) + 2
@@ -125,7 +125,7 @@ def convolve(
     require(valid, f"needs operands of rank {rank}, and dimension numbers that name each dimension once")
     require(all(min(a.stride, a.spread, a.spacing) > 0 for a in axes), "needs positive strides and dilations")
     require(min(groups) == 1, "needs positive group counts, of which one is 1")
-    x, kernel = summed_in(dtype, x.permute(*layout.input), kernel.permute(*layout.kernel))
+    x, kernel = promote_for(dtype, x.permute(*layout.input), kernel.permute(*layout.kernel))
     kernel = kernel.flip(*(dim for dim, flipped in enumerate(flips, 2) if flipped))
     (batch, *space, features), (outputs, inputs, *taps), count = x.shape, kernel.shape, math.prod(groups)
     require(features == inputs * groups[0], f"has {features} features for a kernel that takes {inputs * groups[0]}")
@@ -134,7 +134,7 @@ def convolve(
     if groups[1] > 1:
         batch //= count
         x = x.reshape(count, batch, *space, features).move(0, -2).reshape(batch, *space, count * features)
-    shape = (batch, *map(Axis.positions, axes, space, taps), outputs)
+    shape = (batch, *map(KernelAxis.positions, axes, space, taps), outputs)
     empty = 0 in (*shape, x.size, kernel.size)
     result = full(shape, 0, dtype) if empty else _convolve(x, kernel, axes, count).to(dtype)
     return result.permute(*map(layout.output.index, range(rank)))
@@ -148,6 +148,6 @@ def convolution(source: Source, x: Tensor, kernel: Tensor, *, padding: Any = Non
     pairs = len(padding) == rank and all(not isinstance(pair, int) and len(pair) == 2 for pair in padding)
     require(pairs, f"needs {rank} pairs for its padding")
     steps = (sizes(source, key, rank, 1) for key in ("window_strides", "lhs_dilation", "rhs_dilation"))
-    axes = [Axis(stride, pair[0], pair[1], *rest) for pair, stride, *rest in zip(padding, *steps, strict=True)]
+    axes = [KernelAxis(stride, pair[0], pair[1], *rest) for pair, stride, *rest in zip(padding, *steps, strict=True)]
     groups = integer(source, "feature_group_count", 1), integer(source, "batch_group_count", 1)
     return convolve(x, kernel, layout, axes, sizes(source, "window_reversal", rank, 0), groups, source.dtype)

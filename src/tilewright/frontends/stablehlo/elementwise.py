@@ -25,6 +25,8 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Tensor, apply, where
 
 Formula = Callable[..., Tensor]
+#: By an op's name: the kinds of element that it takes, and what it computes.
+Formulas = dict[str, tuple[Sequence[str], Formula]]
 COMPARISONS = {"EQ": ttir.Eq, "NE": ttir.Ne, "LT": ttir.Lt, "LE": ttir.Le, "GT": ttir.Gt, "GE": ttir.Ge}
 
 
@@ -83,18 +85,18 @@ _FUNCTIONS = {
     "tan": ttir.Tan,
     "tanh": ttir.Tanh,
 }
-UNARY: dict[str, tuple[Sequence[str], Formula]] = {
+UNARY: Formulas = {
     **{name: (FLOATS, partial(apply, op)) for name, op in _FUNCTIONS.items()},
     "abs": (NUMBERS, operator.abs),
     "negate": (NUMBERS, operator.neg),
     "sign": (NUMBERS, _sign),
     "not": (BITS, operator.invert),
-    "popcnt": (INTEGERS, bits.population),
+    "popcnt": (INTEGERS, bits.popcount),
     "count_leading_zeros": (INTEGERS, bits.leading_zeros),
     "round_nearest_afz": (FLOATS, _round_away),
     "round_nearest_even": (FLOATS, f.round_to_even),
 }
-BINARY: dict[str, tuple[Sequence[str], Formula]] = {
+BINARY: Formulas = {
     "add": (ANY_KIND, operator.add),
     "subtract": (NUMBERS, operator.sub),
     "multiply": (ANY_KIND, operator.mul),
@@ -125,9 +127,13 @@ def by_formula(count: int, kinds: Sequence[str], formula: Formula, source: Sourc
     return formula(*operands)
 
 
-for _count, _table in ((1, UNARY), (2, BINARY)):
-    for _name, _row in _table.items():
-        reads(f"stablehlo.{_name}")(partial(by_formula, _count, *_row))
+def read_formulas(dialect: str, unary: Formulas, binary: Formulas) -> None:
+    for count, table in (1, unary), (2, binary):
+        for name, row in table.items():
+            reads(f"{dialect}.{name}")(partial(by_formula, count, *row))
+
+
+read_formulas("stablehlo", UNARY, BINARY)
 
 
 def total_order(x: Tensor) -> Tensor:
@@ -136,7 +142,7 @@ def total_order(x: Tensor) -> Tensor:
     return where(pattern < 0, pattern ^ SIGNED_BY_BITS[x.dtype.bits].highest, pattern)
 
 
-def compared(source: Source, a: Tensor, b: Tensor) -> Tensor:
+def compare_values(source: Source, a: Tensor, b: Tensor) -> Tensor:
     require_kind(ANY_KIND, a, b)
     suitable = ("FLOAT", "TOTALORDER") if a.dtype.is_float else ("SIGNED", "UNSIGNED")
     if word(source, "compare_type", (*suitable, "NOTYPE"), "NOTYPE") == "TOTALORDER":
@@ -147,7 +153,7 @@ def compared(source: Source, a: Tensor, b: Tensor) -> Tensor:
 @reads("stablehlo.compare")
 def compare(source: Source, a: Tensor, b: Tensor) -> Tensor:
     require_one_shape(source)
-    return compared(source, a, b)
+    return compare_values(source, a, b)
 
 
 @reads("stablehlo.select")

@@ -13,9 +13,8 @@ from tilewright.runtime.arrays import Array
 @reads("stablehlo.fft", any_value=True)
 def fft(source: Source, operand: Tensor | Complex) -> Tensor | Complex:
     kind, lengths = word(source, "fft_type", ("FFT", "IFFT", "RFFT", "IRFFT")), source.integers("fft_length")
-    require(
-        isinstance(operand, Tensor) == (kind == "RFFT"), "needs a real operand for RFFT, and a complex one otherwise"
-    )
+    is_real = isinstance(operand, Tensor)
+    require(is_real == (kind == "RFFT"), "needs a real operand for RFFT, and a complex one otherwise")
     x = as_complex(operand)
     require_kind(FLOATS, x.real)
     require(0 < len(lengths) <= min(x.real.rank, 3), "needs 1 to 3 lengths, and an operand of at least that rank")

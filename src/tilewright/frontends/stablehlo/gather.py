@@ -23,7 +23,7 @@ from tilewright.ir.tensor import Tensor, apply, arange, full, maximum, minimum, 
 _FIELDS = ("offset_dims", "collapsed_slice_dims", "operand_batching_dims", "start_indices_batching_dims")
 
 
-def _clamped(start: Tensor, last: int) -> Tensor:
+def _clamp_start(start: Tensor, last: int) -> Tensor:
     return minimum(start, last).to(I64) if start.dtype is U64 else minimum(maximum(start.to(I64), 0), last)
 
 
@@ -73,7 +73,7 @@ def gather(operand: Tensor, indices: Tensor, numbers: dict[str, Any], slice_size
     require(len(offsets) == len(kept) and list(offsets) == sorted(offsets), f"needs {len(kept)} offset_dims in order")
 
     starts = {
-        dim: _clamped(indices.slice(-1, n, n + 1).reshape(*batch), operand.shape[dim] - window[dim])
+        dim: _clamp_start(indices.slice(-1, n, n + 1).reshape(*batch), operand.shape[dim] - window[dim])
         for n, dim in enumerate(indexed)
         if window[dim] != operand.shape[dim]
     }
@@ -95,14 +95,14 @@ def _starts(x: Tensor, given: Sequence[Tensor], window: Shape) -> dict[int, Tens
     scalars = len(given) == x.rank and all(not each.shape and each.dtype.kind in INTEGERS for each in given)
     require(scalars, f"needs {x.rank} starts that are each one integer")
     free = (dim for dim in range(x.rank) if window[dim] != x.shape[dim] and splat(given[dim]) != 0)
-    return {dim: _clamped(given[dim], x.shape[dim] - window[dim]) for dim in free}
+    return {dim: _clamp_start(given[dim], x.shape[dim] - window[dim]) for dim in free}
 
 
 def slice_at(x: Tensor, starts: Sequence[Tensor], window: Shape) -> Tensor:
     return _windows(x, _starts(x, starts, window), (), window)
 
 
-def updated_at(x: Tensor, update: Tensor, starts: Sequence[Tensor]) -> Tensor:
+def update_at(x: Tensor, update: Tensor, starts: Sequence[Tensor]) -> Tensor:
     """One scatter into the flat operand, which the back end does in place."""
     require_kind(ANY_KIND, x, update)
     clamped = _starts(x, starts, update.shape)
@@ -120,4 +120,4 @@ def dynamic_slice(source: Source, x: Tensor, *starts: Tensor) -> Tensor:
 
 @reads("stablehlo.dynamic_update_slice")
 def dynamic_update_slice(source: Source, x: Tensor, update: Tensor, *starts: Tensor) -> Tensor:
-    return updated_at(x, update, starts)
+    return update_at(x, update, starts)

@@ -135,9 +135,8 @@ def potrf(source: Source, a: Tensor) -> list[Tensor]:
 @reads("@lapack_strsm_ffi", "@lapack_dtrsm_ffi")
 def trsm(source: Source, a: Tensor, b: Tensor, alpha: Tensor | None = None) -> Tensor:
     left, lower, unit = _is(source, "side", "L"), _is(source, "uplo", "L"), _is(source, "diag", "U")
-    return _solve(
-        a, b * alpha if alpha else b, left=left, lower=lower, unit=unit, transposed=not _is(source, "trans_x", "N")
-    )
+    b = b * alpha if alpha else b
+    return _solve(a, b, left=left, lower=lower, unit=unit, transposed=not _is(source, "trans_x", "N"))
 
 
 @reads("@lapack_sgetrf_ffi", "@lapack_dgetrf_ffi")

@@ -64,7 +64,7 @@ def reverse(source: Source, x: Tensor) -> Tensor:
     return x.flip(*dims)
 
 
-def sliced(x: Tensor, starts: Shape, limits: Shape, strides: Shape) -> Tensor:
+def take_slice(x: Tensor, starts: Shape, limits: Shape, strides: Shape) -> Tensor:
     for dim, (start, limit, stride) in enumerate(zip(starts, limits, strides, strict=True)):
         require(0 <= start <= limit <= x.shape[dim], f"cannot take {start}:{limit} of a size of {x.shape[dim]}")
         require(stride > 0, "needs positive strides")
@@ -74,7 +74,7 @@ def sliced(x: Tensor, starts: Shape, limits: Shape, strides: Shape) -> Tensor:
 
 @reads("stablehlo.slice")
 def static_slice(source: Source, x: Tensor) -> Tensor:
-    return sliced(x, *(sizes(source, key, x.rank) for key in ("start_indices", "limit_indices", "strides")))
+    return take_slice(x, *(sizes(source, key, x.rank) for key in ("start_indices", "limit_indices", "strides")))
 
 
 @reads("stablehlo.concatenate")
@@ -97,13 +97,13 @@ def dimension_size(source: Source, x: Tensor) -> Tensor:
     return full((), x.shape[dimension(source, "dimension", x.rank)], I32)
 
 
-@reads("stablehlo.replica_id", "stablehlo.partition_id")
-def process_number(source: Source) -> Tensor:
+@reads("stablehlo.replica_id")
+def replica_id(source: Source) -> Tensor:
     """There is only one."""
     return full((), 0, U32)
 
 
-def padded(x: Tensor, value: Tensor, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Tensor:
+def pad_with(x: Tensor, value: Tensor, low: Sequence[int], high: Sequence[int], interior: Sequence[int]) -> Tensor:
     """Puts a scalar around and between the elements. A negative ``low`` or ``high`` crops."""
     require(not value.shape and value.dtype is x.dtype, "needs a padding value that is one element of the same type")
     require(len(low) == len(high) == len(interior) == x.rank, f"needs paddings for {x.rank} dimensions")
@@ -115,8 +115,8 @@ def padded(x: Tensor, value: Tensor, low: Sequence[int], high: Sequence[int], in
         return value.expand(*shape)
     known = splat(value)
     if known is None and any(is_symbolic(width) or width > 0 for width in (*low, *high, *interior)):
-        inside = padded(full(x.shape, True, BOOL), full((), False, BOOL), low, high, interior)
-        return where(inside, padded(x, full((), 0, x.dtype), low, high, interior), value)
+        inside = pad_with(full(x.shape, True, BOOL), full((), False, BOOL), low, high, interior)
+        return where(inside, pad_with(x, full((), 0, x.dtype), low, high, interior), value)
     filler, edges = 0 if known is None else known, {}
     for dim, (size, before, after, gap) in enumerate(widths):
         if gap and size != 1:
@@ -129,4 +129,4 @@ def padded(x: Tensor, value: Tensor, low: Sequence[int], high: Sequence[int], in
 @reads("stablehlo.pad")
 def pad(source: Source, x: Tensor, value: Tensor) -> Tensor:
     low, high = sizes(source, "edge_padding_low", x.rank), sizes(source, "edge_padding_high", x.rank)
-    return padded(x, value, low, high, sizes(source, "interior_padding", x.rank, 0))
+    return pad_with(x, value, low, high, sizes(source, "interior_padding", x.rank, 0))

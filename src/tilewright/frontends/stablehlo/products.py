@@ -11,7 +11,7 @@ from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, arange, where
 
 
-def summed_in(result: DType, *operands: Tensor) -> list[Tensor]:
+def promote_for(result: DType, *operands: Tensor) -> list[Tensor]:
     """The operands of a product in one type, which is the result's unless that would lose some of them."""
     dtypes = [result, *(x.dtype for x in operands)]
     floats = [dtype for dtype in dtypes if dtype.is_float]
@@ -25,7 +25,7 @@ def _dimensions(numbers: dict[str, Any]) -> list[Shape]:
 
 
 def _product(source: Source, a: Tensor, b: Tensor, dimensions: Sequence[Sequence[int]]) -> Tensor:
-    a, b = summed_in(source.dtype, a, b)
+    a, b = promote_for(source.dtype, a, b)
     return contraction.dot_general(a, b, *dimensions).to(source.dtype)
 
 

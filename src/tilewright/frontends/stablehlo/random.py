@@ -20,11 +20,11 @@ def _words(x: Tensor) -> list[Tensor]:
     return [x.to(U32), elementwise(ttir.LogicalRightShift, x, 32).to(U32)]
 
 
-def _joined(low: Tensor, high: Tensor) -> Tensor:
+def _join_words(low: Tensor, high: Tensor) -> Tensor:
     return low.to(U64) | elementwise(ttir.LogicalLeftShift, high.to(U64), 32)
 
 
-def _interleaved(parts: list[Tensor], dim: int, shape: Shape) -> Tensor:
+def _interleave(parts: list[Tensor], dim: int, shape: Shape) -> Tensor:
     woven = concat([part.unsqueeze(dim + 1) for part in parts], dim + 1)
     return woven.reshape(*shapes.with_size(shape, dim, len(parts) * parts[0].shape[dim])).slice(dim, 0, shape[dim])
 
@@ -39,7 +39,7 @@ def _philox(state: list[Tensor], shape: Shape, wide: bool) -> tuple[list[Tensor]
         first, second = (_words(part.to(U64) * by) for part, by in zip(x[::2], _PHILOX_MULTIPLIERS, strict=True))
         x = [second[1] ^ x[1] ^ keys[0], second[0], first[1] ^ x[3] ^ keys[1], first[0]]
         keys = [each + step for each, step in zip(keys, _PHILOX_STEPS, strict=True)]
-    values = _interleaved([_joined(*x[:2]), _joined(*x[2:])] if wide else x, 0, (math.prod(shape),))
+    values = _interleave([_join_words(*x[:2]), _join_words(*x[2:])] if wide else x, 0, (math.prod(shape),))
     return [key, low + count, high + (low + count < low).to(U64)][: len(state)], values
 
 
@@ -56,7 +56,7 @@ def _threefry(state: list[Tensor], shape: Shape, wide: bool) -> tuple[list[Tenso
             a += b
             b = a ^ (elementwise(ttir.LogicalLeftShift, b, by) | elementwise(ttir.LogicalRightShift, b, 32 - by))
         a, b = a + keys[n % 3], b + keys[(n + 1) % 3] + n
-    values = _joined(a, b) if wide else _interleaved([a, b], dim, shape)
+    values = _join_words(a, b) if wide else _interleave([a, b], dim, shape)
     return [state[0], state[1] + math.prod(grid), *state[2:]], values
 
 

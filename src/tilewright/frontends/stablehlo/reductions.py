@@ -8,7 +8,15 @@ from xdsl.ir import Operation, Region
 
 from tilewright.dtypes import BOOL
 from tilewright.frontends.mlir.table import Source, op_name, reads, storage_type
-from tilewright.frontends.stablehlo.bodies import Combine, Group, combiner, formulas, neutral, same_shapes, simple_kind
+from tilewright.frontends.stablehlo.bodies import (
+    Combine,
+    Group,
+    combiner,
+    formulas,
+    neutral,
+    require_alike,
+    simple_kind,
+)
 from tilewright.graph.simplify import splat
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, concat
@@ -21,14 +29,9 @@ _BOOL_REDUCTIONS = {"max": ttir.ReduceOr, "min": ttir.ReduceAnd}
 def inputs_and_starts(body: Region, operands: Sequence[Tensor]) -> tuple[Group, Group]:
     """The inputs and their initial values, in the types that the body takes."""
     count, arguments = len(operands) // 2, body.block.args
-    if (
-        not count
-        or len(operands) != 2 * count
-        or len(arguments) != len(operands)
-        or any(x.shape for x in operands[count:])
-    ):
+    if not count or not 2 * count == len(operands) == len(arguments) or any(x.shape for x in operands[count:]):
         raise ValueError("needs one scalar initial value for each input, and a body that takes two of each")
-    same_shapes(operands[:count], "inputs")
+    require_alike(operands[:count], "inputs")
     promoted = [x.to(storage_type(argument.type)) for x, argument in zip(operands, arguments, strict=True)]
     return promoted[:count], promoted[count:]
 
@@ -41,7 +44,7 @@ def slices(group: Group, dim: int, start: int, stop: int | None, step: int = 1) 
     return [x.slice(dim, start, stop, step) for x in group]
 
 
-def halving(group: Group, dims: Sequence[int], combine: Combine) -> Group:
+def tree_reduce(group: Group, dims: Sequence[int], combine: Combine) -> Group:
     """Folds the dimensions by joining neighbours, which keeps their order."""
     shape = group[0].shape
     kept, count = [dim for dim in range(len(shape)) if dim not in dims], math.prod(shape[dim] for dim in dims)
@@ -57,11 +60,8 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
     places: Any = source.op.operands[1].owner
     if len(inputs) != 2 or len(dims) != 1 or not isinstance(places, Operation) or op_name(places) not in _IOTAS:
         return None
-    x = inputs[0]
-    if (
-        Source(places, source.walker).settings["iota_dimension"] != dims[0]
-        or not 0 < x.shape[dims[0]] <= inputs[1].dtype.highest
-    ):
+    x, counted = inputs[0], Source(places, source.walker).settings["iota_dimension"]
+    if counted != dims[0] or not 0 < x.shape[dims[0]] <= inputs[1].dtype.highest:
         return None
     for direction, kind in (("GT", "max"), ("LT", "min")):
         wins = ("or", (direction, 0, 2), ("NE", 0, 0))
@@ -74,11 +74,8 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
 
 @reads("stablehlo.reduce")
 def reduce(source: Source, *operands: Tensor) -> Group:
-    (inputs, starts), region, dims = (
-        inputs_and_starts(source.op.regions[0], operands),
-        source.op.regions[0],
-        sorted(source.integers("dimensions")),
-    )
+    inputs, starts = inputs_and_starts(region := source.op.regions[0], operands)
+    dims = sorted(source.integers("dimensions"))
     x, combine = inputs[0], combiner(source, region)
     if len(set(dims) & set(range(x.rank))) != len(dims):
         raise ValueError(f"cannot reduce the dimensions {dims} at rank {x.rank}")
@@ -89,4 +86,4 @@ def reduce(source: Source, *operands: Tensor) -> Group:
         return folded if is_neutral(starts[0], kind) else combine(starts, folded)
     if found := _arg_extreme(source, inputs, starts, dims):
         return found
-    return combine(starts, halving(inputs, dims, combine))
+    return combine(starts, tree_reduce(inputs, dims, combine))

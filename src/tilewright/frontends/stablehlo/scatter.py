@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, I64, strides_of
 from tilewright.frontends.mlir.attributes import structure
 from tilewright.frontends.mlir.table import Source, reads, storage_type
-from tilewright.frontends.stablehlo.bodies import Combine, Group, combiner, neutral, same_shapes, simple_kind
+from tilewright.frontends.stablehlo.bodies import Combine, Group, combiner, neutral, require_alike, simple_kind
 from tilewright.ir import ttir
 from tilewright.ir.control import repeat
 from tilewright.ir.tensor import Tensor, apply, arange, full, maximum, where
@@ -26,9 +26,8 @@ def _overwrite(targets: Group, offsets: Tensor, valid: Tensor, values: Group) ->
     some, last = last >= 0, maximum(last, 0)
     offsets = where(valid, offsets, _take(offsets, last))
     spares = (where(some, _take(new, last), old.slice(0, 0, 1)) for old, new in zip(targets, values, strict=True))
-    return [
-        _put(old, offsets, where(valid, new, spare)) for old, new, spare in zip(targets, values, spares, strict=True)
-    ]
+    kept = (where(valid, new, spare) for new, spare in zip(values, spares, strict=True))
+    return [_put(old, offsets, new) for old, new in zip(targets, kept, strict=True)]
 
 
 def scatter_flat(
@@ -99,8 +98,8 @@ def scatter(source: Source, *operands: Tensor) -> Group:
     given = zip((*operands[:count], *operands[count + 1 :]), region.block.args, strict=True)
     promoted = [x.to(storage_type(argument.type)) for x, argument in given]
     targets, updates = promoted[:count], promoted[count:]
-    same_shapes(targets, "inputs")
-    same_shapes(updates, "updates")
+    require_alike(targets, "inputs")
+    require_alike(updates, "updates")
     offsets, valid = places(structure(source, "scatter_dimension_numbers"), targets[0], operands[count], updates[0])
     body = simple_kind(source, region, targets[0].dtype) or combiner(source, region)
     return scatter_flat(body, targets, offsets, valid, updates, unique=bool(source.settings.get("unique_indices")))

@@ -13,21 +13,21 @@ from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.meshes import named_meshes
 from tilewright.frontends.mlir.table import Source, reads, text_of
 from tilewright.ir import mesh
-from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, concat
+from tilewright.options import Mesh
 
 _SHARDING = re.compile(r"<@([\w.$-]+), ?\[([^\]]*)\]([^>]*)>")
 _NAME = re.compile(r'"([^"]*)"')
 
 
-class _Tiling(NamedTuple):
+class _Sharding(NamedTuple):
     #: The tiles along each dimension.
     counts: Shape
     #: Which of them each chip has.
     tiles: list[Shape]
 
 
-def _tiling(sizes: dict[Any, int], splits: list[list[Any]]) -> _Tiling:
+def _sharding(sizes: dict[Any, int], splits: list[list[Any]]) -> _Sharding:
     """``splits`` has the mesh's axes that share each dimension, the slowest first."""
 
     def tile(chip: dict[Any, int], axes: list[Any]) -> int:
@@ -35,10 +35,10 @@ def _tiling(sizes: dict[Any, int], splits: list[list[Any]]) -> _Tiling:
 
     chips = (dict(zip(sizes, each, strict=True)) for each in np.ndindex(*sizes.values()))
     counts = tuple(math.prod(sizes[axis] for axis in axes) for axes in splits)
-    return _Tiling(counts, [tuple(tile(chip, axes) for axes in splits) for chip in chips])
+    return _Sharding(counts, [tuple(tile(chip, axes) for axes in splits) for chip in chips])
 
 
-def _tilings(source: Source, key: str) -> list[_Tiling]:
+def _shardings(source: Source, key: str) -> list[_Sharding]:
     """Only the manual axes split a tensor. Along the others, each chip has all of it."""
     text, meshes, found = text_of(source.op, key), named_meshes(source.op), []
     manual, chips = _NAME.findall(text_of(source.op, "manual_axes")), math.prod(source.walker.mesh())
@@ -52,20 +52,20 @@ def _tilings(source: Source, key: str) -> list[_Tiling]:
             raise UnsupportedError(f"it is for {math.prod(sizes.values())} devices, and the mesh has {chips} chips")
         splits = [[axis for axis in _NAME.findall(dim) if axis in manual] for dim in re.findall(r"\{[^}]*\}", dims)]
         require(all(axis in sizes for axes in splits for axis in axes), f"names an axis that @{name} lacks")
-        found.append(_tiling(sizes, splits))
+        found.append(_sharding(sizes, splits))
     return found
 
 
-def _shard_dims(tiling: _Tiling, chips: Mesh) -> Shape | None:
-    """Those with which ``mesh_shard`` deals the same tiles, if there are any."""
+def _shard_dims(tiling: _Sharding, chips: Mesh) -> Shape | None:
+    """The ``shard_dims`` with which ``mesh_shard`` gives each chip the same tile, if there are any."""
     dims, sizes = range(len(tiling.counts)), dict(enumerate(chips))
     for pair in product((mesh.WHOLE, *dims), repeat=2):
-        if _tiling(sizes, [[axis for axis in sizes if pair[axis] == dim] for dim in dims]) == tiling:
+        if _sharding(sizes, [[axis for axis in sizes if pair[axis] == dim] for dim in dims]) == tiling:
             return pair
     return None
 
 
-def _deal(x: Tensor, tiling: _Tiling, chips: Mesh) -> Tensor:
+def _deal(x: Tensor, tiling: _Sharding, chips: Mesh) -> Tensor:
     if (dims := _shard_dims(tiling, chips)) is not None:
         return mesh.sharded(x, dims, chips)
 
@@ -78,7 +78,7 @@ def _deal(x: Tensor, tiling: _Tiling, chips: Mesh) -> Tensor:
     return mesh.from_list([*map(cut, tiling.tiles)], chips)
 
 
-def _join(x: Tensor, tiling: _Tiling, chips: Mesh) -> Tensor:
+def _join(x: Tensor, tiling: _Sharding, chips: Mesh) -> Tensor:
     """Of the chips that have the same tile, the first counts."""
     if (dims := _shard_dims(tiling, chips)) is not None:
         return mesh.unsharded(x, dims, chips)
@@ -92,8 +92,8 @@ def _join(x: Tensor, tiling: _Tiling, chips: Mesh) -> Tensor:
     return block()
 
 
-def _paired(values: list[Tensor], source: Source, key: str) -> list[tuple[Tensor, _Tiling]]:
-    tilings = _tilings(source, key)
+def _with_shardings(values: list[Tensor], source: Source, key: str) -> list[tuple[Tensor, _Sharding]]:
+    tilings = _shardings(source, key)
     ranks = [len(each.counts) for each in tilings]
     require(ranks == [x.rank for x in values], f"needs {key} to have an entry for each dimension of each tensor")
     return list(zip(values, tilings, strict=True))
@@ -105,13 +105,13 @@ def manual_computation(source: Source, *operands: Tensor) -> list[Tensor]:
     if walker.is_manual:
         raise UnsupportedError("one manual computation within another is not supported")
     chips = walker.mesh()
-    tiles = [_deal(*each, chips) for each in _paired([*operands], source, "in_shardings")]
+    tiles = [_deal(*each, chips) for each in _with_shardings([*operands], source, "in_shardings")]
     walker.is_manual = True
     results = walker.region(source.op.regions[0], tiles)
     walker.is_manual = False
     if not all(isinstance(each, Tensor) for each in results):
         raise UnsupportedError("complex values and tuples cannot leave a manual computation")
-    return [_join(*each, chips) for each in _paired(results, source, "out_shardings")]
+    return [_join(*each, chips) for each in _with_shardings(results, source, "out_shardings")]
 
 
 @reads("sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", any_value=True)

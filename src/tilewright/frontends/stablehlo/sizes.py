@@ -23,11 +23,8 @@ _DIRECTIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": "
 
 def known_size(x: Any) -> Any:
     """The value of a tensor that is filled with one integer, or None."""
-    if (
-        not isinstance(x, Tensor)
-        or x.dtype.is_float
-        or not (made := made_by(x, ttir.Full, ttir.Typecast, ttir.Reshape))
-    ):
+    is_integer = isinstance(x, Tensor) and not x.dtype.is_float
+    if not is_integer or not (made := made_by(x, ttir.Full, ttir.Typecast, ttir.Reshape)):
         return None
     if made.op is ttir.Full:
         return value if is_symbolic(value := made.settings["fill_value"]) else int(x.dtype.convert(value))
@@ -53,14 +50,14 @@ def _sign(a: Any) -> Any:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    """Towards zero."""
+    """Rounds towards zero, as StableHLO's ``divide`` does. None for a divisor of 0."""
     if not b or b < 0:
         return -_quotient(a, -b) if b else None
     return a // b + _truth("<", a, 0) * _truth("!=", _remainder(a, b), 0)
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    """With the sign of ``a``. Its formula keeps the operands as they are, for `_selected` to find."""
+    """With the sign of ``a``. Its formula keeps the operands as they are, for `_select` to find."""
     if not b:
         return None
     if not is_symbolic((a, b)):
@@ -71,7 +68,7 @@ def _remainder(a: Any, b: Any) -> Any:
     return size_of(make(IF, make(">=", top, literal(0)), make("%", top, by), make("neg", make("%", negated, by))))
 
 
-def _selected(test: Any, chosen: Any, otherwise: Any) -> Any:
+def _select(test: Any, chosen: Any, otherwise: Any) -> Any:
     """JAX spells ``//`` and ``%`` as corrections to the ops that round towards zero."""
     for node in expression_of(test).walk():
         if node.data.kind == IF and (floored := node.data.operands[1]).data.kind == "%":
@@ -82,14 +79,13 @@ def _selected(test: Any, chosen: Any, otherwise: Any) -> Any:
                 (_truth("!=", _truth("<", rest, 0), _truth("<", b, 0)), rest + b, rest): a % b,
             }
             for (differs, *choices), value in idioms.items():
-                if expression_of([test, chosen, otherwise]) is expression_of(
-                    [differs * _truth("!=", rest, 0), *choices]
-                ):
+                spelled = [differs * _truth("!=", rest, 0), *choices]
+                if expression_of([test, chosen, otherwise]) is expression_of(spelled):
                     return value
     return otherwise + test * (chosen - otherwise)
 
 
-def _compared(source: Source, a: Any, b: Any) -> Any:
+def _compare(source: Source, a: Any, b: Any) -> Any:
     return _truth(_DIRECTIONS[word(source, "comparison_direction", list(_DIRECTIONS))], a, b)
 
 
@@ -104,7 +100,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "maximum": larger,
     "sign": _sign,
     "convert": lambda a: a,
-    "select": _selected,
+    "select": _select,
 }
 _ON_BOOLS: dict[str, Callable[..., Any]] = {
     "and": operator.mul,
@@ -122,9 +118,8 @@ def folded(source: Source, operands: Sequence[Any]) -> Tensor | None:
     values = list(map(known_size, operands))
     if any(value is None for value in values) or any(x.rank for x in operands) or source.dtype.is_float:
         return None
-    fold = (
-        partial(_compared, source) if name == "compare" else (_ON_BOOLS if source.dtype is BOOL else _FOLDS).get(name)
-    )
+    folds = _ON_BOOLS if source.dtype is BOOL else _FOLDS
+    fold = partial(_compare, source) if name == "compare" else folds.get(name)
     value = fold and fold(*values)
     return None if value is None else full((), value, source.dtype)
 

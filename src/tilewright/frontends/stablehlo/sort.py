@@ -8,7 +8,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import integer, require, structure
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
-from tilewright.frontends.stablehlo.bodies import Group, formulas, same_shapes
+from tilewright.frontends.stablehlo.bodies import Group, formulas, require_alike
 from tilewright.frontends.stablehlo.elementwise import total_order
 from tilewright.graph.rewrite import made_by
 from tilewright.ir import shapes, ttir
@@ -46,11 +46,8 @@ def _bitonic(inputs: Group, dim: int, precedes: Callable[[Group, Group], Tensor]
         is_first = where((own < size) & (other < size), precedes(a, b) | (~precedes(b, a) & (own < other)), own < other)
         wants_first = (place & distance).eq(0).eq((place & block).eq(0))
         ends = distance.eq(1)
-        return [
-            where(is_first.eq(wants_first), own, other),
-            where(ends, block * 2, block),
-            where(ends, block, distance / 2),
-        ]
+        kept = where(is_first.eq(wants_first), own, other)
+        return [kept, where(ends, block * 2, block), where(ends, block, distance / 2)]
 
     start = [place.expand(*shape), full((), 2, I64), full((), 1, I64)]
     return minimum(while_loop(lambda state: state[1] <= padded, stage, start)[0].slice(dim, 0, size), size - 1)
@@ -59,13 +56,12 @@ def _bitonic(inputs: Group, dim: int, precedes: Callable[[Group, Group], Tensor]
 @reads("stablehlo.sort")
 def sort(source: Source, *operands: Tensor) -> Group:
     inputs = list(operands)
-    same_shapes(inputs, "inputs")
+    require_alike(inputs, "inputs")
     dim = shapes.axis(integer(source, "dimension", -1), inputs[0].rank)
 
     def precedes(first: Group, second: Group) -> Tensor:
-        results = source.walker.elementwise(
-            source.op.regions[0], [x for pair in zip(first, second, strict=True) for x in pair]
-        )
+        pairs = [x for pair in zip(first, second, strict=True) for x in pair]
+        results = source.walker.elementwise(source.op.regions[0], pairs)
         if [each.dtype for each in results] != [BOOL]:
             raise ValueError("needs a comparator that gives one bool")
         return results[0]
@@ -97,7 +93,7 @@ def top_k(source: Source, x: Tensor, *, count: int | None = None) -> Group:
 def approximate_top_k(source: Source, *operands: Tensor, count: int | None = None) -> Group:
     """Exact. The operands are the inputs, then a scalar for each."""
     inputs, scalars = list(operands[: len(operands) // 2]), operands[len(operands) // 2 :]
-    same_shapes(inputs, "inputs")
+    require_alike(inputs, "inputs")
     dim = shapes.axis(structure(source, "mhlo.backend_config")["reduction_dim"], inputs[0].rank)
     pairs = [full((), 0, x.dtype) for x in scalars for _ in range(2)]
     (comparison,) = source.walker.call(source.settings["called_computations"][0], pairs)

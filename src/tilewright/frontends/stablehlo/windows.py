@@ -9,7 +9,7 @@ from xdsl.ir import Region
 from tilewright.dtypes import I64
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.bodies import Combine, Group, combiner, neutral, simple_kind
-from tilewright.frontends.stablehlo.movement import padded
+from tilewright.frontends.stablehlo.movement import pad_with
 from tilewright.frontends.stablehlo.reductions import inputs_and_starts, is_neutral, slices
 from tilewright.frontends.stablehlo.scatter import scatter_flat
 from tilewright.ir import ttir
@@ -20,7 +20,7 @@ _SCANS = {"sum": ttir.Cumsum, "prod": ttir.Cumprod}
 _MOST_TAPS = 16
 
 
-class Axis(NamedTuple):
+class WindowAxis(NamedTuple):
     """How windows move along one dimension."""
 
     taps: int
@@ -36,37 +36,37 @@ class Axis(NamedTuple):
         return not is_symbolic(settings) and settings == (1, 1, 0, 0, 0)
 
 
-def axes_of(source: Source, rank: int, padding: Any = None) -> list[Axis]:
+def axes_of(source: Source, rank: int, padding: Any = None) -> list[WindowAxis]:
     keys = "window_dimensions", "window_strides", "window_dilations", "base_dilations"
     lists = [source.integers(keys[0]), *(source.integers(key, (1,) * rank) for key in keys[1:])]
     return axes_from(lists, padding or source.integers("padding", ((0, 0),) * rank), rank)
 
 
-def axes_from(lists: list[Any], padding: Any, rank: int) -> list[Axis]:
+def axes_from(lists: list[Any], padding: Any, rank: int) -> list[WindowAxis]:
     """The lists are the windows' sizes, strides and dilations, then the input's dilations."""
     if any(len(each) != rank for each in (*lists, padding)) or any(size < 1 for each in lists for size in each):
         raise ValueError(f"needs {rank} positive window sizes, strides and dilations, and as many paddings")
     return [
-        Axis(taps, stride, spacing, low, high, base - 1)
+        WindowAxis(taps, stride, spacing, low, high, base - 1)
         for taps, stride, spacing, base, (low, high) in zip(*lists, padding, strict=True)
     ]
 
 
-def _is_small(axes: list[Axis]) -> bool:
+def _is_small(axes: list[WindowAxis]) -> bool:
     """A small window is folded tap by tap, in order, which is one kernel and rounds as the reference does."""
     return not is_symbolic(taps := math.prod(axis.taps for axis in axes)) and taps <= _MOST_TAPS
 
 
-def _count(group: Group, dim: int, axis: Axis) -> int:
+def _count(group: Group, dim: int, axis: WindowAxis) -> int:
     return max((group[0].shape[dim] - (axis.taps - 1) * axis.spacing - 1) // axis.stride + 1, 0)
 
 
-def _tap(group: Group, dim: int, axis: Axis, tap: int, count: int) -> Group:
+def _tap(group: Group, dim: int, axis: WindowAxis, tap: int, count: int) -> Group:
     start = tap * axis.spacing
     return slices(group, dim, start, start + max((count - 1) * axis.stride + 1, 0), axis.stride)
 
 
-def _fold_windows(group: Group, dim: int, axis: Axis, combine: Combine) -> Group:
+def _fold_windows(group: Group, dim: int, axis: WindowAxis, combine: Combine) -> Group:
     """By doubling: each element of ``group`` folds ``width`` taps, and a window takes the widths that it needs."""
     count, total, done, width = _count(group, dim, axis), None, 0, 1
     while done < axis.taps:
@@ -80,11 +80,11 @@ def _fold_windows(group: Group, dim: int, axis: Axis, combine: Combine) -> Group
     return total
 
 
-def _windows(group: Group, fills: Group, axes: list[Axis], combine: Combine) -> Group:
+def _windows(group: Group, fills: Group, axes: list[WindowAxis], combine: Combine) -> Group:
     if not _is_small(axes) and (scanned := _scan_by_doubling(group, _moving(axes), combine)):
         return scanned
     widths = [[getattr(axis, side) for axis in axes] for side in ("low", "high", "holes")]
-    group = [padded(x, fill, *widths) for x, fill in zip(group, fills, strict=True)]
+    group = [pad_with(x, fill, *widths) for x, fill in zip(group, fills, strict=True)]
     if _is_small(axes):
         taps = [group]
         for dim, axis in enumerate(axes):
@@ -95,7 +95,7 @@ def _windows(group: Group, fills: Group, axes: list[Axis], combine: Combine) -> 
     return group
 
 
-def _scan(x: Tensor, kind: str, moving: dict[int, Axis]) -> Tensor | None:
+def _scan(x: Tensor, kind: str, moving: dict[int, WindowAxis]) -> Tensor | None:
     (dim, axis), *others = moving.items()
     size = x.shape[dim]
     if others or kind not in _SCANS or (axis.taps, axis.stride, axis.spacing, axis.holes) != (size, 1, 1, 0):
@@ -105,8 +105,8 @@ def _scan(x: Tensor, kind: str, moving: dict[int, Axis]) -> Tensor | None:
     return apply(_SCANS[kind], x, dim=dim) if (axis.low, axis.high) == (size - 1, 0) else None
 
 
-def _scan_by_doubling(group: Group, moving: dict[int, Axis], combine: Combine) -> Group | None:
-    """For any body, along a dimension whose size varies."""
+def _scan_by_doubling(group: Group, moving: dict[int, WindowAxis], combine: Combine) -> Group | None:
+    """A cumulative window as a scan in log2(size) steps. It takes any body, along a dimension whose size varies."""
     (dim, axis), *others = moving.items()
     size = group[0].shape[dim]
     if others or not is_symbolic(size) or (axis.taps, axis.stride, axis.spacing, axis.holes) != (size, 1, 1, 0):
@@ -123,16 +123,15 @@ def _scan_by_doubling(group: Group, moving: dict[int, Axis], combine: Combine) -
     return group
 
 
-def _moving(axes: list[Axis]) -> dict[int, Axis]:
+def _moving(axes: list[WindowAxis]) -> dict[int, WindowAxis]:
     return {dim: axis for dim, axis in enumerate(axes) if not axis.is_idle}
 
 
-def _max_pool(x: Tensor, moving: dict[int, Axis]) -> Tensor | None:
-    def fits(dim: int, axis: Axis) -> bool:
+def _max_pool(x: Tensor, moving: dict[int, WindowAxis]) -> Tensor | None:
+    def fits(dim: int, axis: WindowAxis) -> bool:
         padding_is_small = all(0 <= width <= axis.taps // 2 for width in (axis.low, axis.high))
-        return (
-            padding_is_small and not axis.holes and (axis.taps - 1) * axis.spacing < x.shape[dim] + axis.low + axis.high
-        )
+        reach = (axis.taps - 1) * axis.spacing
+        return padding_is_small and not axis.holes and reach < x.shape[dim] + axis.low + axis.high
 
     if x.rank != 4 or len(moving) != 2 or not x.dtype.is_float or not all(fits(*each) for each in moving.items()):
         return None
@@ -143,7 +142,7 @@ def _max_pool(x: Tensor, moving: dict[int, Axis]) -> Tensor | None:
     return apply(ttir.MaxPool2d, x.permute(*order), **settings).permute(*(order.index(dim) for dim in range(4)))  # type: ignore[arg-type]
 
 
-def pooled(x: Tensor, kind: str, axes: list[Axis], combine: Combine) -> Tensor:
+def pool(x: Tensor, kind: str, axes: list[WindowAxis], combine: Combine) -> Tensor:
     """Folds each window by a simple body, from its neutral value."""
     moving, start = _moving(axes), neutral(kind, x.dtype)
     if kind == "max" and x.size and (largest := _max_pool(x, moving)):
@@ -151,22 +150,22 @@ def pooled(x: Tensor, kind: str, axes: list[Axis], combine: Combine) -> Tensor:
     if not _is_small(axes) and (scanned := _scan(x, kind, moving)):
         return scanned
     if not _is_small(axes) and kind == "sum" and x.dtype.widened is not x.dtype:  # a long sum of halves rounds once
-        return pooled(x.widen(), kind, axes, lambda a, b: [a[0] + b[0]]).to(x.dtype)
+        return pool(x.widen(), kind, axes, lambda a, b: [a[0] + b[0]]).to(x.dtype)
     return _windows([x], [full((), abs(start) if kind == "sum" else start, x.dtype)], axes, combine)[0]
 
 
-def reduced_windows(source: Source, body: Region, inputs: Group, starts: Group, axes: list[Axis]) -> Group:
+def reduce_windows(source: Source, body: Region, inputs: Group, starts: Group, axes: list[WindowAxis]) -> Group:
     x, combine = inputs[0], combiner(source, body)
     kind = simple_kind(source, body, x.dtype)
     if kind and is_neutral(starts[0], kind):
-        return [pooled(x, kind, axes, combine)]
+        return [pool(x, kind, axes, combine)]
     return combine(starts, _windows(inputs, starts, axes, combine))
 
 
 @reads("stablehlo.reduce_window")
 def reduce_window(source: Source, *operands: Tensor) -> Group:
     inputs, starts = inputs_and_starts(body := source.op.regions[0], operands)
-    return reduced_windows(source, body, inputs, starts, axes_of(source, inputs[0].rank))
+    return reduce_windows(source, body, inputs, starts, axes_of(source, inputs[0].rank))
 
 
 @reads("stablehlo.select_and_scatter")

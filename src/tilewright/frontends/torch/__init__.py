@@ -1,1 +1,1 @@
-"""The PyTorch front end, on `torch.export`."""
+"""The PyTorch front end: it traces a model on fake tensors, and builds TTIR from the recorded ATen ops."""

@@ -154,27 +154,26 @@ def _view_as_type(call: Call, x: Tensor | Complex, dtype: object) -> Tensor | Co
     return from_pairs(view_as_type(replace(call, results=(Spec((*call.shape, 2), call.dtype),)), x, dtype))
 
 
-def _scaled(part: Tensor, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Tensor:
+def _normalize(part: Tensor, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Tensor:
     """By the signal's size to the power of 0, -1/2 or -1."""
     return part / math.prod(int(shape[dim]) for dim in dims) ** (normalization / 2) if normalization else part
 
 
 def _fft(call: Call, x: Complex, dims: Sequence[int], normalization: int, forward: bool) -> Complex:
     spectrum = fourier.transform(constant, each_part(x, Tensor.widen), dims, not forward)
-    return each_part(spectrum, lambda part: _scaled(part, call.shape, dims, normalization))
+    return each_part(spectrum, lambda part: _normalize(part, call.shape, dims, normalization))
 
 
 def _real_fft(call: Call, x: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Complex:
     if not onesided:
         return _fft(call, as_complex(x), dims, normalization, True)
     spectrum = fourier.half_spectrum(constant, x.widen(), dims)
-    return each_part(spectrum, lambda part: _scaled(part, x.shape, dims, normalization))
+    return each_part(spectrum, lambda part: _normalize(part, x.shape, dims, normalization))
 
 
 def _inverse_real_fft(call: Call, x: Complex, dims: Sequence[int], normalization: int, size: int) -> Tensor:
-    return _scaled(
-        fourier.real_signal(constant, each_part(x, Tensor.widen), dims, size), call.shape, dims, normalization
-    )
+    signal = fourier.real_signal(constant, each_part(x, Tensor.widen), dims, size)
+    return _normalize(signal, call.shape, dims, normalization)
 
 
 for _op in filter(LOWERINGS.__contains__, overloads_of(*named(_LINEAR), aten.scatter.src, aten.scatter.value)):

@@ -1,4 +1,4 @@
-"""Turns an exported program into a TTIR module, with its weights left outside."""
+"""Turns a traced model into a TTIR module, with its weights left outside."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from tilewright.frontends.torch.dynamic import Parameters
 from tilewright.frontends.torch.importer import Importer, Missing
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.recorder import GENERATOR
-from tilewright.frontends.torch.symbols import as_condition, evaluated, meaning, size_of, sizes_of
+from tilewright.frontends.torch.symbols import as_condition, evaluate, meaning, size_of, sizes_of
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.frontends.torch.trace import Held, Traced
 from tilewright.ir.functions import MAIN, argument_tag, make_function
@@ -72,7 +72,7 @@ class Entry:
         return list(self._block.ops)[:-1]
 
     def argument(self, name: str, spec: Spec, kind: ArgumentType) -> Tensor:
-        """The seeds stay the last."""
+        """Adds an argument, in front of the random seeds, which must stay last."""
         return self._argument(len(self._block.args) - len(self._seeds), name, spec, kind)
 
     def _argument(self, position: int, name: str, spec: Spec, kind: ArgumentType) -> Tensor:
@@ -142,7 +142,7 @@ def convert(traced: Traced) -> Imported:
     def again(sizes: Mapping[str, int]) -> Imported:
         """A condition that has no form among our expressions has only pinned the TTIR to the example."""
         for holds, reason in _conditions(parameters):
-            if not evaluated(holds, symbols_for(sizes)):
+            if not evaluate(holds, symbols_for(sizes)):
                 named = holds.subs({each: sympy.Symbol(name) for each, (name, _) in parameters.symbols.items()})
                 given = ", ".join(f"{name} = {size:,}" for name, size in sizes.items())
                 raise broken_condition(f"{named} is broken by {given}", reason)
@@ -180,10 +180,7 @@ def _convert(traced: Traced) -> Imported:
         inputs=tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs),
         results=with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := size_of(size)) else "value", n]),
     )
-    values: dict[int, Tensor] = {
-        position: entry.argument(each.name, each._spec, ArgumentType.INPUT)
-        for position, each in enumerate(signature.inputs)
-    }
+    values = dict(enumerate(entry.argument(x.name, x._spec, ArgumentType.INPUT) for x in signature.inputs))
     weights = {position: weight_of(held) for position, held in traced.needed.items()}
     for position, weight in weights.items():
         # What the model writes is state, and differs from call to call as an input does.

@@ -39,18 +39,16 @@ def _for_each(op: Any, *args: Any, **kwargs: Any) -> list[Any]:
 def _definition(op: OpOverload, layouts: list[Any]) -> Callable[..., Any]:
     if op.name() == "prims::fma":  # Dynamo defines it only once an optimizer is compiled
         return lambda a, b, c: a * b + c
-    single = op.name().startswith("aten::_foreach_") and getattr(
-        aten, op.overloadpacket.__name__[len("_foreach_") :], None
-    )
+    name = op.overloadpacket.__name__
+    single = op.name().startswith("aten::_foreach_") and getattr(aten, name.removeprefix("_foreach_"), None)
     if single and any(torch.Tag.pointwise in each.tags for each in overloads_of(single)):
         return partial(_for_each, single)
     # A composite's C++ definition is what eager runs, so it comes before the Python table. But many take fixed sizes.
     if any(is_symbolic(each[0] if isinstance(each, tuple) else each) for each in layouts) and op in _torch_table():
         return _torch_table()[op]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), composite
-    ):
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())
+    if is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
         return lambda *args, **kwargs: op._op_dk(composite, *args, **kwargs)
     if op in _torch_table():
         return _torch_table()[op]
@@ -84,9 +82,8 @@ class Decomposer:
         if key not in self._graphs:
             with without_onednn() if op.overloadpacket is aten.lstm else nullcontext():
                 graph = _trace(_definition(op, layouts), leaves, tree, layouts)
-            if (
-                graph.graph.find_nodes(op="call_function", target=op) and op in _torch_table()
-            ):  # it is its own composite
+            is_its_own_composite = graph.graph.find_nodes(op="call_function", target=op)
+            if is_its_own_composite and op in _torch_table():
                 graph = _trace(_torch_table()[op], leaves, tree, layouts)
             self._graphs[key] = graph
         return self._graphs[key], operands
@@ -103,7 +100,7 @@ def without_onednn() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(enabled)
 
 
-class _Tracing:
+class _ParameterSymbols:
     """Symbols of a trace's own for our parameters, so that what it decides about them cannot change the export."""
 
     def __init__(self) -> None:
@@ -136,9 +133,9 @@ class _Tracing:
                 in_force().assume(as_condition(guard.expr, self._symbols))
 
 
-def traced(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphModule:
+def trace_function(function: Callable[..., Any], layouts: list[Any]) -> torch.fx.GraphModule:
     """``layouts`` has each argument's shape, strides and type; or for a number, its symbolic size."""
-    tracing = _Tracing()
+    tracing = _ParameterSymbols()
     recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True, shape_env=tracing.environment), lifts=False)
     try:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -165,4 +162,4 @@ def _trace(definition: Callable[..., Any], leaves: list[Any], tree: Any, layouts
         result = definition(*(list(arg) if isinstance(arg, list) else arg for arg in args), **kwargs)  # FX's are frozen
         return tuple(result) if isinstance(result, tuple) else result  # a named tuple would be traced as a call
 
-    return traced(call, layouts)
+    return trace_function(call, layouts)

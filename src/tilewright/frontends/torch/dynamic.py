@@ -18,13 +18,10 @@ Dims = dict[int, Any]
 
 
 def _of_tensor(given: Any, name: str, rank: int) -> Dims:
-    pairs = (
-        given.items() if isinstance(given, Mapping) else enumerate(given) if isinstance(given, tuple | list) else None
-    )
-    if pairs is None or (not isinstance(given, Mapping) and len(given) != rank):
+    if not isinstance(given, Mapping) and not (isinstance(given, tuple | list) and len(given) == rank):
         raise OptionError(f"dynamic_shapes needs a dict of dimensions for {name}, or a tuple of {rank}, not {given!r}")
     dims: Dims = {}
-    for dim, each in pairs:
+    for dim, each in given.items() if isinstance(given, Mapping) else enumerate(given):
         if not isinstance(dim, int) or not -rank <= dim < rank:
             raise OptionError(f"dynamic_shapes names dimension {dim!r} of {name}, which has {rank}")
         if not isinstance(each, Dim | type(Dim.AUTO) | int | None):
@@ -63,9 +60,8 @@ def flat_dims(given: Any, parameters: Mapping[str, Structure], tensors: Sequence
     if isinstance(given, torch.export.ShapesCollection):
         return [_of_tensor(given[x], "a tensor", x.ndim) for x in tensors]
     leaves = _leaves(["dict", "", list(parameters), list(parameters.values())], given, "")
-    return [
-        {} if spec is None else _of_tensor(spec, name, x.ndim) for (name, spec), x in zip(leaves, tensors, strict=True)
-    ]
+    pairs = zip(leaves, tensors, strict=True)
+    return [{} if spec is None else _of_tensor(spec, name, x.ndim) for (name, spec), x in pairs]
 
 
 def traceable_shapes(shapes: Sequence[Sequence[int]], dims: Sequence[Dims]) -> list[list[int]]:

@@ -61,8 +61,8 @@ def _put_all(slots: Sequence[Slot], is_parameter: bool, needs_gradient: bool, te
         slot.put(tensor)
 
 
-class Run:
-    """Made as a run ends, while its ops are still recorded."""
+class TracedRun:
+    """What one run of the model returned and assigned. It is made as the run ends, while ops are still recorded."""
 
     def __init__(
         self,
@@ -137,9 +137,8 @@ class Run:
         is_read = any(id(x) in self.recorder.stand_ins for x in before)
         if not is_read or not same_form(old, new) or reach.count_names(old) > 1:
             return False
-        pairs = {
-            n: pair for n, pair in enumerate(zip(before, pytree.tree_leaves(new), strict=True)) if is_torch(pair[0])
-        }
+        leaves = zip(before, pytree.tree_leaves(new), strict=True)
+        pairs = {n: pair for n, pair in enumerate(leaves) if is_torch(pair[0])}
         is_own = all(reach.count_names(x) == 1 and id(x) not in self.recorder.views for x, _ in pairs.values())
         if not is_own or not all(starmap(same_type, pairs.values())):
             return False
@@ -162,23 +161,21 @@ class Run:
         values = dict(reversed(list(zip(targets, output.args[0][len(given) :], strict=True))))
         shared = [*map(storage_of, self._state.values())]
         kept = {storage_of(node.meta["val"]) for node in pure.placeholders if node not in self._placeholders.values()}
-        if (len(set(shared)) < len(shared) or kept & set(shared) - self._input_storages()) and pure.written:
+        inputs = {storage_of(node.meta["val"]) for node in self.nodes}
+        if (len(set(shared)) < len(shared) or kept & set(shared) - inputs) and pure.written:
             raise refusal("assigns one tensor to two names, and writes state in place", hint="assign a clone")
         positions = {node: position for position, node in enumerate(pure.placeholders)}
         order = sorted(values, key=positions.__getitem__)
         output.args = ([*output.args[0][: len(given)], *map(values.__getitem__, order)],)
         return pure, tuple(map(positions.__getitem__, order))
 
-    def _input_storages(self) -> set[int | None]:
-        return {storage_of(node.meta["val"]) for node in self.nodes}
-
 
 def _text(form: Any) -> str:
     return re.sub(r"\bu\d+\b", "u", repr(form))
 
 
-def _steady_store(run: Run, slot: Slot) -> Store | None:
-    """For a value that the second run left as it was, unless the first made it."""
+def _steady_store(run: TracedRun, slot: Slot) -> Store | None:
+    """The store for a value that both runs left in the slot. None if the first run made it, as a cache."""
     new, reach = run.others[slot].new, run.reach
     if id(new) in run.assigners:
         return Assignment(slot), run.left[slot]  # type: ignore[return-value]
@@ -189,7 +186,7 @@ def _steady_store(run: Run, slot: Slot) -> Store | None:
     return Assignment(slot, lambda: new), _NOTHING
 
 
-def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list[Store]:
+def repeated_assignments(first: TracedRun, second: TracedRun, *, fills_caches: bool) -> list[Store]:
     """Those of the first run's assignments that each call is to make."""
     for slot in first.others | second.others:
         forms = [_text(run.left.get(slot, (ABSENT,))[0]) for run in (first, second)]
@@ -207,9 +204,8 @@ def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list
     updates = dict(zip(pure.written, outputs, strict=True))
     changing = {id(recorder.weights.get(node)) for node in pure.written} | first.assigners.keys()
 
-    steady = {
-        new for new, old in recorded.items() if old in recorder.weights and id(recorder.weights[old]) not in changing
-    }
+    constant = {node for node, real in recorder.weights.items() if id(real) not in changing}
+    steady = {new for new, old in recorded.items() if old in constant}
 
     def varying(nodes: Sequence[Node]) -> set[Node]:
         """The sources that are not the same at each call."""
@@ -236,9 +232,8 @@ def repeated_assignments(first: Run, second: Run, *, fills_caches: bool) -> list
             stored.append((Assignment(slot), (form, tensors)))
     caches = {slot: first.left[slot] for slot, store in once.items() if store is None}
     if caches:
-        if not (fills_caches and is_snapshot) or any(
-            f is None or isinstance(x.holder, Opaque) for x, (f, _) in caches.items()
-        ):
+        can_store = all(form is not None and not isinstance(x.holder, Opaque) for x, (form, _) in caches.items())
+        if not (fills_caches and is_snapshot and can_store):
             return stored  # a flag must not be set without the cache that it speaks of
         stored += [(Assignment(slot, is_guarded=False), flat) for slot, flat in caches.items()]  # type: ignore[misc]
     return stored + list(filter(None, once.values()))

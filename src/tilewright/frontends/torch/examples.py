@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._export.non_strict_utils import make_constraints, make_fake_inputs, produce_guards_and_solve_constraints
 from torch._guards import tracing
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 
 from tilewright.errors import OptionError, UnsupportedError
 from tilewright.frontends.torch.dynamic import Dims, flat_dims, traceable_shapes, without_star
@@ -54,9 +54,8 @@ class Example:
     def like(self, tensors: Sequence[Any]) -> "Example":
         """For another call's tensors."""
         inputs = (replace(each, shape=tuple(x.shape)) for each, x in zip(self.signature.inputs, tensors, strict=True))
-        return replace(
-            self, signature=replace(self.signature, inputs=tuple(inputs)), layouts=tuple(map(layout_of, tensors))
-        )
+        signature = replace(self.signature, inputs=tuple(inputs))
+        return replace(self, signature=signature, layouts=tuple(map(layout_of, tensors)))
 
     def for_call(self, args: Any, kwargs: Any, *, is_fixed: bool) -> "Example":
         """With that call's containers too."""
@@ -111,18 +110,14 @@ def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = N
         for path, leaf in leaves:
             try:
                 tensors.append(leaf if is_torch(leaf) else as_torch(dense(leaf.__array__()).copy()))
-                if (
-                    is_torch(leaf)
-                    and not is_ordinary(leaf.__class__)
-                    and not torch._subclasses.fake_tensor.is_fake(leaf)
-                ):
+                if is_torch(leaf) and not is_ordinary(leaf.__class__) and not is_fake(leaf):
                     raise UnsupportedError(f"it is a {type(leaf).__name__}, a kind of tensor that changes ops")
                 spec = spec_of_tensor(tensors[-1], fixed=True)
             except (UnsupportedError, TypeError) as reason:
                 raise UnsupportedError(f"the argument {path} cannot be compiled: {reason}") from None
             inputs.append(Input(path, spec.shape, spec.dtype.numpy))
     memory.require(sum(each._spec.bytes for each in inputs), "its arguments")
-    layouts = tuple(((), ()) if torch._subclasses.fake_tensor.is_fake(x) else layout_of(x) for x in tensors)
+    layouts = tuple(((), ()) if is_fake(x) else layout_of(x) for x in tensors)
     signature = Signature(parameters, positional, tuple(inputs), ["value", None])
     left_out = tuple(each for name, value in arguments.items() for each in structure.left_out(value, name))
     return Example(signature, layouts, flat_dims(dynamic_shapes, parameters, tensors), left_out)

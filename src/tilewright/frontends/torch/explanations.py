@@ -9,17 +9,17 @@ from tilewright.errors import ExportError
 from tilewright.frontends.torch.places import is_users_source
 
 
-def explain(error: Exception, inputs: Sequence[str] = (), module: str = "") -> ExportError:
+def explain(error: Exception, inputs: Sequence[str]) -> ExportError:
     if "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__:
         said = re.sub(r"! For more information.*|\n\nThe error above occurred(.|\n)*", "", str(error)).strip()
         said = re.sub(r"L\['\w+'\](\[0\])?\[(\d+)\]", lambda found: inputs[int(found[2])], said)
         return ExportError(f"the model does not allow these dynamic_shapes: {said}")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_source(frame.filename)]
     frames = [frame for frame in frames if (frame.filename, frame.name) != ("<string>", "<lambda>")]  # make_fx's own
-    where = f"\n  in {module}" if module else ""
+    where = ""
     if frames:
         file, line = frames[-1].filename, frames[-1].lineno or 0
-        where += f"\n  at {file}:{line}: {linecache.getline(file, line).strip()}"
+        where = f"\n  at {file}:{line}: {linecache.getline(file, line).strip()}"
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         reason = "a branch or a shape depends on a tensor's values"

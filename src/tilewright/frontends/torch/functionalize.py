@@ -82,7 +82,7 @@ def _targets(node: Node) -> list[Node]:
 
 
 @dataclass
-class _Memory:
+class _WrittenStorage:
     """A storage that is written: the recorded value that owns it, and what that now is in the new graph."""
 
     owner: Node
@@ -96,14 +96,14 @@ class _Functionalizer:
         self._targets = {node: targets for node in source.graph.nodes if (targets := _targets(node))}
         self._storages = {storage_of(_value(each)) for targets in self._targets.values() for each in targets}
         self._storages |= {storage_of(_value(node)) for node in source.graph.nodes if _changes_view(node)}
-        self._memories: dict[int | None, _Memory] = {}
+        self._memories: dict[int | None, _WrittenStorage] = {}
         #: Each recorded value's node in the new graph, and the version of its memory that this shows.
         self._copies: dict[Node, tuple[Any, int]] = {}
         #: A value that is another one all over again, such as the result of a write; and the value that a view is of.
         self._same: dict[Node, Node] = {}
         self._bases: dict[Node, Node] = {}
 
-    def _memory(self, node: Node) -> _Memory | None:
+    def _memory(self, node: Node) -> _WrittenStorage | None:
         return self._memories.get(storage_of(_value(node))) if self._memories else None
 
     def _copy(self, node: Node) -> Node:
@@ -130,9 +130,6 @@ class _Functionalizer:
         value = _value(node)
         return self._new.bind(snapshot_fake(value), self._read(node)) if isinstance(value, torch.Tensor) else value
 
-    def _pure(self, function: Callable[..., Any], *args: Any) -> Any:
-        return dispatch_functionalize(function, FunctionalTensorMode())(*args)
-
     def _apply(self, node: Node, value_of: Callable[[Node], Any]) -> Any:
         if node.target is operator.getitem:
             return self._apply(node.args[0], value_of)[node.args[1]]  # type: ignore[arg-type]
@@ -142,9 +139,8 @@ class _Functionalizer:
     def _through_views(self, views: Sequence[Node], owner: Node, value: torch.Tensor) -> torch.Tensor | None:
         """The owner's contents, once the last of a chain of views holds the value; or None if torch cannot say."""
         makers: list[Any] = [each.args[0] if each.target is operator.getitem else each for each in views]
-        if any(each.target.overloadpacket in _NO_INVERSE for each in makers) or any(
-            repeats_elements(_value(each)) for each in views
-        ):
+        lacks_inverse = any(each.target.overloadpacket in _NO_INVERSE for each in makers)
+        if lacks_inverse or any(repeats_elements(_value(each)) for each in views):
             return None
         others = [x for each in makers for x in each.all_input_nodes]
 
@@ -156,7 +152,7 @@ class _Functionalizer:
             return base
 
         rest, base = list(map(self._fake, others)), self._fake(owner)
-        contents: torch.Tensor = self._pure(write, base, value, *rest)
+        contents: torch.Tensor = dispatch_functionalize(write, FunctionalTensorMode())(base, value, *rest)
         return None if contents is base else contents
 
     def _store(self, writer: Node, target: Node, value: torch.Tensor) -> None:
@@ -199,7 +195,7 @@ class _Functionalizer:
             return self._apply(node, given.__getitem__), [given[each] for each in targets]
 
         with self._new.placed({key: node.meta[key] for key in PLACE if key in node.meta}), self._new.recording():
-            result, values = self._pure(run, *map(self._fake, operands))
+            result, values = dispatch_functionalize(run, FunctionalTensorMode())(*map(self._fake, operands))
             self._copies[node] = pytree.tree_map_only(torch.Tensor, self._new.node_of, result), 0
             for target, value in zip(targets, values, strict=True):
                 self._store(node, target, value)
@@ -209,7 +205,7 @@ class _Functionalizer:
         value = _value(node)
         if (storage := storage_of(value)) not in self._storages:
             return
-        memory = self._memories.setdefault(storage, _Memory(node, self._copies[node][0]))
+        memory = self._memories.setdefault(storage, _WrittenStorage(node, self._copies[node][0]))
         maker: Any = node.args[0] if node.target is operator.getitem else node
         sharing = [x for x in self._targets.get(maker, maker.all_input_nodes) if storage_of(_value(x)) == storage]
         if same := [x for x in sharing if same_view(_value(x), value)] if node is not memory.owner else []:
@@ -225,11 +221,8 @@ class _Functionalizer:
         if getattr(node.target, "overloadpacket", None) is aten.set_:
             raise _refusal(node, "gives a tensor other memory, which a program cannot repeat")
         source = node.all_input_nodes[0] if _changes_view(node) else None
-        if (
-            source
-            and self._same.get(source, source).op == "placeholder"
-            and not same_view(_value(source), _value(node))
-        ):
+        is_given = source and self._same.get(source, source).op == "placeholder"
+        if source and is_given and not same_view(_value(source), _value(node)):
             raise _refusal(node, "changes the shape or the strides of an argument or a weight")
         if targets := self._targets.get(node):
             self._write(node, targets)
@@ -254,6 +247,6 @@ class _Functionalizer:
 
 
 def functionalize(recorder: Recorder, outputs: Iterable[Any]) -> Functional:
-    """Of all that has been recorded so far, which stays as it is."""
+    """A graph with no writes for all that has been recorded so far. The recording itself is not changed."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return _Functionalizer(recorder).run([recorder.node_of(x) for x in outputs])

@@ -130,9 +130,8 @@ class Importer:
         built = self._lower(node, Call(node, specs, self._values.__getitem__, self._fresh_seed), depth)
         if not specs:
             return built
-        results = [
-            _as_torch_types_it(*each) for each in zip(built if several else [built], specs, examples, strict=True)
-        ]
+        triples = zip(built if several else [built], specs, examples, strict=True)
+        results = [_as_torch_types_it(*each) for each in triples]
         return results if several else results[0]
 
     def _lower(self, node: Node, call: Call, depth: int) -> Any:
@@ -189,7 +188,7 @@ def _as_torch_types_it(result: Any, spec: Spec | None, example: Any) -> Any:
 
 
 def _as_torch_spells_it(result: Tensor, shape: Shape) -> Tensor:
-    """Two formulas of one size may differ."""
+    """Gives the result torch's shape, whose dynamic sizes may have other formulas than ours."""
     if result.rank != len(shape) or any(ours - theirs for ours, theirs in zip(result.shape, shape, strict=True)):
         raise UnsupportedError(f"this form would give the shape {list(result.shape)}, not {list(shape)}")
     return build(ttir.Reshape, [result], shape, [result.dtype], shape=shape)[0]

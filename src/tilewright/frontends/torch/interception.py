@@ -29,9 +29,7 @@ _NEEDS_VALUES = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_p
 _SETS_GRADIENT = {_PROPERTIES["grad"].__set__, _PROPERTIES["_grad"].__set__}
 _DROPOUTS = {torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default}
 _READS_LAYOUT = {torch.Tensor.is_contiguous, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim_order}
-_READS_LAYOUT |= {
-    getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("as_strided", "as_strided_scatter")
-}
+_READS_LAYOUT |= {torch.as_strided, torch.as_strided_scatter, torch.Tensor.as_strided, torch.Tensor.as_strided_scatter}
 
 
 def _calls_back(func: Any, leaves: Sequence[Any]) -> bool:

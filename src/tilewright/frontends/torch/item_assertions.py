@@ -81,7 +81,7 @@ def _as_tensor(argument: Any, values: Mapping[Node, Any]) -> Tensor:
 
 
 def build_assertion(node: Node, values: Mapping[Node, Any]) -> None:
-    """One on sizes alone needs no op, since the program checks those before it runs."""
+    """An assertion on sizes alone needs no op, since the program checks its sizes before it runs."""
     if not _depends_on_values(node.args[0]):
         return
     number = _as_tensor(node.args[0], values)

@@ -65,9 +65,8 @@ class _JointTracer(Tracer):
 
     def _stand_in(self, parameter: torch.Tensor) -> torch.Tensor:
         if parameter._post_accumulate_grad_hooks:
-            raise UnsupportedError(
-                f"{self._name(parameter)} has a hook on its .grad, which a step does not set{WAY_ROUND}"
-            )
+            what = f"{self._name(parameter)} has a hook on its .grad, which a step does not set"
+            raise UnsupportedError(what + WAY_ROUND)
         with torch._C.DisableTorchFunction():
             x = self.recorder.weight(parameter).requires_grad_()
             for hook in (parameter._backward_hooks or {}).values():
@@ -83,7 +82,7 @@ class _JointTracer(Tracer):
                 raise UnsupportedError(f"the model writes memory that a trained parameter shares{WAY_ROUND}")
 
     def _leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        """Those that the gradient reaches. Each op of the backward pass is to have the place of its forward op."""
+        """The leaf tensors that the gradient reaches. It also gives each backward op its forward op's location."""
         pending, seen = [loss.grad_fn], dict[Any, None]()
         while pending:
             if (node := pending.pop()) is not None and node not in seen:

@@ -60,7 +60,7 @@ def for_this_thread(original: Callable[..., Any], replacement: Callable[..., Any
 
 
 @contextmanager
-def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def patch_for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     with for_this_thread(getattr(owner, name), replacement) as either, patch.object(owner, name, either):
         yield
 

@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, TypeAlias
 
 import ml_dtypes
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverload
 
 from tilewright.dtypes import BOOL, F64, I64, U8, DType
 from tilewright.frontends.torch.ops.promotion import as_type, common_type
-from tilewright.frontends.torch.table import Call, aten, named, overloads_of, prims
+from tilewright.frontends.torch.table import Call, aten, enters, named, prims
 from tilewright.ir import formulas as f
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Operand, Tensor
 
 Conditions: TypeAlias = Iterator[tuple[Tensor | bool, str]]
-_F = TypeVar("_F", bound=Callable[..., Conditions])
 _PRECONDITIONS: dict[OpOverload, Callable[..., Conditions]] = {}
 
 
@@ -31,12 +31,7 @@ def assert_preconditions(op: OpOverload, call: Call, args: Sequence[Any], kwargs
         f.assert_all(condition, f"{op.overloadpacket.__name__}: {message}")
 
 
-def _guards(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
-    def enter(row: _F) -> _F:
-        _PRECONDITIONS.update(dict.fromkeys(overloads_of(*ops), row))
-        return row
-
-    return enter
+_guards = partial(enters, _PRECONDITIONS)
 
 
 def _within(x: Any, low: float, high: float) -> Any:
@@ -123,10 +118,7 @@ def _one_value_a_place(call: Call, x: Tensor, indices: Sequence[Tensor | None], 
     (first, mask), *others = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     from_end = x.rank - first - mask.rank + 1
     if mask.dtype in (BOOL, U8) and not others and values.rank >= from_end and (count := values.shape[-from_end]) != 1:
-        yield (
-            mask.to(BOOL).to(I64).sum().eq(count),
-            "the values do not match the places that the mask selects",
-        )
+        yield mask.to(BOOL).to(I64).sum().eq(count), "the values do not match the places that the mask selects"
 
 
 def _finite_limits(dtype: DType) -> tuple[float, float]:

@@ -38,12 +38,12 @@ def _is_composite(op: Any) -> bool:
 
 
 def _require_one_type(op: Any, operands: Sequence[Any]) -> None:
-    """Eager does, where a fake tensor would promote them."""
+    """Eager refuses operands of mixed types here, where fake tensors would promote them."""
     if len(types := sorted({str(x.dtype) for x in operands if isinstance(x, torch.Tensor)})) > 1:
         raise RuntimeError(f"{op} needs operands of one type, not {' and '.join(types)}")
 
 
-class _Tracer(proxy_tensor.PythonKeyTracer):
+class _ProxyTracer(proxy_tensor.PythonKeyTracer):
     def __init__(self) -> None:
         super().__init__()
         self.root, self.graph, self.tensor_attrs = torch.nn.Module(), Graph(), {}
@@ -58,8 +58,8 @@ class _Tracer(proxy_tensor.PythonKeyTracer):
 class Recorder(proxy_tensor.ProxyTorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode, *, lifts: bool = True) -> None:
         """``lifts`` says whether a tensor that is made from Python data becomes a weight, or stays in the graph."""
-        self.tracer: _Tracer
-        super().__init__(_Tracer(), "symbolic", _allow_fake_constant=True, _error_on_data_dependent_ops=False)
+        self.tracer: _ProxyTracer
+        super().__init__(_ProxyTracer(), "symbolic", _allow_fake_constant=True, _error_on_data_dependent_ops=False)
         self.fake_mode, self.graph, self._lifts = fake_mode, self.tracer.graph, lifts
         #: By the id of each real tensor, the tensor and its stand-in; and by the id of a stand-in, the real one.
         self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -164,9 +164,8 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
                 _require_one_type(func, leaves)
             drawn: list[Any] = [each for each in leaves if isinstance(each, torch.Generator)]
             drawn = [self._generators.setdefault(each._cdata, each) for each in drawn]
-            args, kwargs = tree.unflatten(
-                [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
-            )
+            leaves = [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
+            args, kwargs = tree.unflatten(leaves)
             with self.placed(self.tracer.place | {GENERATOR: drawn[0]}) if drawn else nullcontext():
                 if _is_composite(func):
                     return self._composite(func, tuple(args), kwargs)

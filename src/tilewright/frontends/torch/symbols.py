@@ -76,27 +76,27 @@ def _ratio(formula: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
     """A float as a quotient of sizes, where rounding it to a whole number gives what exact arithmetic would."""
     kind = type(formula).__name__
     if kind == "IntTrueDiv":
-        return interpreted(formula.args[0], symbols), interpreted(formula.args[1], symbols)
+        return interpret(formula.args[0], symbols), interpret(formula.args[1], symbols)
     divides = kind == "FloatTrueDiv" and formula.args[1].is_Number
     factor, size = formula.args[::-1] if divides else formula.as_coeff_Mul()
     size = size.args[0] if type(size).__name__ == "ToFloat" else size
     top, bottom = float(factor).as_integer_ratio()[:: -1 if divides else 1]
     is_exact = size.is_integer and max(abs(top), abs(bottom)) < _EXACT_FACTOR
-    return (interpreted(size, symbols) * top, bottom) if is_exact else None
+    return (interpret(size, symbols) * top, bottom) if is_exact else None
 
 
-def interpreted(formula: Any, symbols: Mapping[Any, Any]) -> Any:
+def interpret(formula: Any, symbols: Mapping[Any, Any]) -> Any:
     """What has no symbolic form here needs the sizes themselves."""
     if formula.is_Symbol:
         return symbols[formula]
     if formula.is_integer and (function := _ON_SIZES.get(type(formula).__name__)):
-        return function(*(interpreted(each, symbols) for each in formula.args))
+        return function(*(interpret(each, symbols) for each in formula.args))
     if (rounded := _ROUNDINGS.get(type(formula).__name__)) and (ratio := _ratio(formula.args[0], symbols)):
         return rounded(*ratio)
-    return evaluated(formula, {symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
+    return evaluate(formula, {symbol: int(symbols[symbol]) for symbol in formula.free_symbols})
 
 
-def evaluated(formula: Any, sizes: Mapping[Any, int]) -> int | float | bool:
+def evaluate(formula: Any, sizes: Mapping[Any, int]) -> int | float | bool:
     """SymPy leaves the float of a truth value as it is."""
     value = formula.subs(sizes).replace(
         lambda part: type(part).__name__ == "ToFloat" and part.args[0].is_Boolean,
@@ -107,7 +107,7 @@ def evaluated(formula: Any, sizes: Mapping[Any, int]) -> int | float | bool:
     return int(value) if value.is_Integer else float(value) if value.is_Number else bool(value)
 
 
-def _cross_multiplied(relation: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+def _cross_multiply(relation: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
     """Two whole numbers that compare as the floats on the sides of a relation do."""
 
     def fraction(side: Any) -> tuple[Any, Any] | None:
@@ -121,12 +121,12 @@ def _cross_multiplied(relation: Any, symbols: Mapping[Any, Any]) -> tuple[Any, A
 
 def as_condition(formula: Any, symbols: Mapping[Any, Any]) -> Expression:
     if (kind := _RELATIONS.get(type(formula).__name__)) is None:
-        return expression_of(int(bool(interpreted(formula, symbols))))
+        return expression_of(int(bool(interpret(formula, symbols))))
     if formula.is_Relational and not all(each.is_integer for each in formula.args):
-        if (sides := _cross_multiplied(formula, symbols)) is None:
-            return expression_of(int(interpreted(formula, symbols)))
+        if (sides := _cross_multiply(formula, symbols)) is None:
+            return expression_of(int(interpret(formula, symbols)))
         return make(kind, *map(expression_of, sides))
-    read = (lambda *given: expression_of(interpreted(*given))) if formula.is_Relational else as_condition
+    read = (lambda *given: expression_of(interpret(*given))) if formula.is_Relational else as_condition
     first, *others = (read(each, symbols) for each in formula.args)
     return reduce(lambda a, b: make(kind, a, b), others, first) if others else make(kind, first)
 
@@ -136,14 +136,13 @@ def size_of(value: Any) -> Any:
         return value
     if not is_size(value):
         raise UnsupportedError("its shape is not fixed: it depends on values")
-    found = interpreted(value.node.expr, _symbols(value))
+    found = interpret(value.node.expr, _symbols(value))
     return float(found) if isinstance(value, torch.SymFloat) else found
 
 
 def example_of(size: Any) -> int:
-    return (
-        int(size.node.shape_env.guarding_hint_or_throw(size.node.expr)) if isinstance(size, torch.SymInt) else int(size)
-    )
+    is_varying = isinstance(size, torch.SymInt)
+    return int(size.node.shape_env.guarding_hint_or_throw(size.node.expr) if is_varying else size)
 
 
 def sizes_of(values: Any) -> tuple[Any, ...]:
@@ -156,7 +155,7 @@ def as_scalar(value: torch.SymFloat) -> Tensor | None:
 
     def built(formula: Any) -> Any:
         if formula.is_integer or not formula.free_symbols:
-            return full((), interpreted(formula, symbols), F64)
+            return full((), interpret(formula, symbols), F64)
         return _ON_FLOATS[type(formula).__name__](*map(built, formula.args))
 
     try:

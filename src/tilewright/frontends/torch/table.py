@@ -9,6 +9,7 @@ A lowering that raises `UnsupportedError` declines that form of its op, and torc
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -57,12 +58,17 @@ def overloads_of(*ops: OpOverload | OpOverloadPacket) -> list[OpOverload]:
     return [overload for overloads in listed for overload in overloads if not overload._schema.is_mutable]
 
 
-def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
-    def enter(lowering: _F) -> _F:
-        LOWERINGS.update(dict.fromkeys(overloads_of(*ops), lowering))
-        return lowering
+def enters(table: dict[OpOverload, Any], *ops: OpOverload | OpOverloadPacket) -> Callable[[_F], _F]:
+    """A decorator that makes its function the table's row for each of the ops."""
+
+    def enter(row: _F) -> _F:
+        table.update(dict.fromkeys(overloads_of(*ops), row))
+        return row
 
     return enter
+
+
+lowers = partial(enters, LOWERINGS)
 
 
 def from_torch(dtype: torch.dtype) -> DType:

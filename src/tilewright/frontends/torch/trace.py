@@ -20,7 +20,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 
 from tilewright.errors import Error
 from tilewright.frontends.torch.dynamic import Parameters, parameters_of
-from tilewright.frontends.torch.effects import Run, repeated_assignments
+from tilewright.frontends.torch.effects import TracedRun, repeated_assignments
 from tilewright.frontends.torch.examples import Example, Fakes
 from tilewright.frontends.torch.explanations import explain
 from tilewright.frontends.torch.functionalize import Functional
@@ -68,7 +68,7 @@ class Traced:
 
     @property
     def needed(self) -> dict[int, Held]:
-        """Those that it reads or writes, by their positions among its arguments."""
+        """The held tensors that it reads or writes, by their positions among its arguments."""
         nodes = self.module.graph.find_nodes(op="placeholder")
         held = enumerate(self.held, len(self.signature.inputs))
         return {position: each for position, each in held if nodes[position].users or position in self.signature.writes}
@@ -80,12 +80,10 @@ class Traced:
 
 
 class Tracer:
-    """As it is, it calls the last of its roots."""
-
-    #: What the trace starts from, by the paths of their weights and ops.
-    roots: Mapping[str, Any]
+    """Traces a call of the last of its roots. A subclass may override `call` to trace something else."""
 
     def __init__(self, roots: Mapping[str, Any], example: Example, *, fills_caches: bool = True) -> None:
+        """``roots`` are the objects that the trace starts from, each by the path that its weights and ops get."""
         self.roots, self.example, self.fills_caches = roots, example, fills_caches
         self.pinned: Any = set()
         self.shared: list[Shared] = []
@@ -106,32 +104,31 @@ class Tracer:
         for each in self.shared:
             each.enter(self.recorder)
 
-    def _run(self, roots: Sequence[Any], fakes: Sequence[torch.Tensor]) -> Run:
+    def _run(self, roots: Sequence[Any], fakes: Sequence[torch.Tensor]) -> TracedRun:
         self.interception = self.intercept()
         self.start_run()
         inputs = list(map(self.recorder.placeholder, fakes))
         nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs)
-        before = structure.contents(arguments)
+        before, reach = structure.contents(arguments), self.observer.reach
         self.interception.arguments = set(map(id, inputs))
         for kind in structure.classes(before):
-            self.observer.reach.add(kind)
+            reach.add(kind)
         with self.recorder.recording():
             result = self.call(roots, arguments)
             if self.interception.failure:
                 raise self.interception.failure
-            changes = changes_in(self.observer.reach, self.copies)
+            changes = changes_in(reach, self.copies)
             if any(id(key() if isinstance(key, weakref.ref) else key) in self.copies.originals for _, key in changes):
                 raise EscapedError(None)
-            self.example.require_unread(self.observer.reach.is_mentioned)
+            self.example.require_unread(reach.is_mentioned)
             stored = list(structure.assignments(before))
-            return Run(self.recorder, self.interception, self.observer.reach, nodes, inputs, result, stored, changes)
+            return TracedRun(self.recorder, self.interception, reach, nodes, inputs, result, stored, changes)
 
-    def _held(self, real: torch.Tensor, run: Run) -> Held:
+    def _held(self, real: torch.Tensor, run: TracedRun) -> Held:
         shared = next((each for each in self.shared if each.whole is real), None)
         (find, name), *_ = self.observer.reach.finders(shared.first if shared else real)
-        return Held(
-            name or "weight", real, partial(shared.around, find) if shared else find, run.assigners.get(id(real))
-        )
+        find = partial(shared.around, find) if shared else find
+        return Held(name or "weight", real, find, run.assigners.get(id(real)))
 
     def _require_own_memory(self, pure: Functional, held: Sequence[Held], writes: Sequence[int]) -> None:
         count = len(self.example.signature.inputs)
@@ -164,9 +161,7 @@ class Tracer:
             self.example.signature,
             results=run.results,
             writes=writes,
-            stores=tuple(
-                target if isinstance(target, list) else partial(target.make, guards) for target, _ in run.stored
-            ),
+            stores=tuple(each if isinstance(each, list) else partial(each.make, guards) for each, _ in run.stored),
             aliases=run.aliases,
             reached=guards.subjects() if assigns_arguments else frozenset(),
             layouts=self.example.layouts if is_laid_out else (),
@@ -174,7 +169,7 @@ class Tracer:
         environment = self.recorder.fake_mode.shape_env
         if environment and environment.deferred_runtime_asserts:
             insert_deferred_runtime_asserts(pure.module, environment, "the model", export=True)
-        return Traced(pure.module, signature, _named_apart(held), guards=guards)
+        return Traced(pure.module, signature, _make_names_unique(held), guards=guards)
 
     @contextmanager
     def _left_as_it_was(self, mode: FakeTensorMode) -> Iterator[None]:
@@ -216,7 +211,7 @@ class _Everything:
         return True
 
 
-def _named_apart(held: Sequence[Held]) -> list[Held]:
+def _make_names_unique(held: Sequence[Held]) -> list[Held]:
     counts: dict[str, Iterator[int]] = {}
     numbers = [next(counts.setdefault(each.name, itertools.count())) for each in held]
     return [replace(each, name=f"{each.name}_{n}") if n else each for each, n in zip(held, numbers, strict=True)]

@@ -15,7 +15,7 @@ from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
-from tilewright.frontends.torch.one_thread import answering_true, replaced
+from tilewright.frontends.torch.one_thread import answering_true, patch_for_this_thread
 
 _LABELLED = (functional.cross_entropy, functional.nll_loss)
 
@@ -50,9 +50,8 @@ def _nothing_around(*_: Any, **__: Any) -> Iterator[None]:
 
 def _extreme(real: Callable[..., Any], of_tensors: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Python's own would branch on a tensor's value, or on a size."""
-    if len(args) == 2 and not kwargs and any(isinstance(x, torch.Tensor | torch.SymInt) for x in args):
-        return _tensor_min_max(*args, real_callable=real, tensor_callable=of_tensors)
-    if len(args) == 1 and not kwargs and isinstance(args[0], list | tuple) and args[0]:
+    is_pair = len(args) == 2 and any(isinstance(x, torch.Tensor | torch.SymInt) for x in args)
+    if not kwargs and (is_pair or (len(args) == 1 and isinstance(args[0], list | tuple) and args[0])):
         return _tensor_min_max(*args, real_callable=real, tensor_callable=of_tensors)
     return real(*args, **kwargs)
 
@@ -93,7 +92,7 @@ def traceable() -> Iterator[None]:
     ]
     with ExitStack() as stack:
         for replacement in replacements:
-            stack.enter_context(replaced(*replacement))
+            stack.enter_context(patch_for_this_thread(*replacement))
         for name in ("is_compiling", "is_exporting"):
             stack.enter_context(answering_true(getattr(torch.compiler, name), f"_{name}_flag"))
         yield

@@ -5,7 +5,7 @@ import math
 from tilewright.dtypes import BOOL, I64
 from tilewright.frontends.mlir.attributes import FLOATS, require, require_kind
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Maybe, real, require_indices, shape_of, spells
+from tilewright.frontends.ttir.table import Maybe, as_float, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.formulas import clamp
 from tilewright.ir.tensor import Tensor, apply, arange, rows_at, where
@@ -29,9 +29,9 @@ def _attend(
     return apply(ttir.Attention, *operands, is_causal=causal, scale=scale).slice(3, 0, width)
 
 
-def _narrowed(mask: Maybe, seen: Tensor) -> Tensor:
+def _narrow_mask(mask: Maybe, seen: Tensor) -> Tensor:
     seen = seen.with_rank(4)
-    return seen if mask is None else mask & seen if mask.dtype is BOOL else where(seen, real(mask), -math.inf)
+    return seen if mask is None else mask & seen if mask.dtype is BOOL else where(seen, as_float(mask), -math.inf)
 
 
 def distances(query: Tensor, key: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def attention(
     if sliding_window_size:
         back = distances(query, key)
         seen = (back >= 0) & (back < sliding_window_size) if is_causal else abs(back) <= sliding_window_size // 2
-        attention_mask, is_causal = _narrowed(attention_mask, seen), False
+        attention_mask, is_causal = _narrow_mask(attention_mask, seen), False
     return _attend(query, key, value, attention_mask, attention_sink, is_causal, scale)
 
 
@@ -85,15 +85,15 @@ def _decode(
     _, users, heads, size = query.shape
     require(mask is None or mask.shape[1] == 1, "needs a mask for one query of each user")
     factor = 1 / math.sqrt(size) if scale is None else scale
-    mask = mask and (mask if mask.dtype is BOOL else real(mask) * factor).transpose(1, 2)
+    mask = mask and (mask if mask.dtype is BOOL else as_float(mask) * factor).transpose(1, 2)
     if causal or window:
         last = position.to(I64).along(0, 4) if causal and position else key.shape[2] - 1
         back = last - arange(key.shape[2])
-        mask = _narrowed(mask, back >= 0) if causal else mask
-        mask = _narrowed(mask, back < window) if window else mask
+        mask = _narrow_mask(mask, back >= 0) if causal else mask
+        mask = _narrow_mask(mask, back < window) if window else mask
     if sink is not None:
         require(sink.rank == 2 and sink.shape[0] >= heads, f"needs a row of its sink for each of {heads} heads")
-        sink = real(sink.slice(0, 0, heads).slice(1, 0, 1).along(1, 4)) * factor
+        sink = as_float(sink.slice(0, 0, heads).slice(1, 0, 1).along(1, 4)) * factor
     attended = _attend(query.reshape(users, heads, 1, size), key, value, mask, sink, False, scale)
     return attended.reshape(1, users, heads, attended.shape[3])
 
@@ -116,7 +116,7 @@ def decode(
     return _decode(query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale)
 
 
-def _unpaged(cache: Tensor, page_table: Tensor, users: int) -> Tensor:
+def _gather_pages(cache: Tensor, page_table: Tensor, users: int) -> Tensor:
     """Each user's blocks in a row. Pages past a user's position may hold anything, so they are kept in range."""
     shapes.require_rank(4, cache=cache.shape)
     shapes.require_pages(cache.shape, page_table.shape, users)
@@ -146,10 +146,9 @@ def paged_decode(
     shapes.require_rank(4, query=query.shape)
     shapes.require_shape(key.shape, value=value.shape)
     require(is_causal or attention_mask, "needs a mask if it is not causal")
-    key, value = (_unpaged(x, page_table, query.shape[1]) for x in (key, value))
-    return _decode(
-        query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale, sliding_window_size
-    )
+    key, value = (_gather_pages(x, page_table, query.shape[1]) for x in (key, value))
+    operands = query, key, value, attention_mask, cur_pos_tensor, attention_sink
+    return _decode(*operands, is_causal, scale, sliding_window_size)
 
 
 @spells("paged_flash_multi_latent_attention_decode")
@@ -171,7 +170,7 @@ def latent_decode(
     if page_table is None:
         raise ValueError("needs a page table")
     shapes.require_rank(4, query=query.shape)
-    key, value = (_unpaged(x, page_table, query.shape[1]) for x in (key, value or key))
+    key, value = (_gather_pages(x, page_table, query.shape[1]) for x in (key, value or key))
     require(key.shape[1] == value.shape[1] == 1, "needs caches with one head")
     require(0 < head_dim_v <= value.shape[3], f"needs head_dim_v from 1 to {value.shape[3]}, not {head_dim_v}")
     attended = _decode(query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale)
@@ -195,6 +194,6 @@ def chunked(
     shapes.require_shape((1,), chunk_start_idx=chunk_start_idx.shape)
     shapes.require_shape(key.shape, value=value.shape)
     require_indices(chunk_start_idx=chunk_start_idx)
-    key, value = (_unpaged(x, page_table, query.shape[0]) for x in (key, value))
+    key, value = (_gather_pages(x, page_table, query.shape[0]) for x in (key, value))
     seen = distances(query, key) + chunk_start_idx.to(I64) >= 0
     return _attend(query, key, value, seen.with_rank(4), None, False, scale)

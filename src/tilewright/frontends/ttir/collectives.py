@@ -6,7 +6,7 @@ from tilewright.dtypes import Shape
 from tilewright.frontends.mlir import groups
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Maybe, real, shape_of, spells
+from tilewright.frontends.ttir.table import Maybe, as_float, shape_of, spells
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.ir import mesh, shapes, ttir
 from tilewright.ir.tensor import Tensor, apply
@@ -87,7 +87,7 @@ def _norm(
     def mean(x: Tensor) -> Tensor:
         return mesh.all_reduce(x.mean(-1, keep=True), "sum", axis, chips) / chips[axis]
 
-    x = real(x)
+    x = as_float(x)
     x = x + residual.to(x.dtype) if residual else x
     x = x - mean(x) if centred else x
     x = x * apply(ttir.Rsqrt, mean(x * x) + epsilon)

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, F32, I32, I64, Shape
 from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, INTEGERS, require, require_kind
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import as_declared, for_result, promoted, real, require_indices, spells
+from tilewright.frontends.ttir.table import as_declared, as_float, for_result, promote, require_indices, spells
 from tilewright.ir import formulas as f
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp
@@ -39,7 +39,7 @@ def _shift(source: Source, op: type[TableOp], x: Tensor, count: Tensor) -> Tenso
 
 
 def _apply(source: Source, op: type[TableOp], *operands: Tensor, **settings: Any) -> Tensor:
-    dtype = promoted(*(x.dtype for x in operands), *[source.dtype] * (op not in ttir.PREDICATES))
+    dtype = promote(*(x.dtype for x in operands), *[source.dtype] * (op not in ttir.PREDICATES))
     if op in _ON_BITS and dtype.is_float and all(x.dtype is dtype for x in operands):
         return f.bitcast(apply(op, *map(f.bits_of, operands)), dtype).to(source.dtype)
     if op in _ON_BITS:
@@ -93,7 +93,7 @@ def selu(source: Source, input: Tensor, *, scale: float | None = None, alpha: fl
 
 
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
-    "exp2": lambda x: f.power(2, real(x)),
+    "exp2": lambda x: f.power(2, as_float(x)),
     "frac": lambda x: x - f.trunc(x),
     "signbit": f.signbit,
     "square": lambda x: x * x,
@@ -119,7 +119,7 @@ def clamp_scalar(source: Source, input: Tensor, *, min: float, max: float) -> Te
 
 @spells("clamp_tensor")
 def clamp_tensor(source: Source, input: Tensor, min: Tensor, max: Tensor) -> Tensor:
-    dtype = promoted(input.dtype, min.dtype, max.dtype)
+    dtype = promote(input.dtype, min.dtype, max.dtype)
     return f.clamp(input.to(dtype), min.to(dtype), max.to(dtype)).to(source.dtype)
 
 
@@ -128,7 +128,7 @@ def gelu_backward(source: Source, lhs: Tensor, rhs: Tensor, *, approximate: str 
     """The gradient ``lhs`` times the slope of GELU at ``rhs``."""
     require(approximate in ("none", "tanh"), f"needs approximate to be none or tanh, not {approximate!r}")
     require(2 <= lhs.rank == rhs.rank <= 4, f"needs operands of one rank from 2 to 4, not {lhs.rank} and {rhs.rank}")
-    x = real(rhs)
+    x = as_float(rhs)
     if approximate == "none":
         slope = (1 + apply(ttir.Erf, x * math.sqrt(0.5))) * 0.5 + x * f.exp(x * x * -0.5) * math.tau**-0.5
     else:
@@ -146,15 +146,12 @@ def reduction(source: Source, input: Tensor, *, keep_dim: bool, dim_arg: Shape |
     if op in ttir.PREDICATES:
         input = input.to(BOOL)
     elif op is not ttir.Argmax:
-        dtype = promoted(input.dtype, source.dtype)
+        dtype = promote(input.dtype, source.dtype)
         input = input.to(I32 if dtype is BOOL and op not in (ttir.Max, ttir.Min) else dtype)
-    dtype_given = source.dtype if op is ttir.Argmax and source.dtype.kind in ("signed", "unsigned") else None
+    index_type = source.dtype if source.dtype.kind in INTEGERS else I64
     shapes.reduction(input.shape, keep_dim=keep_dim, dim_arg=dim_arg)
-    dims = shapes.axes(dim_arg, input.rank)
-    result = apply(
-        op, input, keep_dim=keep_dim, dim_arg=dims, dtype=dtype_given or (I64 if op is ttir.Argmax else None)
-    )
-    return result.to(source.dtype)
+    dims, result_type = shapes.axes(dim_arg, input.rank), index_type if op is ttir.Argmax else None
+    return apply(op, input, keep_dim=keep_dim, dim_arg=dims, dtype=result_type).to(source.dtype)
 
 
 @spells("cumsum", "cumprod")
@@ -162,7 +159,7 @@ def scan(source: Source, input: Tensor, *, dim: int) -> Tensor:
     return apply(_OPS[source.name], for_result(source, input), dim=dim).to(source.dtype)
 
 
-def sorted_along(x: Tensor, dim: int, descending: bool, stable: bool = True) -> list[Tensor]:
+def sort_along(x: Tensor, dim: int, descending: bool, stable: bool = True) -> list[Tensor]:
     return apply_all(ttir.Sort, [x], x.dtype, I32, dim=dim, descending=descending, stable=stable)
 
 
@@ -177,13 +174,13 @@ def _with_indices(source: Source, values: Tensor, indices: Tensor) -> list[Tenso
 def sort(
     source: Source, input: Tensor, *, dim: int = -1, descending: bool = False, stable: bool = False
 ) -> list[Tensor]:
-    return _with_indices(source, *sorted_along(input, dim, descending, stable))
+    return _with_indices(source, *sort_along(input, dim, descending, stable))
 
 
 def top(x: Tensor, count: int, dim: int = -1, largest: bool = True) -> list[Tensor]:
     size = x.shape[shapes.axis(dim, x.rank)]
     require(1 <= count <= size, f"needs k from 1 to {size}, not {count}")
-    return [each.slice(dim, 0, count) for each in sorted_along(x, dim, largest)]
+    return [each.slice(dim, 0, count) for each in sort_along(x, dim, largest)]
 
 
 @spells("topk")

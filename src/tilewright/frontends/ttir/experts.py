@@ -5,11 +5,11 @@ import math
 from tilewright.dtypes import I32, I64
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Maybe, as_declared, real, require_indices, shape_of, spells
+from tilewright.frontends.ttir.table import Maybe, as_declared, as_float, require_indices, shape_of, spells
 from tilewright.ir import mesh, shapes, ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, minimum, where
 from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.options import Mesh
 
 #: The ops that are not read, each with its reason.
 LEFT_OUT = {
@@ -81,9 +81,8 @@ def dispatch_metadata(
     cluster_axis: int,
 ) -> list[Tensor]:
     """The mapping's first row names each expert's chip. A token that none of a chip's experts wants is zeros there."""
-    _require_rank_4(
-        input=input, expert_indices=expert_indices, expert_scores=expert_scores, expert_mapping=expert_mapping
-    )
+    _require_rank_4(input=input, expert_indices=expert_indices)
+    _require_rank_4(expert_scores=expert_scores, expert_mapping=expert_mapping)
     chips = _cluster(source, num_devices, cluster_axis)
     tokens, indices, scores = (
         mesh.all_gather(x.reshape(1, math.prod(x.shape[:3]), x.shape[3]), 1, cluster_axis, chips)
@@ -184,7 +183,7 @@ def compute(
         x = matmul(x, weight.narrow(0, layer_id, 1).reshape(*weight.shape[1:]).to(x.dtype))
         return x + bias.narrow(0, layer_id, 1).reshape(count, 1, x.shape[2]).to(x.dtype) if bias else x
 
-    chips, x = source.walker.mesh(), real(input).reshape(1, tokens, width)
+    chips, x = source.walker.mesh(), as_float(input).reshape(1, tokens, width)
     outputs = projected(_GATINGS[activation_function](projected(x, w0, bias_0), projected(x, w1, bias_1)), w2, bias_2)
     chosen = expert_indices.to(I64).reshape(tokens, choices).transpose().unsqueeze(2)
     is_chosen = _chooses_own(chosen, expert_mapping, chips) & (chosen % count).eq(arange(count).along(0, 4))

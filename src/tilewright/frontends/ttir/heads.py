@@ -2,7 +2,7 @@
 
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Maybe, real, shape_of, spells
+from tilewright.frontends.ttir.table import Maybe, as_float, shape_of, spells
 from tilewright.ir import shapes
 from tilewright.ir.tensor import Tensor, concat
 
@@ -40,7 +40,7 @@ def split_heads(
 
 @spells("rotary_embedding", older=True)
 def rotary_embedding(source: Source, input: Tensor, cos_cache: Tensor, sin_cache: Tensor) -> Tensor:
-    x, half = real(input), input.shape[-1] // 2
+    x, half = as_float(input), input.shape[-1] // 2
     turned = concat([-x.slice(-1, half, None), x.slice(-1, 0, half)], -1)
     cos, sin = (each.to(x.dtype).slice(-2, 0, x.shape[-2]) for each in (cos_cache, sin_cache))
     return (x * cos + turned * sin).to(source.dtype)

@@ -1,19 +1,34 @@
 """Convolutions, pooling and upsampling."""
 
 import math
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from tilewright.dtypes import I32, Shape
 from tilewright.frontends.mlir.attributes import integer, require, require_dimensions
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Window, as_declared, for_result, promoted, require_indices, shape_of, spells
+from tilewright.frontends.ttir.table import Window, as_declared, for_result, promote, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, apply_all, concat
 
 _AXES = {3: ("length_dim",), 4: ("height_dim", "width_dim"), 5: ("depth_dim", "height_dim", "width_dim")}
 
 
-def _flattened(source: Source) -> Shape | None:
+class _Convolving(TypedDict):
+    stride: Window
+    padding: Window
+    dilation: Window
+    groups: int
+
+
+class _Pooling(TypedDict):
+    kernel: Window
+    stride: Window
+    dilation: Window
+    padding: Window
+    ceil_mode: bool
+
+
+def _flat_sizes(source: Source) -> Shape | None:
     fields = source.settings.get("flattened_compat_info")
     return fields and tuple(fields[key] for key in ("batch_size", "input_height", "input_width"))
 
@@ -27,53 +42,34 @@ def _order(source: Source, rank: int) -> Shape:
 
 def _operands(source: Source, rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
     shapes.require_rank(rank, input=x.shape, weight=weight.shape, bias=shape_of(bias))
-    dtype, order = promoted(x.dtype, weight.dtype, source.dtype), _order(source, rank)
+    dtype, order = promote(x.dtype, weight.dtype, source.dtype), _order(source, rank)
     channels_last = bias and bias.shape[-1] == bias.size
     return [x.to(dtype).permute(*order), weight.to(dtype), bias if channels_last else bias and bias.permute(*order)]
 
 
-def _restored(source: Source, y: Tensor) -> Tensor:
+def _restore_layout(source: Source, y: Tensor) -> Tensor:
     return y.permute(*map(_order(source, y.rank).index, range(y.rank))).to(source.dtype)
 
 
 @spells("conv1d")
 def conv1d(
-    source: Source,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Window,
-    padding: Window,
-    dilation: Window,
-    groups: int,
+    source: Source, input: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack[_Convolving]
 ) -> Tensor:
     x, weight, bias = _operands(source, 3, input, weight, bias)
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    shape = shapes.convolution(x.shape, weight.shape, bias and bias.shape, rank=1, groups=groups, **window)
-    ((low, high),) = shapes.paddings(padding, 1)
-    steps: dict[str, Any] = {key: (1, *shapes.per_dimension(window[key], 1)) for key in ("stride", "dilation")}
+    shape = shapes.convolution(x.shape, weight.shape, bias and bias.shape, rank=1, **window)
+    ((low, high),) = shapes.paddings(window["padding"], 1)
+    stride, dilation = ((1, *shapes.per_dimension(each, 1)) for each in (window["stride"], window["dilation"]))
     operands = x.unsqueeze(1), weight.unsqueeze(2), bias and bias.unsqueeze(1)
-    return _restored(
-        source, apply(ttir.Conv2d, *operands, padding=(0, low, 0, high), groups=groups, **steps).reshape(*shape)
-    )
+    window |= {"stride": stride, "padding": (0, low, 0, high), "dilation": dilation}
+    return _restore_layout(source, apply(ttir.Conv2d, *operands, **window).reshape(*shape))
 
 
 @spells("conv2d")
 def conv2d(
-    source: Source,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Window,
-    padding: Window,
-    dilation: Window,
-    groups: int,
+    source: Source, input: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack[_Convolving]
 ) -> Tensor:
-    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     operands = _operands(source, 4, input, weight, bias)
-    return _restored(source, apply(ttir.Conv2d, *operands, **window, flattened_compat_info=_flattened(source)))
+    return _restore_layout(source, apply(ttir.Conv2d, *operands, **window, flattened_compat_info=_flat_sizes(source)))
 
 
 @spells("conv3d")
@@ -97,7 +93,7 @@ def conv3d(
             edges = (x.slice(dim, 0, 1), low), (x, x.shape[dim]), (x.slice(dim, -1, None), high)
             x = concat([part.expand(*shapes.with_size(x.shape, dim, size)) for part, size in edges if size], dim)
         padding = 0
-    return _restored(source, apply(ttir.Conv3d, x, weight, bias, stride=stride, padding=padding, groups=groups))
+    return _restore_layout(source, apply(ttir.Conv3d, x, weight, bias, stride=stride, padding=padding, groups=groups))
 
 
 @spells("conv_transpose2d")
@@ -114,14 +110,10 @@ def conv_transpose2d(
     groups: int,
 ) -> Tensor:
     """The weight is (C, O/G, H, W)."""
-    window: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-    }
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    window["output_padding"] = output_padding
     x, weight, bias = _operands(source, 4, input, weight, bias)
-    x = x.reshape(*shapes.image(x.shape, _flattened(source)))
+    x = x.reshape(*shapes.image(x.shape, _flat_sizes(source)))
     # A weight's second size counts one group's channels. If it counts them all, the bias is not what is wrong.
     channels = shapes.transposed_convolution(x.shape, weight.shape, None, groups=groups, **window)[-1]
     if len(source.shape) == 4:
@@ -129,11 +121,11 @@ def conv_transpose2d(
         shapes.require_groups(groups, output=declared)
         require(declared == channels, f"has {declared} output channels for weights that give {channels}")
     y = apply(ttir.ConvTranspose2d, x, weight, bias, groups=groups, **window)
-    return _restored(source, y.reshape(1, 1, math.prod(y.shape[:3]), y.shape[3]) if _flattened(source) else y)
+    return _restore_layout(source, y.reshape(1, 1, math.prod(y.shape[:3]), y.shape[3]) if _flat_sizes(source) else y)
 
 
 def _pool(source: Source, x: Tensor, **settings: Any) -> list[Tensor]:
-    settings["flattened_compat_info"] = _flattened(source)
+    settings["flattened_compat_info"] = _flat_sizes(source)
     if source.name == "ttir.avg_pool2d":
         settings["count_include_pad"] = bool(source.settings.get("count_include_pad", True))
         return as_declared(source, apply(ttir.AvgPool2d, for_result(source, x), **settings))
@@ -145,26 +137,15 @@ def _pool(source: Source, x: Tensor, **settings: Any) -> list[Tensor]:
 
 
 @spells("avg_pool2d", "max_pool2d")
-def pool(
-    source: Source, input: Tensor, *, kernel: Window, stride: Window, dilation: Window, padding: Window, ceil_mode: bool
-) -> list[Tensor]:
+def pool(source: Source, input: Tensor, **window: Unpack[_Pooling]) -> list[Tensor]:
     """An average counts the padding unless ``count_include_pad`` is false."""
-    return _pool(source, input, kernel=kernel, stride=stride, dilation=dilation, padding=padding, ceil_mode=ceil_mode)
+    return _pool(source, input, **window)
 
 
 @spells("max_pool2d_with_indices")
-def pool_with_indices(
-    source: Source,
-    input: Tensor,
-    *_output: Tensor,
-    kernel: Window,
-    stride: Window,
-    dilation: Window,
-    padding: Window,
-    ceil_mode: bool,
-) -> list[Tensor]:
+def pool_with_indices(source: Source, input: Tensor, *_output: Tensor, **window: Unpack[_Pooling]) -> list[Tensor]:
     """An index counts the pixels of one image, row by row."""
-    return _pool(source, input, kernel=kernel, stride=stride, dilation=dilation, padding=padding, ceil_mode=ceil_mode)
+    return _pool(source, input, **window)
 
 
 @spells("avg_pool2d", "max_pool2d", having="kernel_height")

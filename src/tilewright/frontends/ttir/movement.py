@@ -37,10 +37,8 @@ def count(source: Source, *, start: int, end: int, step: int, arange_dimension: 
     dim = shapes.axis(arange_dimension, len(source.shape))
     size = source.shape[dim]
     require(step, "has a step of 0")
-    require(
-        not size - (end - start) // step or size == len(range(start, end, step)),
-        f"cannot count {size} from {start} to {end} by {step}",
-    )
+    fits = not size - (end - start) // step or size == len(range(start, end, step))
+    require(fits, f"cannot count {size} from {start} to {end} by {step}")
     return arange(size, start, step, source.dtype).along(dim, len(source.shape)).expand(*source.shape)
 
 
@@ -66,9 +64,8 @@ def reshape(source: Source, input: Tensor, *, shape: Shape) -> Tensor:
     require(shape.count(-1) <= 1, "can infer only one size, but its shape has -1 twice")
     require(all(size >= -1 for size in shape), f"has a negative size in {list(shape)}")
     reshaped = input.reshape(*source.shape)
-    fits = len(shape) == reshaped.rank and all(
-        size == -1 or not size - got for size, got in zip(shape, source.shape, strict=True)
-    )
+    pairs = zip(shape, source.shape, strict=True)
+    fits = len(shape) == reshaped.rank and all(size == -1 or not size - got for size, got in pairs)
     require(fits, f"gives the shape {list(shape)}, not {list(source.shape)}")
     return reshaped.to(source.dtype)
 
@@ -127,10 +124,8 @@ def broadcast(source: Source, input: Tensor, *, broadcast_dimensions: Shape) -> 
 @spells("repeat")
 def repeat(source: Source, input: Tensor, *, repeat_dimensions: Shape) -> Tensor:
     shapes.require_count(input.rank, repeat_dimensions=repeat_dimensions)
-    require(
-        all(times > 0 for times in repeat_dimensions),
-        f"needs positive repeat_dimensions, not {list(repeat_dimensions)}",
-    )
+    are_positive = all(times > 0 for times in repeat_dimensions)
+    require(are_positive, f"needs positive repeat_dimensions, not {list(repeat_dimensions)}")
     for dim, times in enumerate(repeat_dimensions):
         if times != 1:
             copies = input.unsqueeze(dim).expand(*input.shape[:dim], times, *input.shape[dim:])
@@ -177,11 +172,6 @@ def index(source: Source, input: Tensor, *, dim: int, begin: int, end: int, step
     return apply(ttir.SliceStatic, input, begins=begins, ends=ends, step=steps)
 
 
-def _taken(x: Tensor, dim: int, places: Tensor) -> Tensor:
-    index = places.along(dim, x.rank).expand(*shapes.with_size(x.shape, dim, places.size))
-    return apply(ttir.Gather, x, index, dim=dim)
-
-
 @spells("select", older=True)
 @spells("index_select")
 def index_select(source: Source, input: Tensor, *, dim: int, begin: int, length: int, stride: int = 0) -> Tensor:
@@ -211,12 +201,12 @@ def slice_dynamic(source: Source, input: Tensor, begins: Tensor, ends: Tensor, *
     require_indices(begins=begins, ends=ends)
     for dim, (size, taken, stride) in enumerate(zip(input.shape, source.shape, step, strict=True)):
         require(stride, f"has a step of 0 in dimension {dim}")
-        require(
-            (taken - 1) * abs(stride) < size, f"cannot take {taken} by {stride} from dimension {dim} of size {size}"
-        )
+        fits = (taken - 1) * abs(stride) < size
+        require(fits, f"cannot take {taken} by {stride} from dimension {dim} of size {size}")
         if taken != size or stride < 0:
             begin = begins.slice(0, dim, dim + 1).to(I64)
-            input = _taken(input, dim, where(begin < 0, begin + size, begin) + arange(taken, step=stride))
+            places = (where(begin < 0, begin + size, begin) + arange(taken, step=stride)).along(dim, input.rank)
+            input = apply(ttir.Gather, input, places.expand(*shapes.with_size(input.shape, dim, taken)), dim=dim)
     return input
 
 
@@ -243,9 +233,8 @@ def _as_indices(x: Tensor) -> Tensor:
 
 
 def _table(weight: Tensor) -> Tensor:
-    require(
-        weight.rank >= 2 and math.prod(weight.shape[:-2]) == 1, f"needs a matrix of weights, not {list(weight.shape)}"
-    )
+    is_matrix = weight.rank >= 2 and math.prod(weight.shape[:-2]) == 1
+    require(is_matrix, f"needs a matrix of weights, not {list(weight.shape)}")
     return weight.reshape(*weight.shape[-2:])
 
 

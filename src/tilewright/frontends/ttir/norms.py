@@ -2,14 +2,14 @@
 
 from tilewright.dtypes import Shape
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import as_declared, for_result, real, spells
+from tilewright.frontends.ttir.table import as_declared, as_float, for_result, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply
 
 
 def _floats(source: Source, x: Tensor) -> Tensor:
     x = for_result(source, x)
-    return x if x.dtype.is_float else real(x)
+    return x if x.dtype.is_float else as_float(x)
 
 
 @spells("softmax")
@@ -29,9 +29,8 @@ def trailing_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     op = ttir.RMSNorm if source.name == ttir.RMSNorm.name else ttir.LayerNorm
-    return apply(op, _floats(source, input), weight, bias, normalized_shape=normalized_shape, epsilon=epsilon).to(
-        source.dtype
-    )
+    y = apply(op, _floats(source, input), weight, bias, normalized_shape=normalized_shape, epsilon=epsilon)
+    return y.to(source.dtype)
 
 
 @spells("group_norm")
@@ -48,9 +47,8 @@ def group_norm(
 ) -> Tensor:
     """The mask only helps a card's kernel to find the groups, so it is not read."""
     operands = _floats(source, input), None, weight, bias
-    return apply(ttir.GroupNorm, *operands, num_groups=num_groups, epsilon=epsilon, channel_dim=channel_dim).to(
-        source.dtype
-    )
+    y = apply(ttir.GroupNorm, *operands, num_groups=num_groups, epsilon=epsilon, channel_dim=channel_dim)
+    return y.to(source.dtype)
 
 
 @spells("batch_norm_inference")
@@ -70,7 +68,7 @@ def batch_norm(
 
 
 def _moments(x: Tensor, dimension: int) -> tuple[Tensor, Tensor]:
-    x, others = real(x), [dim for dim in range(x.rank) if dim != shapes.axis(dimension, x.rank)]
+    x, others = as_float(x), [dim for dim in range(x.rank) if dim != shapes.axis(dimension, x.rank)]
     centred = x - x.mean(others, keep=True)
     return x.mean(others), (centred * centred).mean(others)
 
@@ -113,6 +111,5 @@ def batch_norm_training(
         old.to(new.dtype) * (1 - momentum) + new.reshape(*old.shape) * momentum
         for old, new in zip((running_mean, running_variance), seen, strict=True)
     )
-    return as_declared(
-        source, batch_norm(source, operand, scale, offset, *seen, epsilon=epsilon, dimension=dimension), *moved
-    )
+    y = batch_norm(source, operand, scale, offset, *seen, epsilon=epsilon, dimension=dimension)
+    return as_declared(source, y, *moved)

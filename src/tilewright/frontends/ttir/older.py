@@ -8,10 +8,10 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import require, sizes, structure, word
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.stablehlo.bodies import formulas
-from tilewright.frontends.stablehlo.convolution import Axis, convolve, named_layout
+from tilewright.frontends.stablehlo.convolution import KernelAxis, convolve, named_layout
 from tilewright.frontends.stablehlo.gather import gather
 from tilewright.frontends.stablehlo.scatter import places, scatter_flat
-from tilewright.frontends.stablehlo.windows import axes_of, pooled
+from tilewright.frontends.stablehlo.windows import axes_of, pool
 from tilewright.frontends.ttir.table import as_declared, spells
 from tilewright.ir.tensor import Tensor, maximum
 
@@ -66,7 +66,7 @@ def convolution(
     layout = named_layout({key: _field(key, value) for key, value in structure(source, "convolution_layout").items()})
     rank, groups = len(layout.input) - 2, (feature_group_count, batch_group_count)
     steps = (sizes(source, key, rank, 1) for key in ("window_strides", "input_dilation", "weight_dilation"))
-    axes = [Axis(stride, *pair, *rest) for pair, stride, *rest in zip(_pairs(source, rank), *steps, strict=True)]
+    axes = [KernelAxis(stride, *pair, *rest) for pair, stride, *rest in zip(_pairs(source, rank), *steps, strict=True)]
     flips = sizes(source, "window_reversal", rank, 0)
     if bias is None:
         return convolve(input, weight, layout, axes, flips, groups, source.dtype)
@@ -82,6 +82,6 @@ def pooling(source: Source, *inputs: Tensor, window_dimensions: Shape) -> list[T
     require(all(x.rank == rank for x in inputs), f"needs inputs of rank {rank}")
     axes = axes_of(source, rank, _pairs(source, rank))
     if method == "Max":
-        return as_declared(source, *(pooled(x, "max", axes, lambda a, b: [maximum(a[0], b[0])]) for x in inputs))
-    sums = (pooled(x.widen(), "sum", axes, lambda a, b: [a[0] + b[0]]) for x in inputs)
+        return as_declared(source, *(pool(x, "max", axes, lambda a, b: [maximum(a[0], b[0])]) for x in inputs))
+    sums = (pool(x.widen(), "sum", axes, lambda a, b: [a[0] + b[0]]) for x in inputs)
     return as_declared(source, *(x / math.prod(window_dimensions) if method == "Average" else x for x in sums))

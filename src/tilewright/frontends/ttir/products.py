@@ -7,7 +7,7 @@ from tilewright.frontends.contraction import dot_general
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.elementwise import top
-from tilewright.frontends.ttir.table import as_declared, promoted, spells
+from tilewright.frontends.ttir.table import as_declared, promote, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, matmul, where
 
@@ -24,18 +24,19 @@ def general_product(
     contract_dims_rhs: Shape,
 ) -> Tensor:
     dims = batch_dims_lhs, batch_dims_rhs, contract_dims_lhs, contract_dims_rhs
-    lhs, rhs = _alike(source, lhs, rhs)
+    lhs, rhs = _in_one_type(source, lhs, rhs)
     return dot_general(lhs, rhs, *dims).to(source.dtype)
 
 
-def _alike(source: Source, *operands: Tensor) -> list[Tensor]:
-    dtype = promoted(source.dtype, *(x.dtype for x in operands))
+def _in_one_type(source: Source, *operands: Tensor) -> list[Tensor]:
+    dtype = promote(source.dtype, *(x.dtype for x in operands))
     return [x.to(I32 if dtype is BOOL else dtype) for x in operands]
 
 
 @spells("matmul")
 def product(source: Source, a: Tensor, b: Tensor, *, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    return apply(ttir.Matmul, *_alike(source, a, b), transpose_a=transpose_a, transpose_b=transpose_b).to(source.dtype)
+    result = apply(ttir.Matmul, *_in_one_type(source, a, b), transpose_a=transpose_a, transpose_b=transpose_b)
+    return result.to(source.dtype)
 
 
 @spells("linear")
@@ -48,7 +49,7 @@ def linear(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Tensor:
-    result = apply(ttir.Linear, *_alike(source, a, b), bias, transpose_a=transpose_a, transpose_b=transpose_b)
+    result = apply(ttir.Linear, *_in_one_type(source, a, b), bias, transpose_a=transpose_a, transpose_b=transpose_b)
     return result.to(source.dtype)
 
 
@@ -69,7 +70,7 @@ def sparse_matmul(
     shapes.require_shape((1, *b.shape[1:]), b=b.shape)
     require(nnz is None or nnz > 0, f"needs a positive nnz, not {nnz}")
     shapes.require_shape((*sparsity.shape[:3], b.shape[1]), sparsity=sparsity.shape)
-    a, b = _alike(source, a, b)
+    a, b = _in_one_type(source, a, b)
     (first, second, rows, inner), (_, experts, _, columns) = a.shape, b.shape
     # All the rows for one expert form one matrix, so that its weights are read once.
     if is_input_a_sparse:
@@ -79,11 +80,9 @@ def sparse_matmul(
     else:
         blocks = matmul(a.reshape(first * second * rows, inner), b)
         blocks = blocks.reshape(experts, first, second, 1, rows, columns).move(0, 3)
-    require(
-        sparsity.size == math.prod(blocks.shape[:-2]),
-        f"needs one sparsity for each of {list(blocks.shape[:-2])} blocks",
-    )
-    return where(sparsity.to(BOOL).reshape(*blocks.shape[:-2], 1, 1), blocks, 0).to(source.dtype)
+    grid = list(blocks.shape[:-2])
+    require(sparsity.size == math.prod(grid), f"needs one sparsity for each of {grid} blocks")
+    return where(sparsity.to(BOOL).reshape(*grid, 1, 1), blocks, 0).to(source.dtype)
 
 
 @spells("topk_router_gpt")

@@ -63,7 +63,7 @@ def _grid(type: Any, side: str) -> _Grid:
     return _Grid(scale, zero_point, lowest, highest, axis)
 
 
-def _given(grid: _Grid, x: Tensor, scale: Tensor, zero: Tensor, axis: int | None) -> _Grid:
+def _with_operands(grid: _Grid, x: Tensor, scale: Tensor, zero: Tensor, axis: int | None) -> _Grid:
     return grid._replace(scale=_along(scale.to(F32), x.shape, axis), zero=_along(zero, x.shape, axis))
 
 
@@ -100,14 +100,14 @@ def requantize(source: Source, input: Tensor) -> Tensor:
 
 @spells("quantize_unrolled")
 def quantize_by(source: Source, input: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int | None = None) -> Tensor:
-    return _given(_into(source), input, scale, zero_point, axis).integers(input, source)
+    return _with_operands(_into(source), input, scale, zero_point, axis).integers(input, source)
 
 
 @spells("dequantize_unrolled")
 def dequantize_by(
     source: Source, input: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int | None = None
 ) -> Tensor:
-    return _given(_out_of(source), input, scale, zero_point, axis).floats(input, source)
+    return _with_operands(_out_of(source), input, scale, zero_point, axis).floats(input, source)
 
 
 @spells("requantize_unrolled")
@@ -122,5 +122,5 @@ def requantize_by(
     axis: int | None = None,
 ) -> Tensor:
     before, after = _both(source)
-    values = _given(before, input, in_scale, in_zero_point, axis).real(input)
-    return _given(after, input, out_scale, out_zero_point, axis).integers(values, source)
+    values = _with_operands(before, input, in_scale, in_zero_point, axis).real(input)
+    return _with_operands(after, input, out_scale, out_zero_point, axis).integers(values, source)

@@ -6,8 +6,8 @@ from tilewright.dtypes import F32, I64, DType, Shape
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.random import unit_uniform
-from tilewright.frontends.ttir.elementwise import sorted_along
-from tilewright.frontends.ttir.table import real, require_indices, spells
+from tilewright.frontends.ttir.elementwise import sort_along
+from tilewright.frontends.ttir.table import as_float, require_indices, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, arange, full, maximum, where
 
@@ -33,7 +33,7 @@ def dropout(source: Source, input: Tensor, *, prob: float = 0, scale: float = 1,
     require(0 <= prob <= 1, f"needs a probability from 0 to 1, not {prob}")
     require(scale > 0, f"needs a positive scale, not {scale}")
     require(2 <= input.rank <= 4, f"needs an input of rank 2 to 4, not {input.rank}")
-    return where(_uniform(seed, input.shape) < prob, 0, real(input) * scale).to(input.dtype)
+    return where(_uniform(seed, input.shape) < prob, 0, as_float(input) * scale).to(input.dtype)
 
 
 @spells("sampling")
@@ -47,7 +47,7 @@ def sampling(
     shapes.require_shape((users,), k=k.shape, p=p.shape, temp=temp.shape)
     require_indices(input_indices=input_indices, k=k)
     k, p, temp = k.to(I64).unsqueeze(1), p.to(F32).unsqueeze(1), temp.to(F32).unsqueeze(1)
-    logits, order = sorted_along(input_values.to(F32), 1, descending=True)
+    logits, order = sort_along(input_values.to(F32), 1, descending=True)
     is_candidate = (arange(count) < maximum(k, 1)) & (logits > -math.inf)
     shares = apply(ttir.Softmax, where(is_candidate, logits * temp, F32.lowest), dimension=1)
     before = apply(ttir.Cumsum, shares, dim=1) - shares

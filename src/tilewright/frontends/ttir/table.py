@@ -1,5 +1,6 @@
 """Enters readers of tt-mlir's ops. A reader's signature is the op's: it lists the operands, then the attributes.
 
+Attributes that several ops share, and hand on together, are a `TypedDict` that the reader takes as ``**``.
 The readers leave the dialect's ops in one form: an image is channels-last, the operands of an elementwise op have one
 type, and a comparison gives bools. An op that the dialect lacks is a formula of those that it has.
 """
@@ -8,7 +9,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from xdsl.ir import Operation
 
@@ -49,9 +50,12 @@ class Spelling:
     def operands(self) -> list[inspect.Parameter]:
         return [each for each in self._parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL)]
 
-    @property
+    @cached_property
     def attributes(self) -> list[inspect.Parameter]:
-        return [each for each in self._parameters if each.kind is each.KEYWORD_ONLY]
+        groups = (get_args(each.annotation)[0] for each in self._parameters if each.kind is each.VAR_KEYWORD)
+        fields = (field for group in groups for field in group.__annotations__.items())
+        shared = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind) for name, kind in fields]
+        return [each for each in self._parameters if each.kind is each.KEYWORD_ONLY] + shared
 
     def _positioned(self, source: Source, operands: Sequence[Tensor]) -> list[Tensor | None]:
         """The operands by the reader's positions, with None for an optional one that is absent."""
@@ -143,7 +147,7 @@ def as_declared(source: Source, *values: Tensor) -> list[Tensor]:
     return [value.to(storage_type(result.type)) for value, result in zip(values, source.op.results, strict=True)]
 
 
-def promoted(*dtypes: DType) -> DType:
+def promote(*dtypes: DType) -> DType:
     """A type that holds the values of each. tt-mlir lets an op mix types."""
     floats = [dtype for dtype in dtypes if dtype.is_float]
     widest = max(floats or dtypes, key=lambda dtype: dtype.bits)
@@ -156,10 +160,10 @@ def promoted(*dtypes: DType) -> DType:
 
 def for_result(source: Source, x: Tensor) -> Tensor:
     """In a type that is no narrower than the result's, so that the op rounds or wraps only once."""
-    return x.to(promoted(x.dtype, source.dtype))
+    return x.to(promote(x.dtype, source.dtype))
 
 
-def real(x: Tensor) -> Tensor:
+def as_float(x: Tensor) -> Tensor:
     """In the float type that arithmetic on it is done in."""
     return x.widen() if x.dtype.is_float else x.to(F32)
 

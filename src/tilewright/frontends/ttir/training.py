@@ -6,7 +6,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.attention import distances
-from tilewright.frontends.ttir.table import Maybe, as_declared, real, shape_of, spells
+from tilewright.frontends.ttir.table import Maybe, as_declared, as_float, shape_of, spells
 from tilewright.ir import shapes
 from tilewright.ir.formulas import exp, log, sqrt
 from tilewright.ir.tensor import Tensor, matmul, maximum, repeated, where
@@ -14,7 +14,7 @@ from tilewright.ir.tensor import Tensor, matmul, maximum, repeated, where
 
 def _as_heads(x: Tensor) -> Tensor:
     require(x.rank >= 2, f"needs operands of rank 2 or more, not {x.rank}")
-    return real(x).with_rank(4) if x.rank <= 4 else real(x).reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+    return as_float(x).with_rank(4) if x.rank <= 4 else as_float(x).reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
 
 def _scores(query: Tensor, key: Tensor, value: Tensor, mask: Maybe, mask_type: str, dropout: float) -> Tensor:
@@ -114,7 +114,7 @@ def adamw(
     shapes.require_shape(param.shape, max_exp_avg_sq=shape_of(max_exp_avg_sq))
     require(beta1_pow < 1 and beta2_pow < 1, "needs beta1_pow and beta2_pow below 1")
     updated = [x for x in (param, exp_avg, exp_avg_sq, max_exp_avg_sq) if x]
-    param = real(param)
+    param = as_float(param)
     grad = grad.to(param.dtype)
     mean = exp_avg.to(param.dtype) * beta1 + grad * (1 - beta1)
     squares = [exp_avg_sq.to(param.dtype) * beta2 + grad * grad * (1 - beta2)]

@@ -1,11 +1,7 @@
 """The meaning of TTIR's composite ops, as formulas of simpler ones. Halves are widened, and rounded once."""
 
-from dataclasses import dataclass
-
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import func
 from xdsl.ir import Operation
-from xdsl.passes import ModulePass
 
 from tilewright.graph.decompose import (  # noqa: F401
     activations,
@@ -21,16 +17,15 @@ from tilewright.graph.decompose import (  # noqa: F401
 )
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, rewrite
-from tilewright.ir.functions import entries
+from tilewright.ir.passes import Pass
 
 
-@dataclass(frozen=True)
-class Decompose(ModulePass):
+class Decompose(Pass):
+    """Spells composite ops out."""
+
     name = "decompose"
-
     #: The ops that the next pass has a better way to do.
     kept: tuple[type[Operation], ...] = ()
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            rewrite(function, Rules({kind: each for kind, each in DECOMPOSITIONS.items() if kind not in self.kept}))
+    def apply_to(self, function: func.FuncOp) -> None:
+        rewrite(function, Rules({kind: each for kind, each in DECOMPOSITIONS.items() if kind not in self.kept}))

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tilewright.graph.decompose.table import decomposes
 from tilewright.ir import ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.mesh import WHOLE, all_reduce, on_axis, partition, sharded, unsharded
 from tilewright.ir.tensor import Tensor
+from tilewright.options import Mesh
 
 REDUCTIONS = {"sum": ttir.Sum, "max": ttir.Max, "min": ttir.Min, "prod": ttir.Prod}
 

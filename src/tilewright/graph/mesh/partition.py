@@ -8,15 +8,12 @@ and else gathers them. So a layer that takes split columns sums over them, and e
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.errors import OptionError
 from tilewright.graph.mesh.layers import is_layer, layer_weights, ready_heads
@@ -25,14 +22,14 @@ from tilewright.graph.mesh.ways import Way, can_share, ways_of
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir import ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.functions import IN_PLACE, NAME, entries, resident, tags_of, updates
 from tilewright.ir.locations import at, module_path
 from tilewright.ir.mesh import WHOLE, all_reduce, mesh_of, sharded, unsharded
+from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor, build, building
-from tilewright.options import ByPath
+from tilewright.options import ByPath, Mesh
 
 _ON_EVERY_CHIP = Way((), WHOLE)
 
@@ -188,19 +185,19 @@ class _Partitioner:
         rewrite(self._function)
 
 
-@dataclass(frozen=True)
-class Partition(ModulePass):
-    name = "partition"
+class Partition(Pass):
+    """Shares a model among the chips of a mesh."""
 
+    name = "partition"
     mesh: Mesh
     #: The option ``shard``: one strategy, or one for each axis.
     shard: Any
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if mesh_of(op):
+    def apply(self, module: ModuleOp) -> None:
+        if mesh_of(module):
             raise OptionError("shard is for a model for one chip, and this one has collectives of its own")
         strategies = self.shard if isinstance(self.shard, list) else [self.shard] * 2
         for strategy in strategies:
-            require_paths("shard", strategy, op.walk())
-        for function in entries(op):
+            require_paths("shard", strategy, module.walk())
+        for function in entries(module):
             _Partitioner(function, self.mesh, strategies).run()

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tilewright.dtypes import Shape
 from tilewright.ir import shapes
-from tilewright.ir.chips import Mesh
 from tilewright.ir.mesh import WHOLE, all_gather, partition
 from tilewright.ir.tensor import Tensor
+from tilewright.options import Mesh
 
 
 class Cut(NamedTuple):

@@ -3,21 +3,18 @@
 from collections.abc import Hashable
 from itertools import product
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir import ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.control import outside_values
-from tilewright.ir.functions import entries
 from tilewright.ir.mesh import WHOLE, mesh_of, shard_dims
+from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor, building, concat
 from tilewright.ir.ttcore import ShardDirection
+from tilewright.options import Mesh
 
 Chip = tuple[int, int]
 
@@ -88,9 +85,10 @@ def unroll_mesh(function: func.FuncOp) -> None:
         _Unroller(mesh).run(function)
 
 
-class UnrollMesh(ModulePass):
+class UnrollMesh(Pass):
+    """Does the work of every chip of a mesh, one after another."""
+
     name = "unroll-mesh"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            unroll_mesh(function)
+    def apply_to(self, function: func.FuncOp) -> None:
+        unroll_mesh(function)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilewright.graph.mesh.splits import UNCUT, Cut
 from tilewright.ir import host, shapes, ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.definition import TableOp
 from tilewright.ir.mesh import WHOLE
 from tilewright.ir.tensor import Tensor
+from tilewright.options import Mesh
 
 
 class Way(NamedTuple):

@@ -1,8 +1,12 @@
 """Lays generated Python out as a person would: with no needless brackets, and in lines that fit."""
 
 import ast
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib import resources
+
+from tilewright.runtime.python_ast import parse_python
 
 WIDTH = 120
 INDENT = "    "
@@ -12,7 +16,7 @@ def _text(node: ast.expr) -> str:
     return ast.unparse(node).replace("'", '"')  # the only strings are our own words, and base64
 
 
-def _filled(text: str, indent: str) -> list[str]:
+def _wrap(text: str, indent: str) -> list[str]:
     return textwrap.wrap(
         text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
@@ -21,7 +25,7 @@ def _filled(text: str, indent: str) -> list[str]:
 def _items(items: list[tuple[str, ast.expr]], indent: str) -> list[str]:
     together = ", ".join(key + _text(node) for key, node in items)
     if len(indent + together) <= WIDTH or all(len(_text(node)) < WIDTH // 6 for _, node in items):
-        return _filled(together + ",", indent) if len(indent + together) > WIDTH else [indent + together]
+        return _wrap(together + ",", indent) if len(indent + together) > WIDTH else [indent + together]
     return [line for key, node in items for line in _lines(indent, key, node, ",")]
 
 
@@ -39,27 +43,23 @@ def _lines(indent: str, before: str, node: ast.expr, after: str) -> list[str]:
         return [indent + before + opening, *body, indent + closing + after]
     if isinstance(node, ast.Dict):
         entries = [(f"{_text(key)}: ", value) for key, value in zip(node.keys, node.values, strict=True) if key]
-        return [
-            indent + before + "{",
-            *(line for key, value in entries for line in _lines(inner, key, value, ",")),
-            indent + "}" + after,
-        ]
+        body = [line for key, value in entries for line in _lines(inner, key, value, ",")]
+        return [indent + before + "{", *body, indent + "}" + after]
     if isinstance(node, ast.Call):
-        arguments = [("", each) for each in node.args] + [
-            (f"{each.arg}=" if each.arg else "**", each.value) for each in node.keywords
-        ]
+        arguments = [("", each) for each in node.args]
+        arguments += [(f"{each.arg}=" if each.arg else "**", each.value) for each in node.keywords]
         if isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Call):
             method = text[len(_text(node.func.value)) :]
             if len(method + after) < WIDTH // 2:
                 return _lines(indent, before, node.func.value, method + after)
         if arguments and len(head := f"{indent}{before}{_text(node.func)}(") <= WIDTH:
             return [head, *_items(arguments, inner), f"{indent}){after}"]
-    return [f"{indent}{before}(", *_filled(text, inner), f"{indent}){after}"]
+    return [f"{indent}{before}(", *_wrap(text, inner), f"{indent}){after}"]
 
 
 def statement(depth: int, before: str, expression: str, after: str = "") -> list[str]:
     """The lines of ``before + expression + after``."""
-    return _lines(INDENT * depth, before, ast.parse(expression, mode="eval").body, after)
+    return _lines(INDENT * depth, before, parse_python(expression, mode="eval").body, after)
 
 
 def listing(head: str, items: Sequence[str], tail: str) -> list[str]:
@@ -67,3 +67,18 @@ def listing(head: str, items: Sequence[str], tail: str) -> list[str]:
     if len(line) <= WIDTH and "\n" not in line:
         return [line]
     return [head, *(f"{INDENT}{item}," for item in items), tail]
+
+
+def called_from(text: str, definitions: Mapping[str, str]) -> dict[str, str]:
+    """The definitions that the text calls, directly or through each other. They keep their order."""
+    needed = set[str]()
+    while more := [name for name in definitions.keys() - needed if re.search(rf"(?<![\w.]){name}\(", text)]:
+        needed.update(more)
+        text += "".join(definitions[name] for name in more)
+    return {name: source for name, source in definitions.items() if name in needed}
+
+
+def read_definitions(package: str, file: str) -> dict[str, str]:
+    """The functions and classes in one of a package's files of text, by name."""
+    parts = (resources.files(package) / file).read_text().strip().split("\n\n\n")
+    return {re.split("[ (:]", part)[1]: part for part in parts}

@@ -5,8 +5,6 @@ import keyword
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from functools import cache
-from importlib import resources
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
@@ -17,8 +15,8 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.mesh.unroll import unroll_mesh
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
-from tilewright.graph.to_torch.layout import INDENT, WIDTH, statement
-from tilewright.graph.to_torch.torch_ops import EXPRESSIONS, Term, held_as, literal, type_name
+from tilewright.graph.to_torch.layout import INDENT, WIDTH, called_from, read_definitions, statement
+from tilewright.graph.to_torch.torch_ops import EXPRESSIONS, Term, held_as, held_name, literal, type_name
 from tilewright.ir import host, ttir
 from tilewright.ir.control import is_plumbing, scalar_source
 from tilewright.ir.definition import TableOp, decode
@@ -32,23 +30,16 @@ from tilewright.runtime.places import without_folders
 
 _LONGEST_INLINED = 48
 _LONGEST_NAME = 48
-
-
-@cache
-def _support() -> dict[str, str]:
-    """The functions that an emitted module may need, by name."""
-    functions = (resources.files("tilewright.graph.to_torch") / "support.py.txt").read_text().strip().split("\n\n\n")
-    return {each[len("def ") : each.index("(")]: each for each in functions}
+#: The functions that an emitted module may need.
+_SUPPORT = read_definitions("tilewright.graph.to_torch", "support.py.txt")
 
 
 class Names:
     """Makes identifiers of any text. Each differs from the others, and from the reserved ones."""
 
     def __init__(self, reserved: Sequence[str] = ()) -> None:
-        self._counts = dict.fromkeys(
-            [*keyword.kwlist, *dir(builtins), *_support(), *reserved, "self", "torch", "F", "base64", "Model", *"lIO"],
-            0,
-        )
+        ours = "self", "torch", "F", "base64", "Model", *"lIO"
+        self._counts = dict.fromkeys([*keyword.kwlist, *dir(builtins), *_SUPPORT, *reserved, *ours], 0)
 
     def fresh(self, wanted: str) -> str:
         stem = "_".join(re.findall(r"[A-Za-z0-9]+", wanted))
@@ -75,6 +66,11 @@ class _Body:
     def name(self, value: SSAValue, wanted: str) -> str:
         self.terms[value] = Term(self._names.fresh(wanted), *spec_of(value))
         return self.terms[value].text
+
+    def hold(self, argument: SSAValue) -> None:
+        """Views an argument as the type that it is held in, if that is another."""
+        if held_as((x := self.terms[argument]).dtype) is not x.dtype:
+            self.say(f"{x} = ", f"{x}.view({held_name(x.dtype)})")
 
     def _assign(self, names: Sequence[str], values: Sequence[SSAValue]) -> None:
         texts = [(name, self.terms[value].text) for name, value in zip(names, values, strict=True)]
@@ -117,7 +113,7 @@ class _Body:
         if not out.size:
             for result in op.results:
                 shape, dtype = spec_of(result)
-                self.terms[result] = Term(f"torch.empty({shape}, dtype={type_name(held_as(dtype))})", shape, dtype)
+                self.terms[result] = Term(f"torch.empty({shape}, dtype={held_name(dtype)})", shape, dtype)
             return
         text = EXPRESSIONS[type(op)](out, *(value and self.terms[value] for value in op.arguments), **op.settings)
         number = splat(Tensor(first)) if isinstance(op, ttir.Full) and not out.shape else None
@@ -179,8 +175,8 @@ def _forward(function: func.FuncOp, results: int, writes: Sequence[int], constan
                 body.say(f"{name} = ", literal(constants[argument.index]))
             continue
         parameters[name] = spec
-        if held_as(spec.dtype) is not spec.dtype and (argument.first_use or argument.index in writes):
-            body.say(f"{name} = ", f"{name}.view({type_name(held_as(spec.dtype))})")
+        if argument.first_use or argument.index in writes:
+            body.hold(argument)
     values = body.block(function.body.block)
     given_back = [_as_declared(body.terms[value]) for value in values[:results]]
     if writes:
@@ -194,21 +190,18 @@ def _forward(function: func.FuncOp, results: int, writes: Sequence[int], constan
     return [f"{INDENT}def forward(", f"{INDENT * 2}self,", *listed, f"{INDENT}):", *body.lines]
 
 
-def _spell_out(function: func.FuncOp) -> None:
+def _decompose(function: func.FuncOp) -> None:
     """Decomposes the ops that have no expression."""
     lacking = Rules({op: rules for op, rules in DECOMPOSITIONS.items() if op not in EXPRESSIONS})
     rewrite(function, lacking, Rules({ttir.Reshape: SIMPLIFICATIONS[ttir.Reshape]}))
 
 
-def with_support(text: str) -> tuple[list[str], list[str]]:
+def support_for(text: str) -> tuple[list[str], list[str]]:
     """The imports and the functions that emitted text needs."""
-    support, needed = _support(), list[str]()
-    while more := [name for name in support if name not in needed and re.search(rf"(?<![\w.]){name}\(", text)]:
-        needed += more
-        text += "".join(support[name] for name in more)
+    needed = called_from(text, _SUPPORT)
     imports = ["import base64\n"] * ("from_base64" in needed) + ["import torch"]
-    imports += ["import torch.nn.functional as F"] * bool(re.search(r"\bF\.", text))
-    return imports, [source for name, source in support.items() if name in needed]
+    imports += ["import torch.nn.functional as F"] * any(re.search(r"\bF\.", each) for each in (text, *needed.values()))
+    return imports, list(needed.values())
 
 
 def torch_module(module: ModuleOp, results: int, writes: Sequence[int], constants: Mapping[int, Array]) -> str:
@@ -222,30 +215,22 @@ def torch_module(module: ModuleOp, results: int, writes: Sequence[int], constant
     assert end is not None
     end.operands = [*end.operands[:results], *returned(function)[len(end.operands) - len(writes) :]]
     unroll_mesh(function)
-    _spell_out(function)
+    _decompose(function)
     text = "\n".join(["class Model(torch.nn.Module):", *_forward(function, results, writes, constants)])
-    imports, support = with_support(text)
+    imports, support = support_for(text)
     docstring = '"""A TTIR function as a PyTorch module, written by Tilewright."""\n'
     return "\n".join([docstring, *imports, "\n", "\n\n\n".join([*support, text]), ""])
 
 
 def torch_function(function: func.FuncOp, names: Names, notes: Sequence[str]) -> str:
     """A plain function, with the notes as its docstring. The function is used up."""
-    _spell_out(function)
-    body, tags = _Body(names, depth=1), tags_of(function)
-    parameters = [
-        body.name(each, decode(tag[NAME]) if NAME in tag else "x")
-        for each, tag in zip(function.args, tags, strict=True)
-    ]
-    for argument, name in zip(function.args, parameters, strict=True):
-        if (held := held_as(spec_of(argument).dtype)) is not spec_of(argument).dtype:
-            body.say(f"{name} = ", f"{name}.view({type_name(held)})")
+    _decompose(function)
+    body, parameters = _Body(names, depth=1), []
+    for argument, tag in zip(function.args, tags_of(function), strict=True):
+        parameters.append(body.name(argument, decode(tag[NAME]) if NAME in tag else "x"))
+        body.hold(argument)
     body.say("return ", ", ".join(_as_declared(body.terms[value]) for value in body.block(function.body.block)))
     head = statement(0, "def ", f"{function.sym_name.data}({', '.join(parameters)})", ":")
-    docstring = [line for note in notes for line in textwrap.wrap(note, WIDTH - len(INDENT), subsequent_indent=INDENT)]
-    docstring = (
-        [f'"""{docstring[0]}"""']
-        if len(docstring) == 1 and len(docstring[0]) < WIDTH - 10
-        else ['"""', *docstring, '"""']
-    )
+    lines = [line for note in notes for line in textwrap.wrap(note, WIDTH - len(INDENT), subsequent_indent=INDENT)]
+    docstring = [f'"""{lines[0]}"""'] if len(lines) == 1 and len(lines[0]) < WIDTH - 10 else ['"""', *lines, '"""']
     return "\n".join([*head, *(INDENT + line for line in docstring if notes), *body.lines])

@@ -39,29 +39,35 @@ def type_name(dtype: DType) -> str:
     return f"torch.{dtype.numpy.name}"
 
 
+def held_name(dtype: DType) -> str:
+    return type_name(held_as(dtype))
+
+
+def python_literal(value: Any) -> str:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "torch.nan" if math.isnan(value) else "torch.inf" if value > 0 else "-torch.inf"
+    return repr(value)
+
+
 def _number(value: Number, dtype: DType) -> str:
     value = held_as(dtype).convert(dtype.convert(value))
-    if not math.isfinite(value):
-        return "torch.nan" if math.isnan(value) else "torch.inf" if value > 0 else "-torch.inf"
     # The short spelling of the largest f32 lies beyond it, and torch refuses that.
-    return repr(as_written(value) if dtype.is_float and dtype.bits == 32 and abs(value) < 3.4e38 else value)
+    return python_literal(as_written(value) if dtype.is_float and dtype.bits == 32 and abs(value) < 3.4e38 else value)
 
 
 def _full(shape: Shape, value: Number, dtype: DType) -> str:
-    return f"torch.full({tuple(shape)}, {_number(value, dtype)}, dtype={type_name(held_as(dtype))})"
+    return f"torch.full({tuple(shape)}, {_number(value, dtype)}, dtype={held_name(dtype)})"
 
 
 def literal(values: Array) -> str:
     dtype = BY_NUMPY_NAME[values.dtype.name]
     if values.size > _LONGEST_LISTED:
         data = base64.b64encode(values.tobytes()).decode()
-        return f'from_base64("{data}", {type_name(held_as(dtype))}).reshape({values.shape})'
+        return f'from_base64("{data}", {held_name(dtype)}).reshape({values.shape})'
     if not values.ndim:
         return _full((), values.item(), dtype)
     items = ", ".join(_number(each, dtype) for each in values.reshape(-1).tolist())
-    return f"torch.tensor([{items}], dtype={type_name(held_as(dtype))})" + f".reshape({values.shape})" * (
-        values.ndim != 1
-    )
+    return f"torch.tensor([{items}], dtype={held_name(dtype)})" + f".reshape({values.shape})" * (values.ndim != 1)
 
 
 def _cast(x: Term, dtype: DType) -> str:
@@ -73,11 +79,11 @@ def _cast(x: Term, dtype: DType) -> str:
     elif held_as(x.dtype) is not x.dtype and dtype.is_float:
         text = f"{x}.view(torch.uint64)"
     if held_as(dtype) is not dtype and x.dtype.is_float:
-        return f"{text}.to({type_name(dtype)}).view({type_name(held_as(dtype))})"
-    return f"{text}.to({type_name(held_as(dtype))})"
+        return f"{text}.to({type_name(dtype)}).view({held_name(dtype)})"
+    return f"{text}.to({held_name(dtype)})"
 
 
-def _ordered(x: Term | str, dtype: DType) -> str:
+def _sort_key(x: Term | str, dtype: DType) -> str:
     """With its top bit flipped, an unsigned integer sorts as a signed one. This is its own inverse."""
     return str(x) if held_as(dtype) is dtype else f"({x} ^ {held_as(dtype).lowest})"
 
@@ -94,8 +100,8 @@ def _comparison(symbol: str) -> Callable[..., str]:
     def compare(out: Spec, a: Term, b: Term) -> str:
         if a == b and symbol in ("!=", "=="):
             return _cast(Term(f"({'~' * (symbol == '==')}{a}.isnan())", out.shape, BOOL), out.dtype)
-        right = _operand(b) if held_as(b.dtype) is b.dtype else _ordered(b, b.dtype)
-        return _cast(Term(f"({_ordered(a, a.dtype)} {symbol} {right})", out.shape, BOOL), out.dtype)
+        right = _operand(b) if held_as(b.dtype) is b.dtype else _sort_key(b, b.dtype)
+        return _cast(Term(f"({_sort_key(a, a.dtype)} {symbol} {right})", out.shape, BOOL), out.dtype)
 
     return compare
 
@@ -105,7 +111,7 @@ def _function(name: str) -> Callable[..., str]:
 
 
 def _extreme(name: str) -> Callable[..., str]:
-    return lambda out, a, b: _ordered(f"torch.{name}({_ordered(a, a.dtype)}, {_ordered(b, b.dtype)})", out.dtype)
+    return lambda out, a, b: _sort_key(f"torch.{name}({_sort_key(a, a.dtype)}, {_sort_key(b, b.dtype)})", out.dtype)
 
 
 def _division(symbol: str, part: int) -> Callable[..., str]:
@@ -140,15 +146,13 @@ def _reduction(name: str) -> Callable[..., str]:
         if name in ("amax", "amin"):
             if not math.prod(x.shape):
                 return _full(out.shape, x.dtype.lowest if name == "amax" else x.dtype.highest, out.dtype)
-            return _ordered(f"{_ordered(x, x.dtype)}.{name}({where})", x.dtype)
+            return _sort_key(f"{_sort_key(x, x.dtype)}.{name}({where})", x.dtype)
         if name == "prod":
-            kept = len(x.shape) - len(dims)
-            text = (
-                f"{x}.movedim({dims}, {tuple(range(kept, len(x.shape)))}).flatten({kept}).prod(-1).reshape({out.shape})"
-            )
+            last = tuple(range(len(x.shape) - len(dims), len(x.shape)))
+            text = f"{x}.movedim({dims}, {last}).flatten({last[0]}).prod(-1).reshape({out.shape})"
         else:
             text = f"{x}.{name}({where})"
-        return text if x.dtype is out.dtype and x.dtype.is_float else f"{text}.to({type_name(held_as(out.dtype))})"
+        return text if x.dtype is out.dtype and x.dtype.is_float else f"{text}.to({held_name(out.dtype)})"
 
     return reduce
 
@@ -181,9 +185,8 @@ def _product(
 ) -> str:
     # The bias is added before the sum is rounded.
     dtype = out.dtype.widened if bias else I64 if out.dtype is BOOL else out.dtype
-    left, right = (
-        _cast(x, dtype) + ".mT" * (flag and len(x.shape) > 1) for x, flag in ((a, transpose_a), (b, transpose_b))
-    )
+    left = _cast(a, dtype) + ".mT" * (transpose_a and len(a.shape) > 1)
+    right = _cast(b, dtype) + ".mT" * (transpose_b and len(b.shape) > 1)
     product = f"({left} @ {right}{f' + {_cast(bias, dtype)}' if bias else ''})"
     return _cast(Term(product + f".reshape({out.shape})" * (len(a.shape + b.shape) == 2), out.shape, dtype), out.dtype)
 
@@ -222,15 +225,12 @@ def _transposed_convolution(out: Spec, x: Term, weight: Term, bias: Term | None,
 
 def _pool(name: str) -> Callable[..., str]:
     def pool(out: Spec, x: Term, **settings: Any) -> str:
-        window = [shapes.per_dimension(settings[key], 2) for key in ("kernel", "stride", "dilation")]
-        counts = shapes.pool(shapes.image(x.shape, **settings), **settings | {"flattened_compat_info": None})[1:3]
-        image = f"{x}.reshape({shapes.image(x.shape, **settings)})" if settings["flattened_compat_info"] else x.text
+        window = ", ".join(str(shapes.per_dimension(settings[key], 2)) for key in ("kernel", "stride", "dilation"))
+        shape, is_flat = shapes.image(x.shape, **settings), bool(settings["flattened_compat_info"])
+        counts = shapes.pool(shape, **settings | {"flattened_compat_info": None})[1:3]
+        image, padding = f"{x}.reshape({shape})" if is_flat else x.text, tuple(shapes.paddings(settings["padding"], 2))
         counted = f", {settings['count_include_pad']}" if "count_include_pad" in settings else ""
-        arguments = (
-            f"{image}, {counts}, {', '.join(map(str, window))}, {tuple(shapes.paddings(settings['padding'], 2))}"
-        )
-        reshaped = f", shape={out.shape}" * bool(settings["flattened_compat_info"])
-        return f"{name}({arguments}{counted}{reshaped})"
+        return f"{name}({image}, {counts}, {window}, {padding}{counted}{f', shape={out.shape}' * is_flat})"
 
     return pool
 
@@ -238,14 +238,14 @@ def _pool(name: str) -> Callable[..., str]:
 def _scatter(out: Spec, x: Term, index: Term, source: Term, *, dim: int, scatter_reduce_type: str) -> str:
     how = {"sum": "sum", "prod": "prod", "max": "amax", "min": "amin"}.get(scatter_reduce_type)
     dtype = x.dtype if how in ("amax", "amin") else I64
-    arguments = f"{dim}, {_cast(index, I64)}, {_ordered(_cast(source, x.dtype), dtype)}"
+    arguments = f"{dim}, {_cast(index, I64)}, {_sort_key(_cast(source, x.dtype), dtype)}"
     if how is None:
         return f"{x}.scatter({arguments})"
-    return _ordered(f'{_ordered(x, dtype)}.scatter_reduce({arguments}, "{how}")', dtype)
+    return _sort_key(f'{_sort_key(x, dtype)}.scatter_reduce({arguments}, "{how}")', dtype)
 
 
 def _sort(out: Spec, x: Term, *, dim: int, descending: bool, stable: bool) -> str:
-    order = f"{_ordered(x, x.dtype)}.argsort(dim={dim}, descending={descending}, stable=True)"
+    order = f"{_sort_key(x, x.dtype)}.argsort(dim={dim}, descending={descending}, stable=True)"
     return f"take_with_order({x}, {order}, {dim})"
 
 
@@ -261,14 +261,13 @@ def _norm(name: str) -> Callable[..., str]:
     return norm
 
 
-_SAME_NAME = (
-    "Acos Asin Asinh Atan Atan2 Cos Erf Erfc Exp Expm1 Log Log1P Neg Reciprocal Rsqrt Sigmoid Sin Sqrt Tan Tanh"
-)
+_SAME_NAME = """Acos Asin Asinh Atan Atan2 Ceil Cos Erf Erfc Exp Expm1 Floor Isfinite Log Log1P Neg Pow Reciprocal Rsqrt
+    Sigmoid Sin Sqrt Tan Tanh Trunc"""
 _OPERATORS = {"Add": "+", "Subtract": "-", "Multiply": "*", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^"}
 _COMPARISONS = {"Eq": "==", "Ne": "!=", "Lt": "<", "Le": "<=", "Gt": ">", "Ge": ">="}
 _REDUCTIONS = {"Sum": "sum", "Prod": "prod", "Max": "amax", "Min": "amin", "ReduceAnd": "all", "ReduceOr": "any"}
 _FUNCTIONS = {
-    **{name: f"torch.{name.lower()}" for name in [*_SAME_NAME.split(), "Ceil", "Floor", "Trunc", "Isfinite", "Pow"]},
+    **{name: f"torch.{name.lower()}" for name in _SAME_NAME.split()},
     **{f"Logical{name}": f"torch.logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
     "BitwiseNot": "torch.bitwise_not",
     "Gelu": "F.gelu",
@@ -294,7 +293,7 @@ EXPRESSIONS: dict[type[Operation], Callable[..., str]] = {
     ttir.RightShift: lambda out, x, by: f"shift_right{'_logical' * (x.dtype.kind != 'signed')}({x}, {by})",
     ttir.Where: _where,
     ttir.Typecast: lambda out, x, **_: _cast(x, out.dtype),
-    ttir.BitcastConvert: lambda out, x: f"{x}.view({type_name(held_as(out.dtype))})",
+    ttir.BitcastConvert: lambda out, x: f"{x}.view({held_name(out.dtype)})",
     ttir.Full: lambda out, *, shape, fill_value: _full(out.shape, fill_value, out.dtype),
     ttir.Constant: lambda out, *, value: literal(value),
     ttir.Arange: _arange,
@@ -305,8 +304,8 @@ EXPRESSIONS: dict[type[Operation], Callable[..., str]] = {
     ttir.Reshape: lambda out, x, **_: f"{x}.reshape({out.shape})",
     ttir.Reverse: lambda out, x, *, dimensions: f"{x}.flip({tuple(dimensions)})",
     ttir.SliceStatic: _slice,
-    ttir.Cumsum: lambda out, x, *, dim: f"{x}.cumsum({dim}).to({type_name(held_as(out.dtype))})",
-    ttir.Cumprod: lambda out, x, *, dim: f"{x}.cumprod({dim}).to({type_name(held_as(out.dtype))})",
+    ttir.Cumsum: lambda out, x, *, dim: f"{x}.cumsum({dim}).to({held_name(out.dtype)})",
+    ttir.Cumprod: lambda out, x, *, dim: f"{x}.cumprod({dim}).to({held_name(out.dtype)})",
     ttir.Embedding: lambda out, index, table: f"F.embedding({_cast(index, I64)}, {table})",
     ttir.Gather: lambda out, x, index, *, dim: f"{x}.gather({dim}, {_cast(index, I64)})",
     ttir.Scatter: _scatter,

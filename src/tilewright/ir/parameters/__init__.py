@@ -1,4 +1,4 @@
 """Compile-time expressions: the sizes of dynamic shapes, the formulas of schedules, and tile kernels' arguments.
 
-A `ValueError` from here carries a reason that follows an op's name.
+The text of a `ValueError` from here is worded to follow an op's name, as in "ttir.pad divides by zero".
 """

@@ -27,7 +27,7 @@ class Range(NamedTuple):
 
 
 def _linear(expression: Expression, k: Fraction) -> dict[Any, Fraction]:
-    """``k`` times it, as a sum of terms. A dividend with its divisor stands for the fraction that a quotient drops."""
+    """``k`` times the expression, as each term's coefficient. The term ``(a, b)`` is ``a / b - a // b``."""
     kind, operands, _ = expression.data
     by = operands[-1].data.held if operands and operands[-1].data.kind == NUMBER else None
     if kind in ("+", "-"):
@@ -43,7 +43,10 @@ def _linear(expression: Expression, k: Fraction) -> dict[Any, Fraction]:
 
 
 class Assumptions:
-    """The ranges answer a question if they can. If not, the example does, and its answer becomes a condition."""
+    """The ranges answer a question if they can. If not, the example does, and its answer becomes a condition.
+
+    The conditions are those of one module, so each compile needs its own. Any thread may read them once it has ended.
+    """
 
     def __init__(self, ranges: Mapping[str, Range], symbols: Mapping[str, Expression] | None = None) -> None:
         self.ranges, self.symbols = dict(ranges), symbols or {}
@@ -92,10 +95,11 @@ class Assumptions:
         return len({OPERATORS[kind].fold(each, 0) for each in (low, high, min(max(low, 0), high))}) == 1
 
     def decide(self, comparison: Expression) -> bool:
-        if comparison not in self._decided:
-            holds = self._decided[comparison] = bool(self.example(comparison))
+        if (holds := self._decided.get(comparison)) is None:
+            holds = bool(self.example(comparison))
             self.assume(comparison if holds else make(_OPPOSITES[comparison.data.kind], *comparison.data.operands))
-        return self._decided[comparison]
+            self._decided[comparison] = holds  # last, so that no thread gets the answer before its condition is noted
+        return holds
 
     def settle(self, expression: Expression) -> int:
         self.decide(make("==", expression, literal(value := int(self.example(expression)))))
@@ -106,7 +110,7 @@ class Assumptions:
             self.conditions[holds] = None
 
     def forget(self) -> None:
-        """For TTIR that is built afresh."""
+        """Drops the conditions, before the module is built again."""
         self.conditions.clear()
         self._decided.clear()
 

@@ -20,14 +20,14 @@ Type: TypeAlias = "str | tuple[Type, Type] | _Unknown"
 _MOST_STEPS = 100_000  # a type can be exponentially larger than its expression
 
 
-def _resolved(type: Type) -> Type:
+def _resolve(type: Type) -> Type:
     while isinstance(type, _Unknown) and type.solved is not None:
         type = type.solved
     return type
 
 
-def _described(type: Type) -> str:
-    return found if isinstance(found := _resolved(type), str) else "a function"
+def _describe(type: Type) -> str:
+    return found if isinstance(found := _resolve(type), str) else "a function"
 
 
 class Checker:
@@ -43,10 +43,10 @@ class Checker:
         return type if isinstance(type, tuple) else ()
 
     def _occurs(self, unknown: _Unknown, type: Type) -> bool:
-        return (type := _resolved(type)) is unknown or any(self._occurs(unknown, each) for each in self._parts(type))
+        return (type := _resolve(type)) is unknown or any(self._occurs(unknown, each) for each in self._parts(type))
 
     def _unify(self, a: Type, b: Type) -> bool:
-        a, b = _resolved(a), _resolved(b)
+        a, b = _resolve(a), _resolve(b)
         for unknown, other in ((a, b), (b, a)):
             if isinstance(unknown, _Unknown) and a is not b:
                 unknown.solved = None if self._occurs(unknown, other) else other
@@ -57,7 +57,7 @@ class Checker:
 
     def _require(self, expression: Expression, wanted: Type, bound: tuple[Type, ...], whole: Expression) -> None:
         if not self._unify(found := self(expression, bound), wanted):
-            have, need = _described(found), _described(wanted)
+            have, need = _describe(found), _describe(wanted)
             problem = f"{have} where it needs {need}" if have != need else "a function of the wrong type"
             raise ValueError(f"is ill-typed: {whole.text!r} has {problem}")
 
@@ -86,7 +86,7 @@ class Checker:
             IF: ((INT, result, result), result),
             LIST: ((INT,) * len(operands), INTS),
         }
-        takes, gives = forms.get(kind) or OPERATORS[kind][:2]
+        takes, gives = forms.get(kind) or (OPERATORS[kind].takes, INT)
         if len(takes) != len(operands):
             raise ValueError(f"is ill-typed: {kind} takes {len(takes)} operands, not {len(operands)}")
         for operand, wanted in zip(operands, takes, strict=True):

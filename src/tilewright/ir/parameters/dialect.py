@@ -10,8 +10,7 @@ from tilewright.ir.definition import INT64, TEXT, Setting, TableOp
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.keywords import define_with_keywords, with_settings
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION, Assumptions, Range
-from tilewright.ir.parameters.expression import Expression, literal
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import Expression, literal, parse
 
 #: An expression, given as one, as its text or as its value.
 EXPRESSION = Setting(lambda value: parse(value) if isinstance(value, str) else literal(value))
@@ -88,15 +87,11 @@ def without_declarations(module: ModuleOp) -> ModuleOp:
 def declared(module: ModuleOp, assumptions: Assumptions) -> ModuleOp:
     """The module, with these in the place of what it declared."""
     ops = [
-        *(
-            with_settings(
-                Declare, name=name, least=least, most=most if most < LARGEST_DIMENSION else None, example=example
-            )
-            for name, (least, most, example) in assumptions.ranges.items()
-        ),
-        *(with_settings(Require, holds=holds, because=why or None) for holds, why in assumptions.requirements.items()),
-        *(with_settings(Assume, holds=holds) for holds in assumptions.conditions),
+        with_settings(Declare, name=name, least=least, most=most if most < LARGEST_DIMENSION else None, example=example)
+        for name, (least, most, example) in assumptions.ranges.items()
     ]
+    ops += [with_settings(Require, holds=holds, because=why or None) for holds, why in assumptions.requirements.items()]
+    ops += [with_settings(Assume, holds=holds) for holds in assumptions.conditions]
     first = without_declarations(module).body.block.first_op
     assert first is not None
     module.body.block.insert_ops_before(ops, first)

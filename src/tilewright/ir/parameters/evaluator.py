@@ -5,6 +5,7 @@ is still undecided, nothing is *sure* to be evaluated: there a symbol stays as i
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -25,29 +26,26 @@ from tilewright.ir.parameters.operators import OPERATORS, SHORT_CIRCUITS
 
 MOST_STEPS = 100_000
 MOST_BITS = 2048
+_Leaf = Callable[[Expression, int], Expression | None]
 _NONE: Mapping[str, Expression] = MappingProxyType({})
 
 
-class Evaluator:
-    def __init__(self, parameters: Mapping[str, Any], symbols: Mapping[str, Expression] = _NONE) -> None:
-        """A parameter's value is a number, a tuple or an expression. All are substituted at once."""
-        self._parameters, self._symbols = {name: literal(value) for name, value in parameters.items()}, symbols
-        self._substituted: dict[tuple[Expression, int], Expression] = {}
-        self._reduced: dict[tuple[Expression, bool], Expression] = {}
-        self._folded: dict[Expression, Expression] = {}
-        self._steps = 0
+@dataclass
+class _Reduction:
+    """The work of one `Evaluator.fold`. Its count of steps is its own, and its caches are the evaluator's."""
+
+    parameters: Mapping[str, Expression]
+    symbols: Mapping[str, Expression]
+    substituted: dict[tuple[Expression, int], Expression]
+    reduced: dict[tuple[Expression, bool], Expression]
+    steps: int = 0
 
     def _step(self) -> None:
-        self._steps += 1
-        if self._steps > MOST_STEPS:
+        self.steps += 1
+        if self.steps > MOST_STEPS:
             raise RecursionError
 
-    def _mapped(
-        self,
-        root: Expression,
-        leaf: Callable[[Expression, int], Expression | None],
-        done: dict[tuple[Expression, int], Expression],
-    ) -> Expression:
+    def _rewrite(self, root: Expression, leaf: _Leaf, done: dict[tuple[Expression, int], Expression]) -> Expression:
         """``leaf`` may replace a node. One node means different things under different numbers of lambdas."""
 
         def visit(node: Expression, depth: int) -> Expression:
@@ -60,36 +58,34 @@ class Evaluator:
 
         return visit(root, 0)
 
-    def _shifted(self, root: Expression, by: int) -> Expression:
-        """As it is written under so many more lambdas."""
+    def _replace_free(self, root: Expression, replace: Callable[[int, int], Expression]) -> Expression:
+        """``replace`` is given each free variable's index, and the number of lambdas of ``root`` around it."""
 
         def leaf(node: Expression, depth: int) -> Expression | None:
             if node.binders <= depth:
                 return node
-            return make(VARIABLE, held=node.data.held + by) if node.data.kind == VARIABLE else None
+            return replace(node.data.held, depth) if node.data.kind == VARIABLE else None
 
-        return self._mapped(root, leaf, {}) if by else root
+        return self._rewrite(root, leaf, {})
 
-    def _applied(self, body: Expression, argument: Expression) -> Expression:
+    def _shift(self, root: Expression, by: int) -> Expression:
+        """The expression, renumbered to stand inside ``by`` more lambdas."""
+        return self._replace_free(root, lambda index, _: make(VARIABLE, held=index + by)) if by else root
+
+    def _apply(self, body: Expression, argument: Expression) -> Expression:
+        def replace(index: int, depth: int) -> Expression:
+            return self._shift(argument, depth) if index == depth else make(VARIABLE, held=index - 1)
+
+        return self._replace_free(body, replace)
+
+    def substitute(self, root: Expression) -> Expression:
         def leaf(node: Expression, depth: int) -> Expression | None:
-            if node.binders <= depth:
-                return node
-            if node.data.kind != VARIABLE:
-                return None
-            return (
-                self._shifted(argument, depth) if node.data.held == depth else make(VARIABLE, held=node.data.held - 1)
-            )
+            value = self.parameters.get(node.data.held) if node.data.kind == PARAMETER else None
+            return value and self._shift(value, depth)
 
-        return self._mapped(body, leaf, {})
+        return self._rewrite(root, leaf, self.substituted)
 
-    def _bound(self, root: Expression) -> Expression:
-        def leaf(node: Expression, depth: int) -> Expression | None:
-            value = self._parameters.get(node.data.held) if node.data.kind == PARAMETER else None
-            return value and self._shifted(value, depth)
-
-        return self._mapped(root, leaf, self._substituted)
-
-    def _operated(self, kind: str, operands: list[Expression], sure: bool) -> Expression:
+    def _fold_operator(self, kind: str, operands: list[Expression], sure: bool) -> Expression:
         values = list(map(value_of, operands))
         try:
             if kind in OPERATORS and None not in values:
@@ -101,40 +97,51 @@ class Evaluator:
                 raise
         return make(kind, *operands)
 
-    def _reduce(self, node: Expression, sure: bool) -> Expression:
-        """It loops where it can, so that a symbol which calls itself last needs no stack."""
+    def reduce(self, node: Expression, sure: bool) -> Expression:
+        """``sure`` is as in the module's docstring. Tail calls are a loop here, so they need no stack."""
         start = node
-        while (result := self._reduced.get((node, sure))) is None:
+        while (result := self.reduced.get((node, sure))) is None:
             self._step()
             kind, operands, held = node.data
             if kind == SYMBOL and sure:
-                node = self._bound(self._symbols[held])
+                node = self.substitute(self.symbols[held])
                 continue
             if not operands:
                 result = node
                 break
-            first = self._reduce(operands[0], sure and kind != LAMBDA)
+            first = self.reduce(operands[0], sure and kind != LAMBDA)
             known, is_lazy = value_of(first), kind in (IF, APPLY, *SHORT_CIRCUITS)
             if kind == APPLY and first.data.kind == LAMBDA:
-                node = self._applied(first.data.operands[0], self._reduce(operands[1], False))
+                node = self._apply(first.data.operands[0], self.reduce(operands[1], False))
             elif kind == IF and known is not None:
                 node = operands[1 if known else 2]
             elif known is not None and SHORT_CIRCUITS.get(kind) == bool(known):
                 node = literal(bool(known))
             else:
-                others = [self._reduce(each, sure and (known is not None or not is_lazy)) for each in operands[1:]]
-                result = self._operated(kind, [first, *others], sure)
+                others = [self.reduce(each, sure and (known is not None or not is_lazy)) for each in operands[1:]]
+                result = self._fold_operator(kind, [first, *others], sure)
                 break
-        self._reduced[start, sure] = result
+        self.reduced[start, sure] = result
         return result
 
+
+class Evaluator:
+    """Threads may share one: its caches hold only finished results, which are the same whoever computes them."""
+
+    def __init__(self, parameters: Mapping[str, Any], symbols: Mapping[str, Expression] = _NONE) -> None:
+        """A parameter's value is a number, a tuple or an expression. All are substituted at once."""
+        self._parameters, self._symbols = {name: literal(value) for name, value in parameters.items()}, symbols
+        self._substituted: dict[tuple[Expression, int], Expression] = {}
+        self._reduced: dict[tuple[Expression, bool], Expression] = {}
+        self._folded: dict[Expression, Expression] = {}
+
     def fold(self, expression: Expression) -> Expression:
-        """What is left has only the parameters that were given no value."""
+        """Evaluates as much as it can. The result has only the parameters that were given no value."""
         if expression not in self._folded:
-            self._steps = 0
+            work = _Reduction(self._parameters, self._symbols, self._substituted, self._reduced)
             try:
                 Checker(self._parameters, self._symbols)(expression)
-                self._folded[expression] = self._reduce(self._bound(expression), True)
+                self._folded[expression] = work.reduce(work.substitute(expression), True)
             except ZeroDivisionError:
                 raise ValueError(f"divides by zero in {expression.text!r}") from None
             except RecursionError:
@@ -144,10 +151,7 @@ class Evaluator:
     def __call__(self, expression: Expression) -> Any:
         """A number, or a tuple of them."""
         if (value := value_of(folded := self.fold(expression))) is None:
-            unknown = folded.names() if folded.data.kind != LAMBDA else ()
-            raise ValueError(
-                f"uses {unknown[0]}, which nothing before it defines"
-                if unknown
-                else f"is ill-typed: {expression.text!r} is a function, and has no value"
-            )
+            if folded.data.kind != LAMBDA and (unknown := folded.names()):
+                raise ValueError(f"uses {unknown[0]}, which nothing before it defines")
+            raise ValueError(f"is ill-typed: {expression.text!r} is a function, and has no value")
         return value

@@ -8,8 +8,9 @@ INT, INTS = "a number", "a list"
 
 
 class Operator(NamedTuple):
+    """Every operator gives a number."""
+
     takes: tuple[str, ...]
-    gives: str
     #: On plain values. It raises `ZeroDivisionError`, or a `ValueError` with a reason, where it has no value.
     fold: Callable[..., Any]
 
@@ -17,8 +18,8 @@ class Operator(NamedTuple):
 OPERATORS: dict[str, Operator] = {}
 
 
-def define_operator(name: str, fold: Callable[..., Any], *takes: str, gives: str = INT) -> str:
-    OPERATORS[name] = Operator(takes or (INT, INT), gives, fold)
+def define_operator(name: str, fold: Callable[..., Any], *takes: str) -> str:
+    OPERATORS[name] = Operator(takes or (INT, INT), fold)
     return name
 
 

@@ -1,8 +1,8 @@
 """A size that depends on parameters. It stands in for an integer, so one lowering serves fixed and dynamic shapes.
 
-Arithmetic keeps a canonical polynomial. Two sizes are ``==`` if they are so for all values: code that builds TTIR takes
-equality as leave for a short cut, and its general path is right for equal sizes too. Any other question, such as which
-is larger or what the value is, goes to the `Assumptions` in force.
+Arithmetic keeps a canonical polynomial. Two sizes are ``==`` only if they are equal for every shape. Code that builds
+TTIR may skip work when they are, and is still right when they only happen to be equal. Any other question, such as
+which is larger, goes to the `Assumptions` in force.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def _terms(x: Any) -> dict[Monomial, int]:
     return x.terms if isinstance(x, Symbolic) else {(): int(x)} if x else {}
 
 
-def _summed(terms: Iterable[tuple[Monomial, int]]) -> Any:
+def _sum_terms(terms: Iterable[tuple[Monomial, int]]) -> Any:
     total: dict[Monomial, int] = {}
     for monomial, k in terms:
         total[monomial] = total.get(monomial, 0) + k
@@ -40,10 +40,10 @@ def _opaque(kind: str, *operands: Any) -> Any:
 
 def _product(a: Any, b: Any) -> Any:
     pairs = ((m + n, j * k) for m, j in _terms(a).items() for n, k in _terms(b).items())
-    return _summed((tuple(sorted(monomial, key=lambda factor: factor.text)), k) for monomial, k in pairs)
+    return _sum_terms((tuple(sorted(monomial, key=lambda factor: factor.text)), k) for monomial, k in pairs)
 
 
-def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+def _cancel(monomial: Monomial, factors: Monomial) -> Monomial | None:
     rest = list(monomial)
     for factor in factors:
         if factor not in rest:
@@ -53,11 +53,11 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    """What divides evenly comes out, and a quotient of a quotient is one quotient."""
+    """Floor division, simplified: ``(4 * n + 3) // 2`` is ``2 * n + 1``, and ``n // 2 // 3`` is ``n // 6``."""
     if not (divisor := _terms(b)):
         raise ZeroDivisionError
     factors, by = max(divisor.items(), key=lambda term: len(term[0]))
-    even = _summed((rest, k // by) for m, k in _terms(a).items() if (rest := _without(m, factors)) is not None)
+    even = _sum_terms((rest, k // by) for m, k in _terms(a).items() if (rest := _cancel(m, factors)) is not None)
     if not _terms(left := a - even * b):
         return even
     if isinstance(b, Symbolic) or b < 0:
@@ -65,7 +65,7 @@ def _quotient(a: Any, b: Any) -> Any:
     if not isinstance(left, Symbolic):
         return even
     if (common := math.gcd(b, *(k for monomial, k in left.terms.items() if monomial))) > 1:
-        return even + _summed((monomial, k // common) for monomial, k in left.terms.items()) // (b // common)
+        return even + _sum_terms((monomial, k // common) for monomial, k in left.terms.items()) // (b // common)
     for (factor, *others), k in (term for term in left.terms.items() if term[0]):
         if k == 1 and not others and factor.data.kind == "//":
             top, bottom = map(size_of, factor.data.operands)
@@ -80,23 +80,23 @@ def _arithmetic(exact: Callable[[Any, Any], Any], plain: Callable[[Any, Any], An
     def apply(a: Any, b: Any) -> Any:
         if all(isinstance(each, Symbolic | Integral) for each in (a, b)):
             return exact(a, b)
-        return plain(*map(_settled, (a, b))) if isinstance(a, float) or isinstance(b, float) else NotImplemented
+        return plain(*map(_settle, (a, b))) if isinstance(a, float) or isinstance(b, float) else NotImplemented
 
     return apply, lambda a, b: apply(b, a)
 
 
-def _settled(x: Any) -> Any:
+def _settle(x: Any) -> Any:
     return int(x) if isinstance(x, Symbolic) else x
 
 
 def _ordering(kind: str, plain: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
-    return _arithmetic(lambda a, b: _compared(kind, a - b, plain), plain)[0]  # type: ignore[no-any-return]
+    return _arithmetic(lambda a, b: _compare(kind, a - b, plain), plain)[0]  # type: ignore[no-any-return]
 
 
-def _compared(kind: str, difference: Any, plain: Callable[[Any, Any], bool]) -> bool:
+def _compare(kind: str, difference: Any, plain: Callable[[Any, Any], bool]) -> bool:
     if not isinstance(difference, Symbolic):
         return plain(difference, 0)
-    left = _summed(term for term in difference.terms.items() if term[0] and term[1] > 0)
+    left = _sum_terms(term for term in difference.terms.items() if term[0] and term[1] > 0)
     return in_force().decide(make(kind, expression_of(left), expression_of(left - difference)))
 
 
@@ -107,7 +107,7 @@ class Symbolic:
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms, self._hash = terms, hash(frozenset(terms.items()))
 
-    __add__, __radd__ = _arithmetic(lambda a, b: _summed((*_terms(a).items(), *_terms(b).items())), operator.add)
+    __add__, __radd__ = _arithmetic(lambda a, b: _sum_terms((*_terms(a).items(), *_terms(b).items())), operator.add)
     __sub__, __rsub__ = _arithmetic(lambda a, b: a + b * -1, operator.sub)
     __mul__, __rmul__ = _arithmetic(_product, operator.mul)
     __floordiv__, __rfloordiv__ = _arithmetic(_quotient, operator.floordiv)
@@ -124,7 +124,7 @@ class Symbolic:
         return larger(self, -self)
 
     def __eq__(self, other: object) -> bool:
-        """But being zero is no short cut: an empty tensor has code of its own."""
+        """A test for 0 is decided, and may become an assumption, since an empty tensor needs different code."""
         if isinstance(other, Symbolic):
             return self.terms == other.terms
         return isinstance(other, int) and other == 0 and not self
@@ -134,7 +134,7 @@ class Symbolic:
 
     def __bool__(self) -> bool:
         (monomial, _), *others = self.terms.items()
-        return all(_compared("!=", factor, operator.ne) for factor in ([self] if others else map(size_of, monomial)))
+        return all(_compare("!=", factor, operator.ne) for factor in ([self] if others else map(size_of, monomial)))
 
     def __index__(self) -> int:
         return in_force().settle(expression_of(self))
@@ -153,7 +153,7 @@ def _extreme(kind: str, a: Any, b: Any) -> Any:
 
 
 def smaller(a: Any, b: Any) -> Any:
-    """``min``, without deciding which."""
+    """``min``, which stays a formula where the ranges do not settle it, and so makes no assumption."""
     return _extreme("min", a, b)
 
 
@@ -167,7 +167,7 @@ def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def ceiling(size: Any) -> int:
-    """A number that the size does not exceed, for code that takes a round for each of its bits."""
+    """An upper bound on the size, which becomes an assumption. It is for code that unrolls log2(size) steps."""
     if not isinstance(size, Symbolic):
         return int(size)
     known, expression = in_force(), expression_of(size)
@@ -177,7 +177,7 @@ def ceiling(size: Any) -> int:
 
 
 def is_symbolic(value: Any) -> bool:
-    """Of a size, or of a sequence of them."""
+    """Whether a size, or any of a sequence of sizes, depends on parameters."""
     return Symbolic in map(type, value) if isinstance(value, tuple | list) else type(value) is Symbolic
 
 
@@ -198,8 +198,8 @@ def expression_of(value: Any) -> Expression:
     return _expression_of(value) if isinstance(value, Symbolic) else literal(value)
 
 
-_EXACT = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
-_EXACT_TOO: dict[str, Callable[..., Any]] = {"neg": operator.neg, "ceildiv": lambda a, b: (a + b - 1) // b}
+_EXACT: dict[str, Callable[..., Any]] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "%": operator.mod}
+_EXACT |= {"//": operator.floordiv, "neg": operator.neg, "ceildiv": lambda a, b: (a + b - 1) // b}
 
 
 @lru_cache(maxsize=4096)
@@ -210,5 +210,4 @@ def size_of(expression: Expression) -> Any:
         return tuple(map(size_of, operands)) if kind == LIST else held
     if kind == "ceildiv" and not (operands[1].data.kind == NUMBER and operands[1].data.held > 0):
         return -(-size_of(operands[0]) // size_of(operands[1]))
-    exact = _EXACT.get(kind) or _EXACT_TOO.get(kind)
-    return exact(*map(size_of, operands)) if exact else Symbolic({(expression,): 1})
+    return _EXACT[kind](*map(size_of, operands)) if kind in _EXACT else Symbolic({(expression,): 1})

@@ -14,7 +14,7 @@ def chips_along(mesh: Sequence[int], cluster_axis: int) -> int:
     return mesh[cluster_axis]
 
 
-def _joined(shape: Shape, dim: int, chips: int) -> Shape:
+def _join(shape: Shape, dim: int, chips: int) -> Shape:
     return with_size(shape, dim, shape[axis(dim, len(shape))] * chips)
 
 
@@ -29,13 +29,13 @@ def mesh_shard(
 ) -> Shape:
     for cluster_axis, dim in enumerate(shard_dims):
         if dim >= 0:
-            change = _split if shard_direction == "full_to_shard" else _joined
+            change = _split if shard_direction == "full_to_shard" else _join
             shape = change(shape, dim, chips_along(mesh, cluster_axis))
     return shape
 
 
 def all_gather(shape: Shape, *, all_gather_dim: int, cluster_axis: int, mesh: Sequence[int]) -> Shape:
-    return _joined(shape, all_gather_dim, chips_along(mesh, cluster_axis))
+    return _join(shape, all_gather_dim, chips_along(mesh, cluster_axis))
 
 
 def all_reduce(shape: Shape, *, cluster_axis: int, mesh: Sequence[int], **_: Any) -> Shape:

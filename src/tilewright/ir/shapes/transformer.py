@@ -27,9 +27,8 @@ def group_norm(
 ) -> Shape:
     require(len(shape) >= 4, f"needs an input of rank 4 or more, not {len(shape)}")
     channels = shape[axis_from_front(settings["channel_dim"], len(shape))]
-    require(
-        num_groups > 0 and channels % num_groups == 0, f"cannot share {channels} channels among {num_groups} groups"
-    )
+    is_even = num_groups > 0 and channels % num_groups == 0
+    require(is_even, f"cannot share {channels} channels among {num_groups} groups")
     require_shape((channels,), weight=weight, bias=bias)
     return shape
 

@@ -45,10 +45,8 @@ def image(shape: Shape, flattened_compat_info: Any = None, **_: Any) -> Shape:
         return shape
     pixels = math.prod(shape[:-1])
     fits = len(flattened_compat_info) == 3 and min(flattened_compat_info) > 0
-    require(
-        fits and pixels == math.prod(flattened_compat_info),
-        f"has {pixels} pixels flattened from {flattened_compat_info}",
-    )
+    fits = fits and pixels == math.prod(flattened_compat_info)
+    require(fits, f"has {pixels} pixels flattened from {flattened_compat_info}")
     return (*flattened_compat_info, shape[-1])
 
 
@@ -93,11 +91,10 @@ def transposed_convolution(shape: Shape, weight: Shape, bias: Shape | None, *, g
     require(shape[-1] == weight[0], f"has {shape[-1]} channels for weights that take {weight[0]}")
     _require_bias(bias, weight[1] * groups)
     steps = (per_dimension(settings[name], 2) for name in ("stride", "dilation", "output_padding"))
+    axes = zip(shape[1:-1], weight[2:], paddings(settings["padding"], 2), *steps, strict=True)
     sizes = [
         (size - 1) * stride - sum(padding) + dilation * (kernel - 1) + extra + 1
-        for size, kernel, padding, stride, dilation, extra in zip(
-            shape[1:-1], weight[2:], paddings(settings["padding"], 2), *steps, strict=True
-        )
+        for size, kernel, padding, stride, dilation, extra in axes
     ]
     require(all(size >= 0 for size in sizes), f"has so much padding that its output would be {sizes[0]} by {sizes[1]}")
     return (shape[0], *sizes, weight[1] * groups)

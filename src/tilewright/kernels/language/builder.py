@@ -58,7 +58,7 @@ def describe(value: Any) -> str:
     return "None" if value is None else _KINDS.get(type(value), f"a Python {type(value).__name__}")
 
 
-class Builder:
+class KernelBuilder:
     def __init__(self, program: ttkernel.Op, draft: Draft) -> None:
         self.block = program.block
         self.location: LocationAttr = UNKNOWN_LOC
@@ -173,7 +173,7 @@ class Builder:
         return self.add(arith.CmpiOp(self.integer(x, "a condition"), self.integer(0), "ne")).result
 
     def python(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Evaluates it now."""
+        """Calls a Python function while compiling. Its arguments must be known."""
         known = [self.known(each, "each operand of this") for each in arguments]
         named = {key: self.known(each, key) for key, each in keywords.items()}
         try:
@@ -188,7 +188,7 @@ class Builder:
             raise self.error(f"this {reason}") from None
 
     def operate(self, function: Callable[..., Any], a: Any, b: Any) -> Any:
-        """What compile-time arguments give stays a formula in the C++, though its value is known."""
+        """Applies a binary operator. On compile-time arguments the result is known, yet stays a formula in the C++."""
         a, b, formula = self.named(a, ""), self.named(b, ""), None
         if self.is_known((a, b)):
             fits = all(type(each) is int and 0 <= each < 2**31 for each in self.known((a, b)))

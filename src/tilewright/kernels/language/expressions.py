@@ -103,7 +103,7 @@ class Expressions:
         return found
 
     def items(self, x: Any) -> list[Any]:
-        """Of a sequence whose length is known."""
+        """The items of a sequence whose length is known while compiling."""
         if not isinstance(x, tuple | list | dict | range | Iterator):
             raise self._b.error(f"{describe(x)} has no items", "loop over a range, a tuple or a list")
         return self._b.python(lambda: list(x))  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
 from tilewright.ir.metalium_calls import CALLS
 from tilewright.kernels.declarations import CircularBuffer, Tensor
-from tilewright.kernels.language.builder import Builder, describe
+from tilewright.kernels.language.builder import KernelBuilder, describe
 
 _OBJECTS = {"cb": (CircularBuffer, "a circular buffer"), "tensor": (Tensor, "a tensor")}
 
@@ -49,7 +49,7 @@ def suggestion(name: str) -> str:
     return "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, INTRINSICS, 1))
 
 
-def _argument(b: Builder, parameter: ttkernel.Parameter, given: Any, what: str) -> Any:
+def _argument(b: KernelBuilder, parameter: ttkernel.Parameter, given: Any, what: str) -> Any:
     kind = parameter.kind
     if given is None and parameter.arity:
         return None
@@ -73,7 +73,9 @@ def _argument(b: Builder, parameter: ttkernel.Parameter, given: Any, what: str) 
     return b.python(float, value) if kind == "float" else value
 
 
-def call(b: Builder, function: Intrinsic, kind: str, arguments: list[Any], keywords: dict[str, Any]) -> SSAValue | None:
+def call(
+    b: KernelBuilder, function: Intrinsic, kind: str, arguments: list[Any], keywords: dict[str, Any]
+) -> SSAValue | None:
     """``kind`` is that of the thread that makes the call."""
     op = function._op
     try:
@@ -83,8 +85,6 @@ def call(b: Builder, function: Intrinsic, kind: str, arguments: list[Any], keywo
     bound.apply_defaults()
     if kind != ttkernel.SINGLE and not {*op.THREADS} & {*(ttkernel.TRISCS if kind == ttkernel.COMPUTE else [kind])}:
         raise b.error(f"the {kind} thread cannot call {op.word()}", f"move it to: {', '.join(op.THREADS)}")
-    given = (
-        _argument(b, each, bound.arguments[each.name], f"{op.word()}'s argument {each.name}") for each in op.PARAMETERS
-    )
-    made = b.add(op.make(*given))
+    given = zip(op.PARAMETERS, bound.args, strict=True)
+    made = b.add(op.make(*(_argument(b, each, x, f"{op.word()}'s argument {each.name}") for each, x in given)))
     return made.results[0] if made.results else None

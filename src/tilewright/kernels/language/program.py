@@ -16,7 +16,7 @@ from tilewright.ir.definition import TEXT
 from tilewright.ir.ttnn import TILE
 from tilewright.kernels.declarations import DRAFT, MOST_ELEMENTS, Draft, Tensor
 from tilewright.kernels.formats import FORMAT_OF, HOST_TYPES
-from tilewright.kernels.language.builder import Builder
+from tilewright.kernels.language.builder import KernelBuilder
 from tilewright.kernels.language.scope import Scope
 from tilewright.kernels.language.source import location_of, remember, users_code
 from tilewright.kernels.language.statements import Statements
@@ -32,6 +32,8 @@ class Argument(NamedTuple):
 def _is_dead(op: Operation) -> bool:
     if any(result.first_use for result in op.results):
         return False
+    if isinstance(op, ttkernel.Store):
+        return not any(isinstance(use.operation, ttkernel.Load) for use in op.operands[0].uses)
     if isinstance(op, ttkernel.Variable | ttkernel.CompileTimeArg | ttkernel.RuntimeArg):
         return True
     if isinstance(op, scf.IfOp | scf.ForOp | ttkernel.Only):
@@ -40,17 +42,13 @@ def _is_dead(op: Operation) -> bool:
 
 
 def remove_dead_code(program: Operation) -> None:
-    while True:
-        count = 0
+    has_changed = True
+    while has_changed:
+        has_changed = False
         for op in list(program.walk(reverse=True, region_first=True)):
-            is_unread = isinstance(op, ttkernel.Store) and not any(
-                isinstance(use.operation, ttkernel.Load) for use in op.operands[0].uses
-            )
-            if op.parent is not None and (is_unread or _is_dead(op)):
+            if op.parent is not None and _is_dead(op):
                 op.parent.erase_op(op)
-                count += 1
-        if not count:
-            return
+                has_changed = True
 
 
 def _run(function: Callable[..., Any], draft: Draft, arguments: Sequence[Tensor], settings: Mapping[str, Any]) -> Any:
@@ -66,7 +64,7 @@ def _run(function: Callable[..., Any], draft: Draft, arguments: Sequence[Tensor]
         DRAFT.reset(token)
 
 
-def _tensors(b: Builder, given: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+def _tensors(b: KernelBuilder, given: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
     """The arguments, each in the form that the threads use, and then the results."""
     used = [x for x in b.declared if isinstance(x, Tensor) and any(b.declared[x].results[0].uses)]
     chosen = []
@@ -97,7 +95,7 @@ def build(
     returned = _run(function, draft, given, settings)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     program = ttkernel.Program.make(function.__name__, chip.architecture, *draft.grid or (1, 1), location=here)
-    b = Builder(program, draft)
+    b = KernelBuilder(program, draft)
     b.location = here
     if not results or sorted(map(id, results)) != sorted(map(id, draft.results)):
         raise b.error(f"{function.__name__} must return each tensor that it makes with empty(), once")

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, SSAValue
 
 from tilewright.ir.locations import fused
-from tilewright.kernels.language.builder import Builder
+from tilewright.kernels.language.builder import KernelBuilder
 from tilewright.kernels.language.source import definition_of, location_of
 
 _BUILTINS = dict(vars(builtins))  # torch.export replaces min and max while it traces
@@ -26,7 +26,9 @@ class Cell(NamedTuple):
 class Scope:
     """One function, as it is being compiled."""
 
-    def __init__(self, b: Builder, function: Callable[..., Any], kind: str, caller: LocationAttr | None = None) -> None:
+    def __init__(
+        self, b: KernelBuilder, function: Callable[..., Any], kind: str, caller: LocationAttr | None = None
+    ) -> None:
         self.b, self.definition, self._file = b, definition_of(function), function.__code__.co_filename
         #: The kind of thread, or within a ``with`` the one of a compute kernel's three.
         self.kind = kind

@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import FusedLoc, LocationAttr
 from tilewright.errors import Error, FileError, KernelError
 from tilewright.ir.diagnostics import diagnostic, note, remember_source
 from tilewright.ir.locations import located
+from tilewright.runtime.python_ast import parse_python
 
 
 def location_of(file: str, line: int, offset: int | None = None) -> LocationAttr:
@@ -54,7 +55,7 @@ def users_code(file: str) -> Iterator[None]:
 
 @lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    found = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
+    found = (node for node in ast.walk(parse_python(text)) if isinstance(node, ast.FunctionDef))
     return {(node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])): node for node in found}
 
 

@@ -22,8 +22,7 @@ _LACKING: dict[type, tuple[str, str]] = {
     ast.Break: ("break", "write a while loop, and test a flag in it"),
     ast.Continue: ("continue", "put the rest of the loop under an if"),
     ast.Return: ("return, but as the last statement of a function", "put what follows under an else"),
-    ast.For: ("else on a loop", "put its code after the loop"),
-    ast.While: ("else on a loop", "put its code after the loop"),
+    **dict.fromkeys((ast.For, ast.While), ("else on a loop", "put its code after the loop")),
     ast.Try: ("try", "test with if, or assert"),
     ast.Raise: ("raise", "write assert"),
     ast.Match: ("match", "write if and elif"),
@@ -74,9 +73,8 @@ class Statements:
         bound = self._b.python(lambda: inspect.signature(callee.function).bind(*arguments, **keywords))
         bound.apply_defaults()
         with self._b.within(self._b.block):
-            return Statements(Scope(self._b, callee.function, self._scope.kind, self._b.location)).function(
-                bound.arguments
-            )
+            scope = Scope(self._b, callee.function, self._scope.kind, self._b.location)
+            return Statements(scope).function(bound.arguments)
 
     def _run(self, statements: Sequence[ast.stmt]) -> None:
         for position, statement in enumerate(statements):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from importlib import resources
+from itertools import chain, count
 from typing import NamedTuple
 
 from xdsl.dialects import arith, scf
@@ -12,7 +13,7 @@ from tilewright.graph.to_torch.layout import INDENT
 from tilewright.ir import metalium_calls as calls
 from tilewright.ir import ttkernel
 from tilewright.ir.definition import decode
-from tilewright.kernels.metalium.spellings import headers, quoted, spelled
+from tilewright.kernels.metalium.spellings import headers, quote, spell_call
 
 _SUPPORT = resources.files("tilewright.kernels.metalium").joinpath("support.cpp.txt").read_text().strip().split("\n\n")
 _HELPERS = {re.findall(r"^inline .*?(\w+)\(", part, re.MULTILINE)[0]: part for part in _SUPPORT}
@@ -31,7 +32,7 @@ _OPERATORS |= {"shli": ("<<", 4), "shrsi": (">>", 4), "andi": ("&", 4), "ori": (
 _COMPARISON, _CHOICE = 3, 5
 
 
-class _Term(NamedTuple):
+class _CppExpression(NamedTuple):
     text: str
     looseness: int = 0
     #: Whether a statement could change what it gives.
@@ -58,25 +59,23 @@ def _is_only_an_address(x: SSAValue) -> bool:
     )
 
 
-class _Writer:
+class _CppWriter:
     def __init__(self) -> None:
-        self.terms: dict[SSAValue, _Term] = {}
+        self.terms: dict[SSAValue, _CppExpression] = {}
         self._taken, self._pending = set(_RESERVED), list[SSAValue]()
 
     def fresh(self, stem: str) -> str:
         # In lower case, since Metalium's macros are in upper. SFPI's begin with v_, and the rest with tt_.
         stem = re.sub(r"^(?=v_|tt_|\d|$)", "x", re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_"))
-        name = next(
-            each for n in range(1, len(self._taken) + 2) if (each := stem + f"_{n}" * (n > 1)) not in self._taken
-        )
-        self._taken.add(name)
+        names = chain([stem], (f"{stem}_{n}" for n in count(2)))
+        self._taken.add(name := next(each for each in names if each not in self._taken))
         return name
 
     def name(self, x: SSAValue, stem: str = "value") -> str:
-        self.terms[x] = _Term(self.fresh((x.name_hint or "").strip("_") or stem))
+        self.terms[x] = _CppExpression(self.fresh((x.name_hint or "").strip("_") or stem))
         return self.terms[x].text
 
-    def _take(self, x: SSAValue) -> _Term:
+    def _take(self, x: SSAValue) -> _CppExpression:
         if x in self._pending:
             self._pending.remove(x)
         return self.terms[x]
@@ -87,32 +86,32 @@ class _Writer:
         return f"const {'uint64_t' if is_address else 'int32_t'} {self.name(x, stem)} = {text};"
 
     def _settle(self) -> list[str]:
-        """Names what has been read, and must not be read again after the next statement."""
+        """Stores in variables the pending values that the next statement could change."""
         return [self._keep(x) for x in list(self._pending) if self.terms[x].is_volatile]
 
-    def _term(self, op: Operation) -> _Term:
+    def _term(self, op: Operation) -> _CppExpression:
         name, operands = op.name.partition(".")[2], [self._take(x) for x in op.operands]
         is_volatile = any(each.is_volatile for each in operands)
         if isinstance(op, arith.ConstantOp):
             value = decode(op.value)
-            return _Term("INT32_MIN" if value == -(2**31) else str(value), 2 * (value < 0))
+            return _CppExpression("INT32_MIN" if value == -(2**31) else str(value), 2 * (value < 0))
         if isinstance(op, ttkernel.Load | arith.ExtUIOp):
             return operands[0]._replace(is_volatile=is_volatile or name == "load")
         if isinstance(op, ttkernel.Op):
-            return _Term(self._spell(op, operands)[0], 0, is_volatile or type(op) not in calls.ADDRESSING)
+            return _CppExpression(self._spell(op, operands)[0], 0, is_volatile or type(op) not in calls.ADDRESSING)
         a, b = operands
         if name in ("minsi", "maxsi"):
-            return _Term(f"std::{name[:3]}<int32_t>({a.text}, {b.text})", 0, is_volatile)
+            return _CppExpression(f"std::{name[:3]}<int32_t>({a.text}, {b.text})", 0, is_volatile)
         is_test = isinstance(op, arith.CmpiOp)
         sign, looseness = (ttkernel.COMPARISONS[op.predicate.value.data], _COMPARISON) if is_test else _OPERATORS[name]  # type: ignore[attr-defined]
         left, right = (0, 0) if looseness > _COMPARISON else (looseness - is_test, looseness - 1)
-        return _Term(f"{a.within(left)} {sign} {b.within(right)}", looseness, is_volatile)
+        return _CppExpression(f"{a.within(left)} {sign} {b.within(right)}", looseness, is_volatile)
 
-    def _spell(self, op: ttkernel.Op, operands: list[_Term]) -> list[str]:
+    def _spell(self, op: ttkernel.Op, operands: list[_CppExpression]) -> list[str]:
         keys = (each.name for each in op.PARAMETERS if each.kind in ttkernel.TYPES)
-        return spelled(op, {key: each.text for key, each in zip(keys, operands, strict=False)})
+        return spell_call(op, {key: each.text for key, each in zip(keys, operands, strict=False)})
 
-    def _define(self, op: Operation, term: _Term) -> list[str]:
+    def _define(self, op: Operation, term: _CppExpression) -> list[str]:
         """A value with no name and one use is written where it is used."""
         (x,) = op.results
         self.terms[x], users = term, [use.operation for use in x.uses]
@@ -139,7 +138,7 @@ class _Writer:
         a, b = (self.terms[region.block.last_op.operands[0]] for region in op.regions)  # type: ignore[union-attr]
         if not any(bodies):
             text = " ".join([test.within(_COMPARISON), "?", a.within(_COMPARISON), ":", b.within(_COMPARISON)])
-            return self._define(op, _Term(text, _CHOICE, any(each.is_volatile for each in (test, a, b))))
+            return self._define(op, _CppExpression(text, _CHOICE, any(each.is_volatile for each in (test, a, b))))
         name = self.name(op.results[0])
         first, second = ([*body, f"{INDENT}{name} = {x.text};"] for body, x in zip(bodies, (a, b), strict=True))
         return [f"int32_t {name};", f"if ({test.text}) {{", *first, "} else {", *second, "}"]
@@ -170,25 +169,22 @@ class _Writer:
         elif isinstance(op, ttkernel.Op):
             yield from self._call(op, operands, texts)
 
-    def _call(self, op: ttkernel.Op, operands: list[_Term], texts: list[str]) -> list[str]:
+    def _call(self, op: ttkernel.Op, operands: list[_CppExpression], texts: list[str]) -> list[str]:
         match op.word():
             case "only":
-                return [f"#ifdef TRISC_{op['thread'].upper()}", *map(_outdented, self.block(op.block)), "#endif"]
+                lines = [line.removeprefix(INDENT) for line in self.block(op.block)]
+                return [f"#ifdef TRISC_{op['thread'].upper()}", *lines, "#endif"]
             case "variable":
                 return [f"int32_t {self.name(op.results[0])} = {texts[0]};"]
             case "store":
                 return [f"{texts[0]} = {texts[1]};"]
             case "assert":
-                return [f"ASSERT({texts[0]});  // {quoted(op['text'])}"]
+                return [f"ASSERT({texts[0]});  // {quote(op['text'])}"]
             case "print":
                 is_shared = ttkernel.thread_of(op)["kind"] == ttkernel.COMPUTE and not ttkernel.is_guarded(op)
-                arguments = [quoted(op["text"])[:-1] + '\\n"', *(f"int32_t({each})" for each in texts)]
+                arguments = [quote(op["text"])[:-1] + '\\n"', *(f"int32_t({each})" for each in texts)]
                 return [f"DPRINT{'_MATH' * is_shared}({', '.join(arguments)});"]
         return [f"{each};" for each in self._spell(op, operands)]
-
-
-def _outdented(line: str) -> str:
-    return line.removeprefix(INDENT)
 
 
 def _helpers(text: str) -> list[str]:
@@ -202,7 +198,7 @@ def _helpers(text: str) -> list[str]:
 def to_cpp(program: ttkernel.Op, thread: ttkernel.Op) -> Cpp:
     used = {x.owner for op in thread.walk() for x in op.operands}
     names_cores = any(op.name in ("ttkernel.get_noc_addr", "ttkernel.get_noc_multicast_addr") for op in thread.walk())
-    writer, made, lines, offset = _Writer(), Cpp("", [], {}, {}, names_cores), [], "0"
+    writer, made, lines, offset = _CppWriter(), Cpp("", [], {}, {}, names_cores), [], "0"
     for op in (each for each in program.block.ops if isinstance(each, ttkernel.Op) and each in used):
         name = writer.name(op.results[0], op.word())
         if type(op) is ttkernel.Tensor:
@@ -225,6 +221,6 @@ def to_cpp(program: ttkernel.Op, thread: ttkernel.Op) -> Cpp:
     body = [*(INDENT + line for line in lines), *[""] * bool(lines), *writer.block(thread.block)]
     main = "\n".join(["void kernel_main() {", *body, "}"])
     includes = "\n".join(f'#include "{each}"' for each in headers(thread))
-    title = f"// The {thread['kind']} thread of {quoted(program['title'])}, for {program['architecture']}."
+    title = f"// The {thread['kind']} thread of {quote(program['title'])}, for {program['architecture']}."
     parts = [title, "#include <algorithm>\n#include <cstdint>", includes, *_helpers(main), main]
     return made._replace(text="\n\n".join(parts).replace("$columns", str(program["columns"])) + "\n")

@@ -1,10 +1,8 @@
 """The Python that launches a program: a function of tensors on the card, and a standalone module around it."""
 
-import re
 from collections.abc import Callable, Mapping
-from importlib import resources
 
-from tilewright.graph.to_torch.layout import INDENT, listing, statement
+from tilewright.graph.to_torch.layout import INDENT, listing, read_definitions, statement
 from tilewright.graph.to_torch.torch_module import Names
 from tilewright.ir import ttkernel
 from tilewright.ir.ttkernel import COMPUTE, declared, name_of
@@ -13,8 +11,7 @@ from tilewright.kernels.formats import FORMATS, HOST_TYPES
 from tilewright.kernels.metalium.cpp import Cpp, to_cpp
 
 #: Each uses only those before it.
-RUNTIME = resources.files("tilewright.kernels.metalium").joinpath("launch.py.txt").read_text().strip().split("\n\n\n")
-RESERVED = [re.split("[ (]", part)[1] for part in RUNTIME]
+RUNTIME = read_definitions("tilewright.kernels.metalium", "launch.py.txt")
 _LOCALS = ["ttnn", "torch", "device", "cores", "threads", "buffers", "semaphores", "memory_config", "run", "Path"]
 
 
@@ -46,7 +43,7 @@ def _thread(program: ttkernel.Op, thread: ttkernel.Op, cpp: Cpp, source: str, na
 
 
 def _names(program: ttkernel.Op, *taken: str) -> dict[ttkernel.Op, str]:
-    names = Names([*RESERVED, *_LOCALS, *taken])
+    names = Names([*RUNTIME, *_LOCALS, *taken])
     return {op: names.fresh(name_of(op)) for op in declared(program, ttkernel.Tensor)}
 
 
@@ -80,9 +77,8 @@ def function(program: ttkernel.Op, name: str, threads: Mapping[str, Cpp], source
         lines += statement(1, f"{key} = ", f"[{', '.join(items)}]")
     tensors = list(names.values())
     tensors *= 1 + (len(tensors) == 1)  # generic_op wants an input too
-    lines += statement(
-        1, "", f"ttnn.generic_op([{', '.join(tensors)}], ttnn.ProgramDescriptor(threads, semaphores, buffers))"
-    )
+    descriptor = "ttnn.ProgramDescriptor(threads, semaphores, buffers)"
+    lines += statement(1, "", f"ttnn.generic_op([{', '.join(tensors)}], {descriptor})")
     return "\n".join([*lines, f"{INDENT}return {', '.join(names[op] for op in results)}"])
 
 
@@ -93,7 +89,7 @@ def as_string(text: str) -> str:
 
 def module(program: ttkernel.Op, *, embedded: bool = False) -> dict[str, str]:
     """The files of a folder, by name. With ``embedded``, ``kernel.py`` holds the C++ itself."""
-    threads, name = sources(program), Names([*RESERVED, *_LOCALS]).fresh(program["title"].lower())
+    threads, name = sources(program), Names([*RUNTIME, *_LOCALS]).fresh(program["title"].lower())
     names, files = _names(program, name), {f"{kind}.cpp": cpp.text for kind, cpp in threads.items()}
     arguments, results = ([op for op in names if op["is_result"] == each] for each in (False, True))
     constants = [
@@ -101,19 +97,17 @@ def module(program: ttkernel.Op, *, embedded: bool = False) -> dict[str, str]:
         + (as_string(cpp.text) if embedded else f'Path(__file__).with_name("{kind}.cpp").read_text()')
         for kind, cpp in threads.items()
     ]
-    run = [f"def run({', '.join(['device', *(names[op] for op in arguments)])}):"]
-    run.append(f'{INDENT}"""Takes torch tensors, and gives a tuple of them."""')
+    takes = ", ".join(["device", *(names[op] for op in arguments)])
+    run = [f"def run({takes}):", f'{INDENT}"""Takes torch tensors, and gives a tuple of them."""']
     for op in arguments:
         through = "float32" if FORMATS[op["format"]].block_bits else HOST_TYPES[op["format"]]
-        run += statement(
-            1, f"{names[op]} = ", f"to_card({names[op]}, device, {op['shape']}, {_held(op)}, torch.{through})"
-        )
-    call = f"{name}({', '.join(['device', *(names[op] for op in arguments)])})"
-    run += statement(1, f"{', '.join(names[op] for op in results)} = ", call)
+        upload = f"to_card({names[op]}, device, {op['shape']}, {_held(op)}, torch.{through})"
+        run += statement(1, f"{names[op]} = ", upload)
+    run += statement(1, f"{', '.join(names[op] for op in results)} = ", f"{name}({takes})")
     fetched = "".join(f"from_card({names[op]}, {op['shape']}, torch.{op['dtype']}), " for op in results)
     run += statement(1, "return ", f"({fetched})")
     head = _HEAD.format(architecture=program["architecture"], name=name) + "\n".join(constants)
-    parts = [head, *RUNTIME, function(program, name, threads, str.upper), "\n".join(run)]
+    parts = [head, *RUNTIME.values(), function(program, name, threads, str.upper), "\n".join(run)]
     return ({} if embedded else files) | {"kernel.py": "\n\n\n".join(parts) + "\n"}
 
 

@@ -11,6 +11,7 @@ from tilewright.ir import metalium_calls as calls
 from tilewright.ir import ttkernel
 from tilewright.ir.ttkernel import declaration
 from tilewright.ir.ttnn import TILE
+from tilewright.kernels.configuration import REGISTER_SET_BY
 from tilewright.kernels.formats import FORMATS, encode_rows
 from tilewright.kernels.tensors import paged
 
@@ -40,8 +41,6 @@ _SPELLINGS = {
 _WORDS = {"sum": "SUM", "max": "MAX", "row": "ROW", "column": "COL", "scalar": "SCALAR", "writer": "Brisc"}
 _WORDS |= {"FPU_SFPU": "FPU_SFPU", "SFPU_FPU": "UNPACK_MATH_DONE"} | {each: each.title() for each in ttkernel.TRISCS}
 _EIGHT_BIT = {"lf8": "Lf8", "e4m3": "Fp8_e4m3"}
-_REGISTERS = {"reconfig_data_format_srca": "srca", "reconfig_data_format_srcb": "srcb"}
-_REGISTERS["pack_reconfig_data_format"] = "pack"
 # Under api/compute, by a pattern for the names of its calls.
 _HEADERS = {
     "compute_kernel_hw_startup": "compute_kernel_hw_startup",
@@ -75,12 +74,11 @@ def headers(thread: ttkernel.Op) -> list[str]:
     return [f"api/{each}.h" for each in sorted(found)] + ["ckernel.h"] * has_mail
 
 
-def quoted(text: str) -> str:
+def quote(text: str) -> str:
     """Octal escapes end by themselves, and leave nothing that could close the string or a comment."""
     plain = re.compile(rb"[\w {}:;.,=+<>()\[\]!%-]")
-    return (
-        '"' + "".join(chr(c) if plain.match(bytes([c])) else f"\\{c:03o}" for c in text.encode(errors="replace")) + '"'
-    )
+    parts = (chr(c) if plain.match(bytes([c])) else f"\\{c:03o}" for c in text.encode(errors="replace"))
+    return f'"{"".join(parts)}"'
 
 
 def _bits(value: float, format: str) -> str:
@@ -98,15 +96,13 @@ def _float(value: float) -> str:
 
 def _reconfiguration(name: str, cb: Any, text: str) -> str | None:
     format = _EIGHT_BIT.get(declaration(cb)["format"])
-    return format and f"reconfig_{_REGISTERS[name]}_to<DataFormat::{format}>({text})"
+    return format and f"reconfig_{REGISTER_SET_BY[name]}_to<DataFormat::{format}>({text})"
 
 
 def _special(op: ttkernel.Op, given: Mapping[str, str], plain: str) -> list[str]:
     name = op.word()
-    if (
-        name in ("noc_async_read_page", "noc_async_write_page")
-        and (x := paged(declaration(op["tensor"]))).layout != TILE
-    ):
+    moves_a_page = name in ("noc_async_read_page", "noc_async_write_page")
+    if moves_a_page and (x := paged(declaration(op["tensor"]))).layout != TILE:
         # The page calls would round a row's size up.
         ends = [f"{given['tensor']}.get_noc_addr({given['page']})", given["address"]]
         return [f"{name.removesuffix('_page')}({', '.join(ends if 'read' in name else ends[::-1])}, {x.page_bytes})"]
@@ -124,14 +120,14 @@ def _special(op: ttkernel.Op, given: Mapping[str, str], plain: str) -> list[str]
         with np.errstate(all="ignore"):  # div_unary_tile multiplies, by a reciprocal that the host finds
             value = 1 / np.float64(op["value"]) if name == "div_unary_tile" else op["value"]
         return [f"{name}({given['dst']}, {_bits(value, 'f32')})"]
-    if name in _REGISTERS:
+    if name in REGISTER_SET_BY:
         return [_reconfiguration(name, op.operands[0], *given.values()) or plain]
     if name == "compute_kernel_hw_startup":
-        return [plain, *filter(None, map(_reconfiguration, _REGISTERS, op.operands, given.values()))]
+        return [plain, *filter(None, map(_reconfiguration, REGISTER_SET_BY, op.operands, given.values()))]
     return [plain]
 
 
-def spelled(op: ttkernel.Op, operands: Mapping[str, str]) -> list[str]:
+def spell_call(op: ttkernel.Op, operands: Mapping[str, str]) -> list[str]:
     """One expression, or for a few calls several. ``operands`` has the C++ for those that are present."""
     settings = {
         key: _float(value) if isinstance(value, float) else _WORDS.get(value, str(value))

@@ -8,11 +8,13 @@ from xdsl.ir import Operation
 
 from tilewright.ir import ttkernel
 from tilewright.ir.ttkernel import MATH, PACK
+from tilewright.kernels.sim.actors import Actor, Stamp, Waiting
 from tilewright.kernels.sim.formulas import to_bf16
 from tilewright.kernels.sim.hazards import Hazard
 from tilewright.kernels.sim.memory import LINE, History
-from tilewright.kernels.sim.processors import Processor, Stamp, Waiting, handles
 from tilewright.runtime.arrays import Array
+
+_CLOSERS = {MATH: "tile_regs_commit", PACK: "tile_regs_release"}
 
 
 class Tile(NamedTuple):
@@ -21,8 +23,8 @@ class Tile(NamedTuple):
     reduced: str | None = None
 
 
-class Part(History):
-    """What one acquire gives."""
+class DstSection(History):
+    """The tiles of Dst that one ``tile_regs_acquire`` gives to math."""
 
     def __init__(self) -> None:
         super().__init__("a tile of Dst")
@@ -38,85 +40,68 @@ class Dst:
         self.in_turn = 1 if thread["dst_full_sync"] else 2
         self.commits = self.releases = 0
         #: By the number of commits before it.
-        self.parts: defaultdict[int, Part] = defaultdict(Part)
+        self.parts: defaultdict[int, DstSection] = defaultdict(DstSection)
         self.released: dict[int, Stamp] = {}
         #: The calls by which math and pack hold their parts, and math's last commit.
         self.held: dict[str, Operation] = {}
         self.last_commit: Operation = thread
 
-    def part(self, t: Processor, role: str) -> Part:
+    def part(self, t: Actor, role: str) -> DstSection:
         if role not in self.held:
             opener = "tile_regs_acquire" if role == MATH else "tile_regs_wait"
             raise t.fault(Hazard.DST_MISUSE, f"calls {t.op.word()} without holding Dst", hint=f"call {opener} first")
         return self.parts[self.commits if role == MATH else self.releases]
 
-    def find(self, t: Processor, part: Part, index: int, writes: bool = False) -> Tile | None:
+    def find(self, t: Actor, part: DstSection, index: int, writes: bool = False) -> Tile | None:
         if not 0 <= index < self.size:
             hint = "Dst has 16 tiles; fp32_dest_acc halves that, and so does leaving dst_full_sync off"
             raise t.fault(Hazard.DST_OVERFLOW, f"uses tile {index} of Dst, which gives {self.size} at once", hint=hint)
         part.touch(t, index * LINE, (index + 1) * LINE, writes)
         return part.tiles.get(index)
 
-    def read(self, t: Processor, part: Part, index: int) -> Tile:
+    def read(self, t: Actor, part: DstSection, index: int) -> Tile:
         if (tile := self.find(t, part, index)) is None:
             raise t.fault(Hazard.UNINITIALIZED_READ, f"reads tile {index} of Dst, which nothing has written yet")
         return tile
 
-    def write(self, t: Processor, part: Part, index: int, values: Array, reduced: str | None = None) -> None:
+    def write(self, t: Actor, part: DstSection, index: int, values: Array, reduced: str | None = None) -> None:
         self.find(t, part, index, writes=True)
         part.tiles[index] = Tile(values if self.is_wide or values.dtype == np.int32 else to_bf16(values), reduced)
 
+    def _require_not_held(self, t: Actor, role: str) -> None:
+        if (earlier := self.held.get(role)) is not None:
+            what = f"calls {t.op.word()} while it holds Dst"
+            raise t.fault(Hazard.DST_MISUSE, what, (earlier, "it took Dst here"), hint=f"call {_CLOSERS[role]} first")
+
+    def until_released(self, t: Actor) -> Waiting | None:
+        self._require_not_held(t, MATH)
+        return Waiting("the packer to release Dst", [PACK]) if self.commits - self.releases == self.in_turn else None
+
+    def until_committed(self, t: Actor) -> Waiting | None:
+        self._require_not_held(t, PACK)
+        return Waiting("math to commit Dst", [MATH]) if self.commits == self.releases else None
+
+    def acquire(self, t: Actor) -> None:
+        t.acquire(self.released.pop(self.commits - self.in_turn, None))
+        self.held[MATH] = t.op
+
+    def commit(self, t: Actor) -> None:
+        self.part(t, MATH).committed = t.release()
+        self.commits, self.last_commit = self.commits + 1, t.op
+        del self.held[MATH]
+
+    def wait(self, t: Actor) -> None:
+        self.held[PACK] = t.op
+        t.acquire(self.part(t, PACK).committed)
+
+    def release(self, t: Actor) -> None:
+        self.part(t, PACK)
+        del self.parts[self.releases], self.held[PACK]
+        self.released[self.releases], self.releases = t.release(), self.releases + 1
+
     def check_at_exit(self) -> None:
         for role, op in self.held.items():
-            closer = "tile_regs_commit" if role == MATH else "tile_regs_release"
-            raise Hazard.DST_MISUSE.at(op, "the kernel ends while this holds Dst", hint=f"call {closer}")
+            raise Hazard.DST_MISUSE.at(op, "the kernel ends while this holds Dst", hint=f"call {_CLOSERS[role]}")
         if self.commits > self.releases:
             hint = "call tile_regs_wait and tile_regs_release"
             raise Hazard.DST_MISUSE.at(self.last_commit, "the packer never takes what this commits", hint=hint)
-
-
-def _not_again(t: Processor, role: str, closer: str) -> None:
-    if (earlier := t.core.dst.held.get(role)) is not None:
-        what = f"calls {t.op.word()} while it holds Dst"
-        raise t.fault(Hazard.DST_MISUSE, what, (earlier, "it took Dst here"), hint=f"call {closer} first")
-
-
-def until_released(t: Processor, *_: object) -> Waiting | None:
-    _not_again(t, MATH, "tile_regs_commit")
-    dst = t.core.dst
-    return Waiting("the packer to release Dst", [PACK]) if dst.commits - dst.releases == dst.in_turn else None
-
-
-def until_committed(t: Processor, *_: object) -> Waiting | None:
-    _not_again(t, PACK, "tile_regs_release")
-    return Waiting("math to commit Dst", [MATH]) if t.core.dst.commits == t.core.dst.releases else None
-
-
-@handles(wait=until_released)
-def tile_regs_acquire(t: Processor) -> None:
-    dst = t.core.dst
-    t.acquire(dst.released.pop(dst.commits - dst.in_turn, None))
-    dst.held[MATH] = t.op
-
-
-@handles()
-def tile_regs_commit(t: Processor) -> None:
-    dst = t.core.dst
-    dst.part(t, MATH).committed = t.release()
-    dst.commits, dst.last_commit = dst.commits + 1, t.op
-    del dst.held[MATH]
-
-
-@handles(wait=until_committed)
-def tile_regs_wait(t: Processor) -> None:
-    dst = t.core.dst
-    dst.held[PACK] = t.op
-    t.acquire(dst.part(t, PACK).committed)
-
-
-@handles()
-def tile_regs_release(t: Processor) -> None:
-    dst = t.core.dst
-    dst.part(t, PACK)
-    del dst.parts[dst.releases], dst.held[PACK]
-    dst.released[dst.releases], dst.releases = t.release(), dst.releases + 1

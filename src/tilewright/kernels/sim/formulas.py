@@ -31,13 +31,8 @@ SFPU: dict[str, Callable[..., Any]] = {
     "binary_min": np.minimum,
 }
 #: The part of a tile that is broadcast, by the name of a call's last word or of its ``dim``.
-SPREAD: dict[str, Any] = {
-    "rows": np.s_[:1],
-    "row": np.s_[:1],
-    "cols": np.s_[:, :1],
-    "column": np.s_[:, :1],
-    "scalar": np.s_[:1, :1],
-}
+SPREAD: dict[str, Any] = {"row": np.s_[:1], "column": np.s_[:, :1], "scalar": np.s_[:1, :1]}
+SPREAD |= {"rows": SPREAD["row"], "cols": SPREAD["column"]}
 #: For a reduction: the axes that it removes, and where its result lies.
 REDUCED: dict[str, tuple[Any, Any]] = {
     "row": (1, np.s_[:, :1]),
@@ -48,8 +43,8 @@ REDUCED: dict[str, tuple[Any, Any]] = {
 UNMASKED: dict[str, Any] = {"row": np.s_[:, ::16], "column": np.s_[::16], "scalar": np.s_[::16, ::16]}
 
 
-def leading(x: Array, bits: int) -> Array:
-    """With all but so many significant bits cut off."""
+def truncate(x: Array, bits: int) -> Array:
+    """Keeps the first ``bits`` significant bits of each f32, and zeroes the rest."""
     cut: Array = (x.view(np.int32) & -1 << 24 - bits).view(np.float32)
     return cut
 
@@ -60,10 +55,10 @@ def to_bf16(x: Array) -> Array:
 
 def multiply(product: Callable[[Array, Array], Array], src_b: Array, src_a: Array, fidelity: str) -> Array:
     """The multiplier takes a few bits of each register in a pass, and a lower fidelity leaves out passes."""
-    src_a = leading(src_a, SRCA_BITS[1])
+    src_a = truncate(src_a, SRCA_BITS[1])
     if fidelity == "hifi4":
         return product(src_b, src_a)
-    high_b, high_a = leading(src_b, SRCB_BITS[0]), leading(src_a, SRCA_BITS[0])
+    high_b, high_a = truncate(src_b, SRCB_BITS[0]), truncate(src_a, SRCA_BITS[0])
     if fidelity == "hifi3":
         return product(high_b, src_a) + product(np.where(np.isinf(src_b), 0, src_b - high_b), high_a)
     return product(high_b, src_a if fidelity == "hifi2" else high_a)

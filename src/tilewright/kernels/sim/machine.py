@@ -10,30 +10,29 @@ from xdsl.ir import Operation
 
 from tilewright.ir import ttkernel
 from tilewright.ir.chips import SPEEDS, Chip
+from tilewright.ir.locations import describe
 from tilewright.ir.ttkernel import COMPUTE, SINGLE, TRISCS, declared, name_of
-from tilewright.kernels.configuration import Need
+from tilewright.kernels.configuration import AT_START, Need
 from tilewright.kernels.formats import POISON
-from tilewright.kernels.sim.buffers import Buffer
+from tilewright.kernels.sim.actors import Actor, Event, Stamp, Stream
+from tilewright.kernels.sim.buffers import RingBuffer
 from tilewright.kernels.sim.dst import Dst
 from tilewright.kernels.sim.hazards import Hazard
 from tilewright.kernels.sim.memory import Dram
-from tilewright.kernels.sim.processors import Event, Processor, Stamp, Stream
-from tilewright.kernels.sim.signals import Semaphore, TensixSemaphore
-from tilewright.kernels.sim.tensix import Unpacked
+from tilewright.kernels.sim.semaphores import L1Semaphore, TensixSemaphore
 from tilewright.kernels.tensors import paged, to_pages
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.perfetto import Slice
 
 _FIRST_BUFFER, _BUFFER_ALIGNMENT, _SEMAPHORE_BYTES = 0x10000, 64, 16
 
 
-class Slice(NamedTuple):
-    """A stretch of time in a trace."""
+class Unpacked(NamedTuple):
+    """What waits for math in SrcA and SrcB."""
 
-    core: tuple[int, int]
-    track: str
+    tiles: list[Array]
+    stamp: Stamp
     op: Operation
-    start: float
-    cycles: float
 
 
 def _addresses(buffers: Sequence[ttkernel.Op], chip: Chip) -> list[int]:
@@ -49,14 +48,30 @@ def _semaphore_address(op: ttkernel.Op) -> int:
     return int(op["index"] + 1) * _SEMAPHORE_BYTES
 
 
+class Processor(Actor):
+    """One of a core's five threads."""
+
+    def __init__(self, core: "Core", role: str, thread: ttkernel.Op, slot: int, slots: int) -> None:
+        name = "the thread" if role == SINGLE else f"the {role} thread"
+        name += f" of core ({core.x}, {core.y})" * (len(core.machine.cores) > 1)
+        super().__init__(name, (core.x, core.y), role, thread, slot, slots)
+        self.core, self.configuration = core, dict(AT_START)
+        #: The call that last set each part of the configuration.
+        self.configured_at: dict[str, Operation] = {}
+
+    def work(self, cycles: float) -> None:
+        self.core.machine.record(self, self.role, self.cycle, cycles)
+        self.cycle += cycles
+
+
 class Core:
     def __init__(self, machine: "Machine", x: int, y: int) -> None:
         self.machine, self.x, self.y = machine, x, y
         self.threads: list[Processor] = []
-        self.buffers = {op: Buffer(op, address, machine.poison) for op, address in machine.addresses.items()}
+        self.buffers = {op: RingBuffer(op, (x, y), start, machine.poison) for op, start in machine.addresses.items()}
         self._in_order, self._starts = list(self.buffers.values()), list(machine.addresses.values())
         self.semaphores = {
-            _semaphore_address(op): Semaphore(name_of(op), op["initial"])
+            _semaphore_address(op): L1Semaphore(name_of(op), op["initial"])
             for op in declared(machine.program, ttkernel.Semaphore)
         }
         # The NoC, by the role of the thread that uses it.
@@ -69,10 +84,10 @@ class Core:
         self.tensix_semaphores: dict[str, TensixSemaphore] = {}
         self.src: deque[Unpacked] = deque()
         self.dst = Dst(machine.computing)
-        self.unpack_address: tuple[Buffer, int] | None = None
+        self.unpack_address: tuple[RingBuffer, int] | None = None
         self.late_write: Operation | None = None
 
-    def buffer_at(self, address: int) -> Buffer | None:
+    def buffer_at(self, address: int) -> RingBuffer | None:
         position = bisect(self._starts, address)
         return self._in_order[position - 1] if position else None
 
@@ -132,5 +147,8 @@ class Machine:
                 slot += width
 
     def record(self, t: Processor, track: str, start: float, cycles: float) -> None:
+        """In a trace, each core is a process and each thread a track."""
         if self.slices is not None:
-            self.slices.append(Slice((t.core.x, t.core.y), track, t.op, start, cycles))
+            name, hertz = t.op.name.removeprefix("ttkernel."), self.speeds.hertz
+            details = {"cycles": round(cycles), "source": describe(t.op.location)}
+            self.slices.append(Slice(f"core {t.place}", track, name, start / hertz, cycles / hertz, details))

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
+from tilewright.kernels.sim.actors import Actor, Event, Stream
 from tilewright.kernels.sim.hazards import Hazard
-from tilewright.kernels.sim.processors import Event, Processor, Stream
 from tilewright.kernels.tensors import paged
 from tilewright.runtime.arrays import Array
 
@@ -34,7 +34,7 @@ class History:
         self.name = name
         self._lines: defaultdict[int, list[_Access]] = defaultdict(list)
 
-    def _conflict(self, t: Processor, verb: str, writes: bool, earlier: _Access) -> KernelError:
+    def _conflict(self, t: Actor, verb: str, writes: bool, earlier: _Access) -> KernelError:
         by, stream = earlier.event.by, earlier.event.stream
         did = "writes" if earlier.writes else "reads"
         if stream is Stream.OWN:
@@ -45,10 +45,8 @@ class History:
         what = f"{verb} {self.name} while a transfer that {did} it may be under way"
         return t.fault(hazard, what, (earlier.event.op, f"{by} starts the transfer here"), hint=hint)
 
-    def touch(
-        self, t: Processor, start: int, end: int, writes: bool, event: Event | None = None, verb: str = ""
-    ) -> None:
-        """``event`` is the transfer that does it for the thread."""
+    def touch(self, t: Actor, start: int, end: int, writes: bool, event: Event | None = None, verb: str = "") -> None:
+        """Records an access, and raises if it races with an earlier one. ``event`` is its NoC transfer, if any."""
         new, seen = _Access(start, end, writes, event or t.now()), t.clock.item
         for line in range(start // LINE, (end - 1) // LINE + 1):
             kept = [new]
@@ -68,18 +66,18 @@ class Memory(History):
         super().__init__(name)
         self.data, self.is_written, self._poison = np.full(size, poison, np.uint8), np.zeros(size, np.bool_), poison
 
-    def read(self, t: Processor, start: int, size: int, event: Event | None = None) -> Array:
+    def read(self, t: Actor, start: int, size: int, event: Event | None = None) -> Array:
         """A part of it may be poison, as in the last tile of a row."""
         self.touch(t, start, start + size, False, event)
         if not self.is_written[start] and not self.is_written[start : start + size].any():
             raise t.fault(Hazard.UNINITIALIZED_READ, f"reads a part of {self.name} that nothing has written")
         return self.data[start : start + size]
 
-    def write(self, t: Processor, start: int, data: Array, event: Event | None = None) -> None:
+    def write(self, t: Actor, start: int, data: Array, event: Event | None = None) -> None:
         self.touch(t, start, end := start + data.size, True, event)
         self.data[start:end], self.is_written[start:end] = data.reshape(-1), True
 
-    def forget(self, t: Processor, start: int, size: int) -> None:
+    def forget(self, t: Actor, start: int, size: int) -> None:
         self.touch(t, start, end := start + size, True, verb="frees a page of")
         self.data[start:end], self.is_written[start:end] = self._poison, False
 
@@ -93,10 +91,10 @@ class Dram:
         self.result = Memory(self.name, self.pages * self.page_bytes, poison) if pages is None else None
         self.data: Array = self.result.data if self.result else np.reshape(pages, -1)  # type: ignore[arg-type]
 
-    def read(self, t: Processor, start: int, size: int, event: Event) -> Array:
+    def read(self, t: Actor, start: int, size: int, event: Event) -> Array:
         return self.result.read(t, start, size, event) if self.result else self.data[start : start + size]
 
-    def write(self, t: Processor, start: int, data: Array, event: Event) -> None:
+    def write(self, t: Actor, start: int, data: Array, event: Event) -> None:
         if self.result is None:
             hint = "make a result with empty(), and write to that"
             raise t.fault(Hazard.BAD_TRANSFER, f"writes to {self.name}, which is an argument", hint=hint)

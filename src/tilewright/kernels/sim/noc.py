@@ -4,21 +4,19 @@ A transfer's bytes move when it starts, but it counts as under way until its bar
 is a hazard, and is reported whether or not this schedule would have gone wrong.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.ir.chips import DRAM_ALIGNMENT, L1_ALIGNMENT
 from tilewright.ir.ttkernel import PACK, UNPACK
 from tilewright.kernels.formats import FORMATS, decode_tiles, encode_rows, encode_tiles
-from tilewright.kernels.sim.buffers import Buffer
+from tilewright.kernels.sim.actors import Stream, Waiting, handles
+from tilewright.kernels.sim.buffers import RingBuffer
 from tilewright.kernels.sim.hazards import Hazard, count
+from tilewright.kernels.sim.machine import Core, Processor
 from tilewright.kernels.sim.memory import Dram
-from tilewright.kernels.sim.processors import Processor, Stream, Waiting, handles
 from tilewright.kernels.tensors import extent
-
-if TYPE_CHECKING:
-    from tilewright.kernels.sim.machine import Core
 
 _CYCLES_TO_START, _CYCLES_TO_DRAM, CYCLES_TO_A_CORE, _CYCLES_A_WORD = 40, 400, 100, 2
 
@@ -30,12 +28,12 @@ class InDram(NamedTuple):
 
 
 class OnCores(NamedTuple):
-    cores: list["Core"]
+    cores: list[Core]
     address: int
     is_multicast: bool
 
 
-def _in_l1(t: Processor, core: "Core", address: int, size: int, writes: bool) -> tuple[Buffer, int]:
+def _in_l1(t: Processor, core: Core, address: int, size: int, writes: bool) -> tuple[RingBuffer, int]:
     if (cb := core.buffer_at(address)) is None:
         hint = "take addresses from get_write_ptr and get_read_ptr"
         hint = "only the noc_semaphore calls take a semaphore" if address in core.semaphores else hint
@@ -44,7 +42,7 @@ def _in_l1(t: Processor, core: "Core", address: int, size: int, writes: bool) ->
     return cb, address - cb.address
 
 
-def targets(t: Processor, place: InDram | OnCores, cores: int | None = None) -> list["Core"]:
+def targets(t: Processor, place: InDram | OnCores, cores: int | None = None) -> list[Core]:
     """``cores`` is the count that a multicast is given."""
     if isinstance(place, InDram) or place.is_multicast != (cores is not None):
         needed = "get_noc_addr" if cores is None else "get_noc_multicast_addr"
@@ -56,9 +54,9 @@ def targets(t: Processor, place: InDram | OnCores, cores: int | None = None) -> 
     return found
 
 
-def _far_ends(
+def _remote_ends(
     t: Processor, place: InDram | OnCores, address: int, size: int, writes: bool, cores: int | None = None
-) -> list[tuple[Dram | Buffer, int]]:
+) -> list[tuple[Dram | RingBuffer, int]]:
     from_dram = isinstance(place, InDram) and not writes
     alignment = DRAM_ALIGNMENT[t.core.machine.chip.architecture] if from_dram else L1_ALIGNMENT
     if size < 1:
@@ -76,7 +74,7 @@ def _far_ends(
     return [(x, page * x.page_bytes + offset)]
 
 
-def _check_format(t: Processor, place: InDram | OnCores, cb: Buffer, is_computed_on: bool) -> None:
+def _check_format(t: Processor, place: InDram | OnCores, cb: RingBuffer, is_computed_on: bool) -> None:
     if is_computed_on and isinstance(place, InDram) and (format := place.tensor.paged.format) != cb.format:
         what = f"moves bytes between {place.tensor.name}, which is {format}, and {cb.name}, which is {cb.format}"
         raise t.fault(Hazard.STALE_FORMAT, what, hint="the NoC converts nothing, so give both one format")
@@ -95,9 +93,9 @@ def _schedule(t: Processor, stream: Stream, place: InDram | OnCores, size: int) 
 
 @handles()
 def noc_async_read(t: Processor, source: InDram | OnCores, address: int, size: int) -> None:
-    ((memory, start),) = _far_ends(t, source, address, size, False)
+    ((memory, start),) = _remote_ends(t, source, address, size, False)
     if landing := t.core.buffer_at(address):
-        _check_format(t, source, landing, UNPACK in landing.poppers)
+        _check_format(t, source, landing, UNPACK in landing.front.roles)
     cb, offset = _in_l1(t, t.core, address, size, True)
     event = t.start(Stream.READS, _schedule(t, Stream.READS, source, size)[1])
     cb.write(t, offset, memory.read(t, start, size, event), event)
@@ -105,9 +103,9 @@ def noc_async_read(t: Processor, source: InDram | OnCores, address: int, size: i
 
 @handles("noc_async_write", "noc_async_write_multicast")
 def _write(t: Processor, address: int, destination: InDram | OnCores, size: int, cores: int | None = None) -> None:
-    ends = _far_ends(t, destination, address, size, True, cores)
+    ends = _remote_ends(t, destination, address, size, True, cores)
     cb, offset = _in_l1(t, t.core, address, size, False)
-    _check_format(t, destination, cb, PACK in cb.pushers)
+    _check_format(t, destination, cb, PACK in cb.back.roles)
     leaves, lands = _schedule(t, Stream.WRITES, destination, size)
     data = cb.read(t, offset, size, departure := t.start(Stream.DEPARTURES, leaves))
     event = t.start(Stream.WRITES if cores is None else Stream.MULTICASTS, lands)
@@ -127,14 +125,8 @@ def noc_async_write_page(t: Processor, page: int, tensor: Dram, address: int) ->
     _write(t, address, InDram(tensor, page, 0), tensor.page_bytes)
 
 
-@handles()
-def noc_async_read_barrier(t: Processor) -> None:
-    t.finish(Stream.READS)
-
-
-@handles()
-def noc_async_writes_flushed(t: Processor) -> None:
-    t.finish(Stream.DEPARTURES)
+handles("noc_async_read_barrier")(lambda t: t.finish(Stream.READS))
+handles("noc_async_writes_flushed")(lambda t: t.finish(Stream.DEPARTURES))
 
 
 def until_signals_land(t: Processor) -> Waiting | None:
@@ -168,25 +160,19 @@ def get_noc_addr(t: Processor, x: int, y: int, address: int) -> OnCores:
     return get_noc_multicast_addr(t, x, y, x, y, address)._replace(is_multicast=False)
 
 
-@handles()
-def get_absolute_logical_x(t: Processor) -> int:
-    return t.core.x
+handles("get_absolute_logical_x")(lambda t: t.core.x)
+handles("get_absolute_logical_y")(lambda t: t.core.y)
 
 
-@handles()
-def get_absolute_logical_y(t: Processor) -> int:
-    return t.core.y
-
-
-def _own(t: Processor, address: int, size: int, writes: bool) -> tuple[Buffer, int]:
+def _local_word(t: Processor, address: int, size: int, writes: bool) -> tuple[RingBuffer, int]:
     if address % 4:
         raise t.fault(Hazard.BAD_TRANSFER, f"uses the address {address:#x}, which is not a multiple of 4")
     return _in_l1(t, t.core, address, size, writes)
 
 
 @handles()
-def fill_page(t: Processor, like: Buffer, address: int, value: float) -> None:
-    cb, offset = _own(t, address, like.page_bytes, True)
+def fill_page(t: Processor, like: RingBuffer, address: int, value: float) -> None:
+    cb, offset = _local_word(t, address, like.page_bytes, True)
     word = np.zeros(4, np.uint8) if FORMATS[like.format].block_bits else encode_rows(np.full(4, value), like.format)
     cb.write(t, offset, np.resize(word, like.page_bytes))
     t.work(like.page_bytes // 4 * _CYCLES_A_WORD)
@@ -194,7 +180,7 @@ def fill_page(t: Processor, like: Buffer, address: int, value: float) -> None:
 
 @handles()
 def fill_padding(t: Processor, tensor: Dram, page: int, address: int, value: float) -> None:
-    cb, offset = _own(t, address, tensor.page_bytes, True)
+    cb, offset = _local_word(t, address, tensor.page_bytes, True)
     rows, columns = extent(tensor.paged, page)
     (tile,) = decode_tiles(cb.read(t, offset, tensor.page_bytes), tensor.paged.format)
     if padding := tile.size - rows * columns:
@@ -205,13 +191,13 @@ def fill_padding(t: Processor, tensor: Dram, page: int, address: int, value: flo
 
 @handles()
 def l1_load(t: Processor, address: int) -> int:
-    cb, offset = _own(t, address, 4, False)
+    cb, offset = _local_word(t, address, 4, False)
     t.cycle += _CYCLES_A_WORD
     return int(cb.read(t, offset, 4).view(np.int32)[0])
 
 
 @handles()
 def l1_store(t: Processor, address: int, value: int) -> None:
-    cb, offset = _own(t, address, 4, True)
+    cb, offset = _local_word(t, address, 4, True)
     t.cycle += _CYCLES_A_WORD
     cb.write(t, offset, np.array([value], np.int32).view(np.uint8))

@@ -12,9 +12,9 @@ from tilewright.kernels.sim import scheduler
 from tilewright.kernels.sim.hazards import Hazard
 from tilewright.kernels.sim.machine import Machine
 from tilewright.kernels.sim.signals import check_mail_at_exit
-from tilewright.kernels.sim.trace import write_trace
 from tilewright.kernels.tensors import from_pages
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.perfetto import write_slices
 
 STEP_LIMIT = 2_000_000
 
@@ -63,7 +63,7 @@ def simulate(
         results = _finish(machine, seed, step_limit)
     finally:
         if trace is not None:
-            write_trace(machine, trace)
+            write_slices(trace, machine.slices or [])
     if not all(np.isfinite(each).all() for each in results):
         # Poison reads as NaN. If a run without it gives other results, then they depend on what no one wrote.
         clean = _finish(Machine(program, chip, inputs, lambda _: None, poisoned=False), seed, step_limit)

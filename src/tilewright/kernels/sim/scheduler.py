@@ -10,10 +10,10 @@ from xdsl.dialects import scf
 
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
+from tilewright.kernels.sim.actors import Stream, Waiting
 from tilewright.kernels.sim.hazards import Hazard, count
-from tilewright.kernels.sim.machine import Core, Machine
-from tilewright.kernels.sim.processors import Processor, Stream, Waiting
-from tilewright.kernels.sim.translate import Run, Step, translate
+from tilewright.kernels.sim.machine import Core, Machine, Processor
+from tilewright.kernels.sim.translate import Coroutine, Instruction, translate
 
 _MOST_NOTES = 8
 # How many calls a thread may make in one turn. Each schedule takes one, so that some interleave finely, and in others a
@@ -25,9 +25,9 @@ _BARRIERS = {Stream.READS: "read", Stream.WRITES: "write", Stream.MULTICASTS: "w
 @dataclass(eq=False)
 class _Task:
     t: Processor
-    run: Run
+    run: Coroutine
     #: The call that it will make next. None once it has ended.
-    call: tuple[Step, tuple[Any, ...]] | None = None
+    call: tuple[Instruction, tuple[Any, ...]] | None = None
     waiting: Waiting | None = None
     steps: int = 0
 
@@ -87,7 +87,7 @@ def _endless(tasks: list[_Task], limit: int) -> KernelError:
 
 def _tasks(machine: Machine) -> list[_Task]:
     declarations = [op for op in machine.program.block.ops if isinstance(op, ttkernel.Op) and op.results]
-    functions: dict[str, Callable[..., Run]] = {
+    functions: dict[str, Callable[..., Coroutine]] = {
         t.role: translate(t.thread, t.role, declarations) for t in machine.cores[0].threads
     }
     values = ((core, [core.value_of(op) for op in declarations]) for core in machine.cores)

@@ -6,9 +6,10 @@ from typing import Any
 from tilewright.errors import KernelError
 from tilewright.ir import metalium_calls as calls
 from tilewright.ir.ttkernel import name_of
-from tilewright.kernels.configuration import PARTS, STARTUP, UNKNOWN, Need, as_call, effects, needs
+from tilewright.kernels.configuration import PARTS, STARTUP, UNKNOWN, Need, SetupCall, effects, needs
+from tilewright.kernels.sim.actors import handles
 from tilewright.kernels.sim.hazards import Hazard
-from tilewright.kernels.sim.processors import Processor, handles
+from tilewright.kernels.sim.machine import Processor
 
 _REGISTERS = {"srca": "SrcA", "srcb": "SrcB", "pack": "the packer"}
 
@@ -16,7 +17,7 @@ _REGISTERS = {"srca": "SrcA", "srcb": "SrcB", "pack": "the packer"}
 @handles(*(op.word() for op in calls.CONFIGURING))
 def _configure(t: Processor, *_: Any) -> None:
     if t.op not in (known := t.core.machine.effects):
-        known[t.op] = effects(as_call(t.op))
+        known[t.op] = effects(SetupCall(t.op.word(), tuple(t.op.arguments)))
     if "srca" not in t.configuration and not isinstance(t.op, STARTUP) and known[t.op].keys() & {"mode", *_REGISTERS}:
         raise t.fault(Hazard.MISSING_INIT, f"calls {t.op.word()} first", hint=f"call {STARTUP.word()} before it")
     t.configuration |= known[t.op]
@@ -38,7 +39,7 @@ def _unmet(t: Processor, need: Need, found: Hashable) -> KernelError:
 
 
 def check(t: Processor, role: str) -> None:
-    """That the thread's parts of the configuration are as its call needs them."""
+    """Raises unless the thread's parts of the configuration are as its call needs them."""
     if (t.op, role) not in (known := t.core.machine.needs):
         known[t.op, role] = [each for each in needs(t.op) if PARTS[each.part] == role]
     for need in known[t.op, role]:

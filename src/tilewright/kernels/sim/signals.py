@@ -1,73 +1,19 @@
-"""Semaphores in L1, and the mailboxes and Tensix semaphores between a core's threads."""
+"""The calls on semaphores in L1, and on the mailboxes and Tensix semaphores between a core's threads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from tilewright.ir import ttkernel
+from tilewright.kernels.sim.actors import Event, Stamp, Stream, Waiting, handles
 from tilewright.kernels.sim.hazards import Hazard, count
+from tilewright.kernels.sim.machine import Core, Processor
 from tilewright.kernels.sim.noc import CYCLES_TO_A_CORE, OnCores, targets, until_signals_land
-from tilewright.kernels.sim.processors import Event, Processor, Stamp, Stream, Waiting, handles
-
-if TYPE_CHECKING:
-    from tilewright.kernels.sim.machine import Core
+from tilewright.kernels.sim.semaphores import L1Semaphore, TensixSemaphore
 
 _MAILBOX_DEPTH = 4
 
 
-def _joined(a: Stamp | None, b: Stamp) -> Stamp:
-    return b if a is None else Stamp(np.maximum(a.clock, b.clock), max(a.cycle, b.cycle))
-
-
-@dataclass
-class Semaphore:
-    name: str
-    value: int
-    #: Each value that it has had since it was last set, with all that came before that.
-    history: list[tuple[int, Stamp | None]] = field(default_factory=list)
-    last_set: Event | None = None
-    #: Since the last set, by slot: the additions, and the multicasts that copy it.
-    additions: dict[int, Event] = field(default_factory=dict)
-    copies: dict[int, Event] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.history.append((self.value, None))
-
-    def _check(self, event: Event, stamp: Stamp, verb: str, earlier: Event | None, did: str) -> None:
-        if earlier is not None and stamp.clock[earlier.slot] < earlier.number:
-            message = f"{event.by} {verb} {self.name}, and nothing orders that after {earlier.by}, which {did} it"
-            raise Hazard.RACE.at(event.op, message, (earlier.op, "here"), hint="one of the two can be lost")
-
-    def add(self, event: Event, stamp: Stamp, amount: int) -> None:
-        self._check(event, stamp, "adds to", self.last_set, "sets")
-        self.additions[event.slot] = event
-        self._become(self.value + amount, stamp)
-
-    def set(self, event: Event, stamp: Stamp, value: int) -> None:
-        if value != self.value:
-            self._check(event, stamp, "sets", self.last_set, "also sets")
-            for did, earlier in ("adds to", self.additions), ("multicasts", self.copies):
-                for each in earlier.values():
-                    self._check(event, stamp, "sets", each, did)
-            self.additions, self.copies, self.history = {}, {}, []
-        self.last_set = event
-        self._become(value, stamp)
-        del self.history[:-1]
-
-    def _become(self, value: int, stamp: Stamp) -> None:
-        self.history.append((value, _joined(self.history[-1][1] if self.history else None, stamp)))
-        self.value = value
-
-    def since(self, least: int) -> Stamp | None:
-        """When it reached that value. What has landed since need not have, so a wait learns nothing of it."""
-        del self.history[: next(n for n, (value, _) in enumerate(self.history) if value >= least)]
-        return self.history[0][1]
-
-
-def _at(t: Processor, core: "Core", address: int) -> Semaphore:
+def _at(t: Processor, core: Core, address: int) -> L1Semaphore:
     if address not in core.semaphores:
         raise t.fault(Hazard.SEMAPHORE_MISUSE, f"uses {address:#x}, which is not the address of a semaphore")
     return core.semaphores[address]
@@ -146,19 +92,11 @@ def mailbox_read(t: Processor, thread: str) -> int:
     return value
 
 
-def check_mail_at_exit(core: "Core") -> None:
+def check_mail_at_exit(core: Core) -> None:
     for (sender, receiver), mail in core.mailboxes.items():
         if mail:
             message = f"the {receiver} thread leaves {count(len(mail), 'value')} from the {sender} thread unread"
             raise Hazard.PAGES_LEFT.at(mail[0][2], message, hint="the next kernel would receive them")
-
-
-@dataclass
-class TensixSemaphore:
-    most: int
-    #: One for each post that has not been taken.
-    posts: list[Stamp | None]
-    taken: Stamp | None = None
 
 
 def _tensix(t: Processor, name: str) -> TensixSemaphore:
@@ -183,9 +121,8 @@ def t6_semaphore_post(t: Processor, name: str) -> None:
 @handles()
 def t6_semaphore_get(t: Processor, name: str) -> None:
     if not (found := _tensix(t, name)).posts:
-        raise t.fault(
-            Hazard.SEMAPHORE_MISUSE, f"takes from {name} at zero", hint="call t6_semaphore_wait_on_zero first"
-        )
+        hint = "call t6_semaphore_wait_on_zero first"
+        raise t.fault(Hazard.SEMAPHORE_MISUSE, f"takes from {name} at zero", hint=hint)
     found.posts.pop(0)
     found.taken = t.release()
 

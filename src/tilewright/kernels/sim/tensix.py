@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from xdsl.ir import Operation
 
 from tilewright.ir import metalium_calls as calls
 from tilewright.ir.chips import CYCLES_PER_MULTIPLY, PHASES
 from tilewright.ir.ttkernel import MATH, PACK, UNPACK
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.kernels.formats import FACE_SIDE, decode_rows, decode_tiles, encode_rows, encode_tiles
-from tilewright.kernels.sim import dst as registers
 from tilewright.kernels.sim import formulas, settings
-from tilewright.kernels.sim.buffers import Buffer
+from tilewright.kernels.sim.actors import Waiting, handles
+from tilewright.kernels.sim.buffers import RingBuffer
+from tilewright.kernels.sim.dst import Tile
 from tilewright.kernels.sim.hazards import Hazard
-from tilewright.kernels.sim.processors import Processor, Stamp, Waiting, handles
+from tilewright.kernels.sim.machine import Processor, Unpacked
 from tilewright.runtime.arrays import Array
 
 _SRC_BANKS = 2
@@ -25,12 +25,10 @@ _TILE = TILE_SIDE, TILE_SIDE
 _BLOCKS = [op.word() for op in calls.BLOCKS]
 
 
-class Unpacked(NamedTuple):
-    """What waits for math in SrcA and SrcB."""
-
-    tiles: list[Array]
-    stamp: Stamp
-    op: Operation
+handles("tile_regs_acquire", wait=lambda t: t.core.dst.until_released(t))(lambda t: t.core.dst.acquire(t))
+handles("tile_regs_commit")(lambda t: t.core.dst.commit(t))
+handles("tile_regs_wait", wait=lambda t: t.core.dst.until_committed(t))(lambda t: t.core.dst.wait(t))
+handles("tile_regs_release")(lambda t: t.core.dst.release(t))
 
 
 def _until_a_bank_is_free(t: Processor, *_: Any) -> Waiting | None:
@@ -41,12 +39,14 @@ def _until_unpacked(t: Processor, *_: Any) -> Waiting | None:
     return None if t.core.src else Waiting("the unpacker", [UNPACK])
 
 
-def _load(t: Processor, cb: Buffer, page: int, pages: int = 1, decode: Callable[..., Array] = decode_tiles) -> Array:
+def _load(
+    t: Processor, cb: RingBuffer, page: int, pages: int = 1, decode: Callable[..., Array] = decode_tiles
+) -> Array:
     """The registers have 19 bits, so f32 is cut to tf32, or to bf16 for a narrow Dst."""
-    cb.check(t, start := cb.front + page * cb.page_bytes, size := pages * cb.page_bytes, False)
+    cb.check(t, start := cb.front.offset + page * cb.page_bytes, size := pages * cb.page_bytes, False)
     values = decode(cb.read(t, start, size), cb.format)
     t.work(size / _UNPACK_BYTES_A_CYCLE)
-    return formulas.leading(values, 11 if t.core.dst.is_wide else 8) if cb.format == "f32" else values
+    return formulas.truncate(values, 11 if t.core.dst.is_wide else 8) if cb.format == "f32" else values
 
 
 def _hand_over(t: Processor, *tiles: Array) -> None:
@@ -56,13 +56,13 @@ def _hand_over(t: Processor, *tiles: Array) -> None:
 
 @handles(*(op.word() for op in calls.FPU), role=UNPACK, wait=_until_a_bank_is_free)
 def _unpack(t: Processor, *arguments: Any) -> None:
-    buffers = [each for each in arguments if type(each) is Buffer]
+    buffers = [each for each in arguments if type(each) is RingBuffer]
     pages = arguments[-1 - len(buffers) : -1]
     _hand_over(t, *(_load(t, cb, page)[0] for cb, page in zip(buffers, pages, strict=True)))
 
 
 @handles()
-def cfg_write_unpack_address(t: Processor, a: Buffer, tile: int) -> None:
+def cfg_write_unpack_address(t: Processor, a: RingBuffer, tile: int) -> None:
     t.core.unpack_address, t.core.late_write = (a, tile), t.op
 
 
@@ -72,7 +72,7 @@ def stallwait_trisc_cfg(t: Processor) -> None:
 
 
 @handles("copy_configured_tile", role=UNPACK, wait=_until_a_bank_is_free)
-def _unpack_as_configured(t: Processor, a: Buffer, dst: int) -> None:
+def _unpack_as_configured(t: Processor, a: RingBuffer, dst: int) -> None:
     if t.core.late_write is not None:
         what, hint = "starts an unpack before its address has landed", "call stallwait_trisc_cfg between the two"
         raise t.fault(Hazard.EARLY_UNPACK, what, (t.core.late_write, "the address is written here"), hint=hint)
@@ -97,7 +97,7 @@ def _watch(t: Processor, tile: Array, axis: Any) -> None:
         t.core.machine.suspect = t.op
 
 
-def _reduce(t: Processor, so_far: registers.Tile | None, pool: str, dim: str, a: Array, scaler: Array) -> Array:
+def _reduce(t: Processor, so_far: Tile | None, pool: str, dim: str, a: Array, scaler: Array) -> Array:
     axis, place = formulas.REDUCED[dim]
     _watch(t, a, axis)
     scale = scaler[0, 0]
@@ -161,15 +161,15 @@ handles(*(op.word() for op in calls.SFPU))(partial(_sfpu, MATH))
 handles(*(op.word() for op in calls.PACK_SFPU))(partial(_sfpu, PACK))
 
 
-def _store(t: Processor, out: Buffer, page: int, data: Array) -> None:
+def _store(t: Processor, out: RingBuffer, page: int, data: Array) -> None:
     settings.check(t, PACK)
-    out.check(t, start := out.back + page * out.page_bytes, data.size, True)
+    out.check(t, start := out.back.offset + page * out.page_bytes, data.size, True)
     out.write(t, start, data)
     t.work(data.size / _PACK_BYTES_A_CYCLE)
 
 
 @handles()
-def pack_tile(t: Processor, index: int, out: Buffer, page: int | None) -> None:
+def pack_tile(t: Processor, index: int, out: RingBuffer, page: int | None) -> None:
     dst = t.core.dst
     values, reduced = dst.read(t, dst.part(t, PACK), index)
     if (values.dtype == np.int32) != (out.format == "i32"):
@@ -186,25 +186,25 @@ def pack_tile(t: Processor, index: int, out: Buffer, page: int | None) -> None:
 
 
 @handles(*_BLOCKS, role=UNPACK, wait=_until_a_bank_is_free)
-def _unpack_block(t: Processor, a: Buffer, tiles: int, out: Buffer) -> None:
+def _unpack_block(t: Processor, a: RingBuffer, tiles: int, out: RingBuffer) -> None:
     _hand_over(t, _load(t, a, 0, tiles, decode_rows if t.op.word() == "tilize_block" else decode_tiles))
 
 
-@handles(*_BLOCKS, role=MATH, wait=lambda t, *_: registers.until_released(t) or _until_unpacked(t))
-def _move_block(t: Processor, a: Buffer, tiles: int, out: Buffer) -> None:
-    registers.tile_regs_acquire(t)
+@handles(*_BLOCKS, role=MATH, wait=lambda t, *_: t.core.dst.until_released(t) or _until_unpacked(t))
+def _move_block(t: Processor, a: RingBuffer, tiles: int, out: RingBuffer) -> None:
+    t.core.dst.acquire(t)
     (t.core.dst.part(t, MATH).block,) = _take(t)
     t.work(tiles * CYCLES_PER_MULTIPLY)
-    registers.tile_regs_commit(t)
+    t.core.dst.commit(t)
 
 
-@handles(*_BLOCKS, role=PACK, wait=registers.until_committed)
-def _pack_block(t: Processor, a: Buffer, tiles: int, out: Buffer) -> None:
-    registers.tile_regs_wait(t)
+@handles(*_BLOCKS, role=PACK, wait=lambda t, *_: t.core.dst.until_committed(t))
+def _pack_block(t: Processor, a: RingBuffer, tiles: int, out: RingBuffer) -> None:
+    t.core.dst.wait(t)
     if (block := t.core.dst.part(t, PACK).block) is None:
         raise t.fault(Hazard.DST_MISUSE, "meets tiles that were committed before", hint="pack and release them first")
     if t.op.word() == "tilize_block":
         _store(t, out, 0, encode_tiles(block.reshape(TILE_SIDE, tiles, TILE_SIDE).swapaxes(0, 1), out.format))
     else:
         _store(t, out, 0, encode_rows(block.swapaxes(0, 1), out.format))
-    registers.tile_regs_release(t)
+    t.core.dst.release(t)

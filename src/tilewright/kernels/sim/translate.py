@@ -13,34 +13,33 @@ from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
 from tilewright.ir.definition import decode
 from tilewright.ir.metalium_calls import DATA
+from tilewright.kernels.sim import noc, signals, tensix  # noqa: F401 (they fill the table of handlers)
+from tilewright.kernels.sim.actors import HANDLERS, Handler, handles
 from tilewright.kernels.sim.hazards import Hazard
-from tilewright.kernels.sim.processors import HANDLERS, Handler, Processor, handles
+from tilewright.kernels.sim.machine import Processor
 
 _FORMULAS = {"addi": "{} + {}", "subi": "{} - {}", "muli": "{} * {}", "divsi": "{} // {}", "remsi": "{} % {}"}
 _FORMULAS |= {"andi": "{} & {}", "ori": "{} | {}", "xori": "{} ^ {}", "shli": "{} << {}", "shrsi": "{} >> {}"}
 _FORMULAS |= {"minsi": "min({}, {})", "maxsi": "max({}, {})", "extui": "int({})"}
+_DIVISIONS = "divsi", "remsi"
 # Where C++ and Python would differ, or the result is undefined.
-_DOMAINS = dict.fromkeys(["divsi", "remsi"], "{} >= 0 and {} > 0") | dict.fromkeys(["shli", "shrsi"], "0 <= {1} < 32")
+_DOMAINS = dict.fromkeys(_DIVISIONS, "{} >= 0 and {} > 0") | dict.fromkeys(["shli", "shrsi"], "0 <= {1} < 32")
 _MAY_OVERFLOW = ("addi", "subi", "muli", "shli")
 _NO_STEP = "a step that is found at run time must be positive"
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     op: Operation
-    #: None for a pass of a loop, or for as many as its one argument says.
+    #: None for a loop, which only counts against the step limit: its one argument is the number of passes.
     handler: Handler | None
 
 
-Run = Generator[tuple[Step, tuple[Any, ...]], Any, None]
+Coroutine = Generator[tuple[Instruction, tuple[Any, ...]], Any, None]
 
 
 def _undefined(op: Operation, a: int, b: int) -> KernelError:
     name = op.name.removeprefix("arith.")
-    why = (
-        "needs a number that is not negative, and a positive divisor"
-        if name in ("divsi", "remsi")
-        else "leaves 32 bits"
-    )
+    why = "needs a number that is not negative, and a positive divisor" if name in _DIVISIONS else "leaves 32 bits"
     return Hazard.ARITHMETIC.at(op, f"{_FORMULAS[name].format(a, b)} {why}")
 
 
@@ -72,10 +71,10 @@ class _Translator:
         return name
 
     def _yield(self, op: Operation, handler: Handler | None, *arguments: str) -> str:
-        return f"yield {self._argument(Step(op, handler))}, ({''.join(f'{each}, ' for each in arguments)})"
+        return f"yield {self._argument(Instruction(op, handler))}, ({''.join(f'{each}, ' for each in arguments)})"
 
     def _roles(self, op: ttkernel.Op) -> list[str]:
-        """Those whose part of the call this thread does."""
+        """The roles whose parts of the call this thread runs. A single thread runs several."""
         if isinstance(op, ttkernel.Print) and self._kind == ttkernel.COMPUTE and not ttkernel.is_guarded(op):
             return [self._role] * (self._role == ttkernel.MATH)
         if self._role != ttkernel.SINGLE:
@@ -137,7 +136,7 @@ class _Translator:
                 yield f"{result} = {self._yield(op, handler, *map(self._argument, op.arguments))}"
 
 
-def translate(thread: ttkernel.Op, role: str, declarations: list[ttkernel.Op]) -> Callable[..., Run]:
+def translate(thread: ttkernel.Op, role: str, declarations: list[ttkernel.Op]) -> Callable[..., Coroutine]:
     """The function takes what each declaration stands for on one core."""
     translator = _Translator(thread["kind"], role)
     head = f"def run({', '.join(translator.name(each.results[0]) for each in declarations)}):"

@@ -8,11 +8,11 @@ from tilewright.ir import host, shapes, ttir
 from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.expr import Array, Expr
 from tilewright.loops.lower.movement import pad, permute
-from tilewright.loops.lower.table import Builder, Indices, lowers
-from tilewright.loops.lower.winograd import tile_size, winograd
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
+from tilewright.loops.lower.winograd import winograd
 
 
-def _finish(b: Builder, sums: Array, bias: Array | None) -> Array:
+def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
     """Adds the bias before rounding to the result's type."""
     if bias is None:
         return b.cast(sums, b.dtype)
@@ -21,28 +21,29 @@ def _finish(b: Builder, sums: Array, bias: Array | None) -> Array:
 
 
 @lowers(ttir.Matmul, ttir.Linear)
-def matmul(b: Builder, x: Array, y: Array, bias: Array | None = None, *, transpose_a: bool, transpose_b: bool) -> Array:
+def matmul(
+    b: NestBuilder, x: Array, y: Array, bias: Array | None = None, *, transpose_a: bool, transpose_b: bool
+) -> Array:
     result = shapes.matmul(x.shape, y.shape, transpose_a=transpose_a, transpose_b=transpose_b)
     if len(x.shape) == 1:
         x, transpose_a = x.reshape(1, x.size), False
     if len(y.shape) == 1:
         y, transpose_b = y.reshape(y.size, 1), False
-    # The left operand is widened once, ahead; the right one, which is most often the weights, in registers.
-    x = b.cast(x, b.dtype.widened)
+    x = b.left_operand(x)
 
-    def product(i: Indices, r: Indices) -> Expr:
+    def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
         *batch, row, column = i
         left = x.broadcast_at(*batch, *((r[0], row) if transpose_a else (row, r[0])))
-        return left * y.broadcast_at(*batch, *((column, r[0]) if transpose_b else (r[0], column))).to(x.dtype)
+        return left, y.broadcast_at(*batch, *((column, r[0]) if transpose_b else (r[0], column)))
 
     shape = shapes.matmul(x.shape, y.shape, transpose_a=transpose_a, transpose_b=transpose_b)
-    return _finish(b, b.reduce(shape, (x.shape[-2 if transpose_a else -1],), "add", product).reshape(*result), bias)
+    return _finish(b, b.contract(shape, (x.shape[-2 if transpose_a else -1],), factors).reshape(*result), bias)
 
 
 @lowers(ttir.Conv2d, ttir.Conv3d)
-def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, groups: int, **settings: Any) -> Array:
+def convolution(b: NestBuilder, x: Array, weight: Array, bias: Array | None, *, groups: int, **settings: Any) -> Array:
     """Reads each window where it lies in the padded image, so there is no im2col buffer."""
-    x = b.cast(x.reshape(*shapes.image(x.shape, **settings)), b.dtype.widened)
+    x = b.left_operand(x.reshape(*shapes.image(x.shape, **settings)))
     outputs, inputs, *kernel = weight.shape
     rank, unflattened = len(kernel), settings | {"flattened_compat_info": None}
     shape = shapes.convolution(x.shape, weight.shape, None, rank=rank, groups=groups, **unflattened)
@@ -50,8 +51,8 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
     paddings, bias = shapes.paddings(settings["padding"], rank), bias and bias.reshape(bias.size)
     plain = (kernel, {*strides, *dilations, groups}, b.dtype, weight.dtype) == ([3, 3], {1}, F32, F32)
     plain = plain and all(max(pair) < 3 for pair in paddings)  # a window of only padding would always fail its check
-    if b.winograd and plain and x.size and (size := tile_size(shape[1], shape[2], inputs, outputs)):
-        return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], size), bias).reshape(*b.shape)
+    if b.winograd and plain and x.size and (how := b.policy.winograd(shape[1], shape[2], inputs, outputs)):
+        return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], how), bias).reshape(*b.shape)
     x = pad(b, x, padding=(0, 0, *sum(paddings, ()), 0, 0), value=0)
 
     def window(pixel: Indices, tap: Indices) -> Indices:
@@ -59,16 +60,16 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
 
     if inputs == 1 and outputs == groups > 1:
         taps = b.map((*kernel, outputs), lambda i: weight.at(i[-1], ZERO, *i[:-1]).to(x.dtype), pinned=True)
-        sums = b.reduce(shape, tuple(kernel), "add", lambda i, r: x.at(*window(i[:-1], r), i[-1]) * taps.at(*r, i[-1]))
+        sums = b.contract(shape, tuple(kernel), lambda i, r: (x.at(*window(i[:-1], r), i[-1]), taps.at(*r, i[-1])))
     else:
         each = outputs // groups
 
-        def product(i: Indices, r: Indices) -> Expr:
+        def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             group, pixel, output = i[0], i[1:-1], i[-1]
             left = x.at(*window(pixel, r[:-1]), group * inputs + r[-1])
-            return left * weight.at(group * each + output, r[-1], *r[:-1]).to(x.dtype)
+            return left, weight.at(group * each + output, r[-1], *r[:-1])
 
-        sums = b.reduce((groups, *shape[:-1], each), (*kernel, inputs), "add", product)
+        sums = b.contract((groups, *shape[:-1], each), (*kernel, inputs), factors)
         if groups > 1:
             sums = permute(b, sums, permutation=(*range(1, rank + 2), 0, rank + 2))
     return _finish(b, sums.reshape(*shape), bias).reshape(*b.shape)
@@ -76,25 +77,23 @@ def convolution(b: Builder, x: Array, weight: Array, bias: Array | None, *, grou
 
 @lowers(host.WeightGradient)
 def weight_gradient(
-    b: Builder, x: Array, grad: Array, *, stride: Shape, dilation: Shape, groups: int, **_: Any
+    b: NestBuilder, x: Array, grad: Array, *, stride: Shape, dilation: Shape, groups: int, **_: Any
 ) -> Array:
     """A sum over the pixels, which reads each window where it lies. Small weights get a sum for each image first."""
-    x, (*kernel, inputs, outputs), (batch, *pixels) = b.cast(x, b.dtype.widened), b.shape, grad.shape[:3]
+    x, (*kernel, inputs, outputs), (batch, *pixels) = b.left_operand(x), b.shape, grad.shape[:3]
     parts = batch if math.prod(kernel) * inputs <= math.prod(pixels) else 1
 
-    def product(part: Affine, tap: Indices, input: Affine, output: Affine, r: Indices) -> Expr:
+    def factors(part: Affine, tap: Indices, input: Affine, output: Affine, r: Indices) -> tuple[Expr, Expr]:
         image = part + r[0]
         at = (n * s + k * d for n, k, s, d in zip(r[1:], tap, stride, dilation, strict=True))
-        return x.at(image, *at, input) * grad.at(image, *r[1:], output).to(x.dtype)
+        return x.at(image, *at, input), grad.at(image, *r[1:], output)
 
     each, terms = outputs // groups, (batch // parts, *pixels)
     if inputs == 1 and outputs == groups > 1:
-        sums = b.reduce((parts, *kernel, outputs), terms, "add", lambda i, r: product(i[0], i[1:3], i[3], i[3], r))
+        sums = b.contract((parts, *kernel, outputs), terms, lambda i, r: factors(i[0], i[1:3], i[3], i[3], r))
     else:
         shape = parts, groups, *kernel, inputs, each
-        sums = b.reduce(
-            shape, terms, "add", lambda i, r: product(i[0], i[2:4], i[1] * inputs + i[4], i[1] * each + i[5], r)
-        )
+        sums = b.contract(shape, terms, lambda i, r: factors(i[0], i[2:4], i[1] * inputs + i[4], i[1] * each + i[5], r))
         sums = permute(b, sums, permutation=(0, 2, 3, 4, 1, 5)) if groups > 1 else sums
     partial = sums.reshape(parts, math.prod(b.shape))
     total = partial if parts == 1 else b.reduce(partial.shape[1:], (parts,), "add", lambda i, r: partial.at(*r, *i))

@@ -10,7 +10,7 @@ from xdsl.ir import Operation
 from tilewright.dtypes import BOOL, BY_NAME
 from tilewright.ir import ttir
 from tilewright.loops.expr import Array, Expr, call, constant, select
-from tilewright.loops.lower.table import Builder, lowers
+from tilewright.loops.lower.table import NestBuilder, lowers
 
 
 def _without_traps(a: Expr, b: Expr) -> Expr:
@@ -108,7 +108,7 @@ FORMULAS: dict[type[Operation], Callable[..., Expr]] = {
 
 
 @lowers(*FORMULAS)
-def elementwise(b: Builder, *operands: Array) -> Array:
+def elementwise(b: NestBuilder, *operands: Array) -> Array:
     if len({operand.dtype for operand in operands}) > 1:
         raise ValueError(f"needs operands of one type, not {' and '.join(str(each.dtype) for each in operands)}")
     formula = FORMULAS[type(b.op)]
@@ -116,7 +116,7 @@ def elementwise(b: Builder, *operands: Array) -> Array:
 
 
 @lowers(ttir.Where)
-def where(b: Builder, condition: Array, *choices: Array) -> Array:
+def where(b: NestBuilder, condition: Array, *choices: Array) -> Array:
     return b.map(
         b.shape,
         lambda i: select(condition.broadcast_at(*i).to(BOOL), *(each.broadcast_at(*i).to(b.dtype) for each in choices)),
@@ -124,12 +124,12 @@ def where(b: Builder, condition: Array, *choices: Array) -> Array:
 
 
 @lowers(ttir.Typecast)
-def typecast(b: Builder, x: Array) -> Array:
+def typecast(b: NestBuilder, x: Array) -> Array:
     return b.cast(x, b.dtype)
 
 
 @lowers(ttir.BitcastConvert)
-def bitcast(b: Builder, x: Array) -> Array:
+def bitcast(b: NestBuilder, x: Array) -> Array:
     if x.dtype.bits != b.dtype.bits:
         raise ValueError(f"cannot reinterpret {x.dtype} as {b.dtype}")
     return b.map(b.shape, lambda i: x.at(*i).bitcast(b.dtype))

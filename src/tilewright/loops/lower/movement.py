@@ -6,29 +6,24 @@ from itertools import accumulate
 from tilewright.dtypes import I64, Number, Shape
 from tilewright.ir import shapes, ttir
 from tilewright.loops.expr import Array, Expr, constant, guard, position
-from tilewright.loops.lower.table import Builder, Indices, lowers
-from tilewright.loops.nest import new_array
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.runtime.arrays import Array as Values
 
 _WIDEST_CONCAT = 16  # more inputs than this are joined in rounds, to bound a kernel's size
 
 
 @lowers(ttir.Full)
-def full(b: Builder, *, shape: Shape, fill_value: Number) -> Array:
+def full(b: NestBuilder, *, shape: Shape, fill_value: Number) -> Array:
     return b.map(b.shape, lambda _: constant(fill_value, b.dtype))
 
 
 @lowers(ttir.Constant)
-def dense(b: Builder, *, value: Values) -> Array:
-    if value.size == 1:
-        return full(b, shape=b.shape, fill_value=value.item())
-    array = new_array(b.shape, b.dtype)
-    b.flow.constants[array.storage] = value
-    return array
+def dense(b: NestBuilder, *, value: Values) -> Array:
+    return full(b, shape=b.shape, fill_value=value.item()) if value.size == 1 else b.constant(value).reshape(*b.shape)
 
 
 @lowers(ttir.Arange)
-def arange(b: Builder, *, start: int, end: int, step: int, arange_dimension: int) -> Array:
+def arange(b: NestBuilder, *, start: int, end: int, step: int, arange_dimension: int) -> Array:
     def element(i: Indices) -> Expr:
         count = position(i[arange_dimension]).to(I64)
         count = count if step == 1 else count * step
@@ -38,29 +33,29 @@ def arange(b: Builder, *, start: int, end: int, step: int, arange_dimension: int
 
 
 @lowers(ttir.Reshape)
-def reshape(b: Builder, x: Array, *, shape: Shape) -> Array:
+def reshape(b: NestBuilder, x: Array, *, shape: Shape) -> Array:
     return x.reshape(*shape)
 
 
 @lowers(ttir.Broadcast)
-def broadcast(b: Builder, x: Array, *, broadcast_dimensions: Shape) -> Array:
+def broadcast(b: NestBuilder, x: Array, *, broadcast_dimensions: Shape) -> Array:
     return b.map(b.shape, lambda i: x.broadcast_at(*i))
 
 
 @lowers(ttir.Permute)
-def permute(b: Builder, x: Array, *, permutation: Sequence[int]) -> Array:
+def permute(b: NestBuilder, x: Array, *, permutation: Sequence[int]) -> Array:
     shape = tuple(x.shape[dim] for dim in permutation)
     return b.map(shape, lambda i: x.at(*(i[permutation.index(dim)] for dim in range(len(i)))))
 
 
 @lowers(ttir.Reverse)
-def reverse(b: Builder, x: Array, *, dimensions: Sequence[int]) -> Array:
+def reverse(b: NestBuilder, x: Array, *, dimensions: Sequence[int]) -> Array:
     flipped = shapes.axes(dimensions, len(x.shape))
     return b.map(b.shape, lambda i: x.at(*(x.shape[d] - 1 - n if d in flipped else n for d, n in enumerate(i))))
 
 
 @lowers(ttir.SliceStatic)
-def slice_static(b: Builder, x: Array, *, begins: Shape, ends: Shape, step: Shape) -> Array:
+def slice_static(b: NestBuilder, x: Array, *, begins: Shape, ends: Shape, step: Shape) -> Array:
     taken = shapes.slice_ranges(x.shape, begins, ends, step)
     return b.map(b.shape, lambda i: x.at(*(n * each.step + each.start for n, each in zip(i, taken, strict=True))))
 
@@ -74,7 +69,7 @@ def padded_at(x: Array, indices: Indices, outside: Number) -> Expr:
 
 
 @lowers(ttir.Pad)
-def pad(b: Builder, x: Array, *, padding: Sequence[int], value: Number) -> Array:
+def pad(b: NestBuilder, x: Array, *, padding: Sequence[int], value: Number) -> Array:
     if not any(padding):
         return x
     shape = shapes.pad(x.shape, padding=padding)
@@ -82,7 +77,7 @@ def pad(b: Builder, x: Array, *, padding: Sequence[int], value: Number) -> Array
 
 
 @lowers(ttir.Concat)
-def concat(b: Builder, *parts: Array, dim: int) -> Array:
+def concat(b: NestBuilder, *parts: Array, dim: int) -> Array:
     filled = [part for part in parts if part.size]
     if len(filled) > _WIDEST_CONCAT:
         rounds = (filled[first : first + _WIDEST_CONCAT] for first in range(0, len(filled), _WIDEST_CONCAT))

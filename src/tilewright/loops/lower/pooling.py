@@ -7,11 +7,11 @@ from tilewright.dtypes import I64, Number
 from tilewright.ir import shapes, ttir
 from tilewright.loops.expr import Array, Expr, constant, guard, position, select
 from tilewright.loops.lower.movement import padded_at
-from tilewright.loops.lower.table import Builder, Indices, lowers
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 
 
 class _Windows:
-    def __init__(self, b: Builder, x: Array, settings: dict[str, Any]) -> None:
+    def __init__(self, b: NestBuilder, x: Array, settings: dict[str, Any]) -> None:
         self._b = b
         self.image = x.reshape(*shapes.image(x.shape, **settings))
         self.shape = shapes.pool(self.image.shape, **settings | {"flattened_compat_info": None})
@@ -47,19 +47,19 @@ class _Windows:
 
 
 @lowers(ttir.MaxPool2d)
-def max_pool(b: Builder, x: Array, **settings: Any) -> Array:
+def max_pool(b: NestBuilder, x: Array, **settings: Any) -> Array:
     return b.cast(_Windows(b, x, settings).fold("max", x.dtype.lowest), b.dtype).reshape(*b.shape)
 
 
 @lowers(ttir.AvgPool2d)
-def average_pool(b: Builder, x: Array, *, count_include_pad: bool, **settings: Any) -> Array:
+def average_pool(b: NestBuilder, x: Array, *, count_include_pad: bool, **settings: Any) -> Array:
     windows = _Windows(b, x, settings)
     sums, counts = windows.fold("add", 0), windows.counts(count_include_pad)
     return b.map(windows.shape, lambda i: (sums.at(*i) / counts.at(*i[1:3]).maximum(1)).to(b.dtype)).reshape(*b.shape)
 
 
 @lowers(ttir.MaxPool2dWithIndices)
-def max_pool_with_indices(b: Builder, x: Array, **settings: Any) -> tuple[Array, Array]:
+def max_pool_with_indices(b: NestBuilder, x: Array, **settings: Any) -> tuple[Array, Array]:
     """As in torch, the index is that of the first maximum, or of the last NaN."""
     windows = _Windows(b, x, settings)
     largest, image = windows.fold("max", x.dtype.lowest), windows.image

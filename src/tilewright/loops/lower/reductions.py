@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import BOOL
 from tilewright.ir import shapes, ttir
 from tilewright.loops.expr import Array, Expr, arithmetic_op, constant, guard
-from tilewright.loops.lower.table import Builder, Indices, lowers
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import identity
 
 OPERATIONS = {
@@ -23,7 +23,7 @@ _LONGEST_RUN = 256
 _LONGEST_CONTIGUOUS_RUN = 4096
 
 
-def _at_once(b: Builder, x: Array, dims: Sequence[int], how: str) -> Array:
+def _at_once(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Array:
     kept = [dim for dim in range(len(x.shape)) if dim not in dims]
     order = [*kept, *dims]
 
@@ -34,7 +34,7 @@ def _at_once(b: Builder, x: Array, dims: Sequence[int], how: str) -> Array:
     return result.reshape(*shapes.reduction(x.shape, keep_dim=True, dim_arg=dims))
 
 
-def _in_pieces(b: Builder, x: Array, dim: int, longest: int, how: str) -> Array:
+def _in_pieces(b: NestBuilder, x: Array, dim: int, longest: int, how: str) -> Array:
     """Shortens one dimension by reducing each run of it."""
     size = x.shape[dim]
     run = next(
@@ -59,7 +59,7 @@ def _merge_neighbours(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]]:
 
 
 @lowers(*OPERATIONS)
-def reduction(b: Builder, x: Array, *, keep_dim: bool, dim_arg: Sequence[int] | None) -> Array:
+def reduction(b: NestBuilder, x: Array, *, keep_dim: bool, dim_arg: Sequence[int] | None) -> Array:
     how = OPERATIONS[type(b.op)]  # type: ignore[index]
     dims = list(shapes.axes(dim_arg, len(x.shape)))
     x = b.cast(x, BOOL if how in ("and", "or") else x.dtype.widened)

@@ -19,7 +19,7 @@ from tilewright.loops.code import Code, Values
 from tilewright.loops.expr import VALUE, Array, Expr, arithmetic_op, call, constant, make, position, select
 from tilewright.loops.lower.indexing import offset_along, read_along
 from tilewright.loops.lower.movement import permute
-from tilewright.loops.lower.table import Builder, Indices, lowers
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import identity, new_array
 
 _SCATTERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -52,7 +52,7 @@ class _Procedure(Code):
 
 
 def _run(
-    b: Builder, label: str, rows: int, operands: Sequence[Array], result: Spec | None, body: Callable[..., None]
+    b: NestBuilder, label: str, rows: int, operands: Sequence[Array], result: Spec | None, body: Callable[..., None]
 ) -> Array:
     """Calls a procedure that runs ``body(code, row, *operands, result)`` for each row.
 
@@ -77,7 +77,7 @@ def _run(
     return filled
 
 
-def assert_true(b: Builder, condition: Array, message: str) -> None:
+def assert_true(b: NestBuilder, condition: Array, message: str) -> None:
     """Fails the call unless a scalar is true. The procedure has no result, so no pass takes it for dead."""
     name = f"assert_{hashlib.sha256(message.encode(errors='replace')).hexdigest()[:16]}"
 
@@ -92,17 +92,17 @@ def assert_true(b: Builder, condition: Array, message: str) -> None:
 
 
 @lowers(host.Assert)
-def assertion(b: Builder, condition: Array, *, message: str) -> Array:
+def assertion(b: NestBuilder, condition: Array, *, message: str) -> Array:
     assert_true(b, condition, message + at(b.op.location))
     return condition
 
 
-def _to_last(b: Builder, x: Array, dim: int) -> Array:
+def _to_last(b: NestBuilder, x: Array, dim: int) -> Array:
     rank = len(x.shape)
     return x if dim == rank - 1 else permute(b, x, permutation=[*range(dim), *range(dim + 1, rank), dim])
 
 
-def _from_last(b: Builder, x: Array, dim: int) -> Array:
+def _from_last(b: NestBuilder, x: Array, dim: int) -> Array:
     rank = len(x.shape)
     return x if dim == rank - 1 else permute(b, x, permutation=[*range(dim), rank - 1, *range(dim, rank - 1)])
 
@@ -112,7 +112,7 @@ def _working_type(dtype: DType) -> DType:
 
 
 @lowers(ttir.Cumsum, ttir.Cumprod)
-def scan(b: Builder, x: Array, *, dim: int) -> Array:
+def scan(b: NestBuilder, x: Array, *, dim: int) -> Array:
     dim, how = shapes.axis(dim, len(x.shape)), "add" if isinstance(b.op, ttir.Cumsum) else "mul"
     rows, size = b.cast(_to_last(b, x, dim), _working_type(x.dtype)), x.shape[dim]
     running = F64 if x.dtype.is_float else signless(rows.dtype)
@@ -142,7 +142,7 @@ def _sort_key(x: Expr) -> Expr:
 
 
 @lowers(ttir.Sort)
-def sort(b: Builder, x: Array, *, dim: int, descending: bool, stable: bool) -> tuple[Array, Array]:
+def sort(b: NestBuilder, x: Array, *, dim: int, descending: bool, stable: bool) -> tuple[Array, Array]:
     """A bottom-up merge sort of the indices, which is always stable."""
     dim = shapes.axis(dim, len(x.shape))
     rows, size = _to_last(b, x, dim), x.shape[dim]
@@ -179,7 +179,7 @@ def sort(b: Builder, x: Array, *, dim: int, descending: bool, stable: bool) -> t
 
 
 @lowers(ttir.Scatter)
-def scatter(b: Builder, x: Array, indices: Array, source: Array, *, dim: int, scatter_reduce_type: str) -> Array:
+def scatter(b: NestBuilder, x: Array, indices: Array, source: Array, *, dim: int, scatter_reduce_type: str) -> Array:
     """Applies the updates in order, so repeated indices combine, or the last one wins."""
     if not indices.size:
         return x

@@ -19,29 +19,13 @@ from tilewright.dtypes import F32, I32, Shape
 from tilewright.loops.affine import Affine
 from tilewright.loops.expr import Array, Expr, call, check, guard
 from tilewright.loops.lower.movement import padded_at
-from tilewright.loops.lower.table import Builder, Indices
-from tilewright.loops.nest import new_array
-from tilewright.targets.cpu.image import NEEDS_DIRECT_SUMS
+from tilewright.loops.lower.table import Indices, NestBuilder
+from tilewright.loops.policy import Winograd
+from tilewright.runtime.status import Status
 
 # The positive points for each size of tile. For 4, these keep the factors nearer to 1 than the usual 1 and 2 do.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-_FEWEST_ROWS = 32  # with fewer rows, a product takes as long as reading its weights does
-_TRANSFORM = 32  # transforming one value takes about as long as this many multiplications in a product
-_WORTHWHILE = 0.75
-_BAND = 12  # a row of this many tiles is enough for one product, if the filters stay in the cache
-_CACHED_BYTES = 640 << 10
 _MOST_CANCELLATION = 64  # a tile's largest product over a pixel's largest result; photographs in ResNet-50 reach 13
-
-
-def tile_size(height: int, width: int, inputs: int, outputs: int) -> int | None:
-    """The quickest for results of that size, if any beats the direct sums. Filters must not depend on the batch."""
-
-    def cost(size: int) -> float:
-        tiles = math.ceil(height / size) * math.ceil(width / size)
-        return (size + 2) ** 2 * max(tiles, _FEWEST_ROWS) * (1 + _TRANSFORM / inputs + _TRANSFORM / outputs)
-
-    best = min(_POINTS, key=cost)
-    return best if cost(best) < _WORTHWHILE * 9 * max(height * width, _FEWEST_ROWS) else None
 
 
 def _fma(x: Expr, factor: float, y: Expr) -> Expr:
@@ -74,13 +58,12 @@ def _outward(values: Sequence[Expr], points: Sequence[float]) -> list[Expr]:
     return [result(power) for power in range(len(values) - 2)]
 
 
-def _filters(b: Builder, weight: Array, points: Sequence[float]) -> Array:
+def _filters(b: NestBuilder, weight: Array, points: Sequence[float]) -> Array:
     """By pair of points, input and output."""
     finite = [0, *(sign * point for point in points for sign in (1, -1))]
     rows = [np.power(p, [0, 1, 2]) / math.prod(p - other for other in finite if other != p) for p in finite]
     matrix = np.kron(*[np.array([*rows, [0, 0, 1]])] * 2).astype(np.float32)
-    table, (outputs, inputs, *_) = new_array(matrix.shape, F32), weight.shape
-    b.flow.constants[table.storage] = matrix
+    table, (outputs, inputs, *_) = b.constant(matrix), weight.shape
     taps = weight.reshape(outputs, inputs, 9)
     return b.reduce(
         (inputs, len(matrix), outputs), (9,), "add", lambda i, r: table.at(i[1], *r) * taps.at(i[2], i[0], *r)
@@ -93,7 +76,7 @@ def _chosen(index: Affine, formulas: Sequence[Expr]) -> Expr:
 
 
 def _along(
-    b: Builder,
+    b: NestBuilder,
     shape: Shape,
     dim: int,
     count: int,
@@ -106,14 +89,14 @@ def _along(
     )
 
 
-def _largest(b: Builder, shape: Shape, extents: Shape, term: Callable[[Indices, Indices], Expr]) -> Array:
+def _largest(b: NestBuilder, shape: Shape, extents: Shape, term: Callable[[Indices, Indices], Expr]) -> Array:
     """The bits of the largest magnitude. As integers they have the same order, with NaN last, and compare faster."""
     return b.reduce(shape, extents, "max", lambda i, r: term(i, r).bitcast(I32) & I32.highest)
 
 
-def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence[int], size: int) -> Array:
+def winograd(b: NestBuilder, x: Array, weight: Array, shape: Shape, corner: Sequence[int], how: Winograd) -> Array:
     """``corner`` is the padding above and to the left of the image, and ``shape`` is the result's."""
-    (batch, height, width, outputs), inputs = shape, x.shape[-1]
+    (batch, height, width, outputs), inputs, size = shape, x.shape[-1], how.tile
     points, span, down, across = _POINTS[size], size + 2, math.ceil(height / size), math.ceil(width / size)
     filters = _filters(b, weight, points)
     tiles, uncropped = (batch, down, across), (batch, down * size, across * size)
@@ -125,8 +108,7 @@ def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence
         return _along(b, values.shape, dim, span, lambda i: values.at(*i), lambda found: _inward(found, points))
 
     values = inward(inward(b.map((*tiles, span, span, inputs), pixel), 3), 4)
-    # Products over one band of tiles fuse with both transforms. Otherwise each takes all the tiles, and a filter once.
-    band = across if across >= _BAND and filters.size * F32.bytes <= _CACHED_BYTES else math.prod(tiles)
+    band = across if how.by_rows else math.prod(tiles)
     left = values.reshape(math.prod(tiles) // band, band, span * span, inputs)
     sums = b.reduce(
         (left.shape[0], span * span, band, outputs),
@@ -148,6 +130,6 @@ def winograd(b: Builder, x: Array, weight: Array, shape: Shape, corner: Sequence
     def checked(i: Indices) -> Expr:
         limit = of_pixel.reshape(*uncropped).at(*i[:-1]).bitcast(F32) * _MOST_CANCELLATION
         holds = (of_tile.at(i[0], i[1] // size, i[2] // size).bitcast(F32) <= limit) & (limit < math.inf)
-        return check(holds, whole.reshape(*uncropped, outputs).at(*i), NEEDS_DIRECT_SUMS)
+        return check(holds, whole.reshape(*uncropped, outputs).at(*i), Status.INEXACT)
 
     return b.map(shape, checked)

@@ -3,36 +3,39 @@
 import hashlib
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 
-from tilewright.errors import ExecutionError, FileError, OptionError, UnmatchedScheduleError
+from tilewright.errors import FileError, OptionError, UnmatchedScheduleError
 from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
 from tilewright.ir.text import to_text
 from tilewright.loops.arena import aligned
 from tilewright.runtime.arrays import Array, bounds
-from tilewright.runtime.executable import Executable, Weights
+from tilewright.runtime.executable import Weights
 from tilewright.runtime.files import replacing
+from tilewright.runtime.limits import threads_for
 from tilewright.runtime.places import without_folders
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.signed import require_replaceable, signed
+from tilewright.runtime.status import InexactError
 from tilewright.runtime.weights import read
-from tilewright.targets.cpu.artifact import Build
+from tilewright.targets.cpu.artifact import CpuArtifact
 from tilewright.targets.cpu.codegen import linkable_object
-from tilewright.targets.cpu.header import Variant, header, identifier
-from tilewright.targets.cpu.image import NEEDS_DIRECT_SUMS, Image
+from tilewright.targets.cpu.header import MainFunction, header, identifier
+from tilewright.targets.cpu.image import Image, symbol
 from tilewright.targets.cpu.machine import host, nearest_model
+from tilewright.targets.cpu.runner import LoadedImage
 from tilewright.targets.cpu.support import support_text
 
 _MAGIC = "tilewright weights "
 _SYSTEM = {"tw_yield": "sched_yield", "tw_nap": "usleep"}
 
 
-def _with_plain_inputs(build: Build, source: Saved) -> Build:
+def _with_plain_inputs(build: CpuArtifact, source: Saved) -> CpuArtifact:
     """An MLIR function's parameters come with each call, and C cannot tell whether they have changed."""
     if not source.signature.fixed:
         return build
@@ -52,19 +55,16 @@ class _Prepared(NamedTuple):
     arrays: dict[int, Array]
 
 
-def _prepare_variants(build: Build, source: Saved, threads: int) -> Iterator[_Prepared]:
+def _prepare_variants(build: CpuArtifact, source: Saved) -> Iterator[_Prepared]:
     """The program; and if it uses Winograd's method, the same with direct sums, which C cannot compile later."""
     weights: Weights = dict(enumerate(source.weights, len(source.signature.inputs)))
     state = {position: read(weights.pop(position)) for position in source.signature.writes if position in weights}
     executables = []  # while the first lives, the second shares the weights that it has prepared
-    for winograd in (True, False):
-        executables.append(Executable(image := build.image(winograd=winograd), threads))
-        try:
-            yield _Prepared(winograd, image, executables[-1].prepare(weights).arrays | state)
-        except ExecutionError as error:
-            if str(error) != NEEDS_DIRECT_SUMS:
-                raise
-        if NEEDS_DIRECT_SUMS not in image.checks:
+    for each in build, build.without_winograd():
+        executables.append(LoadedImage(each.image, threads_for(build.options.threads)))
+        with suppress(InexactError):
+            yield _Prepared(each.winograd, each.image, executables[-1].bind(weights).buffers | state)
+        if not each.image.may_be_inexact:
             return
 
 
@@ -73,7 +73,7 @@ def _is_ours(path: Path) -> bool:
         return b"tw_writable" in file.read() if path.suffix == ".o" else file.read(len(_MAGIC)) == _MAGIC.encode()
 
 
-def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
+def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
     """``path`` is the object's own, or a folder for ``model.o``."""
     path = path if path.suffix == ".o" else path / "model.o"
     if (name := identifier(path.stem)) != path.stem or not name[:1].isalpha():
@@ -86,11 +86,11 @@ def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
     # The weights are prepared here, by the same kernels in this machine's instructions.
     here = replace(build, machine=machine.with_instructions_of(host()))
     try:
-        build.require_kernels(here.image())
+        build.schedules.require_kernels(here.image.fingerprints)
     except UnmatchedScheduleError as error:
         warnings.warn(f"the object takes parameters as inputs, which changes its kernels: {error.reason}", stacklevel=3)
-    prepared = list(_prepare_variants(here, source, threads))
-    texts = [replace(build, machine=machine).text("llvm", winograd=each.winograd) for each in prepared]
+    prepared = list(_prepare_variants(here, source))
+    texts = [replace(build, machine=machine, winograd=each.winograd).text("llvm") for each in prepared]
     support = f'target triple = "{machine.triple}"\n{support_text(machine)}'
     digest = hashlib.sha256("".join([support, *texts]).encode()).hexdigest()[:12]
     arrays = {bounds(array): array for each in prepared for _, array in sorted(each.arrays.items())}
@@ -98,12 +98,12 @@ def emit_object(build: Build, source: Saved, path: Path, threads: int) -> None:
     for key, array in arrays.items():
         offsets[key], end = end, end + aligned(array.nbytes)
     variants = [
-        Variant(f"{name}_{label}_{digest}", each.image, {n: offsets[bounds(x)] for n, x in each.arrays.items()})
+        MainFunction(f"{name}_{label}_{digest}", each.image, {n: offsets[bounds(x)] for n, x in each.arrays.items()})
         for label, each in zip(("main", "direct"), prepared, strict=False)
     ]
     programs = {variant.symbol: text for variant, text in zip(variants, texts, strict=True)}
     exports = {f"tw_{each}": f"{name}_{each}_{digest}" for each in ("lead", "join")} | _SYSTEM
-    code = linkable_object(support, programs, variants[0].image.main.symbol, machine, exports)
+    code = linkable_object(support, programs, symbol(variants[0].image.main.symbol), machine, exports)
     paths = path, path.with_suffix(".weights"), path.with_suffix(".h")
     try:
         for each in paths:

@@ -13,14 +13,15 @@ from tilewright.loops.arena import aligned
 from tilewright.options import MOST_THREADS
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature, seed_name
-from tilewright.targets.cpu.image import NEEDS_DIRECT_SUMS, Image
+from tilewright.runtime.status import Status
+from tilewright.targets.cpu.image import Image
 from tilewright.targets.cpu.machine import Machine, model_name
 from tilewright.targets.cpu.team import LINE, Team
 
 _HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
 
 
-class Variant(NamedTuple):
+class MainFunction(NamedTuple):
     """One of an object's main functions."""
 
     symbol: str
@@ -77,7 +78,7 @@ def _cpu_test(machine: Machine) -> str:
     return "\n          && ".join(f'__builtin_cpu_supports("{each}")' for each in features) or "1"
 
 
-def _calls(name: str, variants: Sequence[Variant], buffers: Sequence[Sequence[str]]) -> Iterator[str]:
+def _calls(name: str, variants: Sequence[MainFunction], buffers: Sequence[Sequence[str]]) -> Iterator[str]:
     """The second variant's checks are numbered after the first's."""
 
     def call(number: int, indent: str, target: str) -> Iterator[str]:
@@ -90,7 +91,7 @@ def _calls(name: str, variants: Sequence[Variant], buffers: Sequence[Sequence[st
     if len(variants) > 1:
         checks = variants[0].image.checks
         yield "    /* Winograd's method gives way to direct sums. */"
-        yield f"    if (status == {checks.index(NEEDS_DIRECT_SUMS) + 1}) {{"
+        yield f"    if (status == {Status.INEXACT:d}) {{"
         yield from call(1, " " * 8, "status")
         yield from (f"        if (status) status += {len(checks)};", "    }")
 
@@ -100,7 +101,7 @@ def header(
     digest: str,
     stamp: str,
     machine: Machine,
-    variants: Sequence[Variant],
+    variants: Sequence[MainFunction],
     signature: Signature,
     weight_bytes: int,
 ) -> str:
@@ -119,7 +120,7 @@ def header(
 
     seeds = [seed_name(number) for number in range(signature.seeded)]
 
-    def arguments(variant: Variant) -> list[str]:
+    def arguments(variant: MainFunction) -> list[str]:
         found = {position: f"(void *){each}" for position, each in enumerate(inputs)}
         found |= {position: f"weights + {offset}u" for position, offset in variant.offsets.items()}
         found |= {position: f"&{each}" for position, each in enumerate(seeds, len(image.arguments) - len(seeds))}
@@ -161,7 +162,7 @@ def header(
         team="\n".join(_team()),
         messages="\n".join(f"    case {number}: return {_quoted(text)};" for number, text in enumerate(checks, 1)),
         most_threads=MOST_THREADS,
-        tasks=max(each.main.tasks for each in images),
+        tasks=max(each.tasks[each.main.symbol] for each in images),
         weight_bytes=weight_bytes,
         fixed_bytes=used + aligned(max(each.main.arena_bytes for each in images)) + ctypes.sizeof(Team),
         thread_bytes=LINE + scratch_bytes,

@@ -4,72 +4,41 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 from tilewright.dtypes import BY_NAME, Spec
-
-#: The check that fails where only a convolution's direct sums would be accurate.
-NEEDS_DIRECT_SUMS = "a convolution by Winograd's method met an infinity, a NaN or a value far above its neighbours"
-
-
-class Entry(NamedTuple):
-    """A native function of its arguments' buffers, its results' buffers and an arena."""
-
-    symbol: str
-    #: Equal for functions that compute the same bytes, in whichever program they are.
-    fingerprint: str
-    result_bytes: list[int]
-    arena_bytes: int
-    #: The most tasks in any of its kernels.
-    tasks: int
-    #: The multiplications and additions of its sums of products.
-    flops: int
+from tilewright.runtime.executable import Entries, Entry, Preparation
+from tilewright.targets.timing import KernelFacts
 
 
-class Kernel(NamedTuple):
-    name: str
-    #: Equal for kernels that compute the same, however they are scheduled. A procedure has none.
-    fingerprint: str
-    #: What it works on, such as ``128x768 / 3072`` for a product that sums 3,072 terms.
-    extents: str
-    flops: int
-    #: What one call must read and write.
-    bytes: int
-
-
-class Preparation(NamedTuple):
-    """A call that turns some weights into arguments of the main function."""
-
-    entry: Entry
-    sources: list[int]
-    #: For each such argument, its position and which result it is.
-    targets: list[list[int]]
+def symbol(name: str) -> str:
+    return f"tw.{name}"  # no function of the C library has a dot in its name
 
 
 @dataclass(frozen=True)
-class Image:
+class Image(Entries):
     #: Objects, which are loaded together.
     code: tuple[bytes, ...]
     #: The object that holds the functions which the code calls.
     support: bytes
-    main: Entry
-    #: Whether the main function reads each of its arguments.
-    used: list[bool]
-    #: The types of the TTIR function.
-    arguments: list[Spec]
-    results: list[Spec]
+    #: For each entry, the most tasks in any of its kernels.
+    tasks: dict[str, int]
     #: Each result that is written over an argument, with that argument's position.
     updates: list[list[int]]
-    preparations: list[Preparation]
     scratch_bytes: int
+    #: The message of each check. A failure's status is its position, counted from 1.
     checks: list[str]
-    kernels: list[Kernel]
-    #: For each call of a kernel in the program's text: the kernel's position, and the module that it came from.
+    #: As for `Timed`.
+    kernels: list[KernelFacts]
     calls: list[tuple[int, str]]
-    #: Each kernel's fingerprint, and those that they had before their schedules changed the packing.
-    fingerprints: list[str]
+    flops: int
     #: Whether the time of a call may depend on its values.
     has_loops: bool
+    #: Whether a call may stop with `Status.INEXACT`.
+    may_be_inexact: bool
+
+    @property
+    def fingerprints(self) -> set[str]:
+        return {kernel.fingerprint for kernel in self.kernels}
 
     def with_places(self, respell: Callable[[str], str]) -> "Image":
         calls = [(kernel, respell(place)) for kernel, place in self.calls]
@@ -89,7 +58,7 @@ class Image:
         for key in ("arguments", "results"):
             fields[key] = [Spec(tuple(shape), BY_NAME[dtype]) for shape, dtype in fields[key]]
         fields["preparations"] = [Preparation(Entry(*entry), *rest) for entry, *rest in fields["preparations"]]
-        fields["kernels"] = [Kernel(*each) for each in fields["kernels"]]
+        fields["kernels"] = [KernelFacts(*each) for each in fields["kernels"]]
         fields["calls"] = [tuple(each) for each in fields["calls"]]
         pieces = tuple(code[start:end] for start, end in pairwise(accumulate(fields["code"], initial=0)))
         return cls(**fields | {"code": pieces, "support": bytes.fromhex(fields["support"])})

@@ -17,6 +17,8 @@ from tilewright.ir.functions import is_routine
 from tilewright.ir.types import spec_of
 from tilewright.loops.apply_schedule import FLUSH_DENORMALS
 from tilewright.loops.arena import aligned
+from tilewright.loops.code import STATUS
+from tilewright.targets.cpu.image import symbol
 from tilewright.targets.cpu.llvm_values import SPELLINGS, WORD, Instructions, Type, Value, literal, type_of
 
 
@@ -25,6 +27,8 @@ class LLVMModule:
     text: str = ""
     #: The message of each check; a failure's status is its position, counted from 1.
     checks: list[str] = field(default_factory=list)
+    #: Each `Status` that it may stop with.
+    statuses: set[int] = field(default_factory=set)
     #: The scratch memory that one thread needs.
     scratch_bytes: int = 0
     #: The tasks of each kernel, and the functions in which a check can fail.
@@ -32,10 +36,6 @@ class LLVMModule:
     fallible: set[str] = field(default_factory=set)
     #: Each call of a kernel. A log names it by its position here.
     calls: list[func.CallOp] = field(default_factory=list)
-
-
-def symbol(name: str) -> str:
-    return f"tw.{name}"  # no function of the C library has a dot in its name
 
 
 def task_counts(loop: scf.ParallelOp) -> list[int]:
@@ -158,12 +158,15 @@ class Function(Instructions):
         return [self.let(type, f"phi {type} {a}, {b}") for (type, a), (_, b) in zip(*yields, strict=True)]
 
     def check(self, op: Any, condition: Value) -> None:
-        if op.msg.data not in self._module.checks:
-            self._module.checks.append(op.msg.data)
+        checks, own = self._module.checks, op.attributes.get(STATUS)
+        if own is not None:
+            self._module.statuses.add(decode(own))
+        elif op.msg.data not in checks:
+            checks.append(op.msg.data)
         passed, failed = self.fresh("passed"), self.fresh("failed")
         self.do(f"br {condition}, label %{passed}, label %{failed}")
         self._label(failed)
-        self.do(f"call void @tw_fail(ptr %team, i64 {self._module.checks.index(op.msg.data) + 1})")
+        self.do(f"call void @tw_fail(ptr %team, i64 {checks.index(op.msg.data) + 1 if own is None else decode(own)})")
         self.do(f"br label %{'return' if self._is_routine else passed}")
         self._label(passed)
 

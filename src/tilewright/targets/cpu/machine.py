@@ -44,6 +44,11 @@ class Machine:
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         return f"vscale_range({scale},{scale})" if scale else widths
 
+    def key(self, threads: int) -> str:
+        """Its name in the tuning file. How work is best shared depends on the threads, so they count as part of it."""
+        sizes = f"{self.vector_bytes * 8}-bit L1={self.l1_bytes >> 10}K L2={self.l2_bytes >> 10}K"
+        return f"{self.architecture} {self.name} {sizes} threads={threads}"
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.bytes
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-#: The functions of tilewright/cpu/*.ll that a program calls, with the types of their results and arguments.
+#: The functions of the .ll files that a program calls, with the types of their results and arguments.
 SUPPORT = {
     "tw_run": ("void", "ptr, ptr, ptr, i64, i64"),
     "tw_fail": ("void", "ptr, i64"),

@@ -3,7 +3,6 @@
 import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from tilewright.dtypes import F32
 from tilewright.runtime import memory
@@ -15,16 +14,6 @@ _CHAINS = 12  # enough independent sums to fill two pipelines of any current cor
 _STEPS = 1 << 22
 _ROUNDS = 12
 _BEYOND_CACHES = 1 << 28
-
-
-class Roofline(NamedTuple):
-    flops: float
-    #: Bytes a second, read from memory.
-    memory: float
-
-    def share(self, flops: float, bytes: float) -> float:
-        """How near to the roof those rates are. It is above 1 for a kernel that works within the caches."""
-        return max(flops / self.flops, bytes / self.memory)
 
 
 def _loop(machine: Machine, *, reads: bool) -> str:
@@ -70,8 +59,7 @@ def peak_flops(machine: Machine, threads: int) -> float:
     return 2 * machine.lanes(F32) * _CHAINS * _steps_a_second(machine, threads, _STEPS, reads=False)
 
 
-def roofline(machine: Machine, threads: int) -> Roofline:
+def memory_speed(machine: Machine, threads: int) -> float:
     memory.require(_BEYOND_CACHES, "measuring the speed of memory")
     step = _CHAINS * machine.vector_bytes
-    steps = _steps_a_second(machine, threads, _BEYOND_CACHES // threads // step, reads=True)
-    return Roofline(peak_flops(machine, threads), steps * step)
+    return step * _steps_a_second(machine, threads, _BEYOND_CACHES // threads // step, reads=True)

@@ -1,4 +1,4 @@
-; The team of threads that runs one call. tilewright/runtime/team.py lays out the same structure.
+; The team of threads that runs one call. team.py lays out the same structure.
 ;
 ; Each thread calls tw_join, unless one calls tw_lead. The first to arrive leads: it runs the entry function, and offers
 ; each kernel's tasks through tw_run. A thread's share is the same part of every kernel, so what it wrote is in its own

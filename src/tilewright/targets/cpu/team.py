@@ -1,4 +1,4 @@
-"""Gathers the threads for one native call. tilewright/cpu/team.ll is what they run."""
+"""Gathers the threads for one native call. team.ll is what they run."""
 
 import ctypes
 import os
@@ -12,13 +12,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 
+from tilewright.runtime.status import Status
 from tilewright.targets.cpu.native import Library, load_support
+from tilewright.targets.timing import Log
 
 LINE = 64
-_MAY_GIVE_UP, _GIVEN_UP, _INTERRUPTED = 1, 2, -1
+_MAY_GIVE_UP, _GIVEN_UP = 1, 2
 _WAKE_SECONDS = 0.05  # a signal that another thread has taken does not wake the main one
 _Join = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -48,18 +49,6 @@ class Team(ctypes.Structure):
 def _new_team(threads: int) -> Team:
     memory = (ctypes.c_char * (ctypes.sizeof(Team) + (threads + 1) * LINE))()
     return Team.from_buffer(memory, -ctypes.addressof(memory) % LINE)
-
-
-class Log:
-    """Where and when each run of tasks ran, in one call."""
-
-    RECORD = np.dtype([(name, np.int64) for name in ("call", "thread", "start", "end")])
-
-    def __init__(self, room: int) -> None:
-        self.records = np.zeros(room, self.RECORD)
-        #: How many there would have been, with room for all.
-        self.count = 0
-        self.seconds_per_tick = 0.0
 
 
 class _Pool:
@@ -155,7 +144,7 @@ class Runner:
             while not ended.acquire(timeout=_WAKE_SECONDS):
                 pass
         except BaseException:
-            team.status = _INTERRUPTED
+            team.status = Status.INTERRUPTED
             team.patience = _MAY_GIVE_UP if how.writes else _GIVEN_UP
             while how.writes and is_running and team.offers != -1:
                 time.sleep(_WAKE_SECONDS / 10)

@@ -9,7 +9,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.ir.functions import functions, is_entry, is_routine
 from tilewright.loops.arena import ALIGNMENT
-from tilewright.targets.cpu.llvm_function import Function, LLVMModule, symbol, task_counts
+from tilewright.targets.cpu.image import symbol
+from tilewright.targets.cpu.llvm_function import Function, LLVMModule, task_counts
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.support import DECLARATIONS
 

@@ -13,10 +13,10 @@ from tilewright.ir.host import WHY_F32
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR, TILE, Held, card_type, held_of
 from tilewright.ir.types import spec_of
-from tilewright.options import Options
 from tilewright.targets.tenstorrent.buffers import RESULT, Buffer
 from tilewright.targets.tenstorrent.choices import l1_limit, precision_of
 from tilewright.targets.tenstorrent.demands import Site
+from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.rounding import LARGEST_BF16
 
 
@@ -32,11 +32,10 @@ def held(value: SSAValue) -> Held:
 
 
 class Builder:
-    def __init__(self, block: Block, fixed: set[SSAValue], options: Options, *, is_step: bool) -> None:
-        assert options.chip is not None
+    def __init__(self, block: Block, fixed: set[SSAValue], options: CardOptions, *, is_step: bool) -> None:
         self.block, self.chip, self._options = block, options.chip, options
         #: Whether the function has resident arguments, as a step of generation does, and whether it will be traced.
-        self.is_step, self.traced = is_step, bool(options.trace)
+        self.is_step, self.traced = is_step, options.trace
         #: What one op may use of L1, and what its scratch should keep to, so that tensors have the rest.
         self.l1_limit = l1_limit(options)
         self.scratch_budget = self.l1_limit // 3
@@ -144,7 +143,7 @@ class Builder:
     def is_uploaded_once(self, x: Tensor) -> bool:
         """Whether it is a weight that the host prepares."""
         is_hosts = next(iter(self.copies[x.value]), True) is None
-        return x.value in self.fixed and is_hosts and self._options.const_eval in (None, "host")
+        return x.value in self.fixed and is_hosts and self._options.const_eval == "host"
 
     def in_banks(self, x: Tensor, format: str) -> SSAValue:
         """Such a weight, with its columns sharded over the banks of DRAM."""

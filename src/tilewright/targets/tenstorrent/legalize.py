@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import func
 from xdsl.ir import SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.dtypes import BOOL, I32
 from tilewright.graph.const_eval import fixed_values
@@ -16,7 +14,8 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
-from tilewright.ir.functions import entries, resident
+from tilewright.ir.functions import resident
+from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
 from tilewright.targets.tenstorrent.decoding import DECODING
@@ -275,14 +274,16 @@ def _comes_from(arguments: set[SSAValue], value: SSAValue) -> bool:
     return not arguments.isdisjoint(seen)
 
 
-class Legalize(ModulePass):
-    name = "legalize-for-ttnn"
+class Legalize(Pass):
+    """Rewrites ops into the forms that ttnn takes."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            rewrite(function, patch_rules(partial(_comes_from, set(resident(function)))))
-            fixed = fixed_values(function)
-            rewrite(function, _weight_rules(fixed), collective_rules(function))
-            if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
-                rewrite(function, DECODING)
-            rewrite(function, LEGALIZATIONS)
+    name = "legalize-for-ttnn"
+    gives = DEVICE_GRAPH
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        rewrite(function, patch_rules(partial(_comes_from, set(resident(function)))))
+        fixed = fixed_values(function)
+        rewrite(function, _weight_rules(fixed), collective_rules(function))
+        if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
+            rewrite(function, DECODING)
+        rewrite(function, LEGALIZATIONS)

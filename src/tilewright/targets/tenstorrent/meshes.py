@@ -11,10 +11,10 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.decompose.collectives import REDUCTIONS, partitioned, scattered
 from tilewright.graph.rewrite import Rules, kind_of
 from tilewright.ir import ttir
-from tilewright.ir.chips import Mesh
 from tilewright.ir.functions import resident
 from tilewright.ir.mesh import all_gather
 from tilewright.ir.tensor import Tensor
+from tilewright.options import Mesh
 
 _HIGHEST_RANK = 6
 

@@ -14,8 +14,9 @@ from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import IN_PLACE, MAIN, RESIDENT, entries, functions, make_function, returned, tags_of
 from tilewright.ir.host import CheckedIndices
+from tilewright.ir.passes import GRAPH, Pass
 from tilewright.ir.tensor import Tensor, building
-from tilewright.ir.ttnn import FORMATS, held_of
+from tilewright.ir.ttnn import FORMATS, TTNN_CALLS, held_of
 from tilewright.ir.types import spec_of, tensor_type
 from tilewright.targets.tenstorrent.meanings import MEANINGS, Step
 from tilewright.targets.tenstorrent.rounding import rounded
@@ -94,6 +95,18 @@ def _as_module(module: ModuleOp, build: Callable[..., Sequence[SSAValue]], *, wr
 def simulated(module: ModuleOp, *, rounds: bool = True) -> ModuleOp:
     """It takes and gives what the TTIR that the program came from does."""
     return _as_module(module, lambda run, arguments: run(rounds=rounds)(arguments), writes=True)
+
+
+class Simulate(Pass):
+    """Turns calls of ttnn back into TTIR that rounds as the card does."""
+
+    name = "simulate"
+    takes = TTNN_CALLS
+    gives = GRAPH
+
+    def apply(self, module: ModuleOp) -> None:
+        old = ModuleOp(module.detach_region(module.body))
+        module.add_region((made := simulated(old)).detach_region(made.body))
 
 
 def probed(module: ModuleOp, ops: Sequence[Operation], *, simulate: bool) -> ModuleOp:

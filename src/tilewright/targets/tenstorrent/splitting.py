@@ -6,30 +6,27 @@ ttnn slices only the rows of a result. That is no help to a long line, a long ke
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
-from xdsl.passes import ModulePass
 
 from tilewright.graph.rewrite import Rules, kind_of, rewrite
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import entries
+from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, concat, constant, full, where
 from tilewright.ir.ttnn import ROW_MAJOR, TILE, TILE_SIDE, Held
-from tilewright.options import Options
 from tilewright.targets.tenstorrent.buffers import divide_up, l1_capacity, round_up
 from tilewright.targets.tenstorrent.choices import Precision, precision_of
 from tilewright.targets.tenstorrent.demands.images import image_site, least_l1
 from tilewright.targets.tenstorrent.legalize import LEGALIZATIONS
 from tilewright.targets.tenstorrent.lower.products import window_settings
+from tilewright.targets.tenstorrent.options import CardOptions
 
 _MOST_PARTS = 256
 #: ttnn stores and multiplies the zeros between groups, so above this many weights it is worth several calls.
@@ -204,9 +201,8 @@ def _with_known_kernel(sliding: Sliding, out: Tensor, x: Tensor, weight: Tensor,
     return apply(ttir.Conv2d, x, weight, bias, dtype=out.dtype, **settings)
 
 
-def _rules(options: Options) -> Rules:
+def _rules(options: CardOptions) -> Rules:
     rules, chip = Rules(), options.chip
-    assert chip is not None
 
     @rules.on(ttir.Conv2d, ttir.MaxPool2d, ttir.AvgPool2d)
     def split(out: Tensor, x: Tensor, *factors: Any, **settings: Any) -> Tensor | None:
@@ -227,14 +223,16 @@ def _rules(options: Options) -> Rules:
     return rules
 
 
-@dataclass(frozen=True)
-class SplitWindows(ModulePass):
-    """It takes flat images, as `Legalize` leaves them, and ops whose formats are settled."""
+class SplitWindows(Pass):
+    """Cuts a convolution or a pool that does not fit in L1 into pieces.
+
+    It takes flat images, as `Legalize` leaves them, and ops whose formats are settled.
+    """
 
     name = "split-windows"
-    options: Options
+    takes = DEVICE_GRAPH
+    options: CardOptions
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            if any(isinstance(each, ttir.Conv2d | ttir.MaxPool2d | ttir.AvgPool2d) for each in function.body.block.ops):
-                rewrite(function, LEGALIZATIONS, _rules(self.options))
+    def apply_to(self, function: func.FuncOp) -> None:
+        if any(isinstance(each, ttir.Conv2d | ttir.MaxPool2d | ttir.AvgPool2d) for each in function.body.block.ops):
+            rewrite(function, LEGALIZATIONS, _rules(self.options))

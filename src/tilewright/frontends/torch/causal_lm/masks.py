@@ -58,8 +58,7 @@ class Masks:
         with TRACING, ExitStack() as stack:
             for name, formatter in (before := dict(table())).items():
                 if any(formatter is before[each] for each in _FORMATS):
-                    table.register(
-                        name, stack.enter_context(for_this_thread(formatter, partial(self.build, formatter)))
-                    )
+                    ours = stack.enter_context(for_this_thread(formatter, partial(self.build, formatter)))
+                    table.register(name, ours)
                     stack.callback(table.register, name, formatter)
             yield

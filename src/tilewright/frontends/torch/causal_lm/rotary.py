@@ -43,7 +43,7 @@ class _Branches(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ModuleCall:
     """One call of a module, to be made again at other positions."""
 
     path: str
@@ -79,11 +79,11 @@ class _Call:
 
 
 @contextmanager
-def _intercepted(model: torch.nn.Module, answer: Callable[[_Call], Any]) -> Iterator[None]:
+def _intercept(model: torch.nn.Module, answer: Callable[[_ModuleCall], Any]) -> Iterator[None]:
     """Hands ``answer`` each call of an innermost module that takes ``position_ids``."""
 
     def forward(path: str, module: torch.nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return answer(_Call(path, module, own, inspect.signature(own).bind(*args, **kwargs)))
+        return answer(_ModuleCall(path, module, own, inspect.signature(own).bind(*args, **kwargs)))
 
     with ExitStack() as stack:
         for path, module in model.named_modules():
@@ -96,7 +96,7 @@ def _equal(one: Any, other: Any) -> bool:
     return all(map(torch.equal, pytree.tree_leaves(one), pytree.tree_leaves(other)))
 
 
-def _is_table(call: _Call, positions: torch.Tensor) -> bool:
+def _is_table(call: _ModuleCall, positions: torch.Tensor) -> bool:
     """Whether it was given the model's positions, and gives a row for each, whatever its other tensors hold."""
     given = call.position_ids
     if not isinstance(given, torch.Tensor) or given.shape[-2:] != positions.shape or (given != positions).any():
@@ -110,7 +110,7 @@ def _is_table(call: _Call, positions: torch.Tensor) -> bool:
         return False
 
 
-def _switches(call: _Call, longest: int) -> list[int]:
+def _switches(call: _ModuleCall, longest: int) -> list[int]:
     def angles(length: int) -> Any:
         """Those of position 1, in a sequence of that length."""
         return pytree.tree_map(lambda x: x[:, 0], call.at(torch.tensor([1, length - 1])))
@@ -127,7 +127,7 @@ def _switches(call: _Call, longest: int) -> list[int]:
     return found[1:]
 
 
-def _branches(call: _Call, length: int) -> list[bool]:
+def _branches(call: _ModuleCall, length: int) -> list[bool]:
     branches = _Branches()
     with branches:
         call.at(torch.tensor([length - 1]))
@@ -143,7 +143,7 @@ class Tables:
     #: For each call that is a table: the branches that it takes in each regime.
     branches: Mapping[Key, Sequence[Sequence[bool]]]
 
-    def _look_up(self, rows: torch.Tensor, capacity: int, call: _Call) -> Any:
+    def _look_up(self, rows: torch.Tensor, capacity: int, call: _ModuleCall) -> Any:
         if call.key not in self.branches:
             if self.switches and any(path == call.path for path, _ in self.branches):
                 raise UnsupportedError(f"{call.path} takes other arguments from one step to the next")
@@ -156,11 +156,11 @@ class Tables:
 
     def in_use(self, model: torch.nn.Module, rows: torch.Tensor, capacity: int) -> AbstractContextManager[None]:
         """Meanwhile, the model's rotary modules give these rows of their tables."""
-        return _intercepted(model, partial(self._look_up, rows, capacity))
+        return _intercept(model, partial(self._look_up, rows, capacity))
 
     def left_unchanged(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         """Meanwhile, they compute as they always do, but keep nothing of it."""
-        return _intercepted(model, lambda call: call.run() if call.key in self.branches else call.as_made())
+        return _intercept(model, lambda call: call.run() if call.key in self.branches else call.as_made())
 
 
 def _rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -171,14 +171,14 @@ def _rows(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 def find_tables(model: torch.nn.Module, longest: int, run: Callable[[torch.Tensor], object]) -> Tables:
     """``run`` runs the model at some positions."""
-    calls: dict[Key, list[_Call]] = {}
+    calls: dict[Key, list[_ModuleCall]] = {}
 
-    def note(call: _Call) -> Any:
+    def note(call: _ModuleCall) -> Any:
         calls.setdefault(call.key, []).append(call)
         return call.run()
 
     positions = torch.tensor([[0, 1, max(longest - 2, 1)]])
-    with _intercepted(model, note), suppress(IndexError):  # learned positions may end before an unnamed context does
+    with _intercept(model, note), suppress(IndexError):  # learned positions may end before an unnamed context does
         run(positions)
     tables = {key: alike[0] for key, alike in calls.items() if all(_is_table(call, positions) for call in alike)}
     switches = sorted({length for call in tables.values() for length in _switches(call, longest)})

@@ -21,7 +21,7 @@ Caches = Mapping[int, Sequence[torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     """What a step needs to know of its model. `trial` finds it by running the model."""
 
     longest: int
@@ -61,12 +61,10 @@ def cache_keyword(model: Any) -> str:
 
 
 def forward(
-    model: Any, layout: Layout, feed: Feed, caches: Caches, capacity: int
+    model: Any, layout: StepLayout, feed: Feed, caches: Caches, capacity: int
 ) -> tuple[torch.Tensor, Caches, Masks]:
     """The last token's logits, the new caches, and the masks that the model asked for."""
-    layers = [
-        FixedLayer(caches.get(number, ()), feed.positions, capacity, feed.length) for number in range(layout.layers)
-    ]
+    layers = [FixedLayer(caches.get(n, ()), feed.positions, capacity, feed.length) for n in range(layout.layers)]
     takes = inspect.signature(model.forward).parameters
     given = {cache_keyword(model): cache_utils.Cache(layers=layers), "use_cache": True}
     given |= {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
@@ -77,7 +75,7 @@ def forward(
     return logits, {number: layer.held for number, layer in enumerate(layers) if layer.held}, masks
 
 
-def step(model: Any, layout: Layout, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def step(model: Any, layout: StepLayout, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Feeds tokens to the model, and gives the new value of each part of the state. See `generation.state`."""
     tokens, rows, positions, _, *held = state
     capacity, count = held[0].shape[2], tokens.shape[1]

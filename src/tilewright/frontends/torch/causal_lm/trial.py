@@ -13,7 +13,7 @@ from transformers import cache_utils
 
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.torch.causal_lm import rotary
-from tilewright.frontends.torch.causal_lm.step import Caches, Feed, Layout, cache_keyword, forward
+from tilewright.frontends.torch.causal_lm.step import Caches, Feed, StepLayout, cache_keyword, forward
 from tilewright.runtime.arrays import difference
 
 HINT = "\n  hint: tilewright.compile with dynamic_shapes takes the model's forward pass, with no cache"
@@ -25,7 +25,7 @@ _KEYS_AND_VALUES = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 @dataclass(frozen=True)
 class Trial:
-    layout: Layout
+    layout: StepLayout
     #: Examples of those parts of the state.
     logits: torch.Tensor
     caches: list[torch.Tensor]
@@ -68,13 +68,13 @@ def _own_cache(model: Any) -> Any:
 
 
 def _prompts(model: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two and their mask. The second is padded, if there is room. Tokens repeat, so that ties between them show."""
+    """Two prompts and their mask. The second is padded, if there is room. Tokens repeat, so that ties show."""
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = (torch.arange(2 * length).view(2, length) ** 2 % 13 * 7 + 3) % vocabulary
     return tokens, (torch.arange(length) >= torch.tensor([[0], [length // 2]])).long()
 
 
-def _generated(model: Any, tables: rotary.Tables, tokens: torch.Tensor, mask: torch.Tensor, count: int) -> Any:
+def _generate(model: Any, tables: rotary.Tables, tokens: torch.Tensor, mask: torch.Tensor, count: int) -> Any:
     """What the model's own ``generate`` gives, without the settings that its checkpoint came with."""
     plain = copy.copy(model)
     plain.generation_config = transformers.GenerationConfig(
@@ -84,13 +84,13 @@ def _generated(model: Any, tables: rotary.Tables, tokens: torch.Tensor, mask: to
         return plain.generate(tokens, plain.generation_config, attention_mask=mask)
 
 
-def _feed(layout: Layout, tokens: torch.Tensor, start: int) -> Feed:
+def _feed(layout: StepLayout, tokens: torch.Tensor, start: int) -> Feed:
     users, count = tokens.shape
     places = (torch.arange(count) + start).int().expand(users, count)
     return Feed(tokens.int(), places, places, places[:, 0], torch.tensor(start) if layout.reads_length else 0)
 
 
-def _stepped(model: Any, layout: Layout, text: torch.Tensor, count: int) -> tuple[torch.Tensor, Caches, set[int]]:
+def _run_steps(model: Any, layout: StepLayout, text: torch.Tensor, count: int) -> tuple[torch.Tensor, Caches, set[int]]:
     """The logits that choose the last ``count`` tokens of one user's text, the caches, and the masks' windows."""
     found, prompt = [], len(text) - count
     caches: Caches = {}
@@ -102,20 +102,20 @@ def _stepped(model: Any, layout: Layout, text: torch.Tensor, count: int) -> tupl
     return torch.stack(found), caches, masks.windows
 
 
-def _last_logits(model: Any, layout: Layout, feed: Feed) -> torch.Tensor | None:
+def _last_logits(model: Any, layout: StepLayout, feed: Feed) -> torch.Tensor | None:
     """The first user's; None if the model cannot take such a feed."""
     with suppress(Exception):  # the model's code
         return forward(model, layout, feed, {}, _CAPACITY)[0][0]
     return None
 
 
-def _reads_length(model: Any, layout: Layout, tokens: torch.Tensor) -> bool:
+def _reads_length(model: Any, layout: StepLayout, tokens: torch.Tensor) -> bool:
     feed, far = _feed(layout, tokens[:1], 0), torch.tensor(max(layout.longest - tokens.shape[1], 1))
     first, last = (_last_logits(model, layout, feed._replace(length=each)) for each in (0, far))
     return first is None or last is None or not torch.equal(first, last)
 
 
-def _couples_users(model: Any, layout: Layout, tokens: torch.Tensor) -> bool:
+def _couples_users(model: Any, layout: StepLayout, tokens: torch.Tensor) -> bool:
     """Whether something other than a rotary table changes with the longest position in a batch."""
     feed = _feed(layout, tokens, 0)
     far = feed.position_ids + torch.tensor([[0], [layout.longest - 1 - tokens.shape[1]]]).int()
@@ -123,7 +123,7 @@ def _couples_users(model: Any, layout: Layout, tokens: torch.Tensor) -> bool:
     return alone is not None and beside is not None and not _agree(model, beside, alone)
 
 
-def _sees_dropped_keys(model: Any, layout: Layout, caches: Caches, window: int, layers: list[int]) -> bool:
+def _sees_dropped_keys(model: Any, layout: StepLayout, caches: Caches, window: int, layers: list[int]) -> bool:
     """Whether the masks of these layers show position 0 to the first token for which the model's own cache drops it."""
     feed, found = _feed(layout, torch.zeros(1, 1), window), []
     for value in (0, 100):
@@ -134,7 +134,7 @@ def _sees_dropped_keys(model: Any, layout: Layout, caches: Caches, window: int, 
     return not torch.equal(*found)
 
 
-def _longest_alike(model: Any, layout: Layout, caches: Caches, own: Any) -> int:
+def _longest_alike(model: Any, layout: StepLayout, caches: Caches, own: Any) -> int:
     """Past a window that only the cache has, ``generate`` gives neither the forward pass's logits nor a step's."""
     windows: dict[int, list[int]] = {}
     for number, layer in enumerate(own.layers):
@@ -160,10 +160,10 @@ def _agree(model: Any, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return difference([ours], [theirs]) <= _TOLERANCES.get(model.dtype, _LOOSE)
 
 
-def _find_layout(model: Any, longest: int) -> Layout:
+def _find_layout(model: Any, longest: int) -> StepLayout:
     own, (tokens, _) = _own_cache(model), _prompts(model, 3)
     tables = rotary.find_tables(model, longest, lambda ids: model(tokens[:1], position_ids=ids, use_cache=False))
-    layout, tokens = Layout(longest, len(own.layers), tables), tokens[:, :2]
+    layout, tokens = StepLayout(longest, len(own.layers), tables), tokens[:, :2]
     _, caches, _ = forward(model, layout, _feed(layout, tokens[:1], 0), {}, _CAPACITY)
     if not caches:
         raise _refusal(model, "it keeps no keys and values")
@@ -178,10 +178,10 @@ def _try(model: Any, longest: int) -> Trial:
     room = min([layout.longest, *layout.tables.switches])
     tokens, mask = _prompts(model, max(min(_PROMPT, room - _NEW_TOKENS), 1))
     count = min(_NEW_TOKENS, room - tokens.shape[1])
-    expected = _generated(model, layout.tables, tokens, mask, count)
+    expected = _generate(model, layout.tables, tokens, mask, count)
     texts = [text[int((seen == 0).sum()) :] for text, seen in zip(expected.sequences, mask, strict=True)]
     with _StableTopK() as top_k:
-        (logits, caches, windows), (padded, _, _) = (_stepped(model, layout, text, count) for text in texts)
+        (logits, caches, windows), (padded, _, _) = (_run_steps(model, layout, text, count) for text in texts)
     wanted = torch.stack(expected.logits, 1)
     agrees, agrees_padded = _agree(model, logits, wanted[0]), _agree(model, padded, wanted[1])
     if top_k.chose_others and not (agrees and agrees_padded):
@@ -191,14 +191,9 @@ def _try(model: Any, longest: int) -> Trial:
         )
     if not agrees:
         raise _refusal(model, "it gives other logits, so it has state or a notion of position of its own")
-    return Trial(
-        layout,
-        logits,
-        [x for pair in caches.values() for x in pair],
-        _restarts(model, longest) if layout.tables.switches else (),
-        min(windows, default=None),
-        agrees_padded and not layout.reads_length,
-    )
+    held = [x for pair in caches.values() for x in pair]
+    restarts = _restarts(model, longest) if layout.tables.switches else ()
+    return Trial(layout, logits, held, restarts, min(windows, default=None), agrees_padded and not layout.reads_length)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, F64, Shape
 from tilewright.frontends.torch.ops.activations import safe_softmax_of
 from tilewright.frontends.torch.ops.layout import diagonals
-from tilewright.frontends.torch.ops.random import dropped
+from tilewright.frontends.torch.ops.random import drop
 from tilewright.frontends.torch.ops.reductions import logsumexp
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
@@ -41,7 +41,7 @@ def _as_rank_4(x: Tensor, batch: Shape) -> Tensor:
     return x.expand(*batch, *x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
 
 
-def _fused(shape: Shape, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+def _attend(shape: Shape, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
     causal, scale = settings
     batch = shape[:-3]
     if causal and (mask is not None or query.shape[-2] != key.shape[-2]):
@@ -63,10 +63,10 @@ def _scale(query: Tensor, given: float | None) -> float:
 def attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *settings: Any, scale: Any, **_: Any) -> Tensor:
     mask, dropout_rate, causal = settings
     if key.shape == value.shape and key.size and not dropout_rate:
-        return _fused(call.shape, query, key, value, mask, causal, _scale(query, scale))
+        return _attend(call.shape, query, key, value, mask, causal, _scale(query, scale))
     weights = safe_softmax_of(_scores(query, key, mask, causal, _scale(query, scale)), -1)
     if dropout_rate:
-        weights = dropped(call, weights, dropout_rate, weights.shape)[0]
+        weights = drop(call, weights, dropout_rate, weights.shape)[0]
     return matmul(weights, _for_each_head(value, query).widen())
 
 

@@ -125,13 +125,13 @@ def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *set
     return convolve(x, weight, bias, _general(weight, settings))
 
 
-def _cropped(x: Tensor, shape: Shape) -> Tensor:
+def _crop(x: Tensor, shape: Shape) -> Tensor:
     return x.pad({dim: (0, want - have) for dim, (have, want) in enumerate(zip(x.shape, shape, strict=True))})
 
 
 def _input_gradient(grad: Tensor, x: Tensor, weight: Tensor, how: Geometry) -> Tensor:
     if how.extra is not None:
-        return _cropped(convolve(grad, weight, None, replace(how, extra=None)), x.shape)
+        return _crop(convolve(grad, weight, None, replace(how, extra=None)), x.shape)
     spans = zip(x.shape[2:], how.before, how.reach(weight), how.stride, strict=True)
     unreached = tuple((size + 2 * padding - reach - 1) % stride for size, padding, reach, stride in spans)
     return convolve(grad, weight, None, replace(how, extra=unreached))
@@ -153,7 +153,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, how: Geometry) -> 
         return apply(host.WeightGradient, padded, kernel.move(1, -1), **window, groups=how.groups).permute(3, 2, 0, 1)
     image = _swap_within_groups(image.transpose(0, 1), how.groups).transpose(0, 1)
     exchanged = replace(how, stride=how.dilation, dilation=how.stride, extra=None)
-    return _cropped(convolve(image, kernel.transpose(0, 1), None, exchanged).transpose(0, 1), weight.shape)
+    return _crop(convolve(image, kernel.transpose(0, 1), None, exchanged).transpose(0, 1), weight.shape)
 
 
 @lowers(aten.convolution_backward)

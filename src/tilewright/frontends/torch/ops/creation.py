@@ -10,20 +10,19 @@ from tilewright.ir.formulas import power
 from tilewright.ir.parameters.sizes import larger
 from tilewright.ir.tensor import Operand, Tensor, arange, full, where
 
+_ZEROS = "zeros zeros_like new_zeros zero _efficientzerotensor"
 _UNINITIALISED = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"
 
 
-def filled(call: Call, value: Operand) -> Tensor:
+def fill(call: Call, value: Operand) -> Tensor:
     if isinstance(value, Tensor):
         return as_type(value, call.dtype).expand(*call.shape)
     return full(call.shape, value, call.dtype)
 
 
-lowers(*named(f"zeros zeros_like new_zeros zero _efficientzerotensor {_UNINITIALISED}"))(
-    lambda call, *_, **__: filled(call, 0)
-)
-lowers(*named("ones ones_like new_ones"))(lambda call, *_, **__: filled(call, 1))
-lowers(*named("full full_like new_full fill scalar_tensor"))(lambda call, *given, **_: filled(call, given[-1]))
+lowers(*named(_ZEROS), *named(_UNINITIALISED))(lambda call, *_, **__: fill(call, 0))
+lowers(*named("ones ones_like new_ones"))(lambda call, *_, **__: fill(call, 1))
+lowers(*named("full full_like new_full fill scalar_tensor"))(lambda call, *given, **_: fill(call, given[-1]))
 
 
 def _progression(call: Call, start: Number, step: Number) -> Tensor:

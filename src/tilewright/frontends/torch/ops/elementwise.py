@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.dtypes import BOOL
 from tilewright.frontends import special
-from tilewright.frontends.torch.ops.promotion import as_type, promoted
+from tilewright.frontends.torch.ops.promotion import as_type, promote
 from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
@@ -144,13 +144,11 @@ POWERS: dict[float, Formula] = {
 
 
 def one_op(op: type[TableOp], call: Call, *operands: Operand) -> Tensor:
-    dtype = call.dtype
-    return apply(op, *(as_type(operand, dtype) for operand in operands))
+    return apply(op, *(as_type(operand, call.dtype) for operand in operands))
 
 
 def formula(function: Formula, call: Call, *operands: Operand) -> Tensor:
-    dtype = call.dtype
-    return function(*(as_type(operand, dtype).widen() for operand in operands))
+    return function(*(as_type(operand, call.dtype).widen() for operand in operands))
 
 
 def scaling(function: Formula, call: Call, a: Operand, b: Operand) -> Tensor:
@@ -162,15 +160,13 @@ def scaling(function: Formula, call: Call, a: Operand, b: Operand) -> Tensor:
 
 
 def predicate(function: Formula, call: Call, *operands: Operand) -> Tensor:
-    return function(*promoted(*operands))
+    return function(*promote(*operands))
 
 
-for _names, _op in ONE_OP.items():
-    lowers(*named(_names))(partial(one_op, _op))
-for _names, _function in FORMULAS.items():
-    lowers(*named(_names))(partial(formula, _function))
-for _names, _function in PREDICATES.items():
-    lowers(*named(_names))(partial(predicate, _function))
+_TABLES: dict[Any, dict[str, Any]] = {one_op: ONE_OP, formula: FORMULAS, predicate: PREDICATES}
+for _lowering, _table in _TABLES.items():
+    for _names, _row in _table.items():
+        lowers(*named(_names))(partial(_lowering, _row))
 lowers(*named("mul multiply"))(partial(scaling, operator.mul))
 lowers(aten.floor_divide)(partial(scaling, floor_divide))
 lowers(aten.max.other)(partial(one_op, ttir.Maximum))

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import I64
 from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.reductions import norm
-from tilewright.frontends.torch.ops.scatter import OVERWRITE, put, scattered
+from tilewright.frontends.torch.ops.scatter import OVERWRITE, put, scatter_at
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, arange, full, maximum, where
@@ -78,7 +78,7 @@ def embedding_bag_backward(call: Call, grad: Tensor, indices: Tensor, offsets: T
     shares, bag, sizes = _of_each_index(grad, indices, offsets, padding)
     if mode == _MAX:
         won = where(sizes.slice(0, 0, -1).eq(0), 0, grad.widen())
-        return scattered(full(call.shape, 0, won.dtype), 0, winners.slice(0, 0, grad.shape[0]), won, "sum")
+        return scatter_at(full(call.shape, 0, won.dtype), 0, winners.slice(0, 0, grad.shape[0]), won, "sum")
     shares = shares / take(sizes, 0, bag).to(shares.dtype) if mode == _MEAN else shares
     shares = shares if weights is None else shares * weights.widen().reshape(indices.size, 1)
     return embedding_backward(call, shares, indices.reshape(indices.size), rows, -1, by_count)

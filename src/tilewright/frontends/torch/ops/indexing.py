@@ -30,14 +30,14 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return taken.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
 
 
-def wrapped(index: Tensor, size: int) -> Tensor:
+def wrap_index(index: Tensor, size: int) -> Tensor:
     index = index.to(I64)
     return where(index < 0, index + size, index)
 
 
 def flat_index(indices: Sequence[Tensor], sizes: Shape) -> Tensor:
     """The row-major offset, or -1 where any one index is out of its range."""
-    flat, *rest = [wrapped(index, size) for index, size in zip(indices, sizes, strict=True)]
+    flat, *rest = [wrap_index(index, size) for index, size in zip(indices, sizes, strict=True)]
     if not rest:
         return flat
     inside = (flat >= 0) & (flat < sizes[0])
@@ -57,7 +57,7 @@ class Indexed:
     index: Tensor
 
 
-def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Indexed:
+def merge_indices(x: Tensor, indices: Sequence[Tensor | None]) -> Indexed:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     first, order = min(given), tuple(range(x.rank))
     if max(given) - first >= len(given):
@@ -71,7 +71,7 @@ def indexed(x: Tensor, indices: Sequence[Tensor | None]) -> Indexed:
 def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     if any(each and each.dtype in (BOOL, U8) for each in indices):  # even where torch knows how many places it selects
         raise UnsupportedError("a mask selects a number of places that depends on its values")
-    found = indexed(x, indices)
+    found = merge_indices(x, indices)
     return take(found.merged, found.dim, found.index)
 
 
@@ -87,7 +87,7 @@ def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
 
 @lowers(aten.take)
 def take_flat(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    return take(x.reshape(x.size), 0, wrapped(indices, x.size))
+    return take(x.reshape(x.size), 0, wrap_index(indices, x.size))
 
 
 @lowers(aten.gather.default)

@@ -41,9 +41,8 @@ def rms_norm(call: Call, x: Tensor, shape: Sequence[int], weight: Affine, eps: f
 @lowers(aten.group_norm)
 def group_norm(call: Call, x: Tensor, groups: int, weight: Affine, bias: Affine, eps: float, *_: Any) -> Tensor:
     image = x.reshape(*x.shape, *(1,) * (4 - x.rank))
-    return apply(ttir.GroupNorm, image, None, weight, bias, num_groups=groups, epsilon=eps, channel_dim=1).reshape(
-        *x.shape
-    )
+    y = apply(ttir.GroupNorm, image, None, weight, bias, num_groups=groups, epsilon=eps, channel_dim=1)
+    return y.reshape(*x.shape)
 
 
 @lowers(aten.native_group_norm)
@@ -56,9 +55,8 @@ def native_group_norm(call: Call, x: Tensor, weight: Affine, bias: Affine, *sett
 def _normalise(x: Tensor, weight: Affine, bias: Affine, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
     weight, bias = weight or full(mean.shape, 1, mean.dtype), bias or full(mean.shape, 0, mean.dtype)
     image = x if x.rank <= 5 else x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
-    return apply(ttir.BatchNormInference, image, weight, bias, mean, variance, epsilon=eps, dimension=1).reshape(
-        *x.shape
-    )
+    y = apply(ttir.BatchNormInference, image, weight, bias, mean, variance, epsilon=eps, dimension=1)
+    return y.reshape(*x.shape)
 
 
 @lowers(aten.native_batch_norm, aten._native_batch_norm_legit_functional)

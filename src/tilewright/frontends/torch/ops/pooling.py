@@ -26,7 +26,7 @@ _MOST_TAPS = 64
 
 
 @dataclass(frozen=True)
-class Window:
+class PoolAxis:
     """How a pool slides along one dimension. By default it leaves the dimension as it is."""
 
     kernel: int = 1
@@ -35,12 +35,12 @@ class Window:
     dilation: int = 1
 
 
-def _windows(rank: int, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape = (1,)) -> list[Window]:
+def _windows(rank: int, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape = (1,)) -> list[PoolAxis]:
     settings = (per_dimension(setting, rank) for setting in (kernel, stride or kernel, padding, dilation))
-    return [Window(*window) for window in zip(*settings, strict=True)]
+    return [PoolAxis(*window) for window in zip(*settings, strict=True)]
 
 
-def _pool_planes(op: type[TableOp], x: Tensor, rows: Window, columns: Window, **settings: Any) -> list[Tensor]:
+def _pool_planes(op: type[TableOp], x: Tensor, rows: PoolAxis, columns: PoolAxis, **settings: Any) -> list[Tensor]:
     """Pools the last two dimensions."""
     *outer, height, width = x.shape
     channels = outer[-1] if outer else 1
@@ -51,9 +51,9 @@ def _pool_planes(op: type[TableOp], x: Tensor, rows: Window, columns: Window, **
     return [each.move(-1, 1).reshape(*outer, *each.shape[1:3]) for each in pooled]
 
 
-def _pool(op: type[TableOp], x: Tensor, windows: Sequence[Window], **settings: Any) -> list[Tensor]:
+def _pool(op: type[TableOp], x: Tensor, windows: Sequence[PoolAxis], **settings: Any) -> list[Tensor]:
     if len(windows) == 1:
-        lines = _pool_planes(op, x.unsqueeze(-2), Window(), windows[0], **settings)
+        lines = _pool_planes(op, x.unsqueeze(-2), PoolAxis(), windows[0], **settings)
         return [line.reshape(*x.shape[:-1], line.shape[-1]) for line in lines]
     planes = _pool_planes(op, x, *windows[-2:], **settings)
     if len(windows) == 2:
@@ -61,7 +61,7 @@ def _pool(op: type[TableOp], x: Tensor, windows: Sequence[Window], **settings: A
     # Both kinds of pool are separable, so the depth is pooled next, with each plane as one row.
     *outer, depth, height, width = planes[0].shape
     rows = [plane.reshape(*outer, depth, height * width) for plane in planes]
-    pooled = _pool_planes(op, rows[0], windows[0], Window(), **settings)
+    pooled = _pool_planes(op, rows[0], windows[0], PoolAxis(), **settings)
     if op.RESULTS == 2:
         level = pooled[1] / (height * width)
         pooled[1] = level * math.prod(x.shape[-2:]) + apply(ttir.Gather, rows[1], level, dim=len(outer))
@@ -77,19 +77,12 @@ def max_pool(rank: int, call: Call, x: Tensor, *settings: Any) -> Any:
     return [_pool(op, x, _windows(rank, *window), ceil_mode=ceil_mode)[-1] for op in ops]
 
 
-def _window_sums(x: Tensor, windows: Sequence[Window], counts: Shape) -> Tensor:
+def _window_sums(x: Tensor, windows: Sequence[PoolAxis], counts: Shape) -> Tensor:
     for dim, window in enumerate(windows, -len(windows)):
         covered = (counts[dim] - 1) * window.stride + window.kernel
         x = x.pad({dim: (window.padding, covered - window.padding - x.shape[dim])})
-    whole = [Window(window.kernel, window.stride) for window in windows]
+    whole = [PoolAxis(window.kernel, window.stride) for window in windows]
     return _pool(ttir.AvgPool2d, x, whole, ceil_mode=False)[0] * math.prod(window.kernel for window in windows)
-
-
-def _averaging(size: int, count: int, window: Window, counts_padding: bool, divides: bool = True) -> Taps:
-    starts = np.arange(count) * window.stride - window.padding
-    ends = np.minimum(starts + window.kernel, size + window.padding)
-    first, last = np.maximum(starts, 0), np.minimum(ends, size)
-    return window_taps(first, last, (ends - starts if counts_padding else last - first) if divides else np.ones(count))
 
 
 def avg_pool(rank: int, call: Call, x: Tensor, *settings: Any) -> Tensor:
@@ -114,7 +107,11 @@ def avg_pool_backward(rank: int, call: Call, grad: Tensor, x: Tensor, *settings:
     grad = grad.move(channels := -rank - 1, -1)
     for dim, window in enumerate(_windows(rank, kernel, stride, padding), x.rank - rank - 1):
         size = x.shape[dim + 1]
-        shares = _averaging(size, grad.shape[dim], window, counts_padding, divides=divisor is None).weights.max(1)
+        starts = np.arange(grad.shape[dim]) * window.stride - window.padding
+        ends = np.minimum(starts + window.kernel, size + window.padding)
+        first, last = np.maximum(starts, 0), np.minimum(ends, size)
+        counts = (ends - starts if counts_padding else last - first) if divisor is None else np.ones(len(starts))
+        shares = window_taps(first, last, counts).weights.max(1)
         share = grad * constant(shares.astype(grad.dtype.numpy)).along(dim, grad.rank)
         grad = overlapped([share] * window.kernel, dim, window.stride, 1, window.padding, size)
     return grad.move(-1, channels)
@@ -142,9 +139,8 @@ def max_pool2d_backward(call: Call, grad: Tensor, x: Tensor, *settings: Any) -> 
         return max_pool_backward(2, call, grad, x, *settings)
     image, slopes = (each.with_rank(4).move(1, -1) for each in (x, grad.widen()))
     counts, size = slopes.shape[1:3], image.shape[1:3]
-    ends = (
-        (n - 1) * w.stride + (w.kernel - 1) * w.dilation + 1 - w.padding for n, w in zip(counts, windows, strict=True)
-    )
+    reaches = ((w.kernel - 1) * w.dilation + 1 for w in windows)
+    ends = ((n - 1) * w.stride + reach - w.padding for n, w, reach in zip(counts, windows, reaches, strict=True))
     widths = [(low, end - n) for low, end, n in zip(corner, ends, size, strict=True)]
     seen = taps(image.pad(dict(enumerate(widths, 1)), -math.inf), kernel, stride, dilation, counts)
     largest, winner = reduce(maximum, seen), full((), len(seen) - 1, F32)
@@ -191,7 +187,7 @@ def adaptive_avg_pool(rank: int, call: Call, x: Tensor, _sizes: Shape) -> Tensor
         return x
     if all(x.shape[dim] % call.shape[dim] == 0 for dim in dims):
         steps = [x.shape[dim] // call.shape[dim] for dim in dims]
-        return _pool(ttir.AvgPool2d, x.widen(), [Window(step, step) for step in steps], ceil_mode=False)[0]
+        return _pool(ttir.AvgPool2d, x.widen(), [PoolAxis(step, step) for step in steps], ceil_mode=False)[0]
     for dim in dims:
         x = _adaptive(x.shape[dim], call.shape[dim]).apply(x.widen(), dim)
     return x

@@ -41,9 +41,8 @@ def added_product(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Numbe
 @lowers(aten.addbmm.default)
 def added_sum_of_products(call: Call, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     inner = b.shape[0] * b.shape[1]
-    return added_product(
-        call, bias, a.transpose(0, 1).reshape(a.shape[1], inner), b.reshape(inner, b.shape[2]), **scales
-    )
+    rows, columns = a.transpose(0, 1).reshape(a.shape[1], inner), b.reshape(inner, b.shape[2])
+    return added_product(call, bias, rows, columns, **scales)
 
 
 @lowers(aten.bilinear)
@@ -64,14 +63,11 @@ def trilinear(call: Call, *arguments: Any) -> Tensor:
     a, b, c = min(permutations(operands), key=lambda x: math.prod(broadcast_together(x[0].shape, x[1].shape)))
     pair = a * b
     kept = [dim for dim in range(c.rank) if dim not in summed]
-    if any(pair.shape[dim] != c.shape[dim] for dim in summed) or any(
-        1 not in (pair.shape[dim], c.shape[dim]) for dim in kept
-    ):
+    is_contraction = all(pair.shape[dim] == c.shape[dim] for dim in summed)
+    if not is_contraction or any(1 not in (pair.shape[dim], c.shape[dim]) for dim in kept):
         return (pair * c).sum(summed)
-    inner, (left, right) = (
-        math.prod(c.shape[dim] for dim in summed),
-        ([x.shape[dim] for dim in kept] for x in (pair, c)),
-    )
+    inner = math.prod(c.shape[dim] for dim in summed)
+    left, right = ([x.shape[dim] for dim in kept] for x in (pair, c))
     rows, columns = pair.permute(*kept, *summed), c.permute(*summed, *kept)
     product = matmul(rows.reshape(math.prod(left), inner), columns.reshape(inner, math.prod(right)))
     order = (each for dim in range(len(kept)) for each in (dim, dim + len(kept)))

@@ -33,6 +33,6 @@ def as_type(operand: Operand, dtype: DType) -> Tensor:
     return operand.to(dtype) if isinstance(operand, Tensor) else full((), operand, dtype)
 
 
-def promoted(*operands: Operand) -> list[Tensor]:
+def promote(*operands: Operand) -> list[Tensor]:
     dtype = common_type(*operands)
     return [as_type(operand, dtype) for operand in operands]

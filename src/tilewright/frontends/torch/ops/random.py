@@ -7,15 +7,11 @@ from typing import Any
 from tilewright.dtypes import BOOL, F32, F64, DType, Shape
 from tilewright.frontends import random
 from tilewright.frontends.torch.ops.promotion import as_type
-from tilewright.frontends.torch.ops.reductions import sorted_along
+from tilewright.frontends.torch.ops.reductions import sort_along
 from tilewright.frontends.torch.table import Call, aten, lowers, prims
 from tilewright.ir import ttir
 from tilewright.ir.formulas import cos, floor, log, log1p, sqrt
 from tilewright.ir.tensor import Operand, Tensor, elementwise, full, where
-
-
-def random_bits(call: Call, shape: Shape) -> Tensor:
-    return random.random_bits(call.fresh_seed(), shape)
 
 
 def unit_uniform(call: Call, shape: Shape, dtype: DType) -> Tensor:
@@ -38,7 +34,9 @@ def _waiting_time(call: Call) -> Tensor:
 
 
 def _integers(call: Call, low: int, high: int) -> Tensor:
-    return elementwise(ttir.LogicalRightShift, random_bits(call, call.shape), 1) % (high - low) + low
+    return (
+        elementwise(ttir.LogicalRightShift, random.random_bits(call.fresh_seed(), call.shape), 1) % (high - low) + low
+    )
 
 
 def chance(call: Call, shape: Shape, probability: Operand) -> Tensor:
@@ -58,7 +56,7 @@ DISTRIBUTIONS: list[tuple[list[Any], Any]] = [
     ([aten.randint.low], lambda call, low, high, _, **__: _integers(call, low, high)),
     ([aten.randint_like.default], lambda call, _, high, **__: _integers(call, 0, high)),
     ([aten.randint_like.low_dtype], lambda call, _, low, high, **__: _integers(call, low, high)),
-    ([aten.randperm], lambda call, *_, **__: sorted_along(random_bits(call, call.shape), 0)[1]),
+    ([aten.randperm], lambda call, *_, **__: sort_along(random.random_bits(call.fresh_seed(), call.shape), 0)[1]),
     ([aten.bernoulli], lambda call, x, p=None, **_: chance(call, call.shape, x if p is None else p)),
     ([aten.exponential], lambda call, _, rate, **__: _waiting_time(call) / rate),
     ([aten.geometric], lambda call, _, p, **__: floor(_waiting_time(call) / -math.log1p(-p)) + 1),
@@ -67,7 +65,7 @@ for _ops, _lowering in DISTRIBUTIONS:
     lowers(*_ops)(_lowering)
 
 
-def dropped(call: Call, x: Tensor, rate: float, mask_shape: Shape) -> list[Tensor]:
+def drop(call: Call, x: Tensor, rate: float, mask_shape: Shape) -> list[Tensor]:
     """The values that survive, scaled to keep their mean, and which they are."""
     kept = chance(call, mask_shape, 1 - rate)
     return [x.widen() * (kept.to(x.dtype.widened) * (1 / (1 - rate) if rate < 1 else 0)), kept]
@@ -75,7 +73,7 @@ def dropped(call: Call, x: Tensor, rate: float, mask_shape: Shape) -> list[Tenso
 
 def dropout(by_channel: bool, call: Call, x: Tensor, rate: float, training: bool) -> Tensor:
     shape = (*x.shape[:2], *(1,) * (x.rank - 2)) if by_channel else x.shape
-    return dropped(call, x, rate, shape)[0] if training and rate else x
+    return drop(call, x, rate, shape)[0] if training and rate else x
 
 
 lowers(aten.dropout)(partial(dropout, False))
@@ -84,7 +82,7 @@ lowers(aten.feature_dropout)(partial(dropout, True))
 
 @lowers(aten.native_dropout)
 def native_dropout(call: Call, x: Tensor, rate: float, training: bool | None) -> list[Tensor]:
-    return [x, full(x.shape, True, BOOL)] if training is False else dropped(call, x, rate, x.shape)
+    return [x, full(x.shape, True, BOOL)] if training is False else drop(call, x, rate, x.shape)
 
 
 @lowers(aten.rrelu)
@@ -105,4 +103,4 @@ def multinomial(call: Call, weights: Tensor, count: int, replacement: bool, **_:
     if replacement:
         weights = weights.unsqueeze(-2).expand(*call.shape, weights.shape[-1])
     speeds = weights.to(F64) / -log(unit_uniform(call, weights.shape, F64))
-    return speeds.reduce(ttir.Argmax, -1) if replacement else sorted_along(speeds, -1, True)[1].slice(-1, 0, count)
+    return speeds.reduce(ttir.Argmax, -1) if replacement else sort_along(speeds, -1, True)[1].slice(-1, 0, count)

@@ -169,7 +169,7 @@ lowers(aten.cummax.default)(partial(running_extreme, lambda a, b: a >= b))
 lowers(aten.cummin.default)(partial(running_extreme, lambda a, b: a <= b))
 
 
-def sorted_along(x: Tensor, dim: int, descending: bool = False) -> list[Tensor]:
+def sort_along(x: Tensor, dim: int, descending: bool = False) -> list[Tensor]:
     """The values in order and where they came from."""
     x = as_vector(x)
     return apply_all(ttir.Sort, [x], x.dtype, I64, dim=dim % x.rank, descending=descending, stable=True)
@@ -177,17 +177,17 @@ def sorted_along(x: Tensor, dim: int, descending: bool = False) -> list[Tensor]:
 
 @lowers(aten.sort.default, aten.sort.stable)
 def sort(call: Call, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> list[Tensor]:
-    return [each.reshape(*call.shape) for each in sorted_along(x, dim, descending)]
+    return [each.reshape(*call.shape) for each in sort_along(x, dim, descending)]
 
 
 @lowers(aten.topk)
 def topk(call: Call, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
-    return [each.narrow(dim, 0, k).reshape(*call.shape) for each in sorted_along(x, dim, largest)]
+    return [each.narrow(dim, 0, k).reshape(*call.shape) for each in sort_along(x, dim, largest)]
 
 
 @lowers(aten.kthvalue.default)
 def kthvalue(call: Call, x: Tensor, k: int, dim: int, _keep: bool) -> list[Tensor]:
-    return [each.narrow(dim, k - 1, 1).reshape(*call.shape) for each in sorted_along(x, dim)]
+    return [each.narrow(dim, k - 1, 1).reshape(*call.shape) for each in sort_along(x, dim)]
 
 
 def median(skips_nan: bool, call: Call, x: Tensor, dim: int | None = None, _keep: bool = False) -> Any:
@@ -198,9 +198,8 @@ def median(skips_nan: bool, call: Call, x: Tensor, dim: int | None = None, _keep
     numbers = (~isnan(x)).to(I64).sum(along, keep=True)
     middle = (numbers - 1) / 2
     place = middle if skips_nan else where(numbers < x.shape[along], numbers, middle)  # NaN is sorted last
-    found = [
-        apply(ttir.Gather, each, place, dim=along % x.rank).reshape(*call.shape) for each in sorted_along(x, along)
-    ]
+    ordered = sort_along(x, along)
+    found = [apply(ttir.Gather, each, place, dim=along % x.rank).reshape(*call.shape) for each in ordered]
     return found[0] if dim is None else found
 
 

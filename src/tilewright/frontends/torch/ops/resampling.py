@@ -26,11 +26,12 @@ from tilewright.ir.tensor import Tensor, arange, constant, full, maximum, minimu
 
 Table = NDArray[Any]
 _Distance = TypeVar("_Distance", Tensor, Table)
+_A = -0.75  # the free parameter of Keys's kernel, as eager's bicubic has it
 _SMALL_IMAGE = 128  # the sum of height and width up to which eager uses its channels-last kernel
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizeAxis:
     """One dimension of a resize."""
 
     size: int
@@ -68,26 +69,26 @@ def _cubic_far(d: _Distance, a: float) -> _Distance:
 
 
 def cubic_weights(t: _Distance) -> list[_Distance]:
-    return [_cubic_far(t + 1, -0.75), _cubic_near(t, -0.75), _cubic_near(1 - t, -0.75), _cubic_far(2 - t, -0.75)]
+    return [_cubic_far(t + 1, _A), _cubic_near(t, _A), _cubic_near(1 - t, _A), _cubic_far(2 - t, _A)]
 
 
-def cubic_slopes(t: Tensor, a: float = -0.75) -> list[Tensor]:
+def cubic_slopes(t: Tensor) -> list[Tensor]:
     """The derivatives of `cubic_weights`."""
 
     def near(d: Tensor) -> Tensor:
-        return (3 * (a + 2) * d - 2 * (a + 3)) * d
+        return (3 * (_A + 2) * d - 2 * (_A + 3)) * d
 
     def far(d: Tensor) -> Tensor:
-        return (3 * a * d - 10 * a) * d + 8 * a
+        return (3 * _A * d - 10 * _A) * d + 8 * _A
 
     return [far(t + 1), near(t), -near(1 - t), -far(2 - t)]
 
 
-def _nearest(shift: float, axis: Axis) -> Taps:
+def _nearest(shift: float, axis: ResizeAxis) -> Taps:
     return axis.taps(np.floor(axis.positions(shift))[:, None], np.ones((axis.count, 1)))
 
 
-def _linear(axis: Axis) -> Taps:
+def _linear(axis: ResizeAxis) -> Taps:
     if axis.size == axis.count:
         return axis.taps(np.arange(axis.count)[:, None], np.ones((axis.count, 1)))
     source = np.maximum(axis.sources(), 0)
@@ -96,13 +97,13 @@ def _linear(axis: Axis) -> Taps:
     return axis.taps(left[:, None] + np.arange(2), np.stack([1 - t, t], 1))
 
 
-def _cubic(axis: Axis) -> Taps:
+def _cubic(axis: ResizeAxis) -> Taps:
     left = np.minimum(np.floor(axis.sources()), axis.size - 1)
     weights = cubic_weights(np.clip(axis.sources() - left, 0, 1))
     return axis.taps(left[:, None] + np.arange(-1, 3), np.stack(weights, 1))
 
 
-def _antialiased(radius: int, kernel: Callable[[Table], Table], axis: Axis) -> Taps:
+def _antialiased(radius: int, kernel: Callable[[Table], Table], axis: ResizeAxis) -> Taps:
     """When shrinking, the kernel is stretched to cover every input."""
     if axis.size == axis.count:
         return _linear(axis)
@@ -116,7 +117,7 @@ def _antialiased(radius: int, kernel: Callable[[Table], Table], axis: Axis) -> T
     return axis.taps(index, weights / np.where(totals == 0, 1, totals))
 
 
-def _resampled(x: Tensor, dim: int, taps: Taps) -> Tensor:
+def _resample(x: Tensor, dim: int, taps: Taps) -> Tensor:
     (count, width), size = taps.index.shape, x.shape[dim]
     if width > 1 or not taps.weights.all():
         if not x.dtype.is_float:
@@ -128,7 +129,7 @@ def _resampled(x: Tensor, dim: int, taps: Taps) -> Tensor:
     return take(x, dim, constant(taps.index[:, 0]))
 
 
-def _resampled_by_formula(x: Tensor, dim: int, method: Callable[[Axis], Taps], axis: Axis) -> Tensor:
+def _resample_by_formula(x: Tensor, dim: int, method: Callable[[ResizeAxis], Taps], axis: ResizeAxis) -> Tensor:
     """For sizes that vary, the program computes what the tables would hold."""
     size, count, real = axis.size, axis.count, axis.dtype
     place, last = arange(count).to(real), size - 1
@@ -150,14 +151,14 @@ def _resampled_by_formula(x: Tensor, dim: int, method: Callable[[Axis], Taps], a
     return sum(terms[1:], terms[0])
 
 
-def _axes(source: Shape, result: Shape, settings: Sequence[Any], dtype: DType) -> list[Axis]:
+def _axes(source: Shape, result: Shape, settings: Sequence[Any], dtype: DType) -> list[ResizeAxis]:
     """The settings are ``align_corners``, if the op has it, then the factors, in a list or one by one."""
     aligns = isinstance(settings[0], bool) and settings[0]
     factors = settings[isinstance(settings[0], bool) :]
     if len(factors) == 1 and not isinstance(factors[0], float):
         factors = factors[0] or [None] * (len(source) - 2)
     real = dtype.widened if dtype.is_float else F32
-    return [Axis(*each, aligns, real) for each in zip(source[2:], result[2:], factors, strict=True)]
+    return [ResizeAxis(*each, aligns, real) for each in zip(source[2:], result[2:], factors, strict=True)]
 
 
 def _rounds_factors(call: Call, x: Tensor) -> bool:
@@ -171,27 +172,27 @@ def _rounds_factors(call: Call, x: Tensor) -> bool:
     return x.rank == 4 and sum(call.shape[2:]) <= _SMALL_IMAGE
 
 
-def upsample(method: Callable[[Axis], Taps], call: Call, x: Tensor, _size: object, *settings: Any) -> Tensor:
+def upsample(method: Callable[[ResizeAxis], Taps], call: Call, x: Tensor, _size: object, *settings: Any) -> Tensor:
     has_formula = method in (_NEAREST, _NEAREST_EXACT) or (method in (_linear, _cubic) and x.dtype.is_float)
     for dim, axis in reversed(list(enumerate(_axes(x.shape, call.shape, settings, x.dtype), 2))):
         is_inexact = method is _NEAREST and axis.factor not in (None, 1, 2)
         if is_inexact and not (axis.count - axis.size and axis.count - 2 * axis.size) and _rounds_factors(call, x):
             axis = replace(axis, factor=None)
         if has_formula and is_symbolic((axis.size, axis.count)):
-            x = _resampled_by_formula(x, dim, method, axis)
+            x = _resample_by_formula(x, dim, method, axis)
         else:
-            x = _resampled(x, dim, method(replace(axis, size=int(axis.size), count=int(axis.count))))
+            x = _resample(x, dim, method(replace(axis, size=int(axis.size), count=int(axis.count))))
     return x
 
 
-def upsample_backward(method: Callable[[Axis], Taps], call: Call, grad: Tensor, *settings: Any) -> Tensor:
+def upsample_backward(method: Callable[[ResizeAxis], Taps], call: Call, grad: Tensor, *settings: Any) -> Tensor:
     for dim, axis in enumerate(_axes(call.shape, grad.shape, settings[2:], grad.dtype), 2):
         grad = method(axis).transposed(grad.widen(), dim, axis.size)
     return grad
 
 
 _NEAREST, _NEAREST_EXACT = partial(_nearest, 0), partial(_nearest, 0.5)
-METHODS: dict[str, Callable[[Axis], Taps]] = {
+METHODS: dict[str, Callable[[ResizeAxis], Taps]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _NEAREST,
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _NEAREST_EXACT,
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _linear,

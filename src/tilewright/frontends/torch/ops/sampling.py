@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import BOOL, I64
 from tilewright.frontends.torch.ops.resampling import cubic_slopes, cubic_weights
-from tilewright.frontends.torch.ops.scatter import scattered
+from tilewright.frontends.torch.ops.scatter import scatter_at
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
@@ -26,7 +26,7 @@ class _Neighbour(NamedTuple):
     slope: Operand
 
 
-def _folded_inside(position: Tensor, size: int, padding: int, aligns_corners: bool) -> tuple[Tensor, Tensor]:
+def _fold_inside(position: Tensor, size: int, padding: int, aligns_corners: bool) -> tuple[Tensor, Tensor]:
     """The position, and its derivative by the one given. On a border that is 0, as in eager."""
     slope = full((), 1, position.dtype)
     if padding == _ZEROS:
@@ -36,9 +36,8 @@ def _folded_inside(position: Tensor, size: int, padding: int, aligns_corners: bo
         travelled = abs(position - edge) % (2 * span)
         slope = where((position < edge) ^ (travelled > span), -slope, slope)
         position = where(travelled > span, 2 * span - travelled, travelled) + edge
-    return clamp(where(isnan(position), 0, position), 0, size - 1), where(
-        (position > 0) & (position < size - 1), slope, 0
-    )
+    inside = clamp(where(isnan(position), 0, position), 0, size - 1)
+    return inside, where((position > 0) & (position < size - 1), slope, 0)
 
 
 def _neighbours(grid: Tensor, size: int, mode: int, padding: int, aligns: bool) -> list[_Neighbour]:
@@ -48,17 +47,15 @@ def _neighbours(grid: Tensor, size: int, mode: int, padding: int, aligns: bool) 
         left = floor(position)
         taps = zip(range(-1, 3), cubic_weights(position - left), cubic_slopes(position - left), strict=True)
         return [
-            _Neighbour(_folded_inside(left + tap, size, padding, aligns)[0], weight, slope * scale)
+            _Neighbour(_fold_inside(left + tap, size, padding, aligns)[0], weight, slope * scale)
             for tap, weight, slope in taps
         ]
-    position, slope = _folded_inside(position, size, padding, aligns)
+    position, slope = _fold_inside(position, size, padding, aligns)
     if mode == _NEAREST:
         return [_Neighbour(round_to_even(position), 1.0, 0.0)]
     left = floor(position)
-    return [
-        _Neighbour(left, 1 - (position - left), slope * -scale),
-        _Neighbour(left + 1, position - left, slope * scale),
-    ]
+    before = _Neighbour(left, 1 - (position - left), slope * -scale)
+    return [before, _Neighbour(left + 1, position - left, slope * scale)]
 
 
 class _Sampler:
@@ -69,12 +66,9 @@ class _Sampler:
         self.planes, self.shape = x.widen().reshape(batch, channels, math.prod(self._sizes)), (batch, channels, points)
         # The grid lists each point's coordinates from the last dimension backwards.
         coordinates = grid.to(self.planes.dtype).reshape(batch, 1, points, len(self._sizes)).flip(-1)
-        self._axes = [
-            _neighbours(
-                coordinates.slice(-1, dim, dim + 1).reshape(batch, 1, points), size, mode, padding, aligns_corners
-            )
-            for dim, size in enumerate(self._sizes)
-        ]
+        along = (coordinates.slice(-1, dim, dim + 1).reshape(batch, 1, points) for dim in range(len(self._sizes)))
+        pairs = zip(along, self._sizes, strict=True)
+        self._axes = [_neighbours(coordinate, size, mode, padding, aligns_corners) for coordinate, size in pairs]
 
     def corners(self) -> Iterator[tuple[tuple[_Neighbour, ...], Tensor, Tensor]]:
         """Each with its offset in a plane, and whether it is inside that."""
@@ -111,7 +105,7 @@ def grid_sample_backward(
     grad = grad.widen().reshape(*sampler.shape)
     of_x, of_grid = full(sampler.planes.shape, 0, grad.dtype), [full((), 0, grad.dtype)] * grid.shape[-1]
     for corner, offset, inside in sampler.corners():
-        of_x = scattered(of_x, 2, offset, where(inside, grad * sampler.weight(corner), 0), "sum")
+        of_x = scatter_at(of_x, 2, offset, where(inside, grad * sampler.weight(corner), 0), "sum")
         pull = (grad * sampler.read(offset, inside)).sum(1, keep=True)
         of_grid = [total + pull * sampler.weight(corner, dim) for dim, total in enumerate(of_grid)]
     joined = concat([each.reshape(*grid.shape[:-1], 1) for each in reversed(of_grid)], grid.rank - 1)

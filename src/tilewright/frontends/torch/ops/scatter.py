@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, I64, U8, Number
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.ops.indexing import around, indexed, take, wrapped
+from tilewright.frontends.torch.ops.indexing import around, merge_indices, take, wrap_index
 from tilewright.frontends.torch.ops.promotion import as_type
 from tilewright.frontends.torch.ops.reductions import as_vector
 from tilewright.frontends.torch.table import Call, aten, lowers
@@ -19,7 +19,7 @@ OVERWRITE = "invalid"  # TTIR's name for a scatter that does not reduce
 _COMBINES = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
-def scattered(x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str) -> Tensor:
+def scatter_at(x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str) -> Tensor:
     """As `torch.scatter`, where a number or a 0-dimensional source is written at every index."""
     if not index.size:
         return x
@@ -35,18 +35,15 @@ def put(x: Tensor, dim: int, index: Tensor, values: Operand, reduce: str) -> Ten
     dim %= x.rank
     blocks = around(x, dim, dim + 1)
     shape = with_size(blocks.shape, 1, index.size)
-    values = _fitted(as_type(values, x.dtype), *x.shape[:dim], *index.shape, *x.shape[dim + 1 :]).reshape(*shape)
-    return scattered(blocks, 1, index.reshape(1, index.size, 1).expand(*shape), values, reduce).reshape(*x.shape)
-
-
-def _fitted(values: Tensor, *shape: int) -> Tensor:
-    """Broadcasts as an assignment does, which may also drop leading dimensions of size 1."""
-    return values.reshape(*values.shape[max(values.rank - len(shape), 0) :]).expand(*shape)
+    taken, values = (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]), as_type(values, x.dtype)
+    # An assignment may also drop leading dimensions of size 1.
+    values = values.reshape(*values.shape[max(values.rank - len(taken), 0) :]).expand(*taken).reshape(*shape)
+    return scatter_at(blocks, 1, index.reshape(1, index.size, 1).expand(*shape), values, reduce).reshape(*x.shape)
 
 
 @lowers(aten.scatter)
 def scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = OVERWRITE) -> Tensor:
-    return scattered(x, dim, index, source, reduce)
+    return scatter_at(x, dim, index, source, reduce)
 
 
 lowers(aten.scatter_add)(partial(scatter, reduce="sum"))
@@ -57,11 +54,11 @@ def scatter_reduce(
     call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Tensor:
     identities = {"sum": 0, "mean": 0, "prod": 1, "amax": x.dtype.lowest, "amin": x.dtype.highest}
-    start = x if include_self else scattered(x, dim, index, identities[reduce], OVERWRITE)
-    total = scattered(start.widen(), dim, index, source, reduce)
+    start = x if include_self else scatter_at(x, dim, index, identities[reduce], OVERWRITE)
+    total = scatter_at(start.widen(), dim, index, source, reduce)
     if reduce != "mean":
         return total
-    count = maximum(scattered(full(x.shape, include_self, I64), dim, index, 1, "sum"), 1)
+    count = maximum(scatter_at(full(x.shape, include_self, I64), dim, index, 1, "sum"), 1)
     return total / count.to(total.dtype) if x.dtype.is_float else (total.to(I64) - total.to(I64) % count) / count
 
 
@@ -84,7 +81,7 @@ def index_copy(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -
 
 @lowers(aten.index_fill)
 def index_fill(call: Call, x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    return _put_slices(x, dim, wrapped(index, as_vector(x).shape[dim]), value, OVERWRITE)
+    return _put_slices(x, dim, wrap_index(index, as_vector(x).shape[dim]), value, OVERWRITE)
 
 
 @lowers(aten.index_add)
@@ -94,7 +91,7 @@ def index_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, *,
 
 @lowers(aten.put)
 def put_flat(call: Call, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    places, values = wrapped(index, x.size), source.reshape(*index.shape)
+    places, values = wrap_index(index, x.size), source.reshape(*index.shape)
     return put(x.reshape(x.size), 0, places, values, "sum" if accumulate else OVERWRITE).reshape(*x.shape)
 
 
@@ -125,7 +122,7 @@ def index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: T
         if len(given) > 1:
             raise UnsupportedError("a mask beside other indices selects a number of places that depends on its values")
         return _put_where(x, given[0][0], given[0][1].to(BOOL), values, adds)
-    found = indexed(x, indices)
+    found = merge_indices(x, indices)
     written = put(found.merged, found.dim, found.index, values, "sum" if adds else OVERWRITE)
     return written.reshape(*(x.shape[dim] for dim in found.order)).permute(*map(found.order.index, range(x.rank)))
 

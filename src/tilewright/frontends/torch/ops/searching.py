@@ -4,9 +4,9 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, I64, Number, strides_of
 from tilewright.frontends.torch.ops.indexing import take
-from tilewright.frontends.torch.ops.promotion import promoted
-from tilewright.frontends.torch.ops.reductions import sorted_along
-from tilewright.frontends.torch.ops.scatter import OVERWRITE, put, scattered
+from tilewright.frontends.torch.ops.promotion import promote
+from tilewright.frontends.torch.ops.reductions import sort_along
+from tilewright.frontends.torch.ops.scatter import OVERWRITE, put, scatter_at
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.parameters.sizes import ceiling
@@ -26,7 +26,7 @@ def _insertion_points(rows: Tensor, values: Tensor, right: bool) -> Tensor:
 @lowers(aten.searchsorted)
 def searchsorted(call: Call, rows: Tensor, values: Operand, *, right: bool, side: Any, sorter: Any, **_: Any) -> Tensor:
     rows = rows if sorter is None else apply(ttir.Gather, rows, sorter, dim=rows.rank - 1)
-    rows, values = promoted(rows, values)
+    rows, values = promote(rows, values)
     return _insertion_points(rows, values, right or side == "right")
 
 
@@ -37,7 +37,7 @@ def bucketize(call: Call, values: Operand, boundaries: Tensor, *, right: bool, *
 
 @lowers(aten.one_hot)
 def one_hot(call: Call, classes: Tensor, _count: int) -> Tensor:
-    return scattered(full(call.shape, 0, I64), -1, classes.unsqueeze(-1), 1, OVERWRITE)
+    return scatter_at(full(call.shape, 0, I64), -1, classes.unsqueeze(-1), 1, OVERWRITE)
 
 
 @lowers(aten.repeat_interleave.Tensor)
@@ -50,7 +50,7 @@ def repeated_indices(call: Call, repeats: Tensor, **_: Any) -> Tensor:
 @lowers(aten.mode.default)
 def mode(call: Call, x: Tensor, dim: int, _keep: bool) -> list[Tensor]:
     """The smallest of the commonest values, and its last place."""
-    values, places = (each.move(dim, -1) for each in sorted_along(x, dim))
+    values, places = (each.move(dim, -1) for each in sort_along(x, dim))
     counts = _insertion_points(values, values, right=True) - _insertion_points(values, values, right=False)
     last = counts.reduce(ttir.Argmax, -1, keep=True) + counts.max(-1, keep=True) - 1
     return [apply(ttir.Gather, each, last, dim=each.rank - 1).reshape(*call.shape) for each in (values, places)]

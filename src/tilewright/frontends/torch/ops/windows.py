@@ -50,7 +50,7 @@ def _memory(x: Tensor, example: torch.Tensor) -> Tensor:
     return put(full((_end(x.shape, strides, start),), 0, x.dtype), 0, _offsets(x.shape, strides, start), x, OVERWRITE)
 
 
-def _viewed(call: Call, shape: Shape, strides: Shape, start: int | None) -> tuple[Tensor, Tensor]:
+def _view_memory(call: Call, shape: Shape, strides: Shape, start: int | None) -> tuple[Tensor, Tensor]:
     """The memory behind the op's first argument, and the offsets of a view of it."""
     source: Any = call.node.args[0]
     owner, example = _owner(source), source.meta["val"]
@@ -67,13 +67,13 @@ def _viewed(call: Call, shape: Shape, strides: Shape, start: int | None) -> tupl
 
 @lowers(*named("as_strided as_strided_copy"))
 def as_strided(call: Call, _x: Tensor, shape: Shape, strides: Shape, start: int | None) -> Tensor:
-    memory, offsets = _viewed(call, shape, strides, start)
+    memory, offsets = _view_memory(call, shape, strides, start)
     return take(memory, 0, offsets)
 
 
 @lowers(*named("as_strided_scatter"))
 def as_strided_scatter(call: Call, x: Tensor, new: Tensor, shape: Shape, strides: Shape, start: int | None) -> Tensor:
-    memory, offsets = _viewed(call, shape, strides, start)
+    memory, offsets = _view_memory(call, shape, strides, start)
     example = call.node.all_input_nodes[0].meta["val"]
     own = _offsets(x.shape, sizes_of(example.stride()), size_of(example.storage_offset()))
     return take(put(memory, 0, offsets, new, OVERWRITE), 0, own)
@@ -92,12 +92,11 @@ def _patches(size: Shape, *settings: Shape) -> tuple[Shape, Tensor]:
     kernel, dilation, padding, stride = (per_dimension(setting, 2) for setting in settings)
     counts = [window_count(size[n], kernel[n], stride[n], dilation[n], (padding[n],) * 2, False) for n in range(2)]
     height, width = (size[n] + 2 * padding[n] for n in range(2))
-    return (height, width), _offsets(
-        (*kernel, *counts), (dilation[0] * width, dilation[1], stride[0] * width, stride[1])
-    )
+    strides = dilation[0] * width, dilation[1], stride[0] * width, stride[1]
+    return (height, width), _offsets((*kernel, *counts), strides)
 
 
-def _resized(x: Tensor, size: Shape) -> Tensor:
+def _resize_planes(x: Tensor, size: Shape) -> Tensor:
     """Pads or crops the planes evenly."""
     return x.pad({dim: ((size[dim] - x.shape[dim]) // 2,) * 2 for dim in (-2, -1)})
 
@@ -105,7 +104,7 @@ def _resized(x: Tensor, size: Shape) -> Tensor:
 @lowers(aten.im2col)
 def im2col(call: Call, x: Tensor, *settings: Shape) -> Tensor:
     (height, width), offsets = _patches(x.shape[-2:], *settings)
-    planes = _resized(x, (height, width)).reshape(*x.shape[:-2], height * width)
+    planes = _resize_planes(x, (height, width)).reshape(*x.shape[:-2], height * width)
     return take(planes, -1, offsets).reshape(*call.shape)
 
 
@@ -114,7 +113,7 @@ def col2im(call: Call, x: Tensor, _size: Shape, *settings: Shape) -> Tensor:
     (height, width), offsets = _patches(call.shape[-2:], *settings)
     outer, x = call.shape[:-2], x.widen()
     planes = put(full((*outer, height * width), 0, x.dtype), -1, offsets, x.reshape(*outer, *offsets.shape), "sum")
-    return _resized(planes.reshape(*outer, height, width), call.shape)
+    return _resize_planes(planes.reshape(*outer, height, width), call.shape)
 
 
 # What goes before a tensor along a dimension, to a given width. What goes after it is the mirror image.

@@ -37,7 +37,7 @@ def constant_name(code: CodeType, offset: int) -> str | None:
 
 
 def writes_items(code: CodeType) -> bool:
-    """By other means than a container's named methods."""
+    """Whether it may change a container other than by a named method, as with ``x[i] = y`` or ``x += y``."""
     is_in_place = any(x.opname == "BINARY_OP" and x.argrepr in ("+=", "*=", "|=") for x in _decoded(code))
     is_indexed = any(x.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") for x in _decoded(code))
     return is_in_place or is_indexed or any(name.startswith(_WRITERS) for name in code.co_names)
@@ -65,13 +65,13 @@ def mentions(code: CodeType, name: str) -> bool:
 
 
 def may_assign(code: CodeType, name: str) -> bool:
-    """The attribute or variable of that name."""
+    """Whether it may assign or delete an attribute or a variable of that name."""
     stores = (each for op, each in _instructions(code) if op.startswith(("STORE_", "DELETE_")))
     return mentions(code, name) and (name in code.co_consts or name in stores)
 
 
 def constant_keys(code: CodeType, name: str) -> set[Any] | None:
-    """Those with which it indexes what has that name, or None if it does anything else with it."""
+    """The constant keys with which it indexes what has that name, or None if it does anything else with it."""
     instructions, keys = _instructions(code), set()
     for index, (_, value) in enumerate(instructions):
         if type(value) is str and value == name:

@@ -35,9 +35,8 @@ def _is_filled(table: dict[Any, Any]) -> bool:
 def _is_private(cell: CellType) -> bool:
     """Whether it holds a module, or a dict of tensors such as a hook fills."""
     with suppress(ValueError):  # it is empty
-        return issubclass(kind := type(cell.cell_contents), Module) or (
-            kind in _DICTS and _is_filled(cell.cell_contents)
-        )
+        kind = type(cell.cell_contents)
+        return issubclass(kind, Module) or (kind in _DICTS and _is_filled(cell.cell_contents))
     return False
 
 

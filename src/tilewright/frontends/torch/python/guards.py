@@ -74,7 +74,7 @@ class _Tensors:
         return [list(map(_TYPE, tensors)), list(map(torch.Tensor.stride, tensors))]
 
     def _tied(self, tensors: list[Any]) -> list[Any]:
-        """Where one is written, so must those that share memory."""
+        """Which of the tensors are one object; and, if the model writes any, which share memory and at what offsets."""
         ties: list[Any] = _firsts(list(map(id, tensors)))
         if self._is_written:
             owners = _firsts([x.untyped_storage()._cdata for x in tensors])
@@ -132,7 +132,7 @@ class Guards:
         self._called = [(reach.paths[id(x)], x) for x in called if id(x) in reach.paths]
 
     def _flatten(self) -> None:
-        """Into the lists that loops in C compare."""
+        """Gathers the guarded values into flat lists, which ``map`` can compare without running Python."""
         groups: dict[Any, tuple[list[Any], list[Any]]] = {}
         for holder in self._attributes:
             for key, value in holder.before.items():
@@ -147,7 +147,7 @@ class Guards:
         self._all = [*self._tables, *self._empty_tables, *(x.subject for x in self._attributes), *self._values]
 
     def _is_identical(self) -> bool:
-        """Of the attributes, the lists and the empty dicts."""
+        """Whether the attributes, the lists and the empty dicts still hold the very same objects."""
         if any(self._empty_tables):
             return False
         now = chain.from_iterable(chain(starmap(map, self._readers), self._sequences))

@@ -64,7 +64,7 @@ class Holder(ABC):
 
     @abstractmethod
     def read(self, subject: Any) -> dict[Any, Any]:
-        """Of the subject, or of a copy of it."""
+        """The contents of the subject, or of a copy of it, by key."""
 
     @abstractmethod
     def put(self, subject: Any, key: Any, value: Any) -> None:

@@ -135,10 +135,9 @@ class Observer:
             names = {name for name in code.co_names if name in namespace or hasattr(builtins, name)}
             # An attribute may have the name of a variable that changes all the time. Telling them apart is slow.
             is_steady = all(isinstance(namespace.get(name, type), ModuleType | FunctionType | type) for name in names)
-            reach.add_globals(
-                namespace, names if is_steady and is_installed(code.co_filename) else bytecode.globals_of(code)
-            )
-            for name in () if is_installed(code.co_filename) else bytecode.imports_of(code, module):
+            is_library = is_installed(code.co_filename)
+            reach.add_globals(namespace, names if is_steady and is_library else bytecode.globals_of(code))
+            for name in () if is_library else bytecode.imports_of(code, module):
                 reach.add(sys.modules.get(name), name)
 
     def _open(self, frame: FrameType) -> None:

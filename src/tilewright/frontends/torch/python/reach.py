@@ -41,16 +41,8 @@ from tilewright.frontends.torch.python.origins import is_in_package, is_installe
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 #: They never change, and hold what the collector says that they do.
-_WRAPPERS: tuple[type, ...] = (
-    MethodType,
-    BuiltinMethodType,
-    functools.partial,
-    property,
-    staticmethod,
-    classmethod,
-    MappingProxyType,
-)
-_WRAPPERS += (functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
+_WRAPPERS: tuple[type, ...] = MethodType, BuiltinMethodType, property, staticmethod, classmethod, MappingProxyType
+_WRAPPERS += (functools.partial, functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
 _CONTAINERS = (list, tuple, dict, deque, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 _DESCRIPTIONS = {"__annotations__", "__dataclass_fields__", "__signature__"}
@@ -167,11 +159,8 @@ class Reach:
         if own is not None:
             own.update(keys)
         for key in reversed(keys):
-            if (
-                key in holder.before
-                and not (type(key) is str and key in _DESCRIPTIONS)
-                and not issubclass(type(value := holder.before[key]), ATOMS)
-            ):
+            is_held = key in holder.before and not (type(key) is str and key in _DESCRIPTIONS)
+            if is_held and not issubclass(type(value := holder.before[key]), ATOMS):
                 self.slots[id(value)].append(Slot(holder, key))
                 self._pending.append((value, holder.name(key), is_copied))
 
@@ -221,7 +210,7 @@ class Reach:
                 self._enter(value, path)
 
     def _parts(self, value: Any, path: str) -> Iterator[tuple[Any, str]]:
-        """What it holds for good."""
+        """The objects that it holds and cannot replace, such as a tuple's items, each with its path."""
         kind = type(value)
         if issubclass(kind, tuple | frozenset):
             yield from ((each, f"{path}.{number}".lstrip(".")) for number, each in enumerate(value))
@@ -266,11 +255,8 @@ class Reach:
             self._hold(Elements(value, path))
         elif holder := opaque_holder(value, path):
             self._hold(holder)
-            if (
-                kind is CACHE
-                and (code := getattr(value.__wrapped__, "__code__", None))
-                and not is_installed(code.co_filename)
-            ):
+            code = getattr(value.__wrapped__, "__code__", None) if kind is CACHE else None
+            if code and not is_installed(code.co_filename):
                 self.cached[code] = path
                 self._hold(Remembered(value, path))
             return

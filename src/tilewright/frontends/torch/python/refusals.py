@@ -36,7 +36,7 @@ def refusal(what: str, frame: FrameType | None = None, *, hint: str = "") -> Uns
 
 
 def check_function(frame: FrameType) -> None:
-    """One that is starting. Dynamo restores torch's random numbers around its own work."""
+    """Refuses a Python function as it starts. Dynamo restores torch's random numbers around its own work."""
     code = frame.f_code
     if code in _FUNCTIONS and not (code.co_name == "set_rng_state" and module_of(frame.f_back).startswith("torch._")):
         raise refusal(_FUNCTIONS[code], frame.f_back)
@@ -45,7 +45,7 @@ def check_function(frame: FrameType) -> None:
 
 
 def check_builtin(frame: FrameType, function: Any, *, is_models: bool) -> None:
-    """One that the frame is calling. A library may read the clock for its own ends."""
+    """Refuses a built-in function that the frame calls. A library may read the clock for its own ends."""
     owner, name = getattr(function, "__self__", None), function.__name__
     if isinstance(owner, SimpleQueue) and name.startswith(("put", "get")):
         raise refusal("uses a queue", frame)

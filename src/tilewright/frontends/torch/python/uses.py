@@ -13,14 +13,14 @@ _NARROWED = (dict, defaultdict, Counter, OrderedDict, list, deque)
 
 
 def _only_name(reach: Reach, slot: Slot) -> str | None:
-    """The one that code must use to get at what the slot holds."""
+    """The name that code must mention to reach what the slot holds, or None if it could do without."""
     if isinstance(slot.key, str) and slot.key == "cell_contents":
         return slot.holder.path
     return slot.key if slot.holder.keys is not None and reach.has_names(slot.holder) else None
 
 
 def may_have_assigned(reach: Reach, slot: Slot) -> bool:
-    """If not, another thread has."""
+    """Whether the traced code could have changed the slot. If it could not, another thread did."""
     holder = slot.holder
     if reach.has_names(holder):
         return holder.keys is None or any(bytecode.may_assign(code, slot.key) for code in reach.code)
@@ -44,12 +44,8 @@ def narrow(reach: Reach) -> None:
     keys_for = cache(partial(_constant_keys, reach))
     for holder in reach.holders:
         key = id(holder.subject)
-        if (
-            type(holder.subject) in _NARROWED
-            and key in reach.slots
-            and key not in reach.fixed
-            and not reach.has_names(holder)
-        ):
+        is_only_in_slots = key in reach.slots and key not in reach.fixed
+        if type(holder.subject) in _NARROWED and is_only_in_slots and not reach.has_names(holder):
             found = [keys_for(_only_name(reach, slot)) for slot in reach.slots[key]]
             keys = set().union(*filter(None, found)) if all(found) else None
             if isinstance(holder, Elements):

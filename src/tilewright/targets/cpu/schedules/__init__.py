@@ -1,18 +1,17 @@
 """The pass that gives each kernel a schedule: a user's, a tuned one, or the default for the machine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
-from xdsl.passes import ModulePass
 
 from tilewright.ir import schedule
 from tilewright.ir.functions import functions
-from tilewright.loops.kernel import Kernel, extents, fingerprint, read_kernel
+from tilewright.ir.passes import Pass
+from tilewright.loops.flow_op import KERNELS, SCHEDULED_KERNELS
+from tilewright.loops.kernel import FusedKernel, extents, fingerprint, kernel_of
 from tilewright.loops.nest import contraction
-from tilewright.loops.plan import is_packed_for, read_plan
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula
 from tilewright.targets.cpu.schedules.plain import plain_stage, row_tiles
@@ -20,7 +19,7 @@ from tilewright.targets.cpu.schedules.products import as_product, panel_schedule
 from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
 
 
-def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
+def _tasks(draft: Draft, kernel: FusedKernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
     tiles = {dim: size for dim, size in tiles.items() if not isinstance(size, int) or size < kernel.rows[dim]}
     for dim, size in tiles.items():
         draft.add(schedule.Tile, dim=dim, size=size)
@@ -32,7 +31,7 @@ def _tasks(draft: Draft, kernel: Kernel, tiles: dict[int, Formula], *, either_or
     draft.add(schedule.Parallelize, loops=len(tiles))
 
 
-def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
+def default_schedule(kernel: FusedKernel, machine: Machine) -> Iterable[Operation]:
     draft = Draft()
     if strides := crossing_strides(kernel):
         _tasks(draft, kernel, transpose_tiles(draft, kernel, strides, machine), either_order=False)
@@ -56,22 +55,23 @@ def default_schedule(kernel: Kernel, machine: Machine) -> Iterable[Operation]:
     return draft.ops
 
 
-def schedule_for(name: str, kernel: Kernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
+def schedule_for(name: str, kernel: FusedKernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
     given = chosen.get(key := fingerprint(kernel))
-    if given and not is_packed_for(read_plan(given, kernel), kernel):
-        given = None  # the widths that several schedules ask for have not settled
     ops = [op.clone() for op in given.body.block.ops] if given else default_schedule(kernel, machine)
     return schedule.Sequence.of(name, ops, fingerprint=key, extents=extents(kernel))
 
 
-@dataclass(frozen=True)
-class ChooseSchedules(ModulePass):
+class ChooseSchedules(Pass):
+    """Gives each kernel its schedule: by default, the one for this CPU."""
+
     name = "choose-schedules"
+    takes = KERNELS
+    gives = SCHEDULED_KERNELS
     machine: Machine
     chosen: schedule.Chosen = field(default_factory=dict)
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions(op):
-            if kernel := read_kernel(function):
+    def apply(self, module: ModuleOp) -> None:
+        for function in functions(module):
+            if kernel := kernel_of(function):
                 sequence = schedule_for(function.sym_name.data, kernel, self.machine, self.chosen)
-                op.body.block.insert_op_after(sequence, function)
+                module.body.block.insert_op_after(sequence, function)

@@ -9,7 +9,7 @@ from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
 from tilewright.ir.keywords import with_settings
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.notation import parse
+from tilewright.ir.parameters.expression import parse
 
 Formula = int | str
 

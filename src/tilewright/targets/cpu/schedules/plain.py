@@ -5,7 +5,7 @@ import math
 from tilewright.dtypes import BOOL, INDEX, Shape
 from tilewright.ir import schedule
 from tilewright.loops.expr import GUARD, loads, walk
-from tilewright.loops.kernel import Kernel
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
@@ -48,7 +48,7 @@ def _pixels(machine: Machine) -> int:
     return machine.vector_registers // 2 - 2
 
 
-def plain_stage(draft: Draft, number: int, kernel: Kernel, tile: Shape, machine: Machine) -> None:
+def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, machine: Machine) -> None:
     nest = kernel.stages[number]
     rank, lanes = len(nest.shape), _lanes(nest, machine)
     candidates = [dim for dim in range(max(rank - 1, 0), len(tile)) if tile[dim] > 1]
@@ -81,7 +81,7 @@ def plain_stage(draft: Draft, number: int, kernel: Kernel, tile: Shape, machine:
         draft.add(schedule.Interchange, stage=number, order=order)
 
 
-def row_tiles(draft: Draft, kernel: Kernel, machine: Machine) -> dict[int, Formula]:
+def row_tiles(draft: Draft, kernel: FusedKernel, machine: Machine) -> dict[int, Formula]:
     """Enough rows to be worth a task, taken from the innermost dimension out."""
     rows = kernel.rows
     products = [stage for stage in kernel.stages if (found := as_product(stage)) and len(rows) - 1 in found.rows[-1:]]

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.ir import schedule
-from tilewright.loops.kernel import Kernel
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Contraction, Nest, contraction
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, product, tile_sizes
@@ -76,7 +76,7 @@ def _sum_in_stretches(draft: Draft, number: int, nest: Nest, tile: Registers, pa
     return depth if inner == 1 else nest.reduction[-1]
 
 
-def product_stage(draft: Draft, number: int, kernel: Kernel, tile: Registers, rows: int, machine: Machine) -> None:
+def product_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Registers, rows: int, machine: Machine) -> None:
     """For a task that has so many rows by default."""
     nest = kernel.stages[number]
     found, last = as_product(nest), len(nest.shape) - 1
@@ -93,7 +93,7 @@ def product_stage(draft: Draft, number: int, kernel: Kernel, tile: Registers, ro
     unroll = draft.knob(f"unroll_{number}", 2 if 2 in steps and draft.value(depth) % 2 == 0 else 1, steps)
     draft.require(f"{depth} % {unroll} == 0", "a remainder would need a second copy of the register tile")
     draft.add(schedule.Unroll, stage=number, dim=len(nest.extents) - 1, factor=unroll)
-    size, whole = nest.result.dtype.bytes, nest.shape == kernel.rows
+    size, whole = found.sum_type.bytes, nest.shape == kernel.rows
     shallow = whole and math.prod(nest.reduction) <= _SHALLOW
     wanted = {
         "right": nest.panel and found.right.data.array.size * size > machine.l2_bytes // 4,
@@ -113,11 +113,13 @@ def product_stage(draft: Draft, number: int, kernel: Kernel, tile: Registers, ro
         draft.add(schedule.Prefetch, stage=number, **{"right": 0} | flags)
 
 
-def panel_schedule(draft: Draft, kernel: Kernel, nest: Nest, machine: Machine) -> tuple[Registers, dict[int, Formula]]:
+def panel_schedule(
+    draft: Draft, kernel: FusedKernel, nest: Nest, machine: Machine
+) -> tuple[Registers, dict[int, Formula]]:
     """Tasks of a block of rows by some panels. The block stays in the L2 cache while the panels stream past it."""
     found, last = as_product(nest), len(nest.shape) - 1
     assert found
-    rows, size, depth = nest.shape[last - 1] if found.rows else 1, nest.result.dtype.bytes, math.prod(nest.reduction)
+    rows, size, depth = nest.shape[last - 1] if found.rows else 1, found.sum_type.bytes, math.prod(nest.reduction)
     width = _vectors(nest, machine) * machine.lanes(nest.result.dtype)
     count = ceil(nest.shape[last], width)
     row_bytes = min(depth, found.left.data.array.size // rows + 1) * size

@@ -2,7 +2,7 @@
 
 from tilewright.ir import schedule
 from tilewright.loops.expr import loads
-from tilewright.loops.kernel import Kernel
+from tilewright.loops.kernel import FusedKernel
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, evenly, tile_sizes
 
@@ -11,7 +11,7 @@ _FEWEST_COLUMNS = 8
 _FEWEST_POINTS = 1 << 14
 
 
-def crossing_strides(kernel: Kernel) -> list[int] | None:
+def crossing_strides(kernel: FusedKernel) -> list[int] | None:
     """Those of an operand that has each of a vector's elements in a cache line of its own."""
     nest, *others = kernel.stages
     if others or nest.combiner or nest.result.size < _FEWEST_POINTS or nest.shape[-1] < _FEWEST_COLUMNS:
@@ -23,7 +23,7 @@ def crossing_strides(kernel: Kernel) -> list[int] | None:
     return None
 
 
-def transpose_tiles(draft: Draft, kernel: Kernel, strides: list[int], machine: Machine) -> dict[int, Formula]:
+def transpose_tiles(draft: Draft, kernel: FusedKernel, strides: list[int], machine: Machine) -> dict[int, Formula]:
     shape, lanes = kernel.rows, machine.lanes(kernel.result.dtype)
     sizes = [1] * len(shape)
     for dims in sorted(range(len(shape)), key=strides.__getitem__), reversed(range(len(shape))):
@@ -40,7 +40,7 @@ def transpose_tiles(draft: Draft, kernel: Kernel, strides: list[int], machine: M
     }
 
 
-def transpose_stage(draft: Draft, kernel: Kernel, strides: list[int], machine: Machine) -> None:
+def transpose_stage(draft: Draft, kernel: FusedKernel, strides: list[int], machine: Machine) -> None:
     """One vector's lines are read to their ends before the next's, since lines so far apart evict each other."""
     last = len(strides) - 1
     draft.add(schedule.Vectorize, stage=0, dim=last, width=min(machine.lanes(kernel.result.dtype), kernel.rows[last]))

@@ -4,8 +4,9 @@ from typing import Any
 
 from tilewright.ir.chips import PHASES
 from tilewright.ir.ttnn import FORMATS, WIDTH, Place
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
+from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles, round_up
 from tilewright.targets.tenstorrent.cost import FROM_BANKS
+from tilewright.targets.tenstorrent.demands.layouts import largest_divisor
 from tilewright.targets.tenstorrent.demands.table import Site
 
 #: The split of such a product. Its grid is the cores that hold the left operand, and its block is a bank's columns.
@@ -20,21 +21,20 @@ def in_l1(site: Site) -> tuple[Buffer, Buffer]:
     return left, site.out.like("right", place=Place(WIDTH, 1, shards))
 
 
-def _padded(width: int, room: int) -> int:
+def _pad_to_subblocks(width: int, room: int) -> int:
     """ttnn widens a bank's columns to whole subblocks, if wider subblocks then make fewer of them."""
-    exact = max(each for each in range(1, room + 1) if width % each == 0)
-    subblock = min(range(exact, room + 1), key=lambda each: divide_up(width, each))
-    return divide_up(width, subblock) * subblock
+    subblock = min(range(largest_divisor(width, room), room + 1), key=lambda each: divide_up(width, each))
+    return round_up(width, subblock)
 
 
 def from_banks(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
     (left, right), (_, width, step), depth = in_l1(site), settings["block"], in_tiles(b.shape[0])
     is_wide, has_steps = settings["fp32_dest_acc_en"], depth > step
     sums = FORMATS["f32" if is_wide else "bf16"].tile_bytes * (is_wide != (right.held.format == "f32"))
-    scratch = step * (
-        (2 * a.tile_bytes + 3 * width * b.tile_bytes) if has_steps else a.tile_bytes + width * b.tile_bytes
-    )
-    scratch += _padded(width, 4 if is_wide else 8) * (right.tile_bytes + sums + (bias.tile_bytes if bias else 0))
+    left_copies, right_copies = (2, 3) if has_steps else (1, 1)
+    scratch = step * (left_copies * a.tile_bytes + right_copies * width * b.tile_bytes)
+    per_column = right.tile_bytes + sums + (bias.tile_bytes if bias else 0)
+    scratch += _pad_to_subblocks(width, 4 if is_wide else 8) * per_column
     multiplies, cores = width * depth * PHASES[settings["math_fidelity"]], divide_up(right.tile_grid[1], width)
     reads = (left, b, bias) if bias else (left, b)
     return [

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilewright.ir import ttnn
-from tilewright.ir.chips import Mesh
+from tilewright.options import Mesh
 from tilewright.targets.tenstorrent.buffers import Buffer, Kernel
 from tilewright.targets.tenstorrent.demands.table import Site, demands, unknown
 
@@ -16,6 +16,6 @@ _SENT = {
 }
 
 
-@demands(*_SENT)
+@demands(*_SENT, judges_shards=True)
 def collective(site: Site, x: Buffer, *, cluster_axis: int, mesh: Mesh, **_: Any) -> list[Kernel]:
     return [each._replace(sent=int(x.bytes * _SENT[site.op](mesh[cluster_axis]))) for each in unknown(site)]  # type: ignore[no-untyped-call]

@@ -7,18 +7,14 @@ from typing import Any, NamedTuple
 
 from tilewright.ir import ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, PHASES
-from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE, TILE_SIDE, Place
+from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE_SIDE, Place
 from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, round_up
-from tilewright.targets.tenstorrent.demands.layouts import NOTES
+from tilewright.targets.tenstorrent.demands.layouts import NOTES, copy_scratch, row_bytes
 from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved, resized
 
 _STAYS = "it is written in place, and stays in DRAM between calls"
 _CHUNKS = (128, 64, 32)
 _MOST_CORES_A_HEAD = 16
-
-
-def _row_bytes(site: Site, x: Buffer) -> int:
-    return round_up(x.shape[-1] * x.element_bytes, alignment(site.chip))
 
 
 def _written(cache: Buffer, users: int, positions: int) -> Buffer:
@@ -35,22 +31,18 @@ def update_scratch(users: int, head_size: int) -> int:
     return (6 + users) * in_tiles(head_size) * FORMATS["bf16"].tile_bytes + FORMATS["i32"].tile_bytes
 
 
-@demands(ttnn.UpdateCache)
+@demands(ttnn.UpdateCache, judges_shards=True)
 def update_cache(site: Site, cache: Buffer, rows: Buffer, positions: Buffer) -> list[Kernel]:
     """For each head, a core takes apart the tiles that hold the position, and writes them back with the new row."""
     require_dram(_STAYS, cache, positions, site.out)
     require_interleaved(rows)
     shards, users = by_user(rows), rows.shape[1]
-    touched = _written(cache, users, TILE_SIDE)
-    return [
-        Kernel("shard", (rows,), shards),
-        Kernel(
-            "cache", (touched, shards), touched, update_scratch(users, cache.shape[3]), frees=(shards,), cores=users
-        ),
-    ]
+    touched, scratch = _written(cache, users, TILE_SIDE), update_scratch(users, cache.shape[3])
+    update = Kernel("cache", (touched, shards), touched, scratch, frees=(shards,), cores=users)
+    return [Kernel("shard", (rows,), shards), update]
 
 
-@demands(ttnn.FillCache)
+@demands(ttnn.FillCache, judges_shards=True)
 def fill_cache(site: Site, cache: Buffer, values: Buffer, **_: Any) -> list[Kernel]:
     require_dram(_STAYS, cache, site.out)
     require_interleaved(values)
@@ -58,25 +50,24 @@ def fill_cache(site: Site, cache: Buffer, values: Buffer, **_: Any) -> list[Kern
     return [Kernel("copy", (values,), _written(cache, 1, values.shape[2]), 2 * values.tile_bytes, cores=cores)]
 
 
-@demands(ttnn.PlusOne)
+@demands(ttnn.PlusOne, judges_shards=True)
 def plus_one(site: Site, x: Buffer) -> list[Kernel]:
     require_dram(_STAYS, x, site.out)
-    return [Kernel("copy", (x,), x, _row_bytes(site, x), cores=1)]
+    return [Kernel("copy", (x,), x, row_bytes(x, alignment(site.chip)), cores=1)]
 
 
-@demands(ttnn.Copy)
+@demands(ttnn.Copy, judges_shards=True)
 def copy(site: Site, target: Buffer, x: Buffer) -> list[Kernel]:
     require_dram(_STAYS, target, site.out)
     require_interleaved(x)
-    return [Kernel("copy", (x,), target, 2 * x.tile_bytes if x.held.layout == TILE else 3 * _row_bytes(site, x))]
+    return [Kernel("copy", (x,), target, copy_scratch(x, site.chip))]
 
 
 @demands(ttnn.Argmax)
 def argmax(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
     """Each core searches a stretch of every row, and one of them then compares their findings."""
-    require_interleaved(x, site.out)
     chip, line = site.chip, alignment(site.chip)
-    stretch = round_up(divide_up(_row_bytes(site, x), chip.cores), line) + line
+    stretch = round_up(divide_up(row_bytes(x, line), chip.cores), line) + line
     findings = 2 * 2 * L1_ALIGNMENT * chip.cores  # an index and a value from each of a core's two readers
     return [Kernel("argmax", (x,), site.out, 2 * stretch + findings + NOTES, cores=chip.cores)]
 
@@ -103,7 +94,7 @@ def _kernel(site: Site, flash: Flash) -> Kernel:
     running = rows * (7 * depth + 2 * chunk + 11) + 3 + rows * (depth + 2) * (flash.cores_per_head - 1)
     if q.shape[2] <= TILE_SIDE // 2:  # those are then half tiles, but for the result and one constant
         running = divide_up(running + depth + 1, 2)
-    scratch = (cached + running) * q.tile_bytes + 2 * _row_bytes(site, positions)
+    scratch = (cached + running) * q.tile_bytes + 2 * row_bytes(positions, alignment(site.chip))
     tiles = divide_up(users * heads * in_tiles(length), cores) * depth
     multiplies = 2 * rows * tiles * PHASES[dict(site.settings)["math_fidelity"]]
     return Kernel("attention", (q, k, v), site.out, scratch, cores=cores, multiplies=multiplies)
@@ -132,7 +123,7 @@ def choose_flash(site: Site, budget: int) -> Flash:
     return min(ways, key=rank)
 
 
-@demands(ttnn.DecodeAttention)
+@demands(ttnn.DecodeAttention, judges_shards=True)
 def attention(site: Site, *operands: Buffer, **settings: Any) -> list[Kernel]:
     require_dram("ttnn's decode attention takes its operands in DRAM", *operands)
     require_interleaved(site.out)

@@ -16,7 +16,7 @@ _UNARY_WITH_A_NUMBER = {ttnn.BINARY[op] for op in (ttir.Maximum, ttir.Minimum, t
 _LOGICAL = {ttnn.BINARY[op] for op in (ttir.LogicalAnd, ttir.LogicalOr, ttir.LogicalXor)}
 
 
-def streamed(*buffers: Buffer) -> int:
+def stream_bytes(*buffers: Buffer) -> int:
     """The scratch through which they pass: one tile of each is filled while the other is used."""
     return 2 * sum(each.tile_bytes for each in buffers)
 
@@ -34,7 +34,7 @@ def _spread(x: Buffer, out: Buffer) -> tuple[bool, bool]:
 
 def _stages(x: Buffer, y: Buffer, out: Buffer) -> int:
     """The scratch in which the compute unit spreads an operand over a tile."""
-    return max((streamed(each) for each in (x, y) if any(_spread(each, out))), default=0)
+    return max((stream_bytes(each) for each in (x, y) if any(_spread(each, out))), default=0)
 
 
 @shards(*_UNARY, *ttnn.BINARY.values())
@@ -42,60 +42,53 @@ def as_an_operand(site: Site, *operands: Buffer | None, **_: Any) -> Place | Non
     return next((x.place for x in operands if x and x.place.is_sharded and x.shape == site.out.shape), None)
 
 
-@demands(*_UNARY)
+@demands(*_UNARY, judges_shards=True)
 def unary(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
     family = "unary" if site.op.name.removeprefix("ttnn.") in _CHEAP.split() else "transcendental"
     is_in_place = x.place == site.out.place and _is_even(x)
-    return [Kernel(family, (x,), site.out, 0 if is_in_place else streamed(x, site.out))]
+    return [Kernel(family, (x,), site.out, 0 if is_in_place else stream_bytes(x, site.out))]
 
 
-def _with_a_number(site: Site, x: Buffer) -> Kernel:
-    """The number fills a tile."""
-    is_in_place = x.place == site.out.place and _is_even(x)
-    return Kernel("binary", (x,), site.out, x.tile_bytes + (0 if is_in_place else streamed(x, site.out)))
-
-
-@demands(*ttnn.BINARY.values())
+@demands(*ttnn.BINARY.values(), judges_shards=True)
 def binary(site: Site, x: Buffer, y: Buffer | None, *, scalar: float | None) -> list[Kernel]:
     out = site.out
     if site.op is ttnn.BINARY[ttir.Pow] and scalar == 1:  # it is a copy
         require_interleaved(x, out)
-        return [Kernel("copy", (x,), out, streamed(x))]
-    if y is None:
-        return unary(site, x) if site.op in _UNARY_WITH_A_NUMBER else [_with_a_number(site, x)]
+        return [Kernel("copy", (x,), out, stream_bytes(x))]
+    if y is None and site.op in _UNARY_WITH_A_NUMBER:
+        return unary(site, x)
+    if y is None:  # it streams as a unary kernel does, and the number fills one more tile
+        return [Kernel("binary", (x,), out, unary(site, x)[0].scratch + x.tile_bytes)]
     if len({each.place for each in site.buffers if each.place.is_sharded}) > 1:
         raise Refusal("its tensors must be sharded alike")
     truths, is_alike = (x.tile_bytes + y.tile_bytes) * (site.op in _LOGICAL), x.shape == y.shape
     if is_alike and out.place.is_sharded and x.place == y.place == out.place:
         return [Kernel("binary", (x, y), out, truths * (2 if out.held.format == "f32" else 8))]  # it works in batches
     writes_in_place = is_alike and x.place == y.place == L1 and _is_even(out)
-    scratch = streamed(x, y) + streamed(out) * (not writes_in_place) + _stages(x, y, out)
+    scratch = stream_bytes(x, y) + stream_bytes(out) * (not writes_in_place) + _stages(x, y, out)
     return [Kernel("binary", (x, y), out, scratch + truths)]
 
 
 @demands(ttnn.Where)
 def where(site: Site, *operands: Buffer | None, **_: Any) -> list[Kernel]:
-    require_interleaved(*site.buffers)
     reads, out = tuple(filter(None, operands)), site.out
-    scratch = streamed(*reads, out)
+    scratch = stream_bytes(*reads, out)
     if len(reads) == 2:  # a binary kernel
         scratch += _stages(*reads, out)
     elif len(reads) == 3:  # its reader does the spreading, unless only rows are spread
         rows, columns = map(any, zip(*(_spread(each, out) for each in reads), strict=True))
-        scratch += streamed(*reads) * (rows and not columns)
+        scratch += stream_bytes(*reads) * (rows and not columns)
     return [Kernel("binary" if reads[1:] else "unary", reads, out, scratch)]
 
 
 @demands(ttnn.Typecast)
 def typecast(site: Site, x: Buffer) -> list[Kernel]:
-    require_interleaved(x, site.out)
-    return [Kernel("typecast", (x,), site.out, streamed(x, site.out))]
+    return [Kernel("typecast", (x,), site.out, stream_bytes(x, site.out))]
 
 
 @demands(ttnn.GenericOp)
 def generic_op(site: Site, *tensors: Buffer, program: str, **_: Any) -> list[Kernel]:
     """No profile has such a kernel. It is taken to read a page of each operand for each that it writes."""
-    require_interleaved(*site.buffers)
     found, passes = generic(program), tuple(max(site.out.pages / x.pages, 1) for x in tensors)
     cores = found.program["columns"] * found.program["rows"]
     return [Kernel("generic", tensors, site.out, found.scratch(site.chip), cores=cores, passes=passes)]
@@ -104,8 +97,7 @@ def generic_op(site: Site, *tensors: Buffer, program: str, **_: Any) -> list[Ker
 @demands(ttnn.RotaryEmbedding)
 def rotary_embedding(site: Site, x: Buffer, cos: Buffer, sin: Buffer, **_: Any) -> list[Kernel]:
     """It streams whole rows of tiles, reads ``x`` both straight and turned, and has a tile for each of four steps."""
-    require_interleaved(*site.buffers)
     (rows, width), heads = x.tile_grid, x.pages // cos.pages
-    scratch = width * streamed(x, x, cos, sin, site.out) + 4 * x.tile_bytes
+    scratch = width * stream_bytes(x, x, cos, sin, site.out) + 4 * x.tile_bytes
     cores = min(rows, site.chip.cores)
     return [Kernel("rotary", (x, cos, sin), site.out, scratch, cores=cores, passes=(2, heads, heads))]

@@ -14,19 +14,12 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, ROW_MAJOR, TILE, TILE_SIDE, Held, Place
 from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.targets.tenstorrent.cost import estimate
+from tilewright.targets.tenstorrent.demands.layouts import FACE_SIDE, cores_for
 from tilewright.targets.tenstorrent.demands.products import divisors, partial_sum_bytes
-from tilewright.targets.tenstorrent.demands.table import (
-    Refusal,
-    Site,
-    demands,
-    require_dram,
-    require_interleaved,
-    shards,
-)
+from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_dram, shards
 from tilewright.targets.tenstorrent.heap import own_peak
 
 _CHANNEL_ALIGNMENT = 8  # of an image that is not in tiles
-_FACE_SIDE = TILE_SIDE // 2
 _DIVISOR_BYTES = 6  # of an entry in an average's table, which may have one for each pixel
 _MOST_HALO_PIXELS = 1 << 16  # the kernels' tables index them in 16 bits, and ttnn does not check that
 _MOST_SLICES = 256
@@ -45,7 +38,7 @@ class Sharing(NamedTuple):
     slices: int
 
 
-class Window(NamedTuple):
+class ImageWindows(NamedTuple):
     """Each pair is for the height and the width."""
 
     batch: int
@@ -76,24 +69,20 @@ class Window(NamedTuple):
         return max(spans) + (self.reach[0] - 1) * line + self.reach[1]
 
 
-def _window(batch: int, image: tuple[int, int], settings: dict[str, Any]) -> Window:
+def _window(batch: int, image: tuple[int, int], settings: dict[str, Any]) -> ImageWindows:
     top, bottom, left, right = settings["padding"]
     dilated = zip(settings["kernel_size"], settings.get("dilation", (1, 1)), strict=True)
     height, width = ((size - 1) * dilation + 1 for size, dilation in dilated)
-    return Window(batch, image, (image[0] + top + bottom, image[1] + left + right), (height, width), settings["stride"])
+    padded = image[0] + top + bottom, image[1] + left + right
+    return ImageWindows(batch, image, padded, (height, width), settings["stride"])
 
 
-def cores_for(count: int, most: int) -> int:
-    """As many as make the largest share smallest, with none left idle."""
-    return divide_up(count, divide_up(count, most))
-
-
-def _table_bytes(window: Window, share: int) -> int:
-    """Above what a kernel keeps of its table of runs of pixels."""
+def _table_bytes(window: ImageWindows, share: int) -> int:
+    """An upper bound on the L1 that a kernel takes for its table of runs of pixels."""
     return 768 + share // 4 + 64 * divide_up(share, min(window.result[1], window.image[1]))
 
 
-def _halo(x: Buffer, window: Window, share: int, chip: Chip) -> Kernel:
+def _halo(x: Buffer, window: ImageWindows, share: int, chip: Chip) -> Kernel:
     """``x`` is sharded, and its shape includes the padding of its shards."""
     (_, width), rows = x.shard_shape, x.place.rows
     out = x.like("halo", (1, 1, rows * window.halo(share), x.shape[-1]), layout=ROW_MAJOR)
@@ -120,7 +109,7 @@ def conv_grid(settings: dict[str, Any], layout: str, pixels: int) -> tuple[int, 
     return cores_for(in_tiles(pixels), rows), *across
 
 
-def conv_window(settings: dict[str, Any]) -> Window:
+def conv_window(settings: dict[str, Any]) -> ImageWindows:
     return _window(settings["batch_size"], (settings["input_height"], settings["input_width"]), settings)
 
 
@@ -130,7 +119,7 @@ def padded_out_channels(settings: dict[str, Any]) -> int:
     return round_up(settings["out_channels"], across * TILE_SIDE)
 
 
-def _convolve(site: Site, x: Buffer, window: Window, name: str) -> tuple[Buffer, list[Kernel]]:
+def _convolve(site: Site, x: Buffer, window: ImageWindows, name: str) -> tuple[Buffer, list[Kernel]]:
     """The sharded image, and the kernels that make a sharded result of it."""
     (_, weight, bias), settings = site.operands, dict(site.settings)
     split, block, (taps_down, taps_across) = settings["split"], settings["block_height"], settings["kernel_size"]
@@ -157,7 +146,7 @@ def _convolve(site: Site, x: Buffer, window: Window, name: str) -> tuple[Buffer,
     return image, [halo, Kernel("convolution", reads, out, scratch, multiplies=multiplies, passes=passes)]
 
 
-def _whole(site: Site, x: Buffer, window: Window) -> list[Kernel]:
+def _conv_in_l1(site: Site, x: Buffer, window: ImageWindows) -> list[Kernel]:
     image, kernels = _convolve(site, x, window, RESULT if site.out.place.is_sharded else "shards")
     out = kernels[-1].writes
     assert out is not None
@@ -167,7 +156,7 @@ def _whole(site: Site, x: Buffer, window: Window) -> list[Kernel]:
     return before + kernels + ([] if site.out.place.is_sharded else [Kernel("shard", (out,), site.out)])
 
 
-def _bands(window: Window, top: int, count: int) -> Iterator[Window]:
+def _bands(window: ImageWindows, top: int, count: int) -> Iterator[ImageWindows]:
     """The result's rows are dealt evenly, and the first bands take those left over.
 
     Each is widened to whole tiles. The last also takes the rows that no window reads.
@@ -183,7 +172,7 @@ def _bands(window: Window, top: int, count: int) -> Iterator[Window]:
         first += rows
 
 
-def _sliced(site: Site, x: Buffer, window: Window, settings: dict[str, Any]) -> list[Kernel]:
+def _conv_in_slices(site: Site, x: Buffer, window: ImageWindows, settings: dict[str, Any]) -> list[Kernel]:
     require_dram("its image is too large for L1, and passes through it in slices", x, site.out)
     count, source = settings["slices"], x.like("unflattened", (window.batch, *window.image, x.shape[-1]))
     result = site.out.like("bands", (window.batch, *window.result, site.out.shape[-1]))
@@ -212,11 +201,11 @@ def result_shards(site: Site, x: Buffer, *_: Buffer | None, **settings: Any) -> 
     return None if settings["split"] == BLOCK and 1 in (rows, across) else Place(settings["split"], rows, across)
 
 
-@demands(ttnn.Conv2d)
+@demands(ttnn.Conv2d, judges_shards=True)
 def convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
     require_dram("ttnn reads a convolution's weights from DRAM", weight, bias)
     window = conv_window(settings)
-    return _whole(site, x, window) if settings["slices"] == 1 else _sliced(site, x, window, settings)
+    return _conv_in_l1(site, x, window) if settings["slices"] == 1 else _conv_in_slices(site, x, window, settings)
 
 
 def _sharings(site: Site, slices: int) -> Iterator[Sharing]:
@@ -240,10 +229,6 @@ def _slice_counts(site: Site) -> Iterator[int]:
         slices += 1 + slices // 2
 
 
-def _shared(site: Site, sharing: Sharing) -> list[Kernel]:
-    return site._replace(settings=tuple((dict(site.settings) | sharing._asdict()).items())).kernels()
-
-
 @lru_cache(maxsize=1024)
 def choose_sharing(site: Site, budget: int, limit: int) -> Sharing:
     """The fastest of those with the fewest slices that need at most ``limit`` of L1, or failing that all of it.
@@ -252,7 +237,7 @@ def choose_sharing(site: Site, budget: int, limit: int) -> Sharing:
     """
 
     def rank(sharing: Sharing) -> tuple[int, int, float, int, Sharing]:
-        kernels = _shared(site, sharing)
+        kernels = site.with_settings(**sharing._asdict()).kernels()
         seconds = sum(estimate(kernel, site.chip).seconds for kernel in kernels)
         scratch = max(kernel.scratch for kernel in kernels)
         return max(own_peak(kernels, site.chip), limit), max(scratch, budget), seconds, -sharing.block_height, sharing
@@ -268,7 +253,7 @@ def choose_sharing(site: Site, budget: int, limit: int) -> Sharing:
 
 @lru_cache(maxsize=4096)
 def least_l1(site: Site) -> int:
-    """What a convolution or a pool needs of an empty L1, or if it fits, any amount that does.
+    """The least L1 that a convolution or a pool needs. The search stops at the first amount that fits.
 
     Of the ways to share a convolution, it tries only those with no slices and those with the most.
     """
@@ -277,13 +262,13 @@ def least_l1(site: Site) -> int:
     peaks = []
     for slices in sorted({1, max(_slice_counts(site))}):
         for sharing in _sharings(site, slices):
-            peaks.append(own_peak(_shared(site, sharing), site.chip))
+            peaks.append(own_peak(site.with_settings(**sharing._asdict()).kernels(), site.chip))
             if peaks[-1] <= l1_capacity(site.chip):
                 return peaks[-1]
     return min(peaks)
 
 
-def _pool_window(settings: dict[str, Any]) -> Window:
+def _pool_window(settings: dict[str, Any]) -> ImageWindows:
     window = _window(settings["batch_size"], (settings["input_h"], settings["input_w"]), settings)
     if not settings["ceil_mode"]:
         return window
@@ -296,12 +281,11 @@ def _pool_window(settings: dict[str, Any]) -> Window:
 
 @demands(ttnn.MaxPool2d, ttnn.AvgPool2d)
 def pool(site: Site, x: Buffer, **settings: Any) -> list[Kernel]:
-    require_interleaved(x, site.out)
     window, channels = _pool_window(settings), round_up(settings["channels"], _CHANNEL_ALIGNMENT)
     place = Place(HEIGHT, cores_for(window.pixels, site.chip.cores), 1)
     image = x.like("image", (1, 1, round_up(x.pages, place.rows), channels), place=place)
-    ends_in_a_face = channels <= _FACE_SIDE or settings["channels"] % TILE_SIDE == _FACE_SIDE
-    width = round_up(channels, _FACE_SIDE if ends_in_a_face else TILE_SIDE)
+    ends_in_a_face = channels <= FACE_SIDE or settings["channels"] % TILE_SIDE == FACE_SIDE
+    width = round_up(channels, FACE_SIDE if ends_in_a_face else TILE_SIDE)
     out = site.out.like("shards", (1, 1, window.pixels, width), place=place)
     halo = _halo(image, window, out.shard_shape[0], site.chip)._replace(frees=(image,) * (x.place == DRAM))
     assert halo.writes is not None

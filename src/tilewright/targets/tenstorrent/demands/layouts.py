@@ -10,21 +10,13 @@ from itertools import count
 from tilewright.ir import ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, FORMATS, ROW_MAJOR, TILE, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import (
-    Buffer,
-    Kernel,
-    alignment,
-    divide_up,
-    in_tiles,
-    l1_capacity,
-    round_up,
-)
-from tilewright.targets.tenstorrent.demands.table import Site, demands, require_interleaved, unknown
+from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, l1_capacity, round_up
+from tilewright.targets.tenstorrent.demands.table import Site, demands, unknown
 
 #: Enough for the counters or indices that a kernel keeps beside its data, and for the gaps that align its buffers.
 NOTES = 256
 _WIDE = 32  # tiles in a row, beyond which ttnn may share the row among cores
-_FACE_SIDE = 16
+FACE_SIDE = TILE_SIDE // 2
 _CODEGEN_BYTES = 800_000  # of two rows of tiles, beyond which ttnn does not use its generated kernel
 _SEGMENT_BYTES = 16
 
@@ -45,8 +37,9 @@ def largest_divisor(number: int, most: int) -> int:
     return next(each for each in range(most, 0, -1) if number % each == 0)
 
 
-def _busy_cores(parts: int, chip: Chip) -> int:
-    return divide_up(parts, divide_up(parts, chip.cores))
+def cores_for(count: int, most: int) -> int:
+    """As many as make the largest share smallest, with none left idle."""
+    return divide_up(count, divide_up(count, most))
 
 
 def _squares(height: int, width: int, tiles: int, chip: Chip) -> tuple[int, int]:
@@ -79,10 +72,10 @@ def _convert(family: str, x: Buffer, out: Buffer, chip: Chip, *, is_stacked: boo
     per_tile = 2 * x.tile_bytes + x.tile_bytes // TILE_SIDE * (family == "tilize")
     tiles = math.prod(x.shape[-2:]) // TILE_SIDE**2 if family == "tilize" else height * width
     seen = rows if is_stacked else height
-    is_faster = width > _WIDE and _squares(seen, width, tiles, chip)[1] > _busy_cores(rows, chip)
+    is_faster = width > _WIDE and _squares(seen, width, tiles, chip)[1] > cores_for(rows, chip.cores)
     if not is_faster and width * per_tile < l1_capacity(chip):
         scratch = (2 if is_stacked and rows > chip.cores else 1) * width * per_tile + NOTES
-        return _by_rows(Kernel(family, (x,), out, scratch, cores=_busy_cores(rows, chip)), chip)
+        return _by_rows(Kernel(family, (x,), out, scratch, cores=cores_for(rows, chip.cores)), chip)
     side, cores = _squares(height, width, height * width, chip)
     # The narrower squares at the edge have buffers of their own.
     return Kernel(family, (x,), out, min((side + width % side) * per_tile + NOTES, l1_capacity(chip)), cores=cores)
@@ -115,9 +108,12 @@ def relayout(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
     return (tilize if out.held.layout == TILE else untilize if is_whole_tiles(x) else unpad)(x, out, chip)
 
 
+def copy_scratch(x: Buffer, chip: Chip) -> int:
+    return 2 * x.tile_bytes if x.held.layout == TILE else 3 * row_bytes(x, alignment(chip))
+
+
 @demands(ttnn.ToLayout)
 def to_layout(site: Site, x: Buffer) -> list[Kernel]:
-    require_interleaved(x, site.out)
     return [relayout(x, site.out, site.chip)]
 
 
@@ -132,7 +128,7 @@ def _rows_and_runs(x: Buffer, other: Buffer, grain: int) -> tuple[int, int]:
     """The rows of a tile of ``x`` that can share elements with one tile of the other, and the runs in each."""
     (height, width), (other_height, other_width) = _corner(x), _corner(other)
     spanned = _pieces((other_height - 1) * other.shape[-1] + other_width, x.shape[-1], x.shape[-1], grain)
-    runs = _pieces(width, other.shape[-1], _FACE_SIDE, grain) + (width > _FACE_SIDE > grain)
+    runs = _pieces(width, other.shape[-1], FACE_SIDE, grain) + (width > FACE_SIDE > grain)
     return min(height, spanned), min(runs, width)
 
 
@@ -144,7 +140,7 @@ def _segments(x: Buffer, out: Buffer) -> int:
     """A bound on the map of one tile of the result. Each tile that it draws on gets as many runs as the busiest."""
     (*_, rows, columns), (height, width) = x.shape, _corner(out)
     if columns == out.shape[-1]:  # rows stay whole, so it draws on one column of tiles
-        return _pieces(height, rows, TILE_SIDE) * min(height, rows) * divide_up(width, _FACE_SIDE)
+        return _pieces(height, rows, TILE_SIDE) * min(height, rows) * divide_up(width, FACE_SIDE)
     grain = math.gcd(columns, out.shape[-1], TILE_SIDE)
 
     def tiles_under(length: int) -> int:
@@ -159,7 +155,6 @@ def _segments(x: Buffer, out: Buffer) -> int:
 @demands(ttnn.Reshape)
 def reshape(site: Site, x: Buffer) -> list[Kernel]:
     out = site.out
-    require_interleaved(x, out)
     if FORMATS[x.held.format].block_bits:
         return unknown(site)
     if x.held.layout != ROW_MAJOR:

@@ -8,15 +8,7 @@ from tilewright.dtypes import Shape
 from tilewright.ir import ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, ROW_MAJOR, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import (
-    Buffer,
-    Kernel,
-    alignment,
-    divide_up,
-    in_tiles,
-    l1_capacity,
-    round_up,
-)
+from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.targets.tenstorrent.demands.layouts import (
     NOTES,
     is_whole_tiles,
@@ -29,14 +21,7 @@ from tilewright.targets.tenstorrent.demands.layouts import (
     untilize,
     with_headroom,
 )
-from tilewright.targets.tenstorrent.demands.table import (
-    Site,
-    demands,
-    require_dram,
-    require_interleaved,
-    resized,
-    unknown,
-)
+from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, resized, swapped, unknown
 
 _MOST_PARTS, _MOST_RAGGED_PARTS = 47, 32  # of one kernel of a concatenation
 _FIRMWARE = 100_000  # bytes at the bottom of L1, at least
@@ -47,8 +32,8 @@ def _from_back(dim: int, x: Buffer) -> int:
     return dim % len(x.shape) - len(x.shape)
 
 
-def _swapped(x: Buffer, dim: int = -2) -> Buffer:
-    return x.like(f"swapped {x.name}", resized(resized(x.shape, dim, x.shape[-1]), -1, x.shape[dim]))
+def _transposed(x: Buffer, dim: int = -2) -> Buffer:
+    return x.like(f"swapped {x.name}", swapped(x.shape, dim, -1))
 
 
 def _transpose(x: Buffer, out: Buffer) -> Kernel:
@@ -59,7 +44,6 @@ def _transpose(x: Buffer, out: Buffer) -> Kernel:
 @demands(ttnn.Permute)
 def permute(site: Site, x: Buffer, *, dims: Shape) -> list[Kernel]:
     """Two tiles are read at a time. Two more are needed to transpose them, and two more to tilize gathered rows."""
-    require_interleaved(x, site.out)
     last = len(dims) - 1
     tiles = {last: 2, last - 1: 4}.get(dims[-1], 6)
     return [Kernel("permute", (x,), site.out, tiles * x.tile_bytes + x.tile_bytes // 4)]  # and a face of padding
@@ -72,7 +56,6 @@ def _slice_tiles(x: Buffer, out: Buffer) -> Kernel:
 @demands(ttnn.Slice)
 def slice_(site: Site, x: Buffer, *, starts: Shape, steps: Shape, **_: Any) -> list[Kernel]:
     out, chip, is_strided = site.out, site.chip, max(steps) > 1
-    require_interleaved(x, out)
     if not is_strided and starts[-2] % TILE_SIDE == starts[-1] % TILE_SIDE == 0:
         return [_slice_tiles(x, out)]
     rows, cut = x.like("rows", layout=ROW_MAJOR, place=out.place), out.like("cut", layout=ROW_MAJOR)
@@ -102,16 +85,15 @@ def _join_as_rows(site: Site, parts: Sequence[Buffer], dim: int) -> list[Kernel]
         return unknown(site)
     if len(parts) > _MOST_RAGGED_PARTS or any(each.shape[-2:] == (1, 1) for each in parts):
         require_dram("ttnn transposes many tensors for it, or only some", *site.buffers)
-    columns, swapped = [_swapped(each) for each in rows], _swapped(joined)
+    columns, turned = [_transposed(each) for each in rows], _transposed(joined)
     kernels += map(_transpose, rows, columns)
     kernels[-1] = kernels[-1]._replace(frees=tuple(rows))
-    return [*kernels, _join(columns, swapped, chip), _transpose(swapped, joined), tilize(joined, site.out, chip)]
+    return [*kernels, _join(columns, turned, chip), _transpose(turned, joined), tilize(joined, site.out, chip)]
 
 
 @demands(ttnn.Concat)
 def concat(site: Site, *parts: Buffer, dim: int) -> list[Kernel]:
     out, chip, dim = site.out, site.chip, _from_back(dim, site.out)
-    require_interleaved(*parts, out)
     if len(parts) > _MOST_PARTS:
         require_dram("ttnn joins so many tensors in batches", *parts, out)
     if dim < -2 or all(each.shape[dim] % TILE_SIDE == 0 for each in parts):
@@ -131,7 +113,6 @@ def _held_rows(x: Buffer, chip: Chip) -> int:
 @demands(ttnn.Embedding)
 def embedding(site: Site, indices: Buffer, table: Buffer) -> list[Kernel]:
     out, chip = site.out, site.chip
-    require_interleaved(indices, table, out)
     reads, passes = (indices, table), (1, math.prod(indices.shape) / table.pages)
     if not is_whole_tiles(out):
         rows = out.like("rows", layout=ROW_MAJOR)
@@ -165,7 +146,6 @@ def _repeats(x: Buffer, last: Buffer, dims: Sequence[int], chip: Chip) -> list[K
 @demands(ttnn.Repeat)
 def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[Kernel]:
     out, chip, rank = site.out, site.chip, len(repeats)
-    require_interleaved(x, out)
     dims = [dim for dim in reversed(range(rank)) if repeats[dim] > 1]
     if rank > 4 and is_whole_tiles(x):
         return _repeats(x, out, dims, chip)
@@ -182,7 +162,6 @@ def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[Kernel]:
 def pad(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
     """It holds up to 16 batches of rows in the lower half of L1, a row of padding, and perhaps a row to stage."""
     out, chip = site.out, site.chip
-    require_interleaved(x, out)
     batch = round_up(2048, row_bytes(out, L1_ALIGNMENT))
     batches = max(1, min(16, (chip.l1_bytes - _FIRMWARE) // 2 // batch))
     return [Kernel("pad", (x,), out, batches * batch + 2 * row_bytes(out, alignment(chip)))]
@@ -190,23 +169,21 @@ def pad(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
 
 @demands(ttnn.Upsample)
 def upsample(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
-    require_interleaved(x, site.out)
     return [Kernel("upsample", (x,), site.out, _held_rows(x, site.chip), cores=min(x.pages, site.chip.cores))]
 
 
 def _fill(x: Buffer) -> list[Kernel]:
-    """Of the padding of its tiles, in place."""
+    """The kernel that fills the padding of its tiles in place, if they have any."""
     return [] if is_whole_tiles(x) else [Kernel("fill", (), x, 6 * x.tile_bytes)]
 
 
 @demands(ttnn.Gather)
 def gather(site: Site, x: Buffer, indices: Buffer, *, dim: int) -> list[Kernel]:
     out, chip, dim, kernels, last = site.out, site.chip, _from_back(dim, x), [], []
-    require_interleaved(x, indices, out)
     if dim != -1:
         require_dram("ttnn would leave the result where the indices are", *site.buffers)
         given = indices, x
-        indices, x, out = (_swapped(each, dim) for each in (indices, x, out))
+        indices, x, out = (_transposed(each, dim) for each in (indices, x, out))
         kernels, last = [*map(_transpose, given, (indices, x))], [_transpose(out, site.out)]
     kernels += _fill(indices)
     needed = (*indices.shape[:-2], round_up(indices.shape[-2], TILE_SIDE), x.shape[-1])

@@ -11,6 +11,7 @@ from tilewright.ir.ttnn import BLOCK, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
 from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
 from tilewright.targets.tenstorrent.cost import STREAMED, dispatch_seconds, estimate
 from tilewright.targets.tenstorrent.demands.banks import BANKS, from_banks
+from tilewright.targets.tenstorrent.demands.layouts import largest_divisor
 from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_interleaved, shards
 
 #: Each core takes whole rows of whole products of a batch.
@@ -82,7 +83,7 @@ def _takes_shards(site: Site, tiling: Tiling, a: Buffer) -> bool:
 
 
 def partial_sum_bytes(site: Site) -> int:
-    """Of a tile. They share the result's buffer, if they have its format."""
+    """The scratch for one tile of partial sums. It is 0 if they have the result's format, and use its buffer."""
     format = "f32" if dict(site.settings)["fp32_dest_acc_en"] else "bf16"
     return FORMATS[format].tile_bytes * bool(format != site.out.held.format)
 
@@ -121,11 +122,7 @@ def _tilings(site: Site) -> Iterator[Tiling]:
             for width in per_core[1:] if is_banked else divisors(per_core[1]):
                 if height * width <= 256:  # no more would fit in L1
                     yield from (Tiling(split, grid, per_core, (height, width, step)) for step in steps)
-    if (
-        math.prod(site.operands[1].shape[:-2]) > 1
-        and not _is_transposed(site)
-        and not dict(site.settings)["activation"]
-    ):
+    if math.prod(site.operands[1].shape[:-2]) > 1 and not (_is_transposed(site) or dict(site.settings)["activation"]):
         yield from (Tiling(BATCH, grid, (rows, columns), (rows, columns, step)) for step in steps)
 
 
@@ -143,15 +140,11 @@ def choose_tiling(site: Site, budget: int) -> Tiling:
     return min(_tilings(site), key=rank)
 
 
-def _tiled(site: Site, tiling: Tiling) -> list[Kernel]:
-    return site._replace(settings=tuple((dict(site.settings) | tiling._asdict()).items())).kernels()
-
-
 def _by_banks(site: Site) -> Iterator[Tiling]:
     """The deepest steps first. The left operand's shards must be whole steps."""
     chip, (_, _, columns, depth) = site.chip, _sizes(site)
     for step in (each for each in reversed(divisors(depth)) if each <= _DEEPEST):
-        cores = max(each for each in divisors(depth // step) if each <= chip.cores)
+        cores = largest_divisor(depth // step, chip.cores)
         block = 1, divide_up(columns, chip.dram_banks), step
         yield Tiling(BANKS, (1, cores), (1, divide_up(columns, chip.cores)), block)
 
@@ -162,13 +155,16 @@ def _with_banks(site: Site) -> Site:
 
 
 def _streaming_from_banks(site: Site, budget: int, traced: bool) -> Tiling | None:
+    def tiled(site: Site, tiling: Tiling) -> list[Kernel]:
+        return site.with_settings(**tiling._asdict()).kernels()
+
     def seconds(kernels: list[Kernel]) -> float:
         return sum(estimate(each, site.chip).seconds + dispatch_seconds(each, traced=traced) for each in kernels)
 
     banked = _with_banks(site)
-    fitting = (each for each in _by_banks(site) if max(kernel.scratch for kernel in _tiled(banked, each)) <= budget)
+    fitting = (each for each in _by_banks(site) if max(kernel.scratch for kernel in tiled(banked, each)) <= budget)
     tiling = next(fitting, None)
-    is_faster = tiling and seconds(_tiled(banked, tiling)) < seconds(_tiled(site, choose_tiling(site, budget)))
+    is_faster = tiling and seconds(tiled(banked, tiling)) < seconds(tiled(site, choose_tiling(site, budget)))
     return tiling if is_faster else None
 
 
@@ -182,7 +178,7 @@ def choose_banked_tiling(site: Site, budget: int, *, traced: bool) -> Tiling | N
     if a.shape[-1] % TILE_SIDE or settings["transpose_a"] or settings["transpose_b"]:
         return None
     left, out = (x._replace(shape=(1, x.shape[-1])) for x in (a, site.out))
-    row = site._replace(operands=(left, *weights), out=out, settings=tuple((settings | {"streams": True}).items()))
+    row = site._replace(operands=(left, *weights), out=out).with_settings(streams=True)
     tiling = _streaming_from_banks(row, budget, traced)
     if tiling is None or settings["streams"]:
         return tiling
@@ -201,7 +197,7 @@ def result_shards(site: Site, *_: Buffer | None, **settings: Any) -> Place | Non
     return _own_shards(site, _tiling(settings))
 
 
-@demands(ttnn.Linear)
+@demands(ttnn.Linear, judges_shards=True)
 def linear(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
     tiling = _tiling(settings)
     require_interleaved(b, bias)

@@ -1,8 +1,8 @@
 """The table from TTNN ops to the kernels that ttnn runs for them.
 
 A row takes a `Site`, the op's operands as buffers, and its settings by keyword. It raises `Refusal` if ttnn would
-reject the places that the buffers have, or if what ttnn would then allocate is not known. It must take them in DRAM.
-`benchmarks/calibrate_l1.py` compares each row with the real library.
+reject the places that the buffers have, or if what ttnn would then allocate is not known. It never refuses tensors
+that are all in DRAM. `benchmarks/calibrate_l1.py` compares each row with the real library.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 DEMANDS: dict[type[TableOp], Callable[..., list[Kernel]]] = {}
 #: For the ops that can shard their results: the shards that suit them, or None. The arguments are a row's.
 SHARDS: dict[type[TableOp], Callable[..., Place | None]] = {}
+_JUDGE_SHARDS: set[type[TableOp]] = set()
 UNKNOWN = "unknown"
 
 
@@ -37,6 +38,8 @@ class Site(NamedTuple):
     chip: Chip
 
     def kernels(self) -> list[Kernel]:
+        if self.op not in _JUDGE_SHARDS:
+            require_interleaved(*self.buffers)
         return DEMANDS[self.op](self, *self.operands, **dict(self.settings))
 
     def shards(self) -> Place | None:
@@ -45,6 +48,9 @@ class Site(NamedTuple):
     @property
     def buffers(self) -> list[Buffer]:
         return [each for each in (*self.operands, self.out) if each]
+
+    def with_settings(self, **settings: Any) -> "Site":
+        return self._replace(settings=tuple((dict(self.settings) | settings).items()))
 
     def placed(self, operands: Sequence[Place], out: Place) -> "Site":
         moved = tuple(each and each.at(place) for each, place in zip(self.operands, operands, strict=True))
@@ -61,7 +67,7 @@ def site_of(op: TableOp, chip: Chip) -> Site:
     return Site(type(op), operands, as_buffer(RESULT, op.results[0]), tuple(op.settings.items()), chip)
 
 
-def _entering(table: dict[type[TableOp], Any], ops: Sequence[type[TableOp]]) -> Callable[[_F], _F]:
+def _enters(table: dict[type[TableOp], Any], ops: Sequence[type[TableOp]]) -> Callable[[_F], _F]:
     def enter(row: _F) -> _F:
         table.update(dict.fromkeys(ops, row))
         return row
@@ -69,16 +75,22 @@ def _entering(table: dict[type[TableOp], Any], ops: Sequence[type[TableOp]]) -> 
     return enter
 
 
-def demands(*ops: type[TableOp]) -> Callable[[_F], _F]:
-    return _entering(DEMANDS, ops)
+def demands(*ops: type[TableOp], judges_shards: bool = False) -> Callable[[_F], _F]:
+    """Sharded tensors are refused before the row is asked, unless it ``judges_shards`` itself."""
+    _JUDGE_SHARDS.update(ops if judges_shards else ())
+    return _enters(DEMANDS, ops)
 
 
 def shards(*ops: type[TableOp]) -> Callable[[_F], _F]:
-    return _entering(SHARDS, ops)
+    return _enters(SHARDS, ops)
 
 
 def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
     return tuple(size if number == dim % len(shape) else each for number, each in enumerate(shape))
+
+
+def swapped(shape: Sequence[int], first: int, second: int) -> tuple[int, ...]:
+    return resized(resized(shape, first, shape[second]), second, shape[first])
 
 
 def require_interleaved(*buffers: Buffer | None) -> None:
@@ -91,8 +103,7 @@ def require_dram(reason: str, *buffers: Buffer | None) -> None:
         raise Refusal(reason)
 
 
-def unknown(site: Site, multiplies: int = 0) -> list[Kernel]:
+def unknown(site: Site) -> list[Kernel]:
     """For a call whose scratch cannot be predicted. It gets all of L1, and so runs as it would with no plan."""
     require_dram("what ttnn allocates for it cannot be predicted, so it has L1 to itself", *site.buffers)
-    reads = tuple(filter(None, site.operands))
-    return [Kernel(UNKNOWN, reads, site.out, l1_capacity(site.chip), multiplies=multiplies)]
+    return [Kernel(UNKNOWN, tuple(filter(None, site.operands)), site.out, l1_capacity(site.chip))]

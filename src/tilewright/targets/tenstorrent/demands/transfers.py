@@ -4,35 +4,28 @@ from typing import Any
 
 from tilewright.ir import ttnn
 from tilewright.ir.ttnn import DRAM, FORMATS, TILE
-from tilewright.targets.tenstorrent.buffers import DOWNLOAD, UPLOAD, Buffer, Kernel, alignment, round_up
-from tilewright.targets.tenstorrent.demands.table import (
-    Refusal,
-    Site,
-    demands,
-    require_dram,
-    require_interleaved,
-    unknown,
-)
+from tilewright.targets.tenstorrent.buffers import DOWNLOAD, UPLOAD, Buffer, Kernel
+from tilewright.targets.tenstorrent.demands.layouts import copy_scratch
+from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_dram, unknown
 
 
 @demands(ttnn.ToDevice, ttnn.Full)
 def upload(site: Site, *_: None, **__: Any) -> list[Kernel]:
-    require_interleaved(site.out)
     return [Kernel(UPLOAD, (), site.out)]
 
 
-@demands(ttnn.PrepareConvWeights, ttnn.PrepareConvBias)
-def prepared(site: Site, _: None, **__: Any) -> list[Kernel]:
+@demands(ttnn.PrepareConvWeights, ttnn.PrepareConvBias, judges_shards=True)
+def prepare_conv(site: Site, _: None, **__: Any) -> list[Kernel]:
     require_dram("ttnn prepares a convolution's weights in DRAM", site.out)
     return unknown(site) if FORMATS[site.out.held.format].block_bits else [Kernel(UPLOAD, (), site.out)]
 
 
-@demands(ttnn.FromDevice)
+@demands(ttnn.FromDevice, judges_shards=True)
 def download(site: Site, x: Buffer) -> list[Kernel]:
     return [Kernel(DOWNLOAD, (x,), None)]
 
 
-@demands(ttnn.ToMemoryConfig)
+@demands(ttnn.ToMemoryConfig, judges_shards=True)
 def move(site: Site, x: Buffer) -> list[Kernel]:
     out = site.out
     if x.place == out.place:
@@ -43,8 +36,7 @@ def move(site: Site, x: Buffer) -> list[Kernel]:
         if x.held.layout != TILE:
             raise Refusal("only tiles are sharded")
         return [Kernel("shard", (x,), out)]
-    row = round_up(x.shape[-1] * x.element_bytes, alignment(site.chip))
-    return [Kernel("copy", (x,), out, 2 * x.tile_bytes if x.held.layout == TILE else 3 * row)]
+    return [Kernel("copy", (x,), out, copy_scratch(x, site.chip))]
 
 
 def to_dram(site: Site) -> Site:

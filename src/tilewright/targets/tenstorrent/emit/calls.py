@@ -1,20 +1,20 @@
 """Each TTNN op as a call of Python's."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from itertools import pairwise
 
-from tilewright.graph.to_torch.torch_ops import type_name
+from tilewright.graph.to_torch.torch_ops import python_literal, type_name
 from tilewright.ir import ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import DRAM, HEIGHT, Held, held_of
 from tilewright.ir.types import spec_of
 from tilewright.targets.tenstorrent.demands import Site, site_of
 from tilewright.targets.tenstorrent.demands.banks import BANKS, in_l1
+from tilewright.targets.tenstorrent.demands.decoding import by_user
 from tilewright.targets.tenstorrent.demands.images import padded_out_channels
 from tilewright.targets.tenstorrent.demands.products import is_batched
 from tilewright.targets.tenstorrent.emit.configs import Configs, call, dtype, scheme
-from tilewright.targets.tenstorrent.emit.decoding import DECODING_CALLS
 from tilewright.targets.tenstorrent.memory.lifetimes import is_view
 
 _PATHS = {
@@ -26,12 +26,6 @@ _POSITIONAL = {"scalar", "negative_slope", "dims", "repeats", "starts", "ends", 
 _POOLS = (ttnn.MaxPool2d, ttnn.AvgPool2d)
 # Unless told otherwise, these leave their results sharded. The others follow their operands.
 _SHARDING = (ttnn.Conv2d, *_POOLS, ttnn.Upsample)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, float) and not math.isfinite(value):
-        return "torch.nan" if math.isnan(value) else "torch.inf" if value > 0 else "-torch.inf"
-    return repr(value)
 
 
 def layout(name: str) -> str:
@@ -46,10 +40,9 @@ def _convolution(op: TableOp, operands: Sequence[str | None], configs: Configs, 
         return call("prepare_conv_bias", operands[0], "device", dtype(settings["weights_dtype"]), width)
     own = {key: settings.pop(key) for key in ("has_bias", "input_dtype", "input_layout") if key in settings}
     spelled = configs.convolution(settings, own.get("input_layout") or held_of(op.operands[0]).layout)  # type: ignore[union-attr]
-    fields = {key: _value(value) for key, value in settings.items()} | spelled
-    shared = "**" + configs.constant(
-        "CONV", "{" + ", ".join(f"{key!r}: {value}" for key, value in fields.items()) + "}"
-    )
+    fields = {key: python_literal(value) for key, value in settings.items()} | spelled
+    items = ", ".join(f"{key!r}: {value}" for key, value in fields.items())
+    shared = "**" + configs.constant("CONV", f"{{{items}}}")
     if isinstance(op, ttnn.Conv2d):
         tensors = dict(zip(("input_tensor", "weight_tensor", "bias_tensor"), operands, strict=True))
         return call("ttnn.conv2d", **tensors, device="device", memory_config=memory)[:-1] + f", {shared})"
@@ -75,7 +68,9 @@ def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> 
         spelled["compute_kernel_config"] = configs.compute(settings)
     for key, value in settings.items():
         if value != op.SETTINGS[key].default:
-            positional.append(_value(value)) if key in _POSITIONAL else keywords.update({key: _value(value)})
+            positional.append(python_literal(value)) if key in _POSITIONAL else keywords.update(
+                {key: python_literal(value)}
+            )
     is_plain_product = kind is ttnn.Linear and not operands[2]
     name = "matmul" if is_plain_product else _PATHS.get(kind, op.name.removeprefix("ttnn."))
     return call(f"ttnn.{name}", *positional, **keywords, **spelled)
@@ -88,6 +83,29 @@ def _from_banks(op: TableOp, site: Site, operands: Sequence[str | None], configs
     return call("ttnn.to_memory_config", f"{product[:-1]}, memory_config={right})", configs.memory(site.out))
 
 
+def _update_cache(site: Site, configs: Configs, cache: str, rows: str, positions: str) -> str:
+    """ttnn counts the positions along their first dimension."""
+    users, shards = site.out.shape[0], call("ttnn.to_memory_config", rows, configs.memory(by_user(site.operands[1])))
+    flat = call("ttnn.reshape", positions, str((users,))) if users > 1 else positions
+    return call("ttnn.experimental.paged_update_cache", cache, shards, update_idxs_tensor=flat)
+
+
+def _attention(site: Site, configs: Configs, query: str, keys: str, values: str, positions: str) -> str:
+    settings = dict(site.settings)
+    config = call(
+        "ttnn.SDPAProgramConfig",
+        compute_with_storage_grid_size=settings["grid"][::-1],
+        q_chunk_size=ttnn.TILE_SIDE,
+        k_chunk_size=settings["chunk"],
+        exp_approx_mode=False,
+        max_cores_per_head_batch=settings["cores_per_head"],
+    )
+    keywords = {"cur_pos_tensor": positions, "scale": settings["scale"]}
+    keywords["program_config"] = configs.constant("ATTENTION", config)
+    keywords["compute_kernel_config"] = configs.compute(settings)
+    return call("ttnn.transformer.scaled_dot_product_attention_decode", query, keys, values, **keywords)
+
+
 def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> str:
     """``operands`` has each one's Python, and None for an optional one that is absent."""
     kind, settings = type(op), op.settings
@@ -98,39 +116,33 @@ def call_for(op: TableOp, operands: Sequence[str | None], configs: Configs) -> s
     if settings.get("split") == BANKS:
         return _from_banks(op, site, operands, configs)
     is_placed = kind in _SHARDING or held.banks or any(each.place != DRAM for each in site.buffers)
-    memory = (
-        configs.memory(site.out) if site.out and is_placed and not is_view(op) and kind not in ttnn.IN_PLACE else None
-    )
+    allocates = site.out and not is_view(op) and kind not in ttnn.IN_PLACE
+    memory = configs.memory(site.out) if allocates and is_placed else None
     if kind in (ttnn.Conv2d, ttnn.PrepareConvWeights, ttnn.PrepareConvBias):
         return _convolution(op, operands, configs, memory)
+    format, laid_out = dtype(held.format), layout(held.layout)
     special = {
-        **dict.fromkeys(DECODING_CALLS, lambda *tensors: DECODING_CALLS[kind](site, configs, *tensors)),
-        ttnn.ToDevice: lambda x: call("upload", x, "device", dtype(held.format), layout(held.layout)),
+        ttnn.UpdateCache: partial(_update_cache, site, configs),
+        ttnn.DecodeAttention: partial(_attention, site, configs),
+        ttnn.Copy: lambda target, x: call("ttnn.copy", x, target),
+        ttnn.ToDevice: lambda x: call("upload", x, "device", format, laid_out),
         ttnn.FromDevice: lambda x: call("download", x, str(shape), type_name(element)),
         ttnn.Shard: lambda x: call("shard", x, str(settings["dims"])),
         ttnn.Unshard: lambda x: call("unshard", x, str(settings["dims"])),
-        ttnn.ToLayout: lambda x: call(op.name, x, layout(held.layout)),
-        ttnn.Typecast: lambda x: call(op.name, x, dtype(held.format)),
+        ttnn.ToLayout: lambda x: call(op.name, x, laid_out),
+        ttnn.Typecast: lambda x: call(op.name, x, format),
         ttnn.Reshape: lambda x: call(op.name, x, str(shape)),
         ttnn.Full: lambda: call(
-            op.name,
-            str(shape),
-            _value(settings["fill_value"]),
-            dtype=dtype(held.format),
-            layout=layout(held.layout),
-            device="device",
+            op.name, str(shape), python_literal(settings["fill_value"]), dtype=format, layout=laid_out, device="device"
         ),
         ttnn.Where: lambda test, a, b: call(
-            op.name, test, a or _value(settings["true_scalar"]), b or _value(settings["false_scalar"])
+            op.name, test, a or python_literal(settings["true_scalar"]), b or python_literal(settings["false_scalar"])
         ),
         ttnn.Concat: lambda *parts: call(op.name, f"[{', '.join(parts)}]", dim=settings["dim"]),
         ttnn.Pad: lambda x: call(
-            op.name,
-            x,
-            str(list(zip(settings["padding"][::2], settings["padding"][1::2], strict=True))),
-            value=_value(settings["value"]),
+            op.name, x, str(list(pairwise(settings["padding"]))[::2]), value=python_literal(settings["value"])
         ),
-        ttnn.Embedding: lambda indices, table: call(op.name, indices, table, layout=layout(held.layout)),
+        ttnn.Embedding: lambda indices, table: call(op.name, indices, table, layout=laid_out),
         ttnn.GenericOp: lambda *tensors: call(configs.launchers[settings["program"]], "device", *tensors),
         ttnn.Gather: lambda x, indices: call(op.name, x, str(settings["dim"]), indices),
     }

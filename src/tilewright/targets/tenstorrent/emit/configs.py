@@ -8,7 +8,8 @@ from tilewright.ir.ttnn import BLOCK, FIDELITIES, FORMATS, HEIGHT, TILE_SIDE, WI
 from tilewright.targets.tenstorrent.buffers import Buffer, divide_up
 from tilewright.targets.tenstorrent.demands.banks import BANKS
 from tilewright.targets.tenstorrent.demands.images import conv_grid, conv_window
-from tilewright.targets.tenstorrent.demands.products import BATCH, Tiling, divisors
+from tilewright.targets.tenstorrent.demands.layouts import largest_divisor
+from tilewright.targets.tenstorrent.demands.products import BATCH, Tiling
 
 _MATMULS = {BLOCK: "MultiCast", HEIGHT: "MultiCast1D", WIDTH: "MultiCast1D", BATCH: ""}
 
@@ -79,13 +80,10 @@ class Configs(NamedTuple):
             name, activation = "ttnn.MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig", settings.pop("activation")
             return self.constant("MATMUL", call(name, **sizes, fused_activation=_activation(activation)))
         room = 4 if settings["fp32_dest_acc_en"] else 8  # tiles in half of Dst
-        across = max(each for each in divisors(width) if each <= room)
-        down = max(each for each in divisors(height) if each * across <= room) if across == width else 1
-        keywords = {
-            "compute_with_storage_grid_size": (columns, rows),
-            "per_core_M": per_core[0],
-            "per_core_N": per_core[1],
-        }
+        across = largest_divisor(width, room)
+        down = largest_divisor(height, room // across) if across == width else 1
+        keywords: dict[str, object] = {"compute_with_storage_grid_size": (columns, rows)}
+        keywords |= {"per_core_M": per_core[0], "per_core_N": per_core[1]}
         keywords |= {"in0_block_w": step, "out_subblock_h": down, "out_subblock_w": across}
         if split != BATCH:
             keywords |= {"out_block_h": height, "out_block_w": width, "fuse_batch": not is_batched}

@@ -45,7 +45,7 @@ def _definition(name: str, takes: Sequence[str], body: Lines, results: Sequence[
     return [*((line, None) for line in head), *body, *((line, None) for line in tail)]
 
 
-class Writer:
+class FunctionWriter:
     def __init__(
         self, module: ModuleOp, chip: Chip, reserved: Sequence[str], probed: Sequence[Operation], *, on_mesh: bool
     ) -> None:
@@ -66,7 +66,7 @@ class Writer:
         return self.constants[value]
 
     def _label(self, value: SSAValue, terms: Terms, with_path: bool) -> str:
-        """The end of its module's path, from the number of its layer on, and what its op does."""
+        """A name for a value, such as ``layers3_mlp_gelu``: its module's path from the layer on, then its op."""
         op: Any = value.owner
         if type(op) in _SUFFIXES and terms[op.operands[0]].isidentifier():
             return f"{terms[op.operands[0]]}_{_SUFFIXES[type(op)]}"
@@ -125,19 +125,16 @@ class Writer:
             results = (result for op in run for result in op.results)
             made = [terms[each] for each in results if any(use.operation not in inside for use in each.uses)]
             definitions.append(_definition(name, arguments, lines, made))
-            body += _assignment(
-                [as_tuple(made)] if len(made) == 1 else made, call("traces.run", name, *arguments), None
-            )
+            targets = [as_tuple(made)] if len(made) == 1 else made
+            body += _assignment(targets, call("traces.run", name, *arguments), None)
         given_back, seen = [], set[SSAValue]()
         for value in returned(main):  # a result shares memory with nothing else
             is_shared = value in seen or not isinstance(value.owner, ttnn.FromDevice)
             term = f"first({terms[value]})" if self._on_mesh and not ttnn.held_of(value) else terms[value]
             given_back.append(term + ".clone()" * (is_shared and not ttnn.held_of(value)))
             seen.add(value)
-        return [
-            *definitions,
-            _definition("forward", ["device", "prepared", *["traces"] * traced, *takes], body, given_back),
-        ]
+        arguments = ["device", "prepared", *["traces"] * traced, *takes]
+        return [*definitions, _definition("forward", arguments, body, given_back)]
 
     def fingerprint(self, function: func.FuncOp) -> Hashable:
         return structure_of(function, lambda callee: self.fingerprint(self._functions[callee]))

@@ -17,8 +17,8 @@ class Launchers:
             return
         from tilewright.kernels.metalium import launch  # it is slow to import
 
-        self.parts += launch.RUNTIME[: launch.RESERVED.index("to_card")]
-        self.reserved += launch.RESERVED
+        self.parts += list(launch.RUNTIME.values())[: list(launch.RUNTIME).index("to_card")]
+        self.reserved += launch.RUNTIME
         for text, name in self.names.items():
             threads = launch.sources(program := generic(text).program)
             constants = {kind: f"{name}_{kind}".upper() for kind in threads}

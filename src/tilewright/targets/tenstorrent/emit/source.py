@@ -10,45 +10,33 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.graph.const_eval import preparation_of
-from tilewright.graph.to_torch.layout import INDENT, WIDTH, listing, statement
-from tilewright.graph.to_torch.torch_module import Names, with_support
+from tilewright.graph.to_torch.layout import INDENT, WIDTH, called_from, listing, read_definitions, statement
+from tilewright.graph.to_torch.torch_module import Names, support_for
 from tilewright.graph.to_torch.torch_ops import type_name
-from tilewright.ir.chips import ONE_CHIP, Chip, Mesh
+from tilewright.ir.chips import Chip
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import NAME, entries, functions, is_entry, kept_weights, resident, tags_of
 from tilewright.ir.locations import module_path
+from tilewright.options import ONE_CHIP, Mesh
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature
 from tilewright.targets.tenstorrent.buffers import L1_SMALL_BYTES
 from tilewright.targets.tenstorrent.emit.calls import layout
 from tilewright.targets.tenstorrent.emit.configs import dtype
-from tilewright.targets.tenstorrent.emit.functions import Writer, as_tuple
+from tilewright.targets.tenstorrent.emit.functions import FunctionWriter, as_tuple
 from tilewright.targets.tenstorrent.memory.lifetimes import footprint
 from tilewright.targets.tenstorrent.phases import trace_region_bytes
 
-_TEXTS = resources.files("tilewright.targets.tenstorrent.emit")
-_RUNTIME = (_TEXTS / "runtime.py.txt").read_text().strip().split("\n\n\n")
-_MESH = (_TEXTS / "mesh.py.txt").read_text().strip().split("\n\n\n")
-_TRACES = (_TEXTS / "traces.py.txt").read_text().strip()
-_STATE = (_TEXTS / "state.py.txt").read_text().strip()
-_ALWAYS = ("open_device", "version_of", "Model")
-_RESERVED = re.findall(r"^(?:def|class) (\w+)", "\n".join([*_RUNTIME, *_MESH, _TRACES]), re.MULTILINE)
-_RESERVED += [
-    "ttnn",
-    "device",
-    "prepared",
-    "forward",
-    "Path",
-    "load_file",
-    "probe",
-    "traces",
-    "for_chip",
-    "StatelessModel",
-]
+_PACKAGE = "tilewright.targets.tenstorrent.emit"
+_RUNTIME, _MESH = read_definitions(_PACKAGE, "runtime.py.txt"), read_definitions(_PACKAGE, "mesh.py.txt")
+_TRACES = (resources.files(_PACKAGE) / "traces.py.txt").read_text().strip()
+_STATE = (resources.files(_PACKAGE) / "state.py.txt").read_text().strip()
+_RESERVED = [*_RUNTIME, *_MESH, *re.findall(r"^(?:def|class) (\w+)", _TRACES, re.MULTILINE), "StatelessModel"]
+_RESERVED += ["ttnn", "device", "prepared", "forward", "Path", "load_file", "probe", "traces", "for_chip"]
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text).encode().decode() if text.isascii() else ascii(text)
+def _quote(text: str) -> str:
+    return json.dumps(text) if text.isascii() else ascii(text)
 
 
 @dataclass
@@ -63,15 +51,14 @@ class Source:
 
 
 def _runtime_for(text: str, *, on_mesh: bool) -> list[str]:
-    """The parts of the runtime that the text uses. The last is the class."""
-    *functions, model = _RUNTIME
+    """The parts of the runtime that the text uses, and those that every model has. The last is the class."""
+    parts = {name: part for name, part in _RUNTIME.items() if name != "Model"}
     if on_mesh:  # its parts take the places of those with the same names
-        functions = [part.replace("def for_card(", "def for_chip(") for part in functions] + _MESH
-    parts, needed = {re.split(r"[ (:]", part)[1]: part for part in (*functions, model)}, set[str]()
-    while more := [n for n in parts.keys() - needed if n in _ALWAYS or re.search(rf"(?<![\w.]){n}\(", text)]:
-        needed.update(more)
-        text += "".join(map(parts.__getitem__, more))
-    return [part for name, part in parts.items() if name in needed]
+        parts = {"for_chip" if name == "for_card" else name: part for name, part in parts.items()} | _MESH
+        parts["for_chip"] = parts["for_chip"].replace("def for_card(", "def for_chip(")
+    return list(
+        called_from(f"{text} open_device() version_of() Model()", parts | {"Model": _RUNTIME["Model"]}).values()
+    )
 
 
 def _preparation(callee: str, takes: Sequence[str], makes: Sequence[str]) -> str:
@@ -102,11 +89,8 @@ def model_source(
     mesh: Mesh = ONE_CHIP,
 ) -> Source:
     """With ``probed``, the result of each of those ops passes through a function ``probe(number, tensor)``."""
-    main, writer, source = (
-        entries(module)[0],
-        Writer(module, chip, _RESERVED, probed, on_mesh=mesh != ONE_CHIP),
-        Source(),
-    )
+    main, *preparing = entries(module)
+    writer, source = FunctionWriter(module, chip, _RESERVED, probed, on_mesh=mesh != ONE_CHIP), Source()
     names, keys, tags = writer.names(), Names(), tags_of(main)
     terms: dict[SSAValue, str] = {}
     takes: dict[str, str] = {}
@@ -115,24 +99,20 @@ def model_source(
         if made := preparation_of(tag):
             results = preparations.setdefault(made[:2], {})
             if made[2] not in results:
-                results[made[2]] = _quoted(keys.fresh(_stem(source.arguments, made[1], argument)))
+                results[made[2]] = _quote(keys.fresh(_stem(source.arguments, made[1], argument)))
             terms[argument] = f"prepared[{results[made[2]]}]"
             continue
         name = decode(tag[NAME])
-        source.arguments.append(
-            f"{name}#{argument.index}" if name in source.arguments or name == "__metadata__" else name
-        )
+        is_taken = name in source.arguments or name == "__metadata__"
+        source.arguments.append(f"{name}#{argument.index}" if is_taken else name)
         if argument.first_use:
             terms[argument] = takes[source.arguments[-1]] = names.fresh(name)
 
-    source.fingerprints = {each.sym_name.data: writer.fingerprint(each) for each in entries(module)[1:]}
-    bodies = [
-        *map(writer.preparation, entries(module)[1:]),
-        *writer.forward(main, terms, names, [*takes.values()], traced),
-    ]
+    source.fingerprints = {each.sym_name.data: writer.fingerprint(each) for each in preparing}
+    bodies = [*map(writer.preparation, preparing), *writer.forward(main, terms, names, [*takes.values()], traced)]
     on_host = [writer.host_function(function) for function in functions(module) if not is_entry(function)]
 
-    quoted = list(map(_quoted, source.arguments))
+    quoted = list(map(_quote, source.arguments))
     inputs = (
         f"{name}: ({each.shape}, {type_name(each._spec.dtype)})"
         for name, each in zip(quoted, signature.inputs, strict=False)
@@ -165,30 +145,22 @@ def model_source(
         *(line for value, name in writer.constants.items() for line in statement(0, f"{name} = ", value)),
     ]
     tables = [
-        *listing("FORWARD_TAKES = (", list(map(_quoted, takes)), ")"),
+        *listing("FORWARD_TAKES = (", list(map(_quote, takes)), ")"),
         "# What depends only on the weights: the function that makes it, the weights that it takes, and what it makes.",
         *listing("PREPARATIONS = (", steps, ")"),
     ]
     code = ["\n".join(line for line, _ in body) for body in bodies]
-    *runtime, model = _runtime_for(
-        "\n".join([*code, *on_host, _TRACES * traced, "upload() download()" * bool(kept)]), on_mesh=mesh != ONE_CHIP
-    )
+    calling = "\n".join([*code, *on_host, _TRACES * traced, "upload() download()" * bool(kept)])
+    *runtime, model = _runtime_for(calling, on_mesh=mesh != ONE_CHIP)
     if traced:
         model = f"{model.replace('class Model:', 'class UntracedModel:')}\n\n\n{_TRACES}"
     if state:
         model = f"{re.sub(r'(?m)^class Model(?=[:(])', 'class StatelessModel', model)}\n\n\n{_STATE}"
-    imports, support = with_support("\n".join(on_host))
+    imports, support = support_for("\n".join(on_host))
     imports.insert(imports.index("import torch"), "from pathlib import Path\n")
-    head = [
-        _DOCSTRING.format(architecture=chip.architecture),
-        *imports,
-        "import ttnn",
-        "from safetensors.torch import load_file",
-        "",
-    ]
-    source.text = "\n\n\n".join(
-        ["\n".join([*head, *settings]).rstrip(), *runtime, *writer.launchers.parts, *support, *on_host, ""]
-    )
+    imports += ["import ttnn", "from safetensors.torch import load_file"]
+    head = "\n".join([_DOCSTRING.format(architecture=chip.architecture), *imports, "", *settings]).rstrip()
+    source.text = "\n\n\n".join([head, *runtime, *writer.launchers.parts, *support, *on_host, ""])
     for body, text in zip(bodies, code, strict=True):
         source.ops |= {number: op for number, (_, op) in enumerate(body, source.text.count("\n") + 1) if op}
         source.text += text + "\n\n\n"

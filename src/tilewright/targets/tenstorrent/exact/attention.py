@@ -2,29 +2,25 @@
 
 from typing import Any
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir import ttir
-from tilewright.ir.functions import entries
+from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor
 from tilewright.targets.tenstorrent.exact.traits import Survey
 
 
-class UnfuseBiasedAttention(ModulePass):
-    """ttnn's attention takes its mask only in bf16. Spelled out, it can add a bias such as ALiBi's in f32."""
+class UnfuseBiasedAttention(Pass):
+    """Spells out attention that adds a bias, such as ALiBi's.
+
+    ttnn's attention takes its mask only in bf16. Spelled out, it can add a bias such as ALiBi's in f32.
+    """
 
     name = "unfuse-biased-attention"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            self._unfuse(function)
-
-    def _unfuse(self, function: func.FuncOp) -> None:
+    def apply_to(self, function: func.FuncOp) -> None:
         attentions = (op for op in function.body.block.ops if isinstance(op, ttir.Attention))
         masks = {op.results[0]: mask for op in attentions if (mask := op.arguments[3]) and Tensor(mask).dtype.is_float}
         if not masks:

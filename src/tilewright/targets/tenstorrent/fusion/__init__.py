@@ -1,21 +1,16 @@
 """Turns chains of elementwise ops, with the moves of whole tiles around them, into generated kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.dtypes import F32, Shape, Spec
 from tilewright.ir import ttnn
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TEXT, TableOp
-from tilewright.ir.functions import entries
 from tilewright.ir.meaning import meaning_of
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.text import to_text
@@ -110,7 +105,7 @@ def _is_used(x: SSAValue, times: int) -> bool:
     return len(list(islice(x.uses, times + 1))) == times
 
 
-def _fuse(block: Block, chip: Chip) -> None:
+def fuse_chains(block: Block, chip: Chip) -> None:
     """A chain may pass through shapes that split tiles, so long as its end does not."""
     # For each value: the chains that could make it, the longest first.
     chains: dict[SSAValue, list[_Chain]] = {}
@@ -134,12 +129,3 @@ def _fuse(block: Block, chip: Chip) -> None:
             chosen.append(chain)
     for chain in chosen:  # the last first, so that each still finds its operands
         _replace(chain, chip)
-
-
-@dataclass(frozen=True)
-class FuseKernels(ModulePass):
-    name = "fuse-kernels"
-    chip: Chip
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _fuse(entries(op)[0].body.block, self.chip)

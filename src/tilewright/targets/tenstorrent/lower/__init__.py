@@ -1,19 +1,13 @@
 """The pass from TTIR to TTNN. Calls of host functions stay as they are."""
 
-from dataclasses import dataclass
-
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.rewrite import is_dead
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import (
-    entries,
     make_function,
     replace_function,
     resident,
@@ -21,21 +15,14 @@ from tilewright.ir.functions import (
     tags_of,
     updates,
 )
+from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.ttnn import card_type, held_of
-from tilewright.options import Options
+from tilewright.ir.ttnn import TTNN_CALLS, card_type, held_of
 from tilewright.targets.tenstorrent.builder import Builder, held, on_card
+from tilewright.targets.tenstorrent.options import CardOptions
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from tilewright.targets.tenstorrent.lower import (
-    products,
-    transformer,
-    scalars,
-    elementwise,
-    movement,
-    decoding,
-    collectives,
-)  # noqa: F401  # isort: skip
+from . import products, transformer, scalars, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
 from tilewright.targets.tenstorrent.lower.table import LOWERINGS as LOWERINGS
 from tilewright.targets.tenstorrent.memory.lifetimes import overwritten_by
 
@@ -53,16 +40,15 @@ def _left_in(b: Builder, argument: SSAValue, x: Tensor) -> SSAValue:
     return value if overwritten_by(value) is argument else b.insert(ttnn.Copy, [argument, value], argument.type)
 
 
-@dataclass(frozen=True)
-class ToTTNN(ModulePass):
+class ToTTNN(Pass):
+    """Lowers the device's ops to calls of ttnn."""
+
     name = "ttir-to-ttnn"
-    options: Options
+    takes = DEVICE_GRAPH
+    gives = TTNN_CALLS
+    options: CardOptions
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            replace_function(function, self._function(function))
-
-    def _function(self, function: func.FuncOp) -> func.FuncOp:
+    def apply_to(self, function: func.FuncOp) -> None:
         block, kept = Block(), resident(function)
         for x in map(Tensor, function.args):
             type = card_type(on_card(x.shape), x.dtype, kept[x.value]) if x.value in kept else x.value.type
@@ -89,4 +75,4 @@ class ToTTNN(ModulePass):
         for op in reversed(list(block.ops)[:-1]):
             if is_dead(op):
                 block.erase_op(op)
-        return lowered
+        replace_function(function, lowered)

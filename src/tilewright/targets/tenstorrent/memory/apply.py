@@ -1,19 +1,16 @@
 """The pass that plans a program's memory, and rewrites it to follow the plan."""
 
-from dataclasses import dataclass
 from itertools import pairwise
 
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.ir import ttnn
 from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
-from tilewright.ir.ttnn import Place, card_type, held_of
+from tilewright.ir.passes import Pass
+from tilewright.ir.ttnn import TTNN_CALLS, Place, card_type, held_of
 from tilewright.ir.types import spec_of
-from tilewright.options import Options
 from tilewright.targets.tenstorrent.memory.auto import in_program_order
 from tilewright.targets.tenstorrent.memory.fit import Fitted, fit
 from tilewright.targets.tenstorrent.memory.graph import Graph
@@ -21,6 +18,7 @@ from tilewright.targets.tenstorrent.memory.interface import DRAM
 from tilewright.targets.tenstorrent.memory.lifetimes import is_view
 from tilewright.targets.tenstorrent.memory.policies import run_policy
 from tilewright.targets.tenstorrent.memory.read import graph_of, planned_ops
+from tilewright.targets.tenstorrent.options import CardOptions
 
 #: On the entry: what its policy says of the plan.
 NOTE = "tilewright.plan_note"
@@ -101,16 +99,19 @@ def follow(function: func.FuncOp, graph: Graph, fitted: Fitted) -> None:
     replace_function(function, planned)
 
 
-@dataclass(frozen=True)
-class PlanMemory(ModulePass):
-    """Only the entry is planned. What prepares weights runs once, and stays in DRAM."""
+class PlanMemory(Pass):
+    """Orders the ops, and places each tensor in L1 or DRAM.
+
+    Only the entry is planned. What prepares weights runs once, and stays in DRAM.
+    """
 
     name = "plan-memory"
-    options: Options
+    takes = TTNN_CALLS
+    options: CardOptions
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        graph = graph_of(main := entries(op)[0], self.options)
-        if MEMORY_BUDGET in main.attributes and self.options.policy in (None, "auto"):
+    def apply(self, module: ModuleOp) -> None:
+        graph = graph_of(main := entries(module)[0], self.options)
+        if MEMORY_BUDGET in main.attributes and self.options.policy == "auto":
             follow(main, graph, fit(graph, in_program_order(graph), evicts=True))
         else:
             follow(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.graph.recompute import Task, within_budget
 from tilewright.ir import ttnn
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
-from tilewright.ir.ttnn import bytes_on_card, held_of
+from tilewright.ir.passes import Pass
+from tilewright.ir.ttnn import TTNN_CALLS, bytes_on_card, held_of
 from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate
 from tilewright.targets.tenstorrent.demands import site_of
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of
@@ -59,23 +57,26 @@ def _in_order(function: func.FuncOp, ops: Sequence[Operation]) -> func.FuncOp:
     return make_function(function.sym_name.data, block, results, public=True, tags=tags_of(function))
 
 
-@dataclass(frozen=True)
-class Recompute(ModulePass):
-    """The planner then keeps to this order. It counts all the tensors, so those that it puts in L1 are to spare."""
+class Recompute(Pass):
+    """Repeats ops, so that a step of training keeps within its memory budget.
+
+    The planner then keeps to this order. It counts all the tensors, so those that it puts in L1 are to spare.
+    """
 
     name = "recompute"
+    takes = TTNN_CALLS
     chip: Chip
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        if MEMORY_BUDGET not in (main := entries(op)[0]).attributes:
+    def apply(self, module: ModuleOp) -> None:
+        if MEMORY_BUDGET not in (main := entries(module)[0]).attributes:
             return
         ops = planned_ops(main)
         tasks, lasting = [_task(each, self.chip) for each in ops], set(map(buffer_of, returned(main)))
         made = (each for each in ops if not isinstance(each, ttnn.IN_PLACE))
         sizes: dict[SSAValue, int] = {x: bytes_on_card(x) for each in made for x in each.results if held_of(x)}
 
-        def planned(order: Sequence[int]) -> tuple[int, Sequence[int]]:
+        def peak_of(order: Sequence[int]) -> tuple[int, Sequence[int]]:
             return _peak([tasks[number] for number in order], sizes), order
 
-        order = within_budget(tasks, sizes, lasting, decode(main.attributes[MEMORY_BUDGET]), planned)  # type: ignore[arg-type]
+        order = within_budget(tasks, sizes, lasting, decode(main.attributes[MEMORY_BUDGET]), peak_of)  # type: ignore[arg-type]
         replace_function(main, _in_order(main, [ops[number] for number in order]))

@@ -8,24 +8,21 @@ from bisect import insort
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.errors import InvalidIRError
 from tilewright.ir import ttnn
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import entries
 from tilewright.ir.locations import at
-from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, WIDTH, Place, held_of
-from tilewright.options import Options
+from tilewright.ir.passes import Pass
+from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, TTNN_CALLS, WIDTH, Place, held_of
 from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, l1_capacity
 from tilewright.targets.tenstorrent.choices import l1_limit
 from tilewright.targets.tenstorrent.demands import Refusal, site_of
 from tilewright.targets.tenstorrent.memory.lifetimes import is_transient, is_view
+from tilewright.targets.tenstorrent.options import CardOptions
 
 
 @dataclass(order=True)
@@ -160,16 +157,16 @@ class Replay:
             allocation.end, self._held = len(self.launches), self._held - allocation.size
 
 
-def replay(function: func.FuncOp, options: Options) -> Replay:
-    assert options.chip is not None
+def replay(function: func.FuncOp, options: CardOptions) -> Replay:
     return Replay(function, options.chip, l1_limit(options))
 
 
-@dataclass(frozen=True)
-class CheckPlan(ModulePass):
-    name = "check-plan"
-    options: Options
+class CheckPlan(Pass):
+    """Replays the allocator, and fails if the plan does not fit."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            replay(function, self.options)
+    name = "check-plan"
+    takes = TTNN_CALLS
+    options: CardOptions
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        replay(function, self.options)

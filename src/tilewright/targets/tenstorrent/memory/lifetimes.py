@@ -2,16 +2,15 @@
 
 from typing import NamedTuple
 
-from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.ir import ttnn
 from tilewright.ir.chips import Chip
 from tilewright.ir.functions import entries
-from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, bytes_on_card, held_of
+from tilewright.ir.passes import Pass
+from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, TTNN_CALLS, bytes_on_card, held_of
 from tilewright.ir.types import spec_of
 
 
@@ -48,16 +47,18 @@ def is_transient(value: SSAValue) -> bool:
     return isinstance(owner, Operation) and ttnn.PERSISTENT not in owner.attributes
 
 
-class Deallocate(ModulePass):
-    name = "deallocate"
+class Deallocate(Pass):
+    """Frees each tensor after its last use."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in entries(op):
-            block = function.body.block
-            last_users = {buffer_of(value): user for user in block.ops for value in user.operands if held_of(value)}
-            for buffer, user in last_users.items():
-                if is_transient(buffer) and not isinstance(user, func.ReturnOp):
-                    block.insert_op_after(ttnn.Deallocate.create(operands=[buffer], location=user.location), user)
+    name = "deallocate"
+    takes = TTNN_CALLS
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        block = function.body.block
+        last_users = {buffer_of(value): user for user in block.ops for value in user.operands if held_of(value)}
+        for buffer, user in last_users.items():
+            if is_transient(buffer) and not isinstance(user, func.ReturnOp):
+                block.insert_op_after(ttnn.Deallocate.create(operands=[buffer], location=user.location), user)
 
 
 class Footprint(NamedTuple):

@@ -3,12 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from tilewright.errors import OptionError
 from tilewright.graph.paths import enclosing, matching, require_match
@@ -17,12 +14,13 @@ from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import entries
 from tilewright.ir.locations import at, module_path
-from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, L1, TILE, WIDTH, HeldAttr, Place, held_of
-from tilewright.options import Options
+from tilewright.ir.passes import Pass
+from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, L1, TILE, TTNN_CALLS, WIDTH, HeldAttr, Place, held_of
 from tilewright.targets.tenstorrent.buffers import divide_up
 from tilewright.targets.tenstorrent.demands import Refusal, site_of
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of
 from tilewright.targets.tenstorrent.memory.read import pin_of
+from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.phases import crosses_phases, phases_of
 
 _CONVERSIONS = (*ttnn.UPLOADS, ttnn.ToLayout, ttnn.Typecast, ttnn.Permute, ttnn.Reshape)
@@ -109,14 +107,16 @@ def _serve(op: TableOp, place: Place | None, chip: Chip) -> None:
             op.operands[index] = copy.results[0]
 
 
-@dataclass(frozen=True)
-class PinLayouts(ModulePass):
-    name = "pin-layouts"
-    options: Options
+class PinLayouts(Pass):
+    """Places the results that the option `layouts` names."""
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        layouts, chip, main = self.options.layouts, self.options.chip, entries(op)[0]
-        if not layouts or chip is None:
+    name = "pin-layouts"
+    takes = TTNN_CALLS
+    options: CardOptions
+
+    def apply(self, module: ModuleOp) -> None:
+        layouts, chip, main = self.options.layouts, self.options.chip, entries(module)[0]
+        if not layouts:
             return
         ops = [each for each in main.body.block.ops if isinstance(each, TableOp) and type(each) not in ttnn.ON_HOST]
         wanted = _wanted([each for each in ops if held_of(each.results[0])], layouts)

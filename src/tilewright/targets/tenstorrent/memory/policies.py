@@ -7,7 +7,6 @@ from operator import index
 from typing import Any
 
 from tilewright.errors import OptionError
-from tilewright.options import DEFAULT_SOLVER_SECONDS
 from tilewright.targets.tenstorrent.memory.auto import auto
 from tilewright.targets.tenstorrent.memory.fit import Fitted, fit
 from tilewright.targets.tenstorrent.memory.graph import Graph
@@ -53,13 +52,13 @@ def _checked(graph: Graph, plan: Plan) -> Plan:
     return plan
 
 
-def run_policy(graph: Graph, policy: Any, solver_seconds: float | None = None) -> Fitted:
+def run_policy(graph: Graph, policy: Any, solver_seconds: float) -> Fitted:
     if not graph.ops:
         return fit(graph, dram(graph))
     if policy in (None, "auto"):
         return auto(graph)
     if policy == "optimal":
-        fitted, _ = solve(graph, solver_seconds or DEFAULT_SOLVER_SECONDS)
+        fitted, _ = solve(graph, solver_seconds)
         if fitted.note.startswith(OUT_OF_TIME):
             warnings.warn(fitted.note, stacklevel=2)
         return fitted

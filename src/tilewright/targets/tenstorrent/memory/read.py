@@ -9,13 +9,13 @@ from tilewright.ir import ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.locations import describe, module_path
 from tilewright.ir.ttnn import HeldAttr, Place
-from tilewright.options import Options
 from tilewright.targets.tenstorrent.choices import l1_limit
 from tilewright.targets.tenstorrent.demands import Refusal, Site, site_of
 from tilewright.targets.tenstorrent.host_cost import host_seconds
 from tilewright.targets.tenstorrent.memory.graph import Graph, Op, Step, Steps
 from tilewright.targets.tenstorrent.memory.interface import DRAM, L1, SHARDED
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of, is_view
+from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.phases import crosses_phases, phases_of
 
 
@@ -34,9 +34,8 @@ def pin_of(value: SSAValue | None) -> Place | None:
 
 
 class _Reader:
-    def __init__(self, function: func.FuncOp, options: Options) -> None:
-        assert options.chip is not None
-        self.chip, self.ops, self.steps = options.chip, planned_ops(function), Steps(traced=bool(options.trace))
+    def __init__(self, function: func.FuncOp, options: CardOptions) -> None:
+        self.chip, self.ops, self.steps = options.chip, planned_ops(function), Steps(traced=options.trace)
         self.phases = phases_of(function) if options.trace else {}
         self.numbers: dict[object, int] = {op: number for number, op in enumerate(self.ops)}
         self.inputs = [tuple({n: None for n in map(self.source, op.operands) if n is not None}) for op in self.ops]
@@ -115,7 +114,7 @@ class _Reader:
         return Op(*public, site, seconds, operands, self.shards[-1], why, phase, self._is_persistent(op))
 
 
-def graph_of(function: func.FuncOp, options: Options) -> Graph:
+def graph_of(function: func.FuncOp, options: CardOptions) -> Graph:
     """Its ops are the function's `planned_ops`."""
     reader = _Reader(function, options)
     return Graph([reader.read(number) for number in range(len(reader.ops))], l1_limit(options), reader.steps)

@@ -16,7 +16,7 @@ _MAKES_A_TENSOR = "tt::tt_metal::create_device_tensor"
 
 
 @dataclass
-class Call:
+class OpUsage:
     #: Each kernel's name, and the bytes of a core's L1 that tensors hold and that its scratch takes.
     kernels: list[tuple[str, int, int]] = field(default_factory=list)
     #: The address and the bytes a core of each L1 buffer that it allocates.
@@ -28,7 +28,7 @@ class Call:
 class Measured(NamedTuple):
     #: ttnn's own figure for tensors and scratch together.
     l1_peak_bytes: int
-    calls: dict[Operation, Call]
+    calls: dict[Operation, OpUsage]
 
     @property
     def dram_bytes(self) -> int:
@@ -45,7 +45,7 @@ def _by_op(graph: Sequence[Any], source: Source) -> Iterator[tuple[Any, ...]]:
             yield op, kind, details or {}, *rest
 
 
-def _launches(graph: Sequence[Any], source: Source, calls: dict[Operation, Call]) -> None:
+def _launches(graph: Sequence[Any], source: Source, calls: dict[Operation, OpUsage]) -> None:
     held, name = 0, ""
     for op, kind, details, *_ in _by_op(graph, source):
         kernels = calls[op].kernels
@@ -60,11 +60,11 @@ def _launches(graph: Sequence[Any], source: Source, calls: dict[Operation, Call]
 
 
 def _address(tensor: dict[str, Any]) -> Any:
-    """A view's is only in its list of shards."""
+    """A view has its address only in its list of shards, so that is where it is read."""
     return json.loads(tensor["device_tensors"])[0].get("address")
 
 
-def _buffers(graph: Sequence[Any], source: Source, calls: dict[Operation, Call]) -> None:
+def _buffers(graph: Sequence[Any], source: Source, calls: dict[Operation, OpUsage]) -> None:
     """An activation is a tensor that the call allocates. Each kernel counts each of its tensors once, whole."""
     in_dram: dict[int, int] = {}
     is_tensor = False
@@ -84,8 +84,8 @@ def _buffers(graph: Sequence[Any], source: Source, calls: dict[Operation, Call])
             call.dram_bytes += int(details["size"]) * is_tensor
 
 
-def measured(captures: dict[str, Any], source: Source) -> Measured:
-    calls: dict[Operation, Call] = defaultdict(Call)
+def read_captures(captures: dict[str, Any], source: Source) -> Measured:
+    calls: dict[Operation, OpUsage] = defaultdict(OpUsage)
     _launches(captures["dry"], source, calls)
     _buffers(captures["real"], source, calls)
     return Measured(captures["peak"], dict(calls))

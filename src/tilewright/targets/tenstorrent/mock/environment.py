@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tilewright.errors import DeviceError
-from tilewright.ir.chips import ONE_CHIP, Mesh
+from tilewright.options import ONE_CHIP, Mesh
 from tilewright.targets.tenstorrent.card import HOW_TO_GET_TTNN
 
 # Cluster descriptors of one board each. The masks name the rows or columns that are harvested.
@@ -90,11 +90,8 @@ def _empty_program() -> bytes:
         table += struct.pack("<10I", *fields) if number else bytes(section_header)
         contents += data
     executable, riscv = 2, 243
-    head = (
-        b"\x7fELF\x01\x01\x01"
-        + bytes(9)
-        + struct.pack("<2H5I", executable, riscv, 1, address, file_header, start + len(contents), 0)
-    )
+    head = b"\x7fELF\x01\x01\x01" + bytes(9)
+    head += struct.pack("<2H5I", executable, riscv, 1, address, file_header, start + len(contents), 0)
     head += struct.pack("<6H", file_header, program_header, 1, section_header, len(sections), len(sections) - 1)
     head += struct.pack("<8I", 1, start, address, address, 16, 16, 0b101, 16)  # the code, loaded to read and run
     return head.ljust(start, b"\0") + contents + table
@@ -107,14 +104,11 @@ def interpreter() -> str:
 def ttnn_package() -> Path:
     find = "import importlib.util as u; u.find_spec('torch').origin; print(u.find_spec('ttnn').origin)"
     try:
-        return Path(
-            subprocess.run([interpreter(), "-c", find], capture_output=True, text=True, check=True).stdout.strip()
-        ).parent
+        found = subprocess.run([interpreter(), "-c", find], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        problem = (
-            f"cannot run {interpreter()}" if isinstance(error, OSError) else f"{interpreter()} lacks ttnn or torch"
-        )
+        problem = ("cannot run {}" if isinstance(error, OSError) else "{} lacks ttnn or torch").format(interpreter())
         raise DeviceError(f"{problem}\n  hint: {HOW_TO_GET_TTNN}, and name its Python in TTNN_PYTHON") from None
+    return Path(found.stdout.strip()).parent
 
 
 @contextmanager
@@ -134,13 +128,10 @@ def mock_environment(architecture: str, mesh: Mesh = ONE_CHIP) -> Iterator[dict[
         (tools / "riscv-tt-elf-g++").chmod(0o700)
         (scratch / "board.yaml").write_text(textwrap.dedent(_BOARDS[board]))
         own = {key: value for key, value in os.environ.items() if not key.startswith(("TT_METAL_", "PYTHONPATH"))}
-        yield (
-            own
-            | _QUIET
-            | {
-                "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(scratch / "board.yaml"),
-                "TT_METAL_RUNTIME_ROOT": str(scratch / "root"),
-                "TT_METAL_CACHE": str(scratch / "kernels"),  # where no real card will find the empty ones
-                "TT_METAL_LOGS_PATH": str(scratch / "logs"),
-            }
-        )
+        paths = {
+            "TT_METAL_MOCK_CLUSTER_DESC_PATH": "board.yaml",
+            "TT_METAL_RUNTIME_ROOT": "root",
+            "TT_METAL_CACHE": "kernels",  # where no real card will find the empty ones
+            "TT_METAL_LOGS_PATH": "logs",
+        }
+        yield own | _QUIET | {key: str(scratch / path) for key, path in paths.items()}

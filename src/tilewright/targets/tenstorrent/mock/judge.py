@@ -12,13 +12,13 @@ from typing import IO, Any, NamedTuple, Self
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.ir import ttkernel
-from tilewright.ir.chips import ONE_CHIP, Mesh
 from tilewright.ir.functions import entries, functions, is_entry, returned
 from tilewright.ir.locations import describe
 from tilewright.ir.types import spec_of
+from tilewright.options import ONE_CHIP, Mesh
 from tilewright.targets.tenstorrent.card import gist
 from tilewright.targets.tenstorrent.emit.source import Source
-from tilewright.targets.tenstorrent.mock.capture import Measured, measured
+from tilewright.targets.tenstorrent.mock.capture import Measured, read_captures
 from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 _PATIENCE = 20  # seconds for the worker to close its device
@@ -100,15 +100,14 @@ class Judge:
     def measure(self, module: ModuleOp, source: Source) -> Rejection | Measured:
         """What ttnn allocates and launches in one call."""
         verdict = self._run(module, source, measure=True)
-        return verdict if isinstance(verdict, Rejection) else measured(verdict["captures"], source)
+        return verdict if isinstance(verdict, Rejection) else read_captures(verdict["captures"], source)
 
     def kernel(self, program: ttkernel.Op) -> str | None:
         """Why ttnn will not launch it, if it will not. The mock compiles no C++."""
         from tilewright.kernels.metalium import launch
 
-        tensors = [
-            (op["shape"], op["dtype"]) for op in ttkernel.declared(program, ttkernel.Tensor) if not op["is_result"]
-        ]
+        declared = ttkernel.declared(program, ttkernel.Tensor)
+        tensors = [(op["shape"], op["dtype"]) for op in declared if not op["is_result"]]
         failure = self._ask({"text": launch.module(program, embedded=True)["kernel.py"], "tensors": tensors})
         return failure and gist(failure["message"])
 

@@ -20,12 +20,12 @@ def _zeros(shape: list[int], dtype: str) -> Any:
     return torch.zeros((), dtype=getattr(torch, dtype)).expand(shape)
 
 
-def _instead(results: list[Any], *_: Any) -> Any:
+def _zero_results(results: list[Any], *_: Any) -> Any:
     made = tuple(_zeros(*spec) for spec in results)
     return made[0] if len(made) == 1 else made
 
 
-def _allocated(x: Any, device: Any, dtype: Any, layout: Any, memory_config: Any = None) -> Any:
+def _allocate(x: Any, device: Any, dtype: Any, layout: Any, memory_config: Any = None) -> Any:
     import ttnn
 
     x = x[0] if isinstance(x, list) else x  # a mesh's shards
@@ -50,7 +50,7 @@ def _read_back(x: Any, shape: list[int], dtype: Any) -> Any:
     return _zeros(shape, str(dtype).removeprefix("torch."))
 
 
-def _captured(run: Callable[[], object], mode: Any) -> Any:
+def _capture(run: Callable[[], object], mode: Any) -> Any:
     """ttnn's graph of one call, in which each line of ``forward`` is a function."""
     import ttnn
 
@@ -75,26 +75,24 @@ def _measure(run: Callable[[], object]) -> Any:
     """Only a capture that dispatches nothing shows scratch, and only one that does has addresses."""
     import ttnn
 
-    dry = _captured(run, ttnn.graph.RunMode.NO_DISPATCH)
+    dry = _capture(run, ttnn.graph.RunMode.NO_DISPATCH)
     peak = ttnn.graph.extract_resource_usage_per_core(dry).peak_total
-    real = _captured(run, ttnn.graph.RunMode.NORMAL)
-    return {"peak": peak} | {
-        name: [(each["node_type"], each["params"], each["connections"], each["input_tensors"]) for each in graph]
-        for name, graph in {"dry": dry, "real": real}.items()
-    }
+    real, keys = _capture(run, ttnn.graph.RunMode.NORMAL), ("node_type", "params", "connections", "input_tensors")
+    dry, real = ([[node[key] for key in keys] for node in graph] for graph in (dry, real))
+    return {"peak": peak, "dry": dry, "real": real}
 
 
-def _executed(text: str) -> Any:
+def _load_module(text: str) -> Any:
     exec(compile(text, FILE, "exec"), vars(module := ModuleType("model")))
     return module
 
 
 def _program(job: dict[str, Any], devices: list[Any]) -> tuple[Any, dict[str, Any]]:
     """Its module, and its arguments."""
-    model = _executed(job["text"])
+    model = _load_module(job["text"])
     # The card never sees what the host computes, and on zeros a loop might not end.
-    vars(model).update({name: partial(_instead, results) for name, results in job["host"].items()})
-    model.upload, model.download = _allocated, _read_back  # converting gigabytes of zeros would show nothing
+    vars(model).update({name: partial(_zero_results, results) for name, results in job["host"].items()})
+    model.upload, model.download = _allocate, _read_back  # converting gigabytes of zeros would show nothing
     if hasattr(model, "Traces"):  # a capture would crash the mock, so the ops run as in a first call
         model.Traces.capture = model.Traces.release
     if not devices:
@@ -104,14 +102,11 @@ def _program(job: dict[str, Any], devices: list[Any]) -> tuple[Any, dict[str, An
 
 def _generate(job: dict[str, Any], devices: list[Any]) -> None:
     """With a prompt that is too long for the prefill alone, if the cache has room for one."""
-    loop, (decode, arguments), (prefill, _) = (
-        _executed(job["loop"]),
-        *(_program(job["programs"][name], devices) for name in ("decode", "prefill")),
-    )
+    loop = _load_module(job["loop"])
+    (decode, arguments), (prefill, _) = (_program(job["programs"][name], devices) for name in ("decode", "prefill"))
     devices[0].clear_program_cache()
-    generator = loop.Generator(
-        devices[0], {k: x for k, x in arguments.items() if k not in decode.INPUTS}, decode, prefill
-    )
+    weights = {name: x for name, x in arguments.items() if name not in decode.INPUTS}
+    generator = loop.Generator(devices[0], weights, decode, prefill)
     (batch, tokens), steps = prefill.INPUTS["tokens"][0], min(3, loop.MAX_LENGTH - 1)
     generator([[0] * min(tokens + 2, loop.MAX_LENGTH - steps)] * batch, steps)
     generator.logits()
@@ -124,11 +119,11 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
         import ttnn
 
         devices[:] = devices or [ttnn.open_device(device_id=0)]
-        _executed(job["text"]).run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
+        _load_module(job["text"]).run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
         return None
     model, arguments = _program(job, devices)
     kept = {name: how for name, how in getattr(model, "RESIDENT", {}).items() if name in model.INPUTS}
-    on_card = {name: _allocated(arguments.pop(name), devices[0], *how) for name, how in kept.items()}
+    on_card = {name: _allocate(arguments.pop(name), devices[0], *how) for name, how in kept.items()}
     devices[0].clear_program_cache()  # a cached program keeps its tables, and the scratch that it first had room for
     run = partial(model.Model(devices[0], arguments).run, arguments | on_card)
     if job["measure"]:

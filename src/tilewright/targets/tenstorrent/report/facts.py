@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,14 +11,12 @@ from xdsl.ir import Operation
 
 from tilewright.errors import OptionError
 from tilewright.ir import ttnn
-from tilewright.ir.chips import ONE_CHIP
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import entries
 from tilewright.ir.host import REASON, WHY_F32
 from tilewright.ir.ttnn import DRAM, held_of
 from tilewright.ir.types import spec_of
-from tilewright.options import Options
-from tilewright.targets.cpu.pipeline import planned
+from tilewright.options import ONE_CHIP
 from tilewright.targets.tenstorrent.buffers import RESULT, l1_capacity
 from tilewright.targets.tenstorrent.choices import l1_limit
 from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate, is_fitted
@@ -30,6 +27,8 @@ from tilewright.targets.tenstorrent.memory.checker import Launch, replay
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of, is_view
 from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
 from tilewright.targets.tenstorrent.memory.read import name_of
+from tilewright.targets.tenstorrent.options import CardOptions
+from tilewright.targets.tenstorrent.pipeline import plan_memory
 from tilewright.targets.tenstorrent.profile import Timing
 from tilewright.targets.tenstorrent.report.measured import matched
 from tilewright.targets.tenstorrent.summary import summary_of
@@ -48,9 +47,8 @@ def _dram_bytes(op: Any, launches: Sequence[Launch]) -> int:
 
 
 class _Timeline:
-    def __init__(self, module: ModuleOp, options: Options) -> None:
-        assert options.chip is not None
-        self.main, self.chip, self.traced = entries(module)[0], options.chip, bool(options.trace)
+    def __init__(self, module: ModuleOp, options: CardOptions) -> None:
+        self.main, self.chip, self.traced = entries(module)[0], options.chip, options.trace
         self.replay = replay(self.main, options)
         self.launches: dict[Operation, list[int]] = defaultdict(list)
         for number, launch in enumerate(self.replay.launches):
@@ -155,24 +153,24 @@ def _l1(timeline: _Timeline, numbers: dict[Operation, int]) -> dict[str, Any]:
     return {"l1_buffers": buffers}
 
 
-def _other_policies(unplanned: ModuleOp, options: Options, own: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _other_policies(unplanned: ModuleOp, options: CardOptions, own: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for policy in (each for each in HEURISTICS if each != own):
-        other = replace(options, policy=policy)
+        other = options.replace(policy=policy)
         try:
-            yield policy, _Timeline(planned(unplanned, other), other).totals()
+            yield policy, _Timeline(plan_memory(unplanned, other), other).totals()
         except OptionError:  # in that order, what the user placed does not fit
             continue
 
 
 def facts_of(
-    unplanned: ModuleOp, module: ModuleOp, options: Options, profile: Sequence[Timing] | None
+    unplanned: ModuleOp, module: ModuleOp, options: CardOptions, profile: Sequence[Timing] | None
 ) -> dict[str, Any]:
     timeline, summary = _Timeline(module, options), summary_of(module)
     chip, totals = timeline.chip, timeline.totals()
     measured = None if profile is None else matched(timeline.replay.launches, profile)
     ops = list(_rows(timeline, measured))
     numbers = {op: number for number, (op, _) in enumerate(ops)}
-    policy = getattr(options.policy, "__name__", "custom") if callable(options.policy) else options.policy or "auto"
+    policy = getattr(options.policy, "__name__", "custom") if callable(options.policy) else options.policy
     policy = "custom" if callable(options.policy) and policy in HEURISTICS else policy
     facts: dict[str, Any] = {
         "version": VERSION,

@@ -1,30 +1,27 @@
-"""Writes a `Flow` as a function of linalg ops on tensors."""
+"""Writes a `Flow` as a function of linalg ops on tensors, which is how nests are printed."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 
-import numpy as np
-from xdsl.dialects import affine, arith, func, tensor
+from xdsl.dialects import affine, func, tensor
 from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, UnitAttr
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.dialects.linalg.attrs import IteratorTypeAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
-from tilewright.dtypes import I64, INDEX, DType, Shape
+from tilewright.dtypes import INDEX
 from tilewright.ir.definition import INT32_ARRAY, INT64
-from tilewright.ir.functions import make_function
-from tilewright.ir.types import dense_attribute, signless, tensor_type, value_type
+from tilewright.ir.types import tensor_type, value_type
 from tilewright.loops.affine import DIV, VAR, Affine, variable, variables
+from tilewright.loops.calls import CallWriter
 from tilewright.loops.code import Code
-from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, Storage
-from tilewright.loops.nest import Call, Flow, Nest, Window, identity
+from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, rewrite
+from tilewright.loops.nest import Flow, Nest, Step, identity
 
 PINNED, PANEL = "tilewright.pinned", "tilewright.panel"
-
-
-def _type(shape: Shape, dtype: DType) -> Attribute:
-    return tensor_type(shape, signless(dtype))
 
 
 def _affine_expr(index: Affine) -> AffineExpr:
@@ -51,7 +48,7 @@ def _dimensions(first: int, count: int) -> tuple[Affine, ...]:
 
 
 @cache
-def _iterators(parallel: int, reduced: int) -> Attribute:
+def iterators(parallel: int, reduced: int) -> Attribute:
     return ArrayAttr([IteratorTypeAttr.parallel()] * parallel + [IteratorTypeAttr.reduction()] * reduced)
 
 
@@ -66,7 +63,7 @@ def _mapped_loads(nest: Nest) -> list[Expr]:
             for arg in () if expr.op == GUARD else expr.args:
                 visit(arg)
 
-    def fits(array: Array, indices: tuple[Affine, ...]) -> bool:
+    def fits(array: Array, indices: tuple[Affine, ...], _start: int) -> bool:
         return all(whole.get(index, size) == size for index, size in zip(indices, array.shape, strict=True))
 
     visit(nest.body)
@@ -104,71 +101,31 @@ def _renumber(index: Affine, used: list[int]) -> Affine:
     return index.substitute({dim: variable(new, extents[dim]) for new, dim in enumerate(used)})
 
 
-class _Writer:
-    def __init__(self, flow: Flow) -> None:
-        self.block = Block(arg_types=[_type(array.shape, array.dtype) for array in flow.arguments])
-        self._constants = flow.constants
-        self._defined: dict[Storage, SSAValue] = {}
-        self._views: dict[object, SSAValue] = {}
-        for array, argument in zip(flow.arguments, self.block.args, strict=True):
-            self._define(array, argument)
+def _as_a_tensor(expr: Expr) -> Expr:
+    """A load from a part of a tensor is printed as one from a flat tensor."""
+    is_part = expr.op == LOAD and (expr.data.start or math.prod(expr.data.array.shape) != expr.data.array.size)
+    return expr.data.array.at_offset(expr.data.offset, *expr.args) if is_part else expr
 
-    def _add(self, op: Operation) -> SSAValue:
-        self.block.add_op(op)
-        return op.results[0]
 
-    def _define(self, array: Array, value: SSAValue) -> None:
-        self._defined[array.storage] = self._views[array] = value
-
-    def _constant(self, values: np.ndarray, type: Attribute) -> SSAValue:
-        return self._add(
-            arith.ConstantOp.create(result_types=[type], properties={"value": dense_attribute(values, type)})
-        )
-
-    def _empty(self, shape: Shape, dtype: DType) -> SSAValue:
-        return self._add(tensor.EmptyOp.create(result_types=[_type(shape, dtype)]))
-
-    def value(self, array: Array) -> SSAValue:
-        if array in self._views:
-            return self._views[array]
-        type = _type(array.shape, array.dtype)
-        if array.storage in self._defined:
-            if array.shape not in self._views:
-                sizes = np.array(array.shape, np.int64)
-                self._views[array.shape] = self._constant(sizes, _type(sizes.shape, I64))
-            operands = [self._defined[array.storage], self._views[array.shape]]
-            self._views[array] = self._add(tensor.ReshapeOp.create(operands=operands, result_types=[type]))
-        elif array.storage in self._constants:
-            self._define(array, self._constant(self._constants[array.storage], type))
+class _Writer(CallWriter):
+    def _step(self, step: Step) -> None:
+        if isinstance(step, Nest):
+            self._nest(replace(step, body=rewrite(step.body, _as_a_tensor)))
         else:
-            self._define(array, self._empty(array.shape, array.dtype))
-        return self._views[array]
+            super()._step(step)
 
-    def _window(self, window: Window) -> SSAValue:
-        storage, start, size = window
-        whole = self.value(Array(storage, (storage.size,)))
-        if size == storage.size:
-            return whole
-        return self._add(tensor.ExtractSliceOp(whole, [start], [size], [1], _type((size,), storage.dtype)))
-
-    def call(self, call: Call) -> None:
-        types = [_type((storage.size,), storage.dtype) for storage in call.results]
-        op = func.CallOp(call.callee, [self._window(operand) for operand in call.operands], types)
-        op.location = call.location
-        self.block.add_op(op)
-        for storage, result in zip(call.results, op.results, strict=True):
-            self._define(Array(storage, (storage.size,)), result)
-
-    def nest(self, nest: Nest) -> None:
+    def _nest(self, nest: Nest) -> None:
         dtype, rank, depth = nest.result.dtype, len(nest.shape), len(nest.extents)
         mapped = _mapped_loads(nest)
         inputs = [self.value(load.data.array) for load in mapped]
         maps = [_map(depth, load.data.indices) for load in mapped]
         bare = {index for load in mapped for index in load.data.indices}
         if not all(index.terms and index in bare for index in variables(nest.reduction, rank)):
-            inputs.append(self._empty(nest.reduction, dtype))  # linalg reads loop bounds from operands' shapes
+            inputs.append(
+                self._empty(tensor_type(nest.reduction, dtype))
+            )  # linalg reads loop bounds from operands' shapes
             maps.append(_map(depth, _dimensions(rank, len(nest.reduction))))
-        output = self._empty(nest.shape, dtype)
+        output = self._empty(tensor_type(nest.shape, dtype))
         if nest.combiner:
             start = Code(self.block).constant(identity(nest.combiner, dtype), dtype)
             output = self._add(linalg.FillOp([start], [output], [output.type]))
@@ -186,7 +143,7 @@ class _Writer:
             result_types=[output.type],
             properties={
                 "indexing_maps": ArrayAttr([*maps, _map(depth, _dimensions(0, rank))]),
-                "iterator_types": _iterators(rank, len(nest.reduction)),
+                "iterator_types": iterators(rank, len(nest.reduction)),
                 "operandSegmentSizes": INT32_ARRAY.encode([len(inputs), 1]),
             },
             attributes=marks | ({PANEL: INT64.encode(nest.panel)} if nest.panel else {}),
@@ -196,8 +153,5 @@ class _Writer:
         self._define(nest.result, self._add(op))
 
 
-def write(flow: Flow, name: str, *, public: bool = False, tags: Sequence[Mapping[str, Attribute]] = ()) -> func.FuncOp:
-    writer = _Writer(flow)
-    for step in flow.steps:
-        writer.nest(step) if isinstance(step, Nest) else writer.call(step)
-    return make_function(name, writer.block, [writer.value(array) for array in flow.results], public=public, tags=tags)
+def as_linalg(flow: Flow, name: str, *, public: bool, tags: Sequence[Mapping[str, Attribute]]) -> func.FuncOp:
+    return _Writer(flow).function(name, public=public, tags=tags)

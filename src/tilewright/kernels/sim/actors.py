@@ -1,24 +1,20 @@
-"""One of a core's five threads, and the table of what it does for each call.
+"""A thread's place in the order of events, and the table of what a thread does for each call.
 
 Order is tracked with vector clocks. A thread counts its own steps in one slot. A data thread also counts each kind of
 transfer that it starts in a slot of its own, and its clock takes up that count only at the matching barrier.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from xdsl.ir import Operation
 
 from tilewright.errors import KernelError
 from tilewright.ir import ttkernel
-from tilewright.kernels.configuration import AT_START
 from tilewright.kernels.sim.hazards import Hazard
 from tilewright.runtime.arrays import Array
-
-if TYPE_CHECKING:
-    from tilewright.kernels.sim.machine import Core
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -35,18 +31,18 @@ class Stream(IntEnum):
 
 
 class Stamp(NamedTuple):
-    """What one thread hands to another that waits for it."""
+    """A thread's vector clock and cycle at a release. A thread that acquires it is ordered after that release."""
 
     clock: Array
     cycle: float
 
 
 class Event(NamedTuple):
-    """Something that a thread did, or started."""
+    """An access that a thread made, or a transfer that it started, with its count in a slot of the clock."""
 
     slot: int
     number: int
-    by: "Processor"
+    by: "Actor"
     op: Operation
 
     @property
@@ -60,22 +56,22 @@ class Waiting(NamedTuple):
     on: Iterable[str] = ()
 
 
-class Processor:
-    def __init__(self, core: "Core", role: str, thread: ttkernel.Op, slot: int, slots: int) -> None:
-        self.core, self.role, self.thread, self.slot = core, role, thread, slot
+class Actor:
+    """A thread as memories, buffers and semaphores see it. `machine.Processor` adds the core around it."""
+
+    def __init__(
+        self, name: str, place: tuple[int, int], role: str, thread: ttkernel.Op, slot: int, slots: int
+    ) -> None:
+        self.name, self.place, self.role, self.thread, self.slot = name, place, role, thread, slot
         self.clock, self.cycle = np.zeros(slots, np.int32), 0.0
         self.clock[slot] = 1
         #: The call that it is at.
         self.op: Any = thread
         #: The last transfer of each kind that it started, and the cycle in which that ends.
         self.started: dict[Stream, tuple[Event, float]] = {}
-        self.configuration: dict[str, Hashable] = dict(AT_START)
-        #: The call that last set each part of the configuration.
-        self.configured_at: dict[str, Operation] = {}
 
     def __str__(self) -> str:
-        who = "the thread" if self.role == ttkernel.SINGLE else f"the {self.role} thread"
-        return who + f" of core ({self.core.x}, {self.core.y})" * (len(self.core.machine.cores) > 1)
+        return self.name
 
     def now(self) -> Event:
         return Event(self.slot, self.clock.item(self.slot), self, self.op)
@@ -98,10 +94,6 @@ class Processor:
         if stamp is not None:
             np.maximum(self.clock, stamp.clock, out=self.clock)
             self.cycle = max(self.cycle, stamp.cycle)
-
-    def work(self, cycles: float) -> None:
-        self.core.machine.record(self, self.role, self.cycle, cycles)
-        self.cycle += cycles
 
     def fault(self, hazard: Hazard, what: str, *notes: tuple[Operation, str], hint: str = "") -> KernelError:
         return hazard.at(self.op, f"{self} {what}", *notes, hint=hint)

@@ -1,7 +1,7 @@
-"""The steps of text generation. They are our own ops, which tt-mlir lacks."""
+"""The ops of the `host` dialect, which tt-mlir lacks: the steps of text generation, and assertions on values."""
 
 from tilewright.dtypes import BOOL
-from tilewright.frontends.mlir.attributes import size
+from tilewright.frontends.mlir.attributes import require, size
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.ttir.table import require_indices
 from tilewright.ir import host
@@ -30,3 +30,10 @@ def advance(source: Source, positions: Tensor) -> Tensor:
 def greedy(source: Source, logits: Tensor) -> Tensor:
     require_indices(result=(chosen := apply(host.Greedy, logits, dtype=source.dtype)))
     return chosen
+
+
+@reads(host.Assert.name)
+def assertion(source: Source, condition: Tensor) -> Tensor:
+    require(condition.dtype is BOOL, f"needs a boolean condition, not {condition.dtype}")
+    require(isinstance(message := source.settings["message"], str), "needs a string for message")
+    return apply(host.Assert, condition, message=message)

@@ -1,0 +1,100 @@
+"""This machine as a device, and a program on it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tilewright.errors import UnsupportedError
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.executable import Weights
+from tilewright.runtime.memory import Workspace
+from tilewright.runtime.status import InexactError
+from tilewright.targets.cpu import roofline
+from tilewright.targets.cpu.artifact import CpuArtifact
+from tilewright.targets.cpu.machine import host, lacking
+from tilewright.targets.cpu.runner import LoadedImage
+from tilewright.targets.interface import Device
+from tilewright.targets.schedules import Schedules
+from tilewright.targets.timing import Log, Timed
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilewright.ir import schedule
+    from tilewright.loops.kernel import FusedKernel
+
+
+@dataclass(frozen=True)
+class Host(Device):
+    threads: int
+    workspace: Workspace = field(default_factory=Workspace)
+
+    def load(self, artifact: CpuArtifact) -> "CpuExecutable":
+        return CpuExecutable(artifact, self)
+
+
+class CpuExecutable(Timed):
+    artifact: CpuArtifact
+
+    def __init__(self, artifact: CpuArtifact, device: Host) -> None:
+        self.artifact, self.threads, self.schedules, image = (
+            artifact,
+            device.threads,
+            artifact.schedules,
+            artifact.image,
+        )
+        self.kernels, self.calls, self.flops = image.kernels, image.calls, image.flops
+        self.written, self.device_key = [pair[1] for pair in image.updates], artifact.machine.key(self.threads)
+        self._missing = lacking(artifact.machine)
+        self._code = None if self._missing else LoadedImage(image, self.threads, device.workspace)
+
+    def _runnable(self) -> LoadedImage:
+        if self._code is None:
+            hint = "leave out cpu to run it here, or write it out with `tilewright compile --emit object`"
+            raise UnsupportedError(
+                f"the program is for a CPU with {self._missing}, which this one lacks\n  hint: {hint}"
+            )
+        return self._code
+
+    def prepare(self, weights: Weights | None) -> None:
+        if weights is None:
+            self._runnable()
+        elif self._code:
+            with suppress(InexactError):  # a call will turn to the direct sums
+                self._code.bind(weights)
+
+    @cached_property
+    def _direct(self) -> LoadedImage:
+        return LoadedImage(self.artifact.without_winograd().image, self.threads)
+
+    def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
+        try:
+            return self._runnable()(arguments, weights, log)
+        except InexactError:
+            pass
+        return self._direct(arguments, weights)
+
+    def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
+        return self._runnable().stepper(arguments, weights)
+
+    def peak_flops(self) -> float:
+        return roofline.peak_flops(host(), self.threads)
+
+    def memory_speed(self) -> float:
+        return roofline.memory_speed(host(), self.threads)
+
+    def with_schedules(self, schedules: Schedules) -> "CpuExecutable":
+        return Host(self.threads).load(replace(self.artifact, schedules=schedules))
+
+    def scheduled_module(self) -> "ModuleOp":
+        return self.artifact.recipe.lower(self.artifact.module(), "schedule")
+
+    def default_schedule(self, name: str, kernel: "FusedKernel") -> "schedule.Sequence":
+        from tilewright.targets.cpu.schedules import schedule_for
+
+        return schedule_for(name, kernel, self.artifact.machine, {})
+
+    def load_scheduled(self, module: "ModuleOp") -> LoadedImage:
+        return LoadedImage(self.artifact.recipe.compile(module, after="schedule"), self.threads)

@@ -1,0 +1,26 @@
+"""The CPU as the host of other targets: it folds their constants, and runs their hoisted ops and their simulators."""
+
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import ModuleOp
+
+from tilewright.runtime import cache
+from tilewright.runtime.limits import threads_for
+from tilewright.targets.cpu.image import Image
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.cpu.pipeline import Recipe
+from tilewright.targets.cpu.pipeline import graph_passes as graph_passes
+from tilewright.targets.cpu.runner import LoadedImage
+
+
+def on_host(module: ModuleOp, threads: int | None) -> LoadedImage:
+    """Compiles a TTIR module, which is used up."""
+    return LoadedImage(Recipe(host()).compile(module), threads_for(threads))
+
+
+def cached_on_host(identity: str, module: Callable[[], ModuleOp], threads: int | None) -> LoadedImage:
+    """The module is made only if the code cache has nothing under that text."""
+    if data := cache.fetch(key := f"{host()}\n{identity}"):
+        return LoadedImage(Image.from_bytes(data), threads_for(threads))
+    cache.store(key, (loaded := on_host(module(), threads)).image.to_bytes())
+    return loaded
