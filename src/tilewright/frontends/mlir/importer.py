@@ -2,19 +2,20 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ComplexType, SymbolRefAttr, TupleType
+from xdsl.dialects.builtin import ComplexType, SymbolRefAttr, TensorType, TupleType
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
-from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the table)
+from tilewright.frontends import linalg, stablehlo, ttir  # noqa: F401 (they fill the table)
 from tilewright.frontends.complex_numbers import Complex
+from tilewright.frontends.linalg.lanes import current_lanes
 from tilewright.frontends.mlir import structure  # noqa: F401
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, MOST_OPS, shape_of
 from tilewright.frontends.mlir.table import (
@@ -39,7 +40,8 @@ from tilewright.runtime.arrays import Array
 from tilewright.runtime.checks import Check
 from tilewright.runtime.weights import ArrayWeight
 
-_TERMINATORS = ("func.return", "stablehlo.return", "sdy.return", "scf.yield", "scf.condition")
+_TERMINATORS: tuple[str, ...] = ("func.return", "stablehlo.return", "sdy.return", "scf.yield", "scf.condition")
+_TERMINATORS += ("linalg.yield", "tensor.yield", "scf.forall.in_parallel")
 _REGION_COUNTS = {
     **{f"stablehlo.{name}": 1 for name in ("map", "reduce", "reduce_window", "scatter", "sort")},
     **dict.fromkeys(("stablehlo.all_reduce", "stablehlo.reduce_scatter", "sdy.manual_computation"), 1),
@@ -59,10 +61,11 @@ def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
         return
     wanted = Spec(shape_of(type, partly=True), storage_type(type))
     part = value.real if isinstance(value, Complex) else value
-    if isinstance(value, Complex) != isinstance(type.element_type, ComplexType) or part.dtype is not wanted.dtype:
-        raise ValueError(
-            f"{what} elements of {'complex ' * isinstance(value, Complex)}{part.dtype}, not {type.element_type}"
-        )
+    element = getattr(type, "element_type", type)
+    if isinstance(value, Complex) != isinstance(element, ComplexType) or part.dtype is not wanted.dtype:
+        raise ValueError(f"{what} elements of {'complex ' * isinstance(value, Complex)}{part.dtype}, not {element}")
+    if not isinstance(type, TensorType) and current_lanes().shape is not None:
+        return
     sizes = zip(part.shape, wanted.shape, strict=False)
     fits = part.rank == len(wanted.shape) and not any(size is not None and found - size for found, size in sizes)
     if not fits and not (any_shape and not wanted.shape):
@@ -72,7 +75,7 @@ def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
 def _require_regions(name: str, regions: Sequence[Region]) -> None:
     if len(regions) != (count := _REGION_COUNTS.get(name, len(regions))):
         raise ValueError(f"needs {count} region{'s' * (count > 1)}, not {len(regions)}")
-    for region in regions:
+    for region in regions[:1] if name == "scf.if" and not regions[-1].blocks else regions:
         if len(region.blocks) != 1 or region.block.last_op is None or op_name(region.block.last_op) not in _TERMINATORS:
             raise ValueError("needs a body of one block that ends in a return")
 
@@ -158,8 +161,7 @@ class Importer:
             if len(results) != len(op.results):
                 raise ValueError(f"has {len(results)} results, not {len(op.results)}")
             for value, result in zip(results, op.results, strict=True):
-                if op.name not in ("tensor.extract", "arith.index_cast"):
-                    _require_type(value, result.type, "gives", self._on_whole_tensors)
+                _require_type(value, result.type, "gives", self._on_whole_tensors)
         if kept := {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}:
             made = before
             while (made := made.prev_op or before) not in (previous, before):
@@ -170,18 +172,18 @@ class Importer:
         _require_regions("func.func", [region])
         if len(arguments) != len(region.block.args):
             raise ValueError(f"passes {len(arguments)} values to a body that takes {len(region.block.args)}")
-        if self._depth > DEEPEST_NESTING:
-            raise UnsupportedError(f"regions and calls nest beyond the limit of {DEEPEST_NESTING}")
         for value, argument in zip(arguments, region.block.args, strict=True):
             _require_type(value, argument.type, "passes", self._on_whole_tensors)
         *ops, end = region.block.ops
-        self._values, self._depth = (
-            self._values.new_child(dict(zip(region.block.args, arguments, strict=True))),
-            self._depth + 1,
-        )
+        return self.values(ops, dict(zip(region.block.args, arguments, strict=True)), end.operands)
+
+    def values(self, ops: Sequence[Operation], given: Mapping[Any, Any], wanted: Sequence[SSAValue]) -> list[Any]:
+        if self._depth > DEEPEST_NESTING:
+            raise UnsupportedError(f"regions and calls nest beyond the limit of {DEEPEST_NESTING}")
+        self._values, self._depth = self._values.new_child(dict(given)), self._depth + 1
         for op in ops:
             self._values.update(zip(op.results, self._build(op), strict=True))
-        results = [self._value(operand) for operand in end.operands]
+        results = [self._value(operand) for operand in wanted]
         self._values, self._depth = self._values.parents, self._depth - 1
         return results
 

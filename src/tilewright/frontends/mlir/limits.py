@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from xdsl.dialects.builtin import TensorType
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, TensorType
 from xdsl.ir import Attribute
 
 from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.unknowns import are_open, evaluated
+from tilewright.frontends.mlir.unknowns import evaluated
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
 from tilewright.ir.parameters.expression import Expression
 
@@ -31,11 +31,13 @@ def _sizes(type: Any) -> tuple[Any, ...]:
 
 
 def shape_of(type: Attribute, *, partly: bool = False) -> Shape:
-    """With ``partly``, where shapes are dynamic, a size that the type leaves open is None."""
+    """A scalar is held as a tensor of rank 0. With ``partly``, a size that the type leaves open is None."""
+    if isinstance(type, IntegerType | IndexType | AnyFloat):
+        return ()
     if not isinstance(type, TensorType):
         raise UnsupportedError(f"the type {type} is not supported; values must be tensors of a known rank")
     shape = _sizes(type)
-    if None in shape and not (partly and are_open()):
+    if None in shape and not partly:
         raise UnsupportedError(f"{type} has a dynamic size that does not follow from the arguments' shapes")
     if len(shape) > HIGHEST_RANK:
         raise UnsupportedError(f"a rank of {len(shape)} is beyond the limit of {HIGHEST_RANK}")

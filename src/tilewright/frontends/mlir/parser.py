@@ -12,15 +12,26 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects import arith, func, scf, tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, UNKNOWN_LOC, Builtin, LocationAttr, ModuleOp, ShapedType, TensorType
-from xdsl.ir import Attribute, BlockArgument, Dialect, Operation, Region, SSAValue, TypeAttribute
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    UNKNOWN_LOC,
+    Builtin,
+    LocationAttr,
+    ModuleOp,
+    ShapedType,
+    TensorType,
+    UnregisteredAttr,
+)
+from xdsl.ir import Attribute, BlockArgument, Operation, Region, SSAValue, TypeAttribute
+from xdsl.ir.affine import AffineMap
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError, VerifyException
 from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
-from tilewright.errors import Error, InvalidIRError
+from tilewright.errors import Error, InvalidIRError, UnsupportedError
+from tilewright.frontends.linalg.syntax import UPSTREAM, SemiAffineParser, parse_upstream_form
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, LARGEST_ALIAS
 from tilewright.frontends.mlir.literals import Held, Literal
 from tilewright.frontends.mlir.syntax import parse_short_form
@@ -30,12 +41,8 @@ from tilewright.ir.parameters.dialect import Param
 from tilewright.ir.parameters.expression import Expression
 from tilewright.ir.text import TextParser
 
-# Of these dialects, a graph has only the ops of `ir/control.py` in xDSL's own forms.
-_CONTROL = Dialect(
-    "control",
-    [scf.WhileOp, scf.ConditionOp, scf.YieldOp, scf.IndexSwitchOp, tensor.ExtractOp, tensor.EmptyOp, arith.IndexCastOp],
-)
 _SHORT_NAMES = {"module": "builtin.module", "return": "func.return", "call": "func.call"}
+_SHORT_NAMES |= {f"util.{name}": f"func.{name}" for name in ("func", "return", "call")}  # as IREE calls them
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]++|\\.)*+"?)|//[^\n]*')
 _LITERAL = re.compile(r'(?:[^>"]++|"[^"\n]*+")*+')
 _SIZES = re.compile(r"(?:(?:\d{1,30}|\?)\s*x\s*)*+")
@@ -104,7 +111,12 @@ class _Parser(TextParser):
     def parse_operation(self) -> Operation:
         start = self.pos
         with self._nested():
-            op = super().parse_operation()
+            try:
+                op = super().parse_operation()
+            except UnsupportedError as error:
+                if error.reason is not None:
+                    raise
+                raise diagnostic(UnsupportedError, self._lines.location(start), str(error)) from None
         self._places.append(
             (op, start, self._label if self.lexer.input.content.rfind("loc(", start, self.pos) >= 0 else None)
         )
@@ -142,10 +154,14 @@ class _Parser(TextParser):
         self._resume_from(sizes.end())
         shape = [DYNAMIC_INDEX if size == "?" else int(size) for size in re.findall(r"\d+|\?", sizes[0])]
         type = TensorType(self.parse_type(), shape)
-        # Any other encoding is a layout on the card, which does not change the values.
-        if self.parse_optional_punctuation(",") and isinstance(encoding := self.parse_attribute(), Expression):
-            return TensorType(type.element_type, shape, encoding)
-        return type
+        encoding = self.parse_attribute() if self.parse_optional_punctuation(",") else None
+        if isinstance(encoding, UnregisteredAttr) and encoding.attr_name.data == "sparse_tensor.encoding":
+            raise UnsupportedError("#sparse_tensor.encoding is not supported; tensors in a file must be dense")
+        # Any other encoding is a layout on a device, which does not change the values.
+        return TensorType(type.element_type, shape, encoding) if isinstance(encoding, Expression) else type
+
+    def parse_affine_map(self) -> AffineMap:
+        return SemiAffineParser(self._parser_state).parse_affine_map()
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         name = _SHORT_NAMES.get(name, name)
@@ -156,7 +172,8 @@ class _Parser(TextParser):
         if op.name == name:
             return op  # type: ignore[no-any-return]
         if name not in self._short_forms:
-            parse = classmethod(lambda cls, parser: parse_short_form(name, cls, parser))
+            form = parse_upstream_form if name.partition(".")[0] in UPSTREAM else parse_short_form
+            parse = classmethod(lambda cls, parser: form(name, cls, parser))
             self._short_forms[name] = type(op.__name__, (op,), {"parse": parse})
         return self._short_forms[name]
 
@@ -274,7 +291,7 @@ def parsed(part: Part, read: Callable[[], ModuleOp], position: Callable[[], int]
 def parse_source(part: Part) -> ModuleOp:
     """Each op's location is its place in the text, under the name that the text gives it."""
     context = Context(allow_unregistered=True)
-    for dialect in (Builtin, func.Func, _CONTROL, Param):
+    for dialect in (Builtin, func.Func, Param):
         context.load_dialect(dialect)
     parsers: list[_Parser] = []
 

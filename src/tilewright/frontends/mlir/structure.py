@@ -43,13 +43,13 @@ def _literal(source: Source) -> Tensor | Complex:
     return Complex(*parts) if len(parts) == 2 else parts[0]
 
 
-@reads("stablehlo.constant", "chlo.constant", "arith.constant", "ttir.constant")
+@reads("stablehlo.constant", "chlo.constant", "ttir.constant")
 def constant(source: Source) -> Tensor | Complex:
     value = _literal(source)
     return value.to(source.dtype) if isinstance(value, Tensor) and source.name == "ttir.constant" else value
 
 
-@reads("ttir.empty", "tensor.empty")
+@reads("ttir.empty")
 def empty(source: Source) -> Tensor:
     """Values are pure, so two of these cannot share writes, and zeros are as good as anything."""
     return full(source.shape, 0, source.dtype)
@@ -67,43 +67,37 @@ def tuple_element(source: Source, values: tuple[Any, ...]) -> Any:
     return values[index]
 
 
-@reads("stablehlo.optimization_barrier", "tensor.extract", "arith.index_cast", any_value=True)
+@reads("stablehlo.optimization_barrier", any_value=True)
 def unchanged(source: Source, *operands: Any) -> list[Any]:
-    """The last two occur only as the condition or the index of `scf`."""
     return list(operands)
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
+def only_tensors(values: list[Any]) -> list[Tensor]:
     if not all(isinstance(value, Tensor) for value in values):
         raise UnsupportedError("complex values and tuples cannot pass through control flow")
     return values
 
 
-@reads("stablehlo.while", "scf.while")
+@reads("stablehlo.while")
 def loop(source: Source, *state: Tensor) -> list[Tensor]:
     (test, step), walker = source.op.regions, source.walker
 
     def condition(now: list[Tensor]) -> Tensor:
-        given = _tensors(walker.region(test, now))
-        if not given or given[1:] != (now if source.name == "scf.while" else []):
-            raise ValueError("needs a condition that gives one bool, and leaves the state as it is")
+        given = only_tensors(walker.region(test, now))
+        if len(given) != 1:
+            raise ValueError("needs a condition that gives one bool")
         return given[0]
 
-    return while_loop(condition, lambda now: _tensors(walker.region(step, now)), list(state), walker.max_iterations)
+    return while_loop(condition, lambda now: only_tensors(walker.region(step, now)), list(state), walker.max_iterations)
 
 
-@reads("stablehlo.case", "stablehlo.if", "scf.index_switch")
+@reads("stablehlo.case", "stablehlo.if")
 def branch(source: Source, index: Tensor) -> list[Tensor]:
     regions = list(source.op.regions)
     if source.name == "stablehlo.if":
         require(index.dtype is BOOL, "needs a bool for its condition")
         index = (~index).to(I32)
-    elif source.name == "scf.index_switch":
-        require(regions, "needs a default region")
-        if source.integers("cases") != tuple(range(len(regions) - 1)):
-            raise UnsupportedError("its cases must count up from 0")
-        regions.append(regions.pop(0))
-    return switch(index, [lambda region=region: _tensors(source.walker.region(region, [])) for region in regions])
+    return switch(index, [lambda region=region: only_tensors(source.walker.region(region, [])) for region in regions])
 
 
 def _check(source: Source, name: str, tolerances: dict[str, float], actual: Any, expected: Any) -> None:

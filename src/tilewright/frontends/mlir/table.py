@@ -10,13 +10,13 @@ for one that is right but cannot be compiled.
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Protocol, TypeVar
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, Operation, Region
+from xdsl.ir import Attribute, Operation, Region, SSAValue
 
 from tilewright.dtypes import I64, DType, Shape
 from tilewright.frontends.mlir.limits import shape_of
@@ -44,6 +44,9 @@ class Walker(Protocol):
 
     def region(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
         """Builds a region's ops, and gives what it returns."""
+
+    def values(self, ops: Sequence[Operation], given: Mapping[Any, Any], wanted: Sequence[SSAValue]) -> list[Any]:
+        """Builds some ops of a region, with the given values for its arguments."""
 
     def elementwise(self, region: Region, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Applies a region that is written for scalars to whole tensors."""
@@ -170,7 +173,7 @@ def storage_type(type: Any) -> DType:
     """The type that a tensor's elements are held in: for a complex one its parts', and for a quantized one integers."""
     if not isinstance(type, builtin.TensorType):
         shape_of(type)  # it says what is wrong
-    element: Any = type.element_type
+    element: Any = getattr(type, "element_type", type)
     if stored := re.match(r"\s*(u?)s?i?(8|16|32)\b", quantization(type) or ""):
         signedness = builtin.Signedness.UNSIGNED if stored[1] else builtin.Signedness.SIGNLESS
         element = builtin.IntegerType(int(stored[2]), signedness)
