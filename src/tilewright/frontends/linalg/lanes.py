@@ -1,6 +1,6 @@
 """A body that is written for scalars runs at many points at once: each of its scalars is a tensor of lanes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -15,8 +15,8 @@ from tilewright.ir.tensor import Tensor
 class Lanes:
     #: What each scalar broadcasts to. It is None where one point runs at a time, so control flow can really branch.
     shape: Shape | None = None
-    #: What ``linalg.index`` gives.
-    indices: Sequence[Tensor] = ()
+    #: For each loop, what builds the value of ``linalg.index``.
+    indices: Sequence[Callable[[], Tensor]] = ()
     #: The lanes that have taken the branches which lead here, unless all have. The others must not fail.
     active: Tensor | None = None
 
@@ -43,4 +43,4 @@ def on_lanes(lanes: Lanes) -> Iterator[None]:
 @reads("linalg.index")
 def loop_index(source: Source) -> Tensor:
     indices = current_lanes().indices
-    return indices[dimension(source, "dim", len(indices))]
+    return indices[dimension(source, "dim", len(indices))]()

@@ -1,8 +1,8 @@
 """A structured op as the loop nest that defines it: operands, their indexing maps, and a body."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +44,8 @@ class Grid:
         return Grid(shape, [fixed.get(dim, Linear(0, {dim: 1})) for dim in range(len(extents))])
 
     @property
-    def indices(self) -> list[Tensor]:
-        return [positions(place, self.shape) for place in self.places]
+    def indices(self) -> list[Callable[[], Tensor]]:
+        return [partial(positions, place, self.shape) for place in self.places]
 
     def _index(self, expr: AffineExpr) -> Index:
         places: dict[int, Any] = {dim: self.places[dim] for dim in affine.dimensions_in(expr)}

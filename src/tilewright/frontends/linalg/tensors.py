@@ -54,7 +54,8 @@ def _generated(source: Source, shape: Shape, active: Tensor | None = None) -> Te
     if 0 in shape:
         return full((), 0, source.dtype)
     with on_lanes(Lanes(shape, active=active)):
-        return body.evaluate(dict(enumerate(Grid.over(shape).indices)), body.results)[0]
+        indices = Grid.over(shape).indices
+        return body.evaluate({dim: indices[dim]() for dim in body.reads(body.results)}, body.results)[0]
 
 
 @reads("tensor.generate")
