@@ -21,9 +21,9 @@ _BUFFERIZE += " allow-return-allocs-from-loops"
 _PASSES = f"""
 --transform-interpreter --convert-elementwise-to-linalg --empty-tensor-to-alloc-tensor
 "--one-shot-bufferize={_BUFFERIZE}"
---convert-linalg-to-loops --scf-forall-to-for --memref-expand --expand-strided-metadata --lower-affine --convert-math-to-funcs
---convert-scf-to-cf --convert-math-to-llvm --convert-math-to-libm --convert-arith-to-llvm --convert-to-llvm
---reconcile-unrealized-casts
+--convert-linalg-to-loops --scf-forall-to-for --memref-expand --expand-strided-metadata --lower-affine
+--convert-math-to-funcs --convert-scf-to-cf --convert-math-to-llvm --convert-math-to-libm --convert-arith-to-llvm
+--convert-to-llvm --reconcile-unrealized-casts
 """
 # These ops have no lowering to loops, but upstream can spell them in others.
 _DECOMPOSITIONS = """

@@ -13,16 +13,16 @@ from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.tensor import Tensor
 
 
-def ops_within(op: Operation | Region, walker: Walker) -> Iterator[Operation]:
+def _ops_within(op: Operation | Region, walker: Walker) -> Iterator[Operation]:
     """With those of the functions that it calls."""
     for each in op.walk():
         yield each
         if op_name(each) == "func.call":
-            yield from ops_within(walker.body(Source(each, walker).settings["callee"]), walker)
+            yield from _ops_within(walker.body(Source(each, walker).settings["callee"]), walker)
 
 
 def asserts(op: Operation, walker: Walker) -> bool:
-    return any(op_name(each) == "cf.assert" for each in ops_within(op, walker))
+    return any(op_name(each) == "cf.assert" for each in _ops_within(op, walker))
 
 
 def _require_scalars(values: Sequence[SSAValue], dtypes: Sequence[DType], what: str) -> None:
@@ -48,7 +48,7 @@ class Body:
     @property
     def makes_tensors(self) -> bool:
         """A lane cannot hold a tensor."""
-        ops = (op for op in ops_within(self._region, self._walker) if op_name(op) != "arith.constant")
+        ops = (op for op in _ops_within(self._region, self._walker) if op_name(op) != "arith.constant")
         return any(isinstance(type, TensorType) for op in ops for type in op.result_types)
 
     @property

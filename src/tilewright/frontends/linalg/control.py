@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import TensorType
-from xdsl.ir import Region
+from xdsl.ir import Region, SSAValue
 
 from tilewright.dtypes import BOOL, I32, Size, strides_of
 from tilewright.frontends.linalg.arith import SIGNLESS, as_unsigned
-from tilewright.frontends.linalg.body import asserts, ops_within
+from tilewright.frontends.linalg.body import asserts
 from tilewright.frontends.linalg.lanes import current_lanes, on_lanes
 from tilewright.frontends.linalg.sizes import as_tensor, known, known_or_value, mixed
 from tilewright.frontends.linalg.slices import insert_slice
@@ -109,7 +109,7 @@ def _run(source: Source, region: Region, *arguments: Tensor) -> State:
 
 @reads("scf.execute_region")
 def execute_region(source: Source) -> State:
-    return _run(source, *_regions(source, 1))
+    return _run(source, _regions(source, 1)[0])
 
 
 @reads("scf.while")
@@ -131,8 +131,12 @@ def while_do(source: Source, *initial: Tensor) -> State:
 
 def _unrolls(source: Source, count: Any) -> bool:
     """A size may depend on the counter, as that of the last tile does. It is known only in a copy of the body."""
-    types = (type for op in ops_within(source.op.regions[0], source.walker) for type in op.result_types)
-    varies = any(isinstance(type, TensorType) and min(type.get_shape(), default=0) < 0 for type in types)
+    region = source.op.regions[0]
+    counted: set[SSAValue] = {each for each in region.block.args if not isinstance(each.type, TensorType)}
+    varies = False
+    for op in (each for each in region.walk() if not counted.isdisjoint(each.operands)):
+        counted.update(each for each in op.results if not isinstance(each.type, TensorType))
+        varies |= any(isinstance(type, TensorType) and min(type.get_shape(), default=0) < 0 for type in op.result_types)
     return varies and isinstance(count, int) and count * _copies.get() <= _MOST_UNROLLED
 
 

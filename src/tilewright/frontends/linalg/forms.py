@@ -6,8 +6,10 @@ from typing import Any
 
 from xdsl.dialects.builtin import IndexType, UnregisteredOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr
 from xdsl.parser import Parser, UnresolvedOperand
-from xdsl.utils.mlir_lexer import MLIRTokenKind
+from xdsl.parser.affine_parser import AffineParser
+from xdsl.utils.mlir_lexer import MLIRToken, MLIRTokenKind
 
 from tilewright.frontends.mlir.literals import held
 from tilewright.frontends.mlir.table import op_name
@@ -24,6 +26,16 @@ def new_op(name: str, operands: Sequence[SSAValue], types: Sequence[Attribute], 
 
 def element_of(type: Any) -> Any:
     return getattr(type, "element_type", type)
+
+
+class SemiAffineParser(AffineParser):
+    """xDSL's own refuses to multiply or divide by a symbol."""
+
+    def _create_binop_expr(self, lhs: AffineExpr, rhs: AffineExpr, binop: MLIRToken) -> AffineExpr:
+        kinds = AffineBinaryOpKind
+        if binop.text == "-":
+            return AffineBinaryOpExpr(kinds.Add, lhs, AffineBinaryOpExpr(kinds.Mul, rhs, AffineExpr.constant(-1)))
+        return AffineBinaryOpExpr(next(kind for kind in kinds if kind.get_token() == binop.text), lhs, rhs)
 
 
 @dataclass

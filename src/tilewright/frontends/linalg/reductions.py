@@ -97,7 +97,8 @@ class Reduction:
         kind = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}.get(self.combiner[6:9])
         if kind and not self.combiner.endswith(("ui", "numf")) and splat(initial) == neutral(kind, total.dtype):
             return total
-        return FORMULAS[self.combiner].function(initial, total)
+        combined: Tensor = FORMULAS[self.combiner].function(initial, total)
+        return combined
 
 
 def reduction_in(nest: Nest, number: int) -> Reduction | None:

@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import TensorType, i1
 from xdsl.ir import Attribute, Block, Operation, Region
-from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr
 from xdsl.parser import Parser
-from xdsl.parser.affine_parser import AffineParser
-from xdsl.utils.mlir_lexer import MLIRToken, MLIRTokenKind
+from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.linalg.forms import INDEX, Form, element_of, new_op
@@ -28,21 +26,7 @@ _HINTS = {
     "vector": "give the module as it was before vectorization",
     "cf": "write control flow with scf",
 }
-_READ = "linalg tensor arith math scf affine ml_program"
-_NOT_READ = "sparse_tensor complex index ub gpu llvm tosa torch util flow hal stream iree_linalg_ext tm_tensor quant"
-#: The dialects whose short forms are read here, or refused here.
-UPSTREAM = {*_READ.split(), *_NOT_READ.split(), *_HINTS}
 _FORMS: dict[str, Callable[[Form], None]] = {}
-
-
-class SemiAffineParser(AffineParser):
-    """xDSL's own refuses to multiply or divide by a symbol."""
-
-    def _create_binop_expr(self, lhs: AffineExpr, rhs: AffineExpr, binop: MLIRToken) -> AffineExpr:
-        kinds = AffineBinaryOpKind
-        if binop.text == "-":
-            return AffineBinaryOpExpr(kinds.Add, lhs, AffineBinaryOpExpr(kinds.Mul, rhs, AffineExpr.constant(-1)))
-        return AffineBinaryOpExpr(next(kind for kind in kinds if kind.get_token() == binop.text), lhs, rhs)
 
 
 def _form(*names: str) -> Callable[[_F], _F]:
@@ -425,7 +409,7 @@ def _global(form: Form) -> None:
 _BY_DIALECT = {"arith": _scalar, "math": _scalar, "linalg": _structured}
 
 
-def parse_upstream_form(name: str, op: type[Operation], parser: Parser) -> Operation:
+def parse_short_form(name: str, op: type[Operation], parser: Parser) -> Operation:
     form, dialect = Form(name, parser), name.partition(".")[0]
     read = _FORMS.get(name) or (_BY_DIALECT.get(dialect) if name in READERS else None)
     if read is None:

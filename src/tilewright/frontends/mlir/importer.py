@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BY_NUMPY_NAME, Shape, Spec
 from tilewright.errors import InvalidIRError, UnsupportedError
-from tilewright.frontends import linalg, stablehlo, ttir  # noqa: F401 (they fill the table)
+from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the table)
 from tilewright.frontends.complex_numbers import Complex
 from tilewright.frontends.linalg.lanes import current_lanes
 from tilewright.frontends.mlir import structure  # noqa: F401

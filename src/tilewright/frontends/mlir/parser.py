@@ -31,7 +31,8 @@ from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind
 
 from tilewright.errors import Error, InvalidIRError, UnsupportedError
-from tilewright.frontends.linalg.syntax import UPSTREAM, SemiAffineParser, parse_upstream_form
+from tilewright.frontends import linalg
+from tilewright.frontends.linalg.forms import SemiAffineParser
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, LARGEST_ALIAS
 from tilewright.frontends.mlir.literals import Held, Literal
 from tilewright.frontends.mlir.syntax import parse_short_form
@@ -172,7 +173,7 @@ class _Parser(TextParser):
         if op.name == name:
             return op  # type: ignore[no-any-return]
         if name not in self._short_forms:
-            form = parse_upstream_form if name.partition(".")[0] in UPSTREAM else parse_short_form
+            form = linalg.load() if name.partition(".")[0] in linalg.DIALECTS else parse_short_form
             parse = classmethod(lambda cls, parser: form(name, cls, parser))
             self._short_forms[name] = type(op.__name__, (op,), {"parse": parse})
         return self._short_forms[name]
