@@ -140,9 +140,8 @@ class RandomProgram(Function):
         text = text.replace("A", _LOOPS[a]).replace("B", _LOOPS[b])
         python = text.replace("floordiv", "//").replace("mod", "%").replace(f"ceildiv {k}", f"// -{k} * -1")
         values = eval(python, dict(zip(_LOOPS, np.indices([max(n, 1) for n in extents]), strict=False)))
-        if (
-            a == b and "mod" not in text and "div" not in text
-        ):  # it may simplify to a plain loop, which must fit exactly
+        # It may simplify to a plain loop, which must fit exactly.
+        if a == b and "mod" not in text and "floordiv" not in text:
             return _LOOPS[a], extents[a]
         return text, int(values.max()) + 1 + self.chance(0.3)
 
