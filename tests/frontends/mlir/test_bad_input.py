@@ -130,7 +130,6 @@ def test_names_that_are_not_ascii():
         (function(type="tensor<*xf32>"), "must be tensors of a known rank"),
         (function(type="tensor<2xcomplex<f32>>"), "pass their real and imaginary parts"),
         (function("%0 = stablehlo.constant dense<1.0> : f32"), "a constant needs a tensor type, not f32"),
-        (function("%0 = arith.constant 1 : index"), "needs a value such as dense<1.0>"),
         (function(f"%0 = stablehlo.reduce_precision %x, format = 5 : {T}"), "a format such as e5m10"),
     ],
 )

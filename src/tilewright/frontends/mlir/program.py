@@ -219,8 +219,6 @@ def _with_signature(source: func.FuncOp, function: Function) -> Imported:
 def import_mlir(
     source: str | os.PathLike[str], entry: str | None, max_iterations: int, mesh: MeshChoice = NO_CHOICE
 ) -> Imported:
-    if not isinstance(max_iterations, int) or not 0 < max_iterations < 1 << 63:
-        raise OptionError(f"max_iterations must be a positive whole number, not {max_iterations!r}")
     text, name = read_text(source)
     return as_program(*_choose(parse(text, name), entry, name), max_iterations, mesh=mesh)
 
