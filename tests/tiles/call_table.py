@@ -7,9 +7,11 @@ from tilewright.ir.metalium_calls import GROUPS
 PAGE = Path(__file__).parents[2] / "docs" / "kernel-calls.md"
 HEAD = """# The calls of a kernel
 
-Each is a function of `tilewright.kernels`, for [a thread](kernels.md#threads) to call. `a`, `b`, `cb` and `out` are
-circular buffers, `tile` counts from a buffer's front, and `dst` is a tile of Dst. A call of several compute threads is
-written once, and each does its part. `python tests/tiles/call_table.py` writes this page.
+This is the reference for writers of [tile kernels](kernels.md): the functions of `tilewright.kernels` that
+[a thread](kernels.md#threads) can call. `a`, `b`, `cb` and `out` are circular buffers, `tile` is an index from a
+buffer's front, and `dst` is a tile's index in Dst, the destination registers. If a call lists several of the compute
+threads (unpack, math and pack), write it once, and each does its part. `python tests/tiles/call_table.py` writes this
+page.
 """
 
 
