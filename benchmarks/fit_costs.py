@@ -26,7 +26,7 @@ from tilewright.errors import FileError
 from tilewright.ir.chips import BOARDS, PHASES, SPEEDS
 from tilewright.ir.ttnn import DRAM, HEIGHT, L1, ROW_MAJOR, TILE, Held, Place
 from tilewright.targets.tenstorrent import cost
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, divide_up, in_tiles
 from tilewright.targets.tenstorrent.cost import Work, cycles_of, form_of, parts_of, work_of
 from tilewright.targets.tenstorrent.profile import read_profile
 
@@ -79,7 +79,7 @@ def kernel_of(timing):
     if family in ("norm", "softmax"):  # the profiler counts cores that are given no row
         cores = min(cores, out.tile_grid[0])
         passes[1:] = [cores if family == "norm" else 1] * len(passes[1:])  # each core reads all the weights
-    return Kernel(family, tuple(reads), out, cores=cores, multiplies=multiplies, passes=tuple(passes))
+    return DeviceLaunch(family, tuple(reads), out, cores=cores, multiplies=multiplies, passes=tuple(passes))
 
 
 def profile_cases(path, timings):
@@ -99,7 +99,7 @@ def exp_cases(path):
     for line in random.Random(0).sample(lines, EXP_CASES):
         shape = tuple(filter(None, (int(line[f"input_shape_{n}"]) for n in range(1, 5))))
         x = Buffer(0, shape, Held("bf16", TILE, L1 if line["input_L1"] == "1" else DRAM))
-        work = work_of(Kernel("transcendental", (x,), x), BOARDS["n150"])
+        work = work_of(DeviceLaunch("transcendental", (x,), x), BOARDS["n150"])
         yield Case(path.name, "transcendental", work, float(line["kernel_duration"]))
 
 

@@ -4,7 +4,8 @@ The pass knows no dialect, so it can run after layouts are chosen and take the p
 becomes one function, which is run again only when one of its own weights changes.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
@@ -39,13 +40,12 @@ def fixed_values(function: func.FuncOp) -> set[SSAValue]:
     return {*weights(function), *(result for op in weight_only(function, bool) for result in op.results)}
 
 
-def _outline(ops: list[Operation], results: list[SSAValue], name: str) -> tuple[func.FuncOp, list[int]]:
-    sources = list(dict.fromkeys(each for op in ops for each in op.operands if isinstance(each, BlockArgument)))
-    block = Block(arg_types=[source.type for source in sources])
-    copies: dict[SSAValue, SSAValue] = dict(zip(sources, block.args, strict=True))
+def outline(name: str, taken: Sequence[SSAValue], ops: Iterable[Operation], given: Any, **how: Any) -> func.FuncOp:
+    """A function from the values ``taken`` to those ``given``, with a copy of each op. ``how`` is `make_function`'s."""
+    block = Block(arg_types=[value.type for value in taken])
+    copies = dict[SSAValue, SSAValue](zip(taken, block.args, strict=True))
     block.add_ops([op.clone(copies) for op in ops])
-    function = make_function(name, block, [copies[result] for result in results], public=True)
-    return function, [source.index for source in sources]
+    return make_function(name, block, [copies[value] for value in given], **how)
 
 
 def structure_of(function: func.FuncOp, callee: Callable[[str], Hashable] = str) -> Hashable:
@@ -105,9 +105,10 @@ class ConstEval(Pass):
         moved: list[tuple[SSAValue, dict[str, Attribute]]] = []
         for piece in self._pieces(ops):
             results: list[SSAValue] = [r for op in piece if self.computes(op) for r in op.results if r in needed]
-            outlined, sources = _outline(piece, results, f"prepare_{len(distinct)}")
+            sources = list(dict.fromkeys(x for op in piece for x in op.operands if isinstance(x, BlockArgument)))
+            outlined = outline(f"prepare_{len(distinct)}", sources, piece, results, public=True)
             callee = SymbolRefAttr(distinct.setdefault(structure_of(outlined), outlined).sym_name)
-            tag = {PREPARED_BY: callee, SOURCES: INT64_ARRAY.encode(sources)}
+            tag = {PREPARED_BY: callee, SOURCES: INT64_ARRAY.encode([source.index for source in sources])}
             moved += [(result, tag | {RESULT: INT64.encode(number)}) for number, result in enumerate(results)]
         for result, _ in moved:
             result.replace_all_uses_with(block.insert_arg(result.type, len(block.args)))
@@ -119,12 +120,9 @@ class ConstEval(Pass):
 
 def preparation_of(tag: Mapping[str, Attribute]) -> tuple[str, tuple[int, ...], int] | None:
     """For an argument that const-eval added: the function that makes it, its sources, and which result it is."""
-    callee = tag.get(PREPARED_BY)
-    return (
-        (callee.string_value(), decode(tag[SOURCES]), decode(tag[RESULT]))
-        if isinstance(callee, SymbolRefAttr)
-        else None
-    )
+    if not isinstance(callee := tag.get(PREPARED_BY), SymbolRefAttr):
+        return None
+    return callee.string_value(), decode(tag[SOURCES]), decode(tag[RESULT])
 
 
 def entries_of(

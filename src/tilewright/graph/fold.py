@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilewright.dtypes import BOOL
 from tilewright.errors import ExecutionError
+from tilewright.graph.const_eval import outline
 from tilewright.graph.rewrite import Rules, made_by, rewrite
 from tilewright.graph.simplify import splat, true_assertion
 from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import MAIN, make_function
+from tilewright.ir.functions import MAIN
 from tilewright.ir.passes import Pass
 from tilewright.ir.tensor import Tensor, apply, constant, full
 from tilewright.runtime.arrays import Array
@@ -31,11 +32,8 @@ def _candidates(function: func.FuncOp) -> tuple[list[Operation], list[SSAValue]]
     """The ops that depend on no argument, and their results that are worth knowing."""
     fixed: dict[Operation, None] = {}
     for op in function.body.block.ops:
-        if (
-            isinstance(op, TableOp)
-            and not isinstance(op, (*ttir.MESH_OPS, host.Assert))
-            and all(operand.owner in fixed for operand in op.operands)
-        ):
+        can_fold = isinstance(op, TableOp) and not isinstance(op, (*ttir.MESH_OPS, host.Assert))
+        if can_fold and all(operand.owner in fixed for operand in op.operands):
             fixed[op] = None
     used = (Tensor(r) for op in fixed for r in op.results if any(use.operation not in fixed for use in r.uses))
     computed = (x for x in used if splat(x) is None and not made_by(x, ttir.Constant, ttir.Arange))
@@ -55,24 +53,12 @@ def _rules(known: dict[SSAValue, Array]) -> Rules:
         return constant(values) if values.size <= _SMALL else None
 
     @rules.on(ttir.Attention)
-    def causal(
-        out: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        sink: Tensor | None,
-        **settings: Any,
-    ) -> Tensor | None:
+    def causal(out: Tensor, *operands: Any, **settings: Any) -> Tensor | None:
+        query, key, value, mask, sink = operands
         written = made_by(mask, ttir.Constant)
         values = written.settings["value"] if written else known.get(mask.value) if mask else None
         length = query.shape[2]
-        if (
-            values is None
-            or values.dtype != np.bool_
-            or values.shape[-2:] != (length, length)
-            or key.shape[2] != length
-        ):
+        if values is None or values.dtype != np.bool_ or (*values.shape[-2:], key.shape[2]) != (length,) * 3:
             return None
         is_causal = settings["is_causal"] = bool((values == np.tri(length, dtype=np.bool_)).all())
         return apply(ttir.Attention, query, key, value, None, sink, **settings) if is_causal else None
@@ -91,9 +77,7 @@ class FoldConstants(Pass):
         ops, wanted = _candidates(function)
         known: dict[SSAValue, Array] = {}
         if wanted:
-            copies: dict[SSAValue, SSAValue] = {}
-            block = Block([each.clone(copies) for each in ops])
-            main = make_function(MAIN, block, [copies[value] for value in wanted], public=True)
+            main = outline(MAIN, [], ops, wanted, public=True)
             with suppress(ExecutionError):  # it is reported when the program runs
                 known = dict(zip(wanted, self.evaluate(ModuleOp([main])), strict=True))
         rewrite(function, _rules(known))

@@ -1,6 +1,7 @@
 """Moves what a device cannot do into functions that the host runs. What is left in the entry is the device's."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
@@ -8,15 +9,17 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.graph.const_eval import structure_of, weight_only
-from tilewright.graph.placement import between_host_and_shards, drawn_to_host
 from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, read_by
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
 from tilewright.ir.host import ASSERTS, REASON, must_run
+from tilewright.ir.mesh import deals_shards
 from tilewright.ir.passes import DEVICE_GRAPH, Pass
+from tilewright.ir.types import spec_of
 
 _MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
+_HOST, _DEVICE = "host", "device"
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
 
 
@@ -27,6 +30,52 @@ def _is_literal(op: object) -> bool:
 
 def _is_cheap(op: Operation) -> bool:
     return type(op) in ttir.ELEMENTWISE or type(op) in ttir.REDUCTIONS or isinstance(op, _MOVES)
+
+
+def _drawn_to_host(inputs: Mapping[Operation, Sequence[SSAValue]], hoisted: Collection[Operation]) -> list[Operation]:
+    """The cheap ops that should join the hoisted ones: a minimum cut, whose ties go to the device.
+
+    ``inputs`` has each op that runs at every call, and the values that it reads which are not constant. Whatever is
+    not among those ops counts as the device's, a function's arguments and results too, or nothing would be left there.
+    """
+    import networkx  # it is slow to import, and only a card needs it
+
+    users: dict[SSAValue, list[Operation]] = {}
+    for op, values in inputs.items():
+        for value in values:
+            users.setdefault(value, []).append(op)
+
+    def ends(value: SSAValue) -> Iterator[object]:
+        for op in (value.owner, *users.get(value, ())):
+            yield _HOST if op in hoisted else op if op in inputs and op.results and _is_cheap(op) else _DEVICE  # type: ignore[arg-type,union-attr]
+
+    graph, pending, seen = networkx.DiGraph(), list(hoisted), set[SSAValue]()
+    graph.add_nodes_from((_HOST, _DEVICE))
+    while pending:
+        op = pending.pop()
+        for value in (each for each in (*inputs[op], *op.results) if each not in seen):
+            seen.add(value)
+            # The value crosses once, however many ops read it on the other side. An edge with no capacity is uncut.
+            graph.add_edge((value, "in"), (value, "out"), capacity=spec_of(value).bytes)
+            for end in ends(value):
+                pending += [end] if isinstance(end, Operation) and end not in graph else []
+                graph.add_edges_from([(end, (value, "in")), ((value, "out"), end)])
+    _, (_, with_host) = networkx.minimum_cut(graph, _DEVICE, _HOST)
+    return [op for op in inputs if op in with_host]
+
+
+def _feeding_shards(inputs: Mapping[Operation, Sequence[SSAValue]], on_host: Callable[[SSAValue], bool]) -> list[Any]:
+    """The cheap ops that would upload what the host has, only for it to come back and be dealt to a mesh's chips."""
+    feeding: set[Operation] = {op for op in inputs if deals_shards(op)}
+    for op in reversed([*inputs]):
+        users = [use.operation for result in op.results for use in result.uses]
+        if users and _is_cheap(op) and feeding.issuperset(users):
+            feeding.add(op)
+    found: set[object] = set()
+    for op in inputs:
+        if op in feeding and _is_cheap(op) and all(on_host(value) or value.owner in found for value in inputs[op]):
+            found.add(op)
+    return [*found]
 
 
 def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.FuncOp, list[SSAValue], list[SSAValue]]:
@@ -49,9 +98,9 @@ def _outline(ops: Sequence[Operation], name: str, named: bool) -> tuple[func.Fun
     def is_outside(user: Operation) -> bool:
         while user.parent is not ops[0].parent:
             user = user.parent_op()  # type: ignore[assignment]
-        return (
-            any(is_outside(use.operation) for use in user.results[0].uses) if is_plumbing(user) else user not in members
-        )
+        if is_plumbing(user):
+            return any(is_outside(use.operation) for use in user.results[0].uses)
+        return user not in members
 
     given: list[SSAValue] = [r for op in ops for r in op.results if any(is_outside(use.operation) for use in r.uses)]
     given = given or [*ops[-1].results]  # a call that only asserts still needs a result, to be planned
@@ -80,9 +129,7 @@ class Hoist(Pass):
             block = function.body.block
             static = set(weight_only(function, lambda op: isinstance(op, TableOp) and self.const_eval != "off"))
             ops = [op for op in block.ops if not is_plumbing(op) and not _is_literal(op)]
-            hoisted = self._choose(
-                ops, static, set(weights(function)), set[SSAValue](function.args) - set(resident(function))
-            )
+            hoisted = self._choose(function, ops, static)
             for group in _in_order(ops, hoisted, static):
                 if group[0] in hoisted:
                     self._call(group, made, group[0] in static)
@@ -92,10 +139,9 @@ class Hoist(Pass):
             self._literals(block, made)
         module.body.block.add_ops(made.values())
 
-    def _choose(
-        self, ops: list[Operation], static: set[Operation], fixed: set[SSAValue], passed: set[SSAValue]
-    ) -> set[Operation]:
-        """Each op that is hoisted for a reason is given it."""
+    def _choose(self, function: func.FuncOp, ops: list[Operation], static: set[Operation]) -> set[Operation]:
+        """The ops that the host runs. Each is tagged with its reason, but for those that only prepare weights."""
+        fixed, passed = set(weights(function)), set[SSAValue](function.args) - set(resident(function))
         spanning = {op for op in ops if isinstance(op, ttir.MESH_OPS)}  # a host function sees one chip's values
         on_host = static - spanning if self.const_eval == "host" else set()
 
@@ -104,23 +150,20 @@ class Hoist(Pass):
 
         reasons = self.refusals([op for op in ops[:-1] if op not in on_host and op not in spanning])
         inputs = {op: list(filter(varies, read_by(op))) for op in ops if op not in static}
-        reasons |= dict.fromkeys(
-            (op for op in drawn_to_host(inputs, {op: None for op in inputs if op in reasons}, _is_cheap)), _FEWER_BYTES
-        )
+        reasons |= dict.fromkeys(_drawn_to_host(inputs, {op: None for op in inputs if op in reasons}), _FEWER_BYTES)
 
         def is_on_host(value: SSAValue) -> bool:
             return value in passed or value.owner in reasons or isinstance(value.owner, ttir.MeshShard)
 
-        reasons = dict.fromkeys(between_host_and_shards(inputs, is_on_host, _is_cheap), _FEWER_BYTES) | reasons
+        reasons = dict.fromkeys(_feeding_shards(inputs, is_on_host), _FEWER_BYTES) | reasons
         for op, reason in reasons.items():
             op.attributes[REASON] = StringAttr(reason)
         return on_host | set(reasons)
 
     def _call(self, ops: Sequence[Operation], made: dict[Hashable, func.FuncOp], is_static: bool) -> func.CallOp:
         """Replaces the ops by a call at the end of their block. Layers that prepare weights alike share a function."""
-        function, taken, given = _outline(
-            ops, f"{'constant' if is_static else 'host'}_{len(made)}", named=not is_static
-        )
+        name = f"{'constant' if is_static else 'host'}_{len(made)}"
+        function, taken, given = _outline(ops, name, named=not is_static)
         function = made.setdefault(structure_of(function) if is_static else function, function)
         call = func.CallOp(function.sym_name.data, taken, [value.type for value in given])
         call.attributes |= {ASSERTS: UnitAttr()} if any(map(must_run, ops)) else {}
@@ -138,12 +181,10 @@ class Hoist(Pass):
         for op in reversed([op for op in block.ops if is_plumbing(op)]):
             block.erase_op(op, safe_erase=False)
         for op in [op for op in block.ops if _is_literal(op)]:
-            users = [use.operation for use in op.results[0].uses]
-            if not users:
+            is_returned = any(isinstance(use.operation, func.ReturnOp) for use in op.results[0].uses)
+            if not op.results[0].first_use:
                 block.erase_op(op)
-            elif not (self.device_fills and isinstance(op, ttir.Full)) or any(
-                isinstance(x, func.ReturnOp) for x in users
-            ):
+            elif is_returned or not (self.device_fills and isinstance(op, ttir.Full)):
                 call = self._call([op], made, is_static=True)
                 call.detach()
                 block.insert_op_before(call, block.first_op)  # type: ignore[arg-type]
@@ -152,8 +193,8 @@ class Hoist(Pass):
 def _in_order(ops: list[Operation], hoisted: set[Operation], static: set[Operation]) -> list[list[Operation]]:
     """Each op of the device alone, and those of the host in groups, in an order in which they can run.
 
-    An op's turn is the most crossings on any path to it, so no path leaves a turn and comes back to it. The host's
-    ops of one turn are one group, except that const-eval stays apart, in connected pieces.
+    An op's turn is the most transfers between host and device on any path to it, so no path leaves a turn and comes
+    back. The host's ops of one turn are one group, except that const-eval stays apart, in connected pieces.
     """
     turns: dict[object, int] = {}
     pieces = DisjointSet[Operation]([op for op in ops if op in static])

@@ -2,19 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from tilewright.graph.const_eval import fixed_values
+from tilewright.graph.const_eval import fixed_values, outline
+from tilewright.graph.rewrite import is_dead
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import LAYER, argument_tag, make_function
+from tilewright.ir.functions import LAYER, argument_tag
 from tilewright.ir.locations import located, module_path, with_path
 from tilewright.ir.passes import Pass
 from tilewright.ir.ttcore import ArgumentType
@@ -69,31 +70,21 @@ def _structure(layer: _Layer, fixed: set[SSAValue]) -> Hashable:
 
 def _function(layer: _Layer, fixed: set[SSAValue], name: str) -> func.FuncOp:
     """Its ops' paths have ``*`` for the layer's number."""
-    block, pattern = Block(arg_types=[value.type for value in layer.taken]), re.sub(r"\d+$", "*", layer.path)
-    copies: dict[SSAValue, SSAValue] = dict(zip(layer.taken, block.args, strict=True))
-    for op in layer.ops:
-        block.add_op(copy := op.clone(copies))
-        copy.location = with_path(op.location, layer.path, pattern)
+    pattern = re.sub(r"\d+$", "*", layer.path)
     tags = [argument_tag("", ArgumentType.PARAMETER) if value in fixed else {} for value in layer.taken]
-    function = make_function(name, block, [copies[value] for value in layer.given], tags=tags)
+    function = outline(name, layer.taken, layer.ops, layer.given, tags=tags)
+    for copy, op in zip(function.body.block.ops, layer.ops, strict=False):
+        copy.location = with_path(op.location, layer.path, pattern)
     function.attributes[LAYER] = StringAttr(pattern)
     return function
 
 
 def _call(layer: _Layer, callee: func.FuncOp) -> None:
     call = func.CallOp(callee.sym_name.data, layer.taken, [value.type for value in layer.given])
-    call.location, block = located(layer.path), layer.own[0].parent
-    assert block is not None
-    block.insert_op_before(call, layer.own[0])
+    call.location = located(layer.path)
+    Rewriter.insert_op(call, InsertPoint.before(layer.own[0]))
     for old, new in zip(layer.given, call.results, strict=True):
         old.replace_all_uses_with(new)
-
-
-def _tidy(block: Block, layers: Sequence[_Layer]) -> None:
-    replaced = {op for layer in layers for op in layer.own}
-    for op in reversed(list(block.ops)):
-        if op in replaced or (isinstance(op, _FREE) and not op.results[0].first_use):
-            block.erase_op(op)
 
 
 class ShareLayers(Pass):
@@ -117,5 +108,8 @@ class ShareLayers(Pass):
                 made[structure] = _function(layer, fixed, f"layer_{len(made)}")
         for layer, structure in reversed(shared):  # a layer's call must exist before what it takes is replaced
             _call(layer, made[structure])
-        _tidy(block, [layer for layer, _ in shared])
+        replaced = {op for layer, _ in shared for op in layer.own}
+        for op in reversed(list(block.ops)):
+            if op in replaced or (isinstance(op, _FREE) and is_dead(op)):
+                block.erase_op(op)
         Rewriter.insert_op(list(made.values()), InsertPoint.before(function))

@@ -3,7 +3,6 @@
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.ir import SSAValue
 
 from tilewright.dtypes import BF16, F32, I8
 from tilewright.graph.const_eval import fixed_values
@@ -16,29 +15,10 @@ from tilewright.ir.tensor import Tensor, apply, where
 from tilewright.options import ByPath
 
 
-def _in_bytes(weight: Tensor, contracted: int) -> tuple[Tensor, Tensor]:
+def _quantize(weight: Tensor, contracted: int) -> tuple[Tensor, Tensor]:
     """Each output's weights as whole multiples of one scale. If one is not finite, nor is the scale."""
     scale = abs(weight.widen()).max(contracted, keep=True) / I8.highest
     return round_to_even(weight.widen() / where(scale.eq(0), 1, scale)).to(I8), scale
-
-
-def _rules(fixed: set[SSAValue], choice: ByPath) -> Rules:
-    rules = Rules()
-
-    @rules.on(ttir.Matmul, ttir.Linear)
-    def narrowed(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **flags: Any) -> Tensor | None:
-        if weight.value not in fixed or x.value in fixed or weight.rank != 2 or weight.dtype.widened is not F32:
-            return None
-        wanted = chosen_for(out.value.owner, choice, "f32")  # type: ignore[arg-type]
-        if wanted == "bf16" and weight.dtype is F32:
-            return apply(kind_of(out), x, weight.to(BF16), *[bias] * bool(bias), dtype=out.dtype, **flags)
-        if wanted != "int8" or not weight.size:
-            return None
-        whole, scale = _in_bytes(weight, int(flags["transpose_b"]))
-        product = apply(ttir.Matmul, x, whole, dtype=F32, **flags) * scale.reshape(scale.size)
-        return (product + bias.to(F32) if bias else product).to(out.dtype)
-
-    return rules
 
 
 class NarrowWeights(Pass):
@@ -49,4 +29,19 @@ class NarrowWeights(Pass):
 
     def apply_to(self, function: func.FuncOp) -> None:
         require_paths("weight_dtype", self.weight_dtype, function.walk())
-        rewrite(function, _rules(fixed_values(function), self.weight_dtype))
+        rules, fixed = Rules(), fixed_values(function)
+
+        @rules.on(ttir.Matmul, ttir.Linear)
+        def narrow(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **flags: Any) -> Tensor | None:
+            if weight.value not in fixed or x.value in fixed or weight.rank != 2 or weight.dtype.widened is not F32:
+                return None
+            wanted = chosen_for(out.value.owner, self.weight_dtype, "f32")  # type: ignore[arg-type]
+            if wanted == "bf16" and weight.dtype is F32:
+                return apply(kind_of(out), x, weight.to(BF16), *[bias] * bool(bias), dtype=out.dtype, **flags)
+            if wanted != "int8" or not weight.size:
+                return None
+            whole, scale = _quantize(weight, int(flags["transpose_b"]))
+            product = apply(ttir.Matmul, x, whole, dtype=F32, **flags) * scale.reshape(scale.size)
+            return (product + bias.to(F32) if bias else product).to(out.dtype)
+
+        rewrite(function, rules)

@@ -106,13 +106,8 @@ def reduction(out: Tensor, x: Tensor, *, keep_dim: bool, dim_arg: Shape | None) 
     if not (found := _source(x)):
         return None
     source, order = found
-    reduced = apply(
-        kind_of(out),
-        source,
-        dtype=out.dtype,
-        keep_dim=True,
-        dim_arg=sorted(order[dim] for dim in shapes.axes(dim_arg, x.rank)),
-    )
+    dims = sorted(order[dim] for dim in shapes.axes(dim_arg, x.rank))
+    reduced = apply(kind_of(out), source, dtype=out.dtype, keep_dim=True, dim_arg=dims)
     return reduced.permute(*order).reshape(*out.shape)
 
 

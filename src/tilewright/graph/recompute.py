@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.errors import ResourceError
 
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 class Task(NamedTuple):
     reads: Sequence[Hashable]
     writes: Sequence[Hashable]
-    #: Of running it again. Infinite if it must not.
+    #: The cost of running it again. Infinite if it must run only once.
     cost: float
     #: The last task before which it can run again, since what it reads is then overwritten.
     until: float = math.inf
@@ -30,9 +30,7 @@ class Task(NamedTuple):
 class _Walk:
     """A value that has no size, as an argument has none, is always there."""
 
-    def __init__(
-        self, tasks: Sequence[Task], sizes: Mapping[Hashable, int], lasting: Collection[Hashable], room: int
-    ) -> None:
+    def __init__(self, tasks: Sequence[Task], sizes: Mapping[Any, int], lasting: Collection[Any], room: int) -> None:
         self._tasks, self._sizes, self._room = tasks, sizes, room
         self._makers = {value: number for number, task in enumerate(tasks) for value in task.writes if value in sizes}
         self._uses: dict[Hashable, list[int]] = {value: [] for value in self._makers}
@@ -48,7 +46,7 @@ class _Walk:
         return uses[index] if (index := bisect_left(uses, self._now)) < len(uses) else None
 
     def _costs(self) -> dict[Hashable, float]:
-        """Of having each value again at its next use, with the operands that will be gone by then."""
+        """The cost of having each value again at its next use, with the operands that will be gone by then."""
         costs: dict[Hashable, float] = {}
         for task in self._tasks[: self._now + 1]:
             for value in filter(self._makers.__contains__, task.writes):
@@ -67,9 +65,8 @@ class _Walk:
             free = [x for x in self._held if not self._pinned[x] and self._sizes[x] and costs[x] < math.inf]
             if not free:
                 return
-            self._drop(
-                min(free, key=lambda x: costs[x] / (self._sizes[x] * ((self._next_use(x) or math.inf) - self._now + 1)))
-            )
+            idle = {x: (self._next_use(x) or math.inf) - self._now + 1 for x in free}
+            self._drop(min(free, key=lambda x: costs[x] / (self._sizes[x] * idle[x])))
 
     def _run(self, first: int) -> None:
         """The task, after those that make what it lacks."""
@@ -78,9 +75,8 @@ class _Walk:
             number, unseen = stack[-1]
             if (value := next(filter(self._makers.__contains__, unseen), None)) is not None:
                 self._pinned[value] += 1
-                stack += (
-                    [] if value in self._held else [(self._makers[value], iter(self._tasks[self._makers[value]].reads))]
-                )
+                if value not in self._held:
+                    stack.append((maker := self._makers[value], iter(self._tasks[maker].reads)))
                 continue
             task = self._tasks[stack.pop()[0]]
             made = [x for x in task.writes if x in self._makers and x not in self._held]

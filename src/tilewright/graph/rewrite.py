@@ -1,7 +1,7 @@
 """The driver for TTIR rewrites, with common subexpressions merged and dead code removed as it goes.
 
-A rule takes an op's operands as tensors and its settings by keyword. It returns what replaces the op's results, or
-None. Ops are visited in order, and those that a rule builds are visited before the next, so one sweep is linear.
+A rule takes an op's result and operands as tensors, and its settings by keyword. It returns what replaces the results,
+or None. Ops are visited in order, and those that a rule builds are visited before the next, so one sweep is linear.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -18,23 +18,41 @@ from tilewright.ir.locations import fused, module_path
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import spec_of
 
-Rule = Callable[..., Tensor | Sequence[Tensor] | None]
 _MOST_GROWTH = 10_000  # visits for each op, beyond which the rules must be going round in a circle
 _PRODUCTS = (ttir.Matmul, ttir.Linear, ttir.Conv2d, ttir.Conv3d, ttir.ConvTranspose2d, ttir.Attention)
 _LAYERS = (*_PRODUCTS, ttir.Softmax, ttir.LayerNorm, ttir.RMSNorm, ttir.Gelu)
-_R = TypeVar("_R", bound=Rule)
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class Rules(dict[type[Operation], list[Rule]]):
-    def on(self, *ops: type[Operation]) -> Callable[[_R], _R]:
-        """Enters a rule. Its first argument is the op's own result, and it is tried after those entered before it."""
+class OpTable(dict[type[Operation], Callable[..., _T]]):
+    """One function for each kind of op."""
 
-        def enter(rule: _R) -> _R:
+    def on(self, *ops: type[Operation]) -> Callable[[_F], _F]:
+        """A decorator that enters a function for these ops."""
+
+        def enter(row: _F) -> _F:
+            self.update(dict.fromkeys(ops, row))
+            return row
+
+        return enter
+
+
+class Rules(dict[type[Operation], list[Callable[..., Any]]]):
+    """For each kind of op, the rules to try, in the order in which they were entered."""
+
+    def on(self, *ops: type[Operation]) -> Callable[[_F], _F]:
+        """A decorator that enters a rule for these ops."""
+
+        def enter(rule: _F) -> _F:
             for op in ops:
                 self.setdefault(op, []).append(rule)
             return rule
 
         return enter
+
+    def only(self, *ops: type[Operation]) -> "Rules":
+        return Rules({op: [*self[op]] for op in ops})
 
 
 class Made(NamedTuple):
@@ -73,10 +91,8 @@ def _erase(op: Operation, replaced: Operation | None = None) -> list[Operation]:
     while pending:
         op = pending.pop()
         if op.parent is not None and (op is replaced or is_dead(op)):
-            operands = (operand for each in op.walk() for operand in each.operands)
-            pending += [
-                each.owner for each in operands if isinstance(each.owner, Operation) and not op.is_ancestor(each.owner)
-            ]
+            makers = (operand.owner for each in op.walk() for operand in each.operands)
+            pending += [each for each in makers if isinstance(each, Operation) and not op.is_ancestor(each)]
             op.parent.erase_op(op)
             erased.append(op)
     return erased

@@ -4,17 +4,44 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from xdsl.dialects import func
+from xdsl.ir import SSAValue
 
 from tilewright.dtypes import Spec
-from tilewright.graph.index_bounds import index_bounds
+from tilewright.graph.decompose import DECOMPOSITIONS
+from tilewright.graph.rewrite import rewrite
+from tilewright.ir import ttir
+from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import entries
 from tilewright.ir.text import parse_ttir
+from tilewright.ir.types import spec_of
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.signature import Signature
 
+_KEEP_VALUES = (ttir.Reshape, ttir.Typecast, ttir.Broadcast, ttir.Permute, ttir.SliceStatic, ttir.Concat, ttir.Reverse)
 _PERIOD = 1_048_573  # drawing is slow, so a larger tensor repeats; a prime keeps its rows from doing so
 _LARGEST_FLOAT_INDEX = 256  # bf16 holds every integer up to this
+
+
+def _index_bounds(function: func.FuncOp) -> dict[int, int]:
+    """For an argument whose values are indices, the smallest size that they index. The function is used up.
+
+    An index that is computed from an argument gives it the bound 0, which stands for unknown.
+    """
+    rewrite(function, DECOMPOSITIONS)
+    bounds: dict[SSAValue, int] = {}
+    for op in reversed([op for op in function.walk() if isinstance(op, TableOp)]):
+        found = []
+        if isinstance(op, ttir.Embedding):
+            found.append((op.operands[0], spec_of(op.operands[1]).shape[0]))
+        elif isinstance(op, ttir.Gather | ttir.Scatter):
+            found.append((op.operands[1], spec_of(op.operands[0]).shape[op.settings["dim"]]))
+        if op.results[0] in bounds and type(op) not in ttir.PREDICATES and not isinstance(op, ttir.Argmax | ttir.Sort):
+            found += [(operand, bounds[op.results[0]] * isinstance(op, _KEEP_VALUES)) for operand in op.operands]
+        for value, bound in found:
+            bounds[value] = min(bound, bounds.get(value, bound))
+    return {argument.index: bounds[argument] for argument in function.args if argument in bounds}
 
 
 def _drawing(random: np.random.Generator, spec: Spec, bound: int | None, is_weight: bool) -> Callable[[int], Array]:
@@ -37,7 +64,7 @@ def seeded(ttir: str, signature: Signature) -> list[Array]:
 
     random, fixed = np.random.default_rng(0), signature.fixed
     memory.require(sum(each._spec.bytes for each in signature.inputs), "its inputs")
-    bounds, arrays = index_bounds(entries(parse_ttir(ttir))[0]), []
+    bounds, arrays = _index_bounds(entries(parse_ttir(ttir))[0]), []
     for position, each in enumerate(signature.inputs):
         draw = _drawing(random, each._spec, bounds.get(position), position in fixed)
         flat = np.empty(each._spec.size, each.dtype)

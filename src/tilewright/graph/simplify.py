@@ -67,9 +67,9 @@ def cast_and_back(out: Tensor, x: Tensor) -> Tensor | None:
 def broadcast_afterwards(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
     """Works on the small tensors, and broadcasts the result if it must."""
     small = [made.operands[0] if (made := made_by(x, ttir.Broadcast)) else x for x in operands]
-    return (
-        None if small == list(operands) else apply(kind_of(out), *small, dtype=out.dtype, **settings).expand(*out.shape)
-    )
+    if small == list(operands):
+        return None
+    return apply(kind_of(out), *small, dtype=out.dtype, **settings).expand(*out.shape)
 
 
 # The right operand that leaves the left as it is. For a float sum that is -0.0, since -0.0 + 0.0 is 0.0.
@@ -123,22 +123,17 @@ def _unrepeated(x: Tensor) -> Tensor | None:
     if not repeat:
         return None
     source, times = repeat.operands[0], repeat.settings["broadcast_dimensions"]
-    if (
-        len(times) != 5
-        or math.prod(times) != times[2]
-        or (source.shape[0], *source.shape[2:]) != (x.shape[0], 1, *x.shape[2:])
-    ):
+    is_by_heads = len(times) == 5 and math.prod(times) == times[2]
+    if not is_by_heads or (source.shape[0], *source.shape[2:]) != (x.shape[0], 1, *x.shape[2:]):
         return None
     return source.reshape(*source.shape[:2], *x.shape[2:])  # type: ignore[no-any-return]
 
 
 @simplifies(ttir.Attention)
-def shared_heads(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, *others: Tensor | None, **settings: Any
-) -> Tensor | None:
+def shared_heads(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **settings: Any) -> Tensor | None:
     keys, values = _unrepeated(key), _unrepeated(value)
     if keys and values and keys.shape == values.shape:
-        return apply(ttir.Attention, query, keys, values, *others, **settings)
+        return apply(ttir.Attention, query, keys, values, *rest, **settings)
     return None
 
 
@@ -148,18 +143,12 @@ def _simpler_mask(mask: Tensor) -> Sequence[Tensor | None]:
     made = made_by(mask, ttir.Broadcast, ttir.Reshape, ttir.Where)
     if made and made.op is ttir.Reshape:
         source = made.operands[0]
-        return [
-            each and each.expand(*source.shape).reshape(*mask.shape)
-            for each in _simpler_mask(source)
-            if not each or each.dtype is not mask.dtype
-        ]
+        retyped = (each for each in _simpler_mask(source) if not each or each.dtype is not mask.dtype)
+        return [each and each.expand(*source.shape).reshape(*mask.shape) for each in retyped]
     if made and made.op is ttir.Broadcast:
         return [made.operands[0]] if made.operands[0].shape[-1:] == mask.shape[-1:] else []
-    if (
-        made
-        and made.operands[0].dtype is BOOL
-        and (choices := [*map(splat, made.operands[1:])]) in ([0, -math.inf], [-math.inf, 0])
-    ):
+    choices = [*map(splat, made.operands[1:])] if made and made.operands[0].dtype is BOOL else []
+    if made and choices in ([0, -math.inf], [-math.inf, 0]):
         return [(made.operands[0] if choices[0] == 0 else ~made.operands[0]).expand(*mask.shape)]
     return []
 

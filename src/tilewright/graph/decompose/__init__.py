@@ -3,21 +3,11 @@
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from tilewright.graph.decompose import (  # noqa: F401
-    activations,
-    attention,
-    caches,
-    collectives,
-    generation,
-    images,
-    indices,
-    kernels,
-    norms,
-    reductions,
-)
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
-from tilewright.graph.rewrite import Rules, rewrite
+from tilewright.graph.rewrite import rewrite
 from tilewright.ir.passes import Pass
+
+from . import activations, attention, caches, collectives, host_ops, images, norms, reductions  # noqa: F401
 
 
 class Decompose(Pass):
@@ -28,4 +18,4 @@ class Decompose(Pass):
     kept: tuple[type[Operation], ...] = ()
 
     def apply_to(self, function: func.FuncOp) -> None:
-        rewrite(function, Rules({kind: each for kind, each in DECOMPOSITIONS.items() if kind not in self.kept}))
+        rewrite(function, DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept))

@@ -6,7 +6,7 @@ from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, apply_all, arange, full, rows_at, where
 
 
-def within(index: Tensor, size: int) -> Tensor:
+def check_range(index: Tensor, size: int) -> Tensor:
     """The index as int64. Reading it from a table makes the program stop if it is out of range."""
     return rows_at(arange(size).reshape(size, 1), index).reshape(*index.shape)
 
@@ -21,7 +21,7 @@ def _matrix(x: Tensor) -> Tensor:
     return x.reshape(x.size // max(x.shape[-1], 1), x.shape[-1])
 
 
-def written(cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+def write_rows(cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """The values are (users, heads, count, head size)."""
     index = rows.unsqueeze(-1).expand(*values.shape)
     operands = map(_matrix, (cache, index, values))
@@ -31,22 +31,24 @@ def written(cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
 @decomposes(ttir.FillCache)
 def fill_cache(out: Tensor, cache: Tensor, values: Tensor, *, batch_offset: int) -> Tensor:
     users = arange(values.shape[0], batch_offset).along(0, 3)
-    return written(cache, rows_in(cache, users, arange(values.shape[2])), values)
+    return write_rows(cache, rows_in(cache, users, arange(values.shape[2])), values)
 
 
 @decomposes(ttir.UpdateCache)
 def update_cache(out: Tensor, cache: Tensor, values: Tensor, index: Tensor, *, batch_offset: int) -> Tensor:
     users = arange(values.shape[2], batch_offset).along(0, 3)
-    return written(cache, rows_in(cache, users, within(index.along(0, 3), cache.shape[2])), values.transpose(0, 2))
+    return write_rows(
+        cache, rows_in(cache, users, check_range(index.along(0, 3), cache.shape[2])), values.transpose(0, 2)
+    )
 
 
 @decomposes(ttir.PagedFillCache)
 def paged_fill_cache(out: Tensor, cache: Tensor, values: Tensor, page_table: Tensor, users: Tensor | None) -> Tensor:
     count, length = values.shape[2], cache.shape[2]
     pages = page_table.slice(0, 0, 1) if users is None else rows_at(page_table, users)
-    pages = within(pages.slice(1, 0, -(-count // length)), cache.shape[0])
+    pages = check_range(pages.slice(1, 0, -(-count // length)), cache.shape[0])
     blocks = apply(ttir.Gather, pages, (arange(count) / length).expand(values.shape[0], count), dim=1)
-    return written(cache, rows_in(cache, blocks.unsqueeze(1), arange(count) % length), values)
+    return write_rows(cache, rows_in(cache, blocks.unsqueeze(1), arange(count) % length), values)
 
 
 @decomposes(ttir.PagedUpdateCache)
@@ -58,17 +60,15 @@ def paged_update_cache(
     index = index.to(I64).reshape(users, 1)
     active, index = index.ne(-1), where(index.eq(-1), 0, index)
     if page_table is None:
-        block, position = (
-            full((users, 1), 0, I64) if share_cache else arange(users).unsqueeze(1),
-            within(index, length),
-        )
+        block = full((users, 1), 0, I64) if share_cache else arange(users).unsqueeze(1)
+        position = check_range(index, length)
     else:
-        index = within(index, page_table.shape[1] * length)
+        index = check_range(index, page_table.shape[1] * length)
         page = apply(ttir.Gather, page_table, index / length, dim=1)
-        block, position = within(where(active, page, 0), blocks), index % length
+        block, position = check_range(where(active, page, 0), blocks), index % length
     rows = rows_in(cache, block.unsqueeze(2), position.unsqueeze(2))
     values = values.slice(2, 0, heads).reshape(users, heads, 1, size)
     values = where(active.along(0, 4), values, rows_at(_matrix(cache), rows))
     order = apply_all(ttir.Sort, [active.to(I32).reshape(users)], I32, I64, stable=True)[1]
     rows, values = (rows_at(x.reshape(users, x.size // users), order).reshape(*x.shape) for x in (rows, values))
-    return written(cache, rows, values)
+    return write_rows(cache, rows, values)

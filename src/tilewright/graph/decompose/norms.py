@@ -1,6 +1,7 @@
 """The norms."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.graph.decompose.table import decomposes
 from tilewright.graph.rewrite import kind_of
@@ -32,18 +33,10 @@ def trailing_norm(
 
 
 @decomposes(ttir.GroupNorm)
-def group_norm(
-    out: Tensor,
-    x: Tensor,
-    _mask: Tensor | None,
-    *factors: Tensor | None,
-    num_groups: int,
-    epsilon: float,
-    channel_dim: int,
-) -> Tensor:
-    dim = shapes.axis(channel_dim, x.rank)
+def group_norm(out: Tensor, x: Tensor, _mask: Tensor | None, *factors: Tensor | None, **settings: Any) -> Tensor:
+    dim, num_groups = shapes.axis(settings["channel_dim"], x.rank), settings["num_groups"]
     grouped = x.widen().reshape(*x.shape[:dim], num_groups, x.shape[dim] // num_groups, *x.shape[dim + 1 :])
-    normal = _standardized(grouped, [each for each in range(1, grouped.rank) if each != dim], epsilon)
+    normal = _standardized(grouped, [each for each in range(1, grouped.rank) if each != dim], settings["epsilon"])
     return _affine(normal.reshape(*x.shape), *(each and each.along(dim, x.rank) for each in factors)).to(out.dtype)
 
 

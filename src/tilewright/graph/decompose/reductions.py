@@ -24,11 +24,8 @@ def argmax(out: Tensor, x: Tensor, *, keep_dim: bool, dim_arg: Sequence[int] | N
     count = math.prod(shape)
     places = arange(count, dtype=I32 if count < I32.highest else I64).reshape(*shape)
     wins = x.eq(x.max(dims, keep=True))
-    return (
-        where(wins | x.ne(x) if x.dtype.is_float else wins, places, count)
-        .reduce(ttir.Min, dims, keep_dim)
-        .to(out.dtype)
-    )
+    wins = wins | x.ne(x) if x.dtype.is_float else wins
+    return where(wins, places, count).reduce(ttir.Min, dims, keep_dim).to(out.dtype)
 
 
 @decomposes(ttir.Softmax)

@@ -125,7 +125,7 @@ class _Partitioner:
             chosen = next((pair for pair in pairs if can_share(op, pair, self._mesh)), chosen)
         return chosen
 
-    def _shared(self, op: TableOp, ways: Sequence[Way]) -> None:
+    def _partition_op(self, op: TableOp, ways: Sequence[Way]) -> None:
         split, settings = tuple(way.result_cut for way in ways), op.settings
         outs, kind, bias = list(map(Tensor, op.results)), type(op), None
         if self._at_hand.issuperset(op.results):
@@ -150,17 +150,15 @@ class _Partitioner:
             self._copies[out.value] = {split: x + bias.to(x.dtype) if bias else x}
             self._splits[out.value] = split
 
-    def _whole(self, op: Operation, values: Sequence[SSAValue]) -> None:
+    def _gather_operands(self, op: Operation, values: Sequence[SSAValue]) -> None:
         whole = {value: self._as(value, NO_SPLIT).value for value in values if value in self._splits}
         for each in op.walk() if whole else ():
             each.operands = [whole.get(value, value) for value in each.operands]
 
-    def _returned(self, end: Operation) -> None:
+    def _join_results(self, end: Operation) -> None:
         """The host joins the parts of a result, unless that stays on the chips."""
-        kept = resident(self._function)
-        stays = {
-            result for result, position in updates(self._function).items() if self._function.args[position] in kept
-        }
+        kept, arguments = resident(self._function), self._function.args
+        stays = {result for result, position in updates(self._function).items() if arguments[position] in kept}
         for number, value in enumerate(end.operands):
             if value in self._splits and value not in self._at_hand:
                 split, x = next(iter(self._copies[value].items()))
@@ -177,11 +175,11 @@ class _Partitioner:
                 if is_of_hosts and not Tensor(op.results[0]).dtype.is_float:
                     self._at_hand.update(op.results)
                 if isinstance(op, TableOp) and set(ways := self._ways(op)) != {_ON_EVERY_CHIP}:
-                    self._shared(op, ways)
+                    self._partition_op(op, ways)
                 else:
-                    self._whole(op, [*op.operands, *(outside_values(op) if op.regions else ())])
+                    self._gather_operands(op, [*op.operands, *(outside_values(op) if op.regions else ())])
         with building(end, end.location):
-            self._returned(end)
+            self._join_results(end)
         rewrite(self._function)
 
 

@@ -14,8 +14,8 @@ class Cut(NamedTuple):
     """How the chips along one axis share a tensor."""
 
     dim: int
-    #: The dimension is so many equal runs, and a chip has its part of each. Split heads that merge with the batch
-    #: before them leave a run for each member of the batch.
+    #: The dimension is so many equal runs, and a chip has its part of each: with 8 rows in 2 runs, the first of two
+    #: chips has rows 0, 1, 4 and 5. Split heads that merge with the batch before them leave a run for each sample.
     runs: int = 1
 
     def lies_within(self, other: "Cut", chips: int) -> bool:

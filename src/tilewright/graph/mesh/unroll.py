@@ -7,7 +7,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.graph.decompose import DECOMPOSITIONS
-from tilewright.graph.rewrite import Rules, rewrite
+from tilewright.graph.rewrite import rewrite
 from tilewright.ir import ttir
 from tilewright.ir.control import outside_values
 from tilewright.ir.mesh import WHOLE, mesh_of, shard_dims
@@ -79,16 +79,12 @@ class _Unroller:
             function.body.block.erase_op(op)
 
 
-def unroll_mesh(function: func.FuncOp) -> None:
-    if mesh := mesh_of(function):
-        rewrite(function, Rules({op: DECOMPOSITIONS[op] for op in ttir.COLLECTIVES}))
-        _Unroller(mesh).run(function)
-
-
 class UnrollMesh(Pass):
     """Does the work of every chip of a mesh, one after another."""
 
     name = "unroll-mesh"
 
     def apply_to(self, function: func.FuncOp) -> None:
-        unroll_mesh(function)
+        if mesh := mesh_of(function):
+            rewrite(function, DECOMPOSITIONS.only(*ttir.COLLECTIVES))
+            _Unroller(mesh).run(function)

@@ -1,11 +1,12 @@
 """The ways in which chips can share an op: each does the op itself, on a part of some of its operands."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tilewright.graph.mesh.splits import UNCUT, Cut
+from tilewright.graph.rewrite import OpTable
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.mesh import WHOLE
@@ -54,23 +55,15 @@ def can_share(op: TableOp, ways: Sequence[Way], mesh: Mesh) -> bool:
     )
 
 
-_F = TypeVar("_F", bound=Callable[..., Iterable[Way]])
 #: A row takes the op's result and operands, and its settings by keyword. An op with no row runs whole on every chip.
-WAYS: dict[type[TableOp], Callable[..., Iterable[Way]]] = {}
+WAYS = OpTable[Iterable[Way]]()
+_splits = WAYS.on
 _COMBINES = {ttir.Sum: "sum", ttir.Mean: "mean", ttir.Max: "max", ttir.Min: "min"}
 
 
 def ways_of(op: TableOp) -> list[Way]:
     out, operands = Tensor(op.results[0]), (value and Tensor(value) for value in op.arguments)
     return list(WAYS[type(op)](out, *operands, **op.settings)) if type(op) in WAYS and out.size else []
-
-
-def _splits(*ops: type[TableOp]) -> Callable[[_F], _F]:
-    def enter(row: _F) -> _F:
-        WAYS.update(dict.fromkeys(ops, row))
-        return row
-
-    return enter
 
 
 def _aligned(x: Tensor | None, out: Tensor, dim: int) -> int:

@@ -12,8 +12,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.errors import UnsupportedError
 from tilewright.graph.decompose import DECOMPOSITIONS
-from tilewright.graph.mesh.unroll import unroll_mesh
-from tilewright.graph.rewrite import Rules, rewrite
+from tilewright.graph.mesh.unroll import UnrollMesh
+from tilewright.graph.rewrite import rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.graph.to_torch.layout import INDENT, WIDTH, called_from, read_definitions, statement
 from tilewright.graph.to_torch.torch_ops import EXPRESSIONS, Term, held_as, held_name, literal, type_name
@@ -192,8 +192,7 @@ def _forward(function: func.FuncOp, results: int, writes: Sequence[int], constan
 
 def _decompose(function: func.FuncOp) -> None:
     """Decomposes the ops that have no expression."""
-    lacking = Rules({op: rules for op, rules in DECOMPOSITIONS.items() if op not in EXPRESSIONS})
-    rewrite(function, lacking, Rules({ttir.Reshape: SIMPLIFICATIONS[ttir.Reshape]}))
+    rewrite(function, DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - EXPRESSIONS), SIMPLIFICATIONS.only(ttir.Reshape))
 
 
 def support_for(text: str) -> tuple[list[str], list[str]]:
@@ -214,7 +213,7 @@ def torch_module(module: ModuleOp, results: int, writes: Sequence[int], constant
     end = function.body.block.last_op
     assert end is not None
     end.operands = [*end.operands[:results], *returned(function)[len(end.operands) - len(writes) :]]
-    unroll_mesh(function)
+    UnrollMesh().apply_to(function)
     _decompose(function)
     text = "\n".join(["class Model(torch.nn.Module):", *_forward(function, results, writes, constants)])
     imports, support = support_for(text)

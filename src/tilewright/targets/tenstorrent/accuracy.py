@@ -10,10 +10,10 @@ from xdsl.ir import Operation
 
 from tilewright.ir import ttnn
 from tilewright.ir.functions import entries
-from tilewright.ir.locations import describe, module_path
 from tilewright.runtime.arrays import Array, as_numpy, as_torch
 from tilewright.runtime.weights import Weight
 from tilewright.targets.tenstorrent.card import OnCard
+from tilewright.targets.tenstorrent.memory.read import name_of
 
 _COPIES = (ttnn.Reshape, ttnn.Permute, ttnn.Repeat, ttnn.Concat, ttnn.Slice, ttnn.Pad, ttnn.ToLayout, *ttnn.UPLOADS)
 
@@ -58,18 +58,13 @@ def correlation(actual: Array, exact: Array) -> float:
 
 
 def compared(ops: Sequence[Operation], results: Sequence[Array]) -> list[OpError]:
-    """``results`` has each op's in full precision, then accumulated, then alone."""
-    count = len(ops)
-    return [
-        OpError(
-            op.name,
-            module_path(op.location) or describe(op.location),
-            relative_error(alone, exact),
-            relative_error(accumulated, exact),
-            correlation(accumulated, exact),
-        )
-        for op, exact, accumulated, alone in zip(ops, results, results[count:], results[2 * count :], strict=False)
-    ]
+    """``results`` has every op's result in full precision, then with accumulated errors, then from exact operands."""
+    found = []
+    for number, op in enumerate(ops):
+        exact, accumulated, alone = results[number :: len(ops)]
+        errors = relative_error(alone, exact), relative_error(accumulated, exact), correlation(accumulated, exact)
+        found.append(OpError(op.name, name_of(op), *errors))
+    return found
 
 
 def through_ttnn(
@@ -79,11 +74,8 @@ def through_ttnn(
     library, torch, seen = sys.modules["ttnn"], sys.modules["torch"], list[Array]()
 
     def record(number: int, tensor: Any) -> Any:
-        seen.append(
-            as_numpy(
-                library.to_torch(library.get_device_tensors(library.from_device(tensor))[0]).as_subclass(torch.Tensor)
-            )
-        )
+        first_chip = library.get_device_tensors(library.from_device(tensor))[0]
+        seen.append(as_numpy(library.to_torch(first_chip).as_subclass(torch.Tensor)))
         return tensor
 
     def isolate(number: int, tensor: Any) -> Any:

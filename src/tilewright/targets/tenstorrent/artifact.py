@@ -26,7 +26,7 @@ from tilewright.targets.interface import Artifact, Device, Unit
 from tilewright.targets.tenstorrent import accuracy
 from tilewright.targets.tenstorrent.card import OnCard, has_card, require_ttnn
 from tilewright.targets.tenstorrent.emit.folder import write_folder
-from tilewright.targets.tenstorrent.emit.source import Source, model_source
+from tilewright.targets.tenstorrent.emit.source import ModelFile, model_source
 from tilewright.targets.tenstorrent.memory.lifetimes import shortfall
 from tilewright.targets.tenstorrent.mock.judge import Judge, Rejection
 from tilewright.targets.tenstorrent.options import CardOptions
@@ -70,7 +70,7 @@ class CardArtifact(Artifact):
             raise TooLargeError(reason, self)
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ModelFile:
         options = self.options
         return model_source(self.module, self.signature, self.chip, traced=options.trace, mesh=options.mesh_shape)
 

@@ -1,11 +1,11 @@
-"""What ttnn's allocator takes for a tensor, and what a kernel is made of."""
+"""What ttnn's allocator takes for a tensor, and what one launch of a kernel reads, writes and needs."""
 
 import math
 from typing import NamedTuple
 
 from tilewright.dtypes import Shape
 from tilewright.ir.chips import DRAM_ALIGNMENT, L1_ALIGNMENT, Chip
-from tilewright.ir.ttnn import DRAM, FORMATS, TILE, TILE_SIDE, Held, Place
+from tilewright.ir.ttnn import BLOCK, DRAM, FORMATS, HEIGHT, TILE, TILE_SIDE, WIDTH, Held, Place
 
 #: The top of each core's L1, which an emitted program sets aside for ttnn's own small tables.
 L1_SMALL_BYTES = 32768
@@ -27,13 +27,18 @@ def in_tiles(count: int) -> int:
 
 
 def alignment(chip: Chip) -> int:
-    """Of each buffer. L1 takes DRAM's, so that either can be copied to the other."""
+    """A buffer's alignment. L1 uses the same as DRAM, so that either can be copied to the other."""
     return DRAM_ALIGNMENT[chip.architecture]
 
 
 def l1_capacity(chip: Chip) -> int:
     """What a core's tensors and scratch share."""
     return max(chip.l1_bytes - L1_SMALL_BYTES, 0)
+
+
+def most_shards(kind: str, chip: Chip) -> tuple[int, int]:
+    """How many shards a place of this kind can have, down a tensor and across it."""
+    return {HEIGHT: (chip.cores, 1), WIDTH: (1, chip.cores), BLOCK: (chip.rows, chip.columns)}.get(kind, (0, 0))
 
 
 class Buffer(NamedTuple):
@@ -95,7 +100,7 @@ class Buffer(NamedTuple):
         return Buffer(name, shape or self.shape, self.held._replace(**held))  # type: ignore[arg-type]
 
 
-class Kernel(NamedTuple):
+class DeviceLaunch(NamedTuple):
     """One program that the cores run. A call of ttnn's is one or several."""
 
     #: Its row of the cost model.

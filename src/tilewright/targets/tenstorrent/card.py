@@ -20,7 +20,7 @@ from tilewright.runtime.arrays import Array, as_numpy, as_torch
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
-from tilewright.targets.tenstorrent.emit.source import Source
+from tilewright.targets.tenstorrent.emit.source import ModelFile
 
 HOW_TO_GET_TTNN = (
     "ttnn has wheels for Linux with Python 3.10 or 3.12: in such an environment, pip install ttnn==0.81.1 torch"
@@ -62,9 +62,8 @@ _open: weakref.WeakValueDictionary[int, _Card] = weakref.WeakValueDictionary()
 
 def shared_card(module: Any) -> _Card:
     """The mesh and the room for traces are fixed when a card is opened. If they change, the others upload again."""
-    if 0 in _open and (
-        _open[0].trace_bytes < module.TRACE_REGION_BYTES or _open[0].mesh != getattr(module, "MESH", None)
-    ):
+    mesh = getattr(module, "MESH", None)
+    if 0 in _open and (_open[0].trace_bytes < module.TRACE_REGION_BYTES or _open[0].mesh != mesh):
         for other in list(_open[0].users):
             other._leave()
     return _open.get(0) or _open.setdefault(0, _Card(module))
@@ -85,7 +84,7 @@ def executed(text: str) -> Any:
     return module
 
 
-def imported(source: Source) -> Any:
+def imported(source: ModelFile) -> Any:
     require_ttnn()
     return executed(source.text)
 
@@ -93,7 +92,7 @@ def imported(source: Source) -> Any:
 class OnCard:
     """Called as an `Executable` is."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelFile) -> None:
         self._source, self.module = source, imported(source)
         self._model: Any = None
         self._card: _Card | None = None
@@ -143,19 +142,17 @@ class OnCard:
         try:
             yield
         except BaseException as error:
-            lines = [
-                line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is vars(self.module)
-            ]
+            frames = traceback.walk_tb(error.__traceback__)
+            lines = [line for frame, line in frames if frame.f_globals is vars(self.module)]
             traceback.clear_frames(error.__traceback__)  # they hold tensors of the device
             if isinstance(error, IndexError) or _is_assertion(error):
                 raise ExecutionError(str(error)) from None
             self._leave()
             if not isinstance(error, Exception):
                 raise
-            op = next((self._source.ops[line] for line in reversed(lines) if line in self._source.ops), None)
-            raise DeviceError(
-                f"{op.name + at(op.location) if op else 'the card'} failed: {gist(str(error))}"
-            ) from error
+            op = self._source.op_at(lines)
+            culprit = op.name + at(op.location) if op else "the card"
+            raise DeviceError(f"{culprit} failed: {gist(str(error))}") from error
 
     def __call__(self, arguments: Mapping[int, Array], weights: Mapping[int, Weight]) -> Sequence[Array]:
         names = self._source.arguments

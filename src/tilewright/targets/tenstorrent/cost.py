@@ -1,23 +1,34 @@
-"""Estimates a kernel's time from its compute, DRAM and NoC work.
+"""Estimates a kernel's time from its compute, DRAM and NoC work, and roughly that of a hoisted function.
 
 Its rates are in ``cost.json``, which `benchmarks/fit_costs.py` fits to timings of real cards.
 """
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
+from xdsl.dialects import func
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import Operation
+from xdsl.traits import SymbolTable
+
+from tilewright.ir import ttir
 from tilewright.ir.chips import CYCLES_PER_MULTIPLY, LINK_BYTES_PER_SECOND, SPEEDS, Chip
+from tilewright.ir.host import REASON
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import DRAM, TILE, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up
+from tilewright.ir.types import spec_of
+from tilewright.targets.tenstorrent.buffers import DeviceLaunch, divide_up
 
 FIT: dict[str, Any] = json.loads((resources.files("tilewright.targets.tenstorrent") / "cost.json").read_text())
 # No profile has transfers. One is taken to cost a call and a pass over its bytes, which the host also converts.
 _TRANSFER_SECONDS, _TRANSFER_BYTES_PER_SECOND = 50e-6, 4e9
 # Nor has any a collective. One is taken to cost a handshake, and its bytes at the peak of one link.
 _COLLECTIVE_SECONDS = 20e-6
+# Nor has any the host's own ops, so these rates are assumptions: a few cores running torch.
+_OP_SECONDS, _BYTES_PER_SECOND, _FLOPS = 5e-6, 10e9, 100e9
 #: The families of the products that stream a weight past one row of tiles, from interleaved DRAM or from its banks.
 STREAMED, FROM_BANKS = "streamed product", "banked product"
 # The share of DRAM's peak that each achieves as a whole: 190 and 240 of Wormhole's 288 GB/s, by section 4.6.1 of
@@ -49,7 +60,7 @@ class Estimate(NamedTuple):
     bound: str
 
 
-def form_of(kernel: Kernel) -> str:
+def form_of(kernel: DeviceLaunch) -> str:
     """Its family, and where ttnn has several kernels for that, which."""
     out, x = kernel.writes, kernel.reads[0] if kernel.reads else kernel.writes
     assert out and x
@@ -67,17 +78,14 @@ def form_of(kernel: Kernel) -> str:
     return f"{kernel.family}, {form}" if form else kernel.family
 
 
-def work_of(kernel: Kernel, chip: Chip) -> Work:
+def work_of(kernel: DeviceLaunch, chip: Chip) -> Work:
     speeds, out = SPEEDS[chip.architecture], kernel.writes
     assert out is not None
     sharded = [each.place for each in (out, *kernel.reads) if each.place.is_sharded]
     if kernel.family == "shard" and not out.place.is_sharded:  # it may write only a band of its result
         out = out._replace(shape=kernel.reads[0].shape)
     cores = kernel.cores or (sharded[0].rows * sharded[0].columns if sharded else min(chip.cores, out.pages))
-    sides: list[list[tuple[Buffer, float]]] = [
-        list(zip(kernel.reads, kernel.passes or (1,) * len(kernel.reads), strict=True)),
-        [(out, 1)],
-    ]
+    sides: Any = [[*zip(kernel.reads, kernel.passes or (1,) * len(kernel.reads), strict=True)], [(out, 1)]]
     tiles = max(math.ceil(each.bytes * times / each.tile_bytes / cores) for side in sides for each, times in side)
     dram: float = sum(each.bytes * times for side in sides for each, times in side if each.place == DRAM)
     moved = []
@@ -113,34 +121,50 @@ def cycles_of(parts: Mapping[str, Any]) -> Any:
     return parts["launch"] + _overlapped(parts["compute"], parts["dram"], parts["noc"])
 
 
-def _streaming(kernel: Kernel, chip: Chip) -> Estimate:
-    """The achieved bandwidth includes what overlapping loses, so only the longest part counts."""
-    rates = Work(*FIT["rates"]["product"])._replace(dram=1 / _ACHIEVED[kernel.family])
-    if kernel.family == FROM_BANKS:  # a core reads its bank in long bursts, and not tile by tile
-        rates = rates._replace(tiles=0, read=0, pages_read=0)
-    parts = parts_of(work_of(kernel, chip), rates)
-    cycles = parts["launch"] + max(parts["compute"], parts["dram"], parts["noc"])
-    return Estimate(cycles / SPEEDS[chip.architecture].hertz, max(parts, key=parts.__getitem__))
-
-
-def estimate(kernel: Kernel, chip: Chip) -> Estimate:
+def estimate(kernel: DeviceLaunch, chip: Chip) -> Estimate:
     """Without the gap before it, which is `dispatch_seconds`."""
     if kernel.is_transfer:
         moved = kernel.writes or kernel.reads[0]
         return Estimate(_TRANSFER_SECONDS + moved.bytes / _TRANSFER_BYTES_PER_SECOND, "host")
     if kernel.sent:
         return Estimate(_COLLECTIVE_SECONDS + kernel.sent / LINK_BYTES_PER_SECOND[chip.architecture], "ethernet")
-    if kernel.family in _ACHIEVED:
-        return _streaming(kernel, chip)
-    known = FIT["rates"]
-    parts = parts_of(work_of(kernel, chip), Work(*known.get(form_of(kernel), known.get(kernel.family, known[""]))))
-    return Estimate(cycles_of(parts) / SPEEDS[chip.architecture].hertz, max(parts, key=parts.__getitem__))
+    known, is_streamed = FIT["rates"], kernel.family in _ACHIEVED
+    rates = Work(*known.get(form_of(kernel), known.get(kernel.family, known[""])))
+    if is_streamed:
+        rates = Work(*known["product"])._replace(dram=1 / _ACHIEVED[kernel.family])
+    if kernel.family == FROM_BANKS:  # a core reads its bank in long bursts, and not tile by tile
+        rates = rates._replace(tiles=0, read=0, pages_read=0)
+    parts = parts_of(work_of(kernel, chip), rates)
+    # A stream's achieved bandwidth includes what overlapping loses, so only its longest part counts.
+    cycles = parts["launch"] + max(parts["compute"], parts["dram"], parts["noc"]) if is_streamed else cycles_of(parts)
+    return Estimate(cycles / SPEEDS[chip.architecture].hertz, max(parts, key=parts.__getitem__))
 
 
-def is_fitted(kernel: Kernel) -> bool:
-    """Whether any profile has its family."""
-    return kernel.family in FIT["rates"]
-
-
-def dispatch_seconds(kernel: Kernel, *, traced: bool) -> float:
+def dispatch_seconds(kernel: DeviceLaunch, *, traced: bool) -> float:
     return 0.0 if kernel.is_transfer else float(FIT["gap_seconds"]["traced" if traced else "dispatched"])
+
+
+def total_seconds(kernels: Sequence[DeviceLaunch], chip: Chip, *, traced: bool) -> float:
+    return sum(estimate(each, chip).seconds + dispatch_seconds(each, traced=traced) for each in kernels)
+
+
+def hoisted_ops(call: func.CallOp) -> list[Operation]:
+    callee = SymbolTable.lookup_symbol(call, call.callee)
+    assert isinstance(callee, func.FuncOp)
+    ops = (op for op in callee.body.block.ops if REASON in op.attributes)
+    return [op for op in ops if op.results and isinstance(op.result_types[0], TensorType)]
+
+
+def op_seconds(op: Operation) -> float:
+    """A loop counts as one pass over its operands."""
+    flops = 0
+    if isinstance(op, ttir.Matmul | ttir.Linear) and (a := Tensor(op.operands[0])).rank:
+        flops = 2 * Tensor(op.results[0]).size * a.shape[-2 if op.settings["transpose_a"] and a.rank > 1 else -1]
+    elif isinstance(op, ttir.Conv2d | ttir.Conv3d) and (weight := Tensor(op.operands[1])).size:
+        flops = 2 * Tensor(op.results[0]).size * weight.size // weight.shape[0]
+    moved = sum(spec_of(value).bytes for value in (*op.operands, *op.results) if isinstance(value.type, TensorType))
+    return _OP_SECONDS + max(moved / _BYTES_PER_SECOND, flops / _FLOPS)
+
+
+def host_seconds(call: func.CallOp) -> float:
+    return sum(map(op_seconds, hoisted_ops(call)))

@@ -1,19 +1,47 @@
-"""Rewrites a step of text generation into the forms that ttnn's decode ops take."""
+"""A step of text generation: the arguments that stay on the card, and rewrites for ttnn's decode ops."""
 
 import math
 from typing import Any
 
+from xdsl.dialects import func
+from xdsl.ir import BlockArgument
+
 from tilewright.dtypes import BOOL, Shape
 from tilewright.graph.decompose.table import decomposes
-from tilewright.graph.rewrite import Rules, kind_of, made_by
+from tilewright.graph.rewrite import kind_of, made_by
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
+from tilewright.ir.definition import decode
+from tilewright.ir.functions import IN_PLACE, RESIDENT, tags_of
 from tilewright.ir.host import DecodeAttention
 from tilewright.ir.tensor import Tensor, apply
-from tilewright.ir.ttnn import TILE_SIDE
-from tilewright.targets.tenstorrent.resident import POSITIONS, is_start, stays_as
+from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, Held
 
-DECODING = Rules({ttir.Reshape: [*SIMPLIFICATIONS[ttir.Reshape]]})
+DECODING = SIMPLIFICATIONS.only(ttir.Reshape)
+#: As ttnn's cache and decode ops take positions, and as its embedding takes indices.
+POSITIONS, INDICES = Held("i32", ROW_MAJOR), Held("u32", ROW_MAJOR)
+
+
+def _tag(x: Tensor, name: str) -> Any:
+    """None unless it is a function's argument, and has that tag."""
+    function = x.value.block.parent_op() if isinstance(x.value, BlockArgument) else None
+    tag = tags_of(function)[function.args.index(x.value)].get(name) if isinstance(function, func.FuncOp) else None
+    return None if tag is None else decode(tag)
+
+
+def stays_as(x: Tensor, *ways: Held) -> bool:
+    """Whether it is a resident argument, held in one of these ways. Its owner keeps such indices in range."""
+    return _tag(x, RESIDENT) in ways
+
+
+def is_new_value(out: Tensor, x: Tensor) -> bool:
+    """Whether the function leaves ``out`` in the argument's place."""
+    result = _tag(x, IN_PLACE)
+    return any(isinstance(use.operation, func.ReturnOp) and use.index == result for use in out.value.uses)
+
+
+def is_start(positions: Tensor) -> bool:
+    return made_by(positions, ttir.Full) is not None and splat(positions) == 0
 
 
 def seen_from(positions: Tensor, cache: Tensor) -> Tensor:
@@ -24,13 +52,12 @@ def seen_from(positions: Tensor, cache: Tensor) -> Tensor:
 @decomposes(DecodeAttention)
 def on_host(out: Tensor, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, *, scale: float) -> Tensor:
     rows = query.reshape(*query.shape[1:3], 1, query.shape[3])
-    return apply(ttir.Attention, rows, key, value, seen_from(positions, key), is_causal=False, scale=scale).reshape(
-        *out.shape
-    )
+    mask = seen_from(positions, key)
+    return apply(ttir.Attention, rows, key, value, mask, is_causal=False, scale=scale).reshape(*out.shape)
 
 
 def _positions(mask: Tensor | None) -> Tensor | None:
-    """Those up to which the mask shows the cache, if that is all that it does."""
+    """If the mask only hides the cache beyond each user's position: those positions."""
     if (added := made_by(mask, ttir.Where)) and list(map(splat, added.operands[1:])) == [0, -math.inf]:
         mask = added.operands[0]
     visible = made_by(mask, host.Visible)

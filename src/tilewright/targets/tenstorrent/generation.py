@@ -24,7 +24,7 @@ from tilewright.targets.generation import POSITION_IDS, POSITIONS, TOKENS, Gener
 from tilewright.targets.tenstorrent import card
 from tilewright.targets.tenstorrent.emit.folder import write_folder
 from tilewright.targets.tenstorrent.emit.loop import loop_text, prepared_alike
-from tilewright.targets.tenstorrent.emit.source import Source
+from tilewright.targets.tenstorrent.emit.source import ModelFile
 from tilewright.targets.tenstorrent.mock.judge import Judge, Rejection
 
 _HELD = {TOKENS: Held("u32", ROW_MAJOR), POSITION_IDS: Held("u32", ROW_MAJOR), POSITIONS: Held("i32", ROW_MAJOR)}
@@ -151,7 +151,7 @@ class CardLoop(GenerationLoop):
         capacity = self.steps.capacity(self.steps.lengths.max_length)
         return [self.steps.loaded(batch, tokens, capacity) for tokens in (min(_PREFILL_TOKENS, capacity), 1)]
 
-    def _text(self, prefill: Source, decode: Source, stops: Sequence[int]) -> str:
+    def _text(self, prefill: ModelFile, decode: ModelFile, stops: Sequence[int]) -> str:
         each = self.steps.lengths
         return loop_text(
             prefill, decode, each.max_length, stops, each.switches, each.restarts, ragged=each.ignores_padding

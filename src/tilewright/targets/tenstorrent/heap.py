@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.ir.chips import Chip
 from tilewright.ir.ttnn import DRAM
-from tilewright.targets.tenstorrent.buffers import RESULT, Kernel
+from tilewright.targets.tenstorrent.buffers import RESULT, DeviceLaunch
 
 TAKE, RUN, FREE, ROOM = range(4)
 
@@ -22,7 +22,7 @@ class Event(NamedTuple):
     bytes: int
 
 
-def events_of(kernels: Sequence[Kernel], chip: Chip) -> tuple[Event, ...]:
+def events_of(kernels: Sequence[DeviceLaunch], chip: Chip) -> tuple[Event, ...]:
     """All that one call does to L1. Only its result outlasts it."""
     events, held = [], dict[int | str, int]()
     for kernel in kernels:
@@ -84,7 +84,7 @@ class Tally(NamedTuple):
     left: int | None
 
 
-def tally_of(kernels: Sequence[Kernel], chip: Chip) -> Tally:
+def tally_of(kernels: Sequence[DeviceLaunch], chip: Chip) -> Tally:
     held = most = scratch = 0
     for kind, _, size in (events := events_of(kernels, chip)):
         scratch = size if kind == RUN else scratch
@@ -94,6 +94,6 @@ def tally_of(kernels: Sequence[Kernel], chip: Chip) -> Tally:
     return Tally(first.bytes if first.kind == TAKE else 0, most, None if kernels[0].is_transfer else scratch)
 
 
-def own_peak(kernels: Sequence[Kernel], chip: Chip) -> int:
+def own_peak(kernels: Sequence[DeviceLaunch], chip: Chip) -> int:
     """What a call needs of an empty L1, apart from its operands."""
     return max(Heap().run(events_of(kernels, chip))[0], tally_of(kernels, chip).most)

@@ -1,48 +1,44 @@
 """Rewrites TTIR into the forms that ttnn's ops take. Each keeps the op's meaning, so the host may still run it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from tilewright.dtypes import BOOL, I32
 from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.decompose import DECOMPOSITIONS
+from tilewright.graph.decompose.collectives import REDUCTIONS
+from tilewright.graph.decompose.table import decompose
 from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import resident
+from tilewright.ir.mesh import all_gather
 from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, full, where
 from tilewright.ir.ttnn import TILE_SIDE
-from tilewright.targets.tenstorrent.decoding import DECODING
-from tilewright.targets.tenstorrent.meshes import collective_rules
+from tilewright.options import Mesh
+from tilewright.targets.tenstorrent.decoding import DECODING, INDICES, stays_as
 from tilewright.targets.tenstorrent.patches import patch_rules
-from tilewright.targets.tenstorrent.resident import INDICES, stays_as
 
 _NARROWEST = 3
+_HIGHEST_RANK = 6
 _LOWEST_SCORE = -(2.0**100)  # far below any score, and still finite once ttnn has divided it by the scale
 _LEAST_SCALE = 2.0**-20
 
-LEGALIZATIONS = Rules()
+LEGALIZATIONS = DECOMPOSITIONS.only(ttir.BatchNormInference, ttir.GroupNorm, ttir.ConvTranspose2d, ttir.Selu)
+LEGALIZATIONS |= SIMPLIFICATIONS.only(ttir.Reshape, ttir.Broadcast)
 legalizes = LEGALIZATIONS.on
-LEGALIZATIONS |= {
-    op: [*DECOMPOSITIONS[op]] for op in (ttir.BatchNormInference, ttir.GroupNorm, ttir.ConvTranspose2d, ttir.Selu)
-}
-LEGALIZATIONS |= {op: [*SIMPLIFICATIONS[op]] for op in (ttir.Reshape, ttir.Broadcast)}
-
-
-def _decomposed(out: Tensor, *operands: Tensor | None, **settings: Any) -> Any:
-    return DECOMPOSITIONS[kind_of(out)][0](out, *operands, **settings)
 
 
 @legalizes(ttir.Upsample2d)
 def bilinear(out: Tensor, x: Tensor, **settings: Any) -> Any:
     """ttnn's own wants its input sharded."""
-    return _decomposed(out, x, **settings) if settings["mode"] == "bilinear" else None
+    return decompose(out, x, **settings) if settings["mode"] == "bilinear" else None
 
 
 _LOGICAL = {ttir.BitwiseNot: ttir.LogicalNot, ttir.BitwiseAnd: ttir.LogicalAnd, ttir.BitwiseOr: ttir.LogicalOr}
@@ -77,7 +73,7 @@ def moves_only_ones(out: Tensor, x: Tensor, *, permutation: Sequence[int]) -> Te
 
 @legalizes(ttir.SliceStatic, ttir.Pad, ttir.Concat, ttir.Cumsum, ttir.Cumprod)
 def does_nothing(out: Tensor, x: Tensor, *_: Tensor, **settings: Any) -> Tensor | None:
-    """For the same reason."""
+    """ttnn may answer these with a view too, when they change nothing."""
     idle = min(settings.get("step", (1,))) > 0 and not any(settings.get("padding", ()))
     idle &= kind_of(out) not in (ttir.Cumsum, ttir.Cumprod) or x.shape[settings["dim"]] == 1
     return x.to(out.dtype) if idle and x.shape == out.shape else None
@@ -169,9 +165,8 @@ def _is_row(bias: Tensor, out: Tensor) -> bool:
 def product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, **flags: Any) -> Tensor | None:
     """ttnn takes matrices, a batch on the left or the same one on both sides, and a bias that is one row."""
     shape = shapes.matmul(a.shape, b.shape, **flags)
-    if bias and (
-        min(a.rank, b.rank) < 2 or math.prod(b.shape[:-2]) > 1 or shape != out.shape or not _is_row(bias, out)
-    ):
+    is_plain = min(a.rank, b.rank) > 1 and math.prod(b.shape[:-2]) <= 1 and shape == out.shape
+    if bias and not (is_plain and _is_row(bias, out)):
         return apply(ttir.Matmul, a, b, dtype=out.dtype, **flags) + bias.to(out.dtype)
     left, right = a.with_rank(max(a.rank, 2)), b.reshape(b.size, 1) if b.rank == 1 else b
     flags = {"transpose_a": flags["transpose_a"] and a.rank > 1, "transpose_b": flags["transpose_b"] and b.rank > 1}
@@ -192,10 +187,8 @@ def one_row(out: Tensor, x: Tensor, *factors: Tensor | None, normalized_shape: S
     if len(normalized_shape) == 1:
         return None
     width = math.prod(normalized_shape)
-    rows, flat = (
-        x.reshape(*x.shape[: -len(normalized_shape)], width),
-        (each and each.reshape(width) for each in factors),
-    )
+    rows = x.reshape(*x.shape[: -len(normalized_shape)], width)
+    flat = (each and each.reshape(width) for each in factors)
     return apply(kind_of(out), rows, *flat, dtype=out.dtype, normalized_shape=(width,), **settings).reshape(*out.shape)
 
 
@@ -211,7 +204,7 @@ def attention(
 ) -> Any:
     """ttnn takes heads of whole tiles, and a mask to add with a row for each query."""
     if sink is not None:  # ttnn scales a sink as it does the scores
-        return _decomposed(out, query, key, value, mask, sink, **settings)
+        return decompose(out, query, key, value, mask, sink, **settings)
     depth, scale = query.shape[3], settings["scale"]
     if scale is not None and not scale >= _LEAST_SCALE:  # ttnn subtracts the largest score before it scales them
         return apply(ttir.Attention, query * scale, key, value, mask, is_causal=settings["is_causal"], scale=1.0)
@@ -228,13 +221,12 @@ def attention(
     # ttnn fills the last tile of a mask with zeros, which would let the keys' padding be seen.
     spare = 0, -key.shape[2] % TILE_SIDE
     floor = apply(ttir.Maximum, added, full((), _LOWEST_SCORE, query.dtype)).pad({3: spare}, 2 * _LOWEST_SCORE)
-    return apply(ttir.Attention, query, key.pad({2: spare}), value.pad({2: spare}), floor, **settings) * seen.to(
-        out.dtype
-    )
+    key, value = key.pad({2: spare}), value.pad({2: spare})
+    return apply(ttir.Attention, query, key, value, floor, **settings) * seen.to(out.dtype)
 
 
 @legalizes(ttir.Embedding, ttir.Gather)
-def checked(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
+def check_indices(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
     is_gather = kind_of(out) is ttir.Gather
     table, indices = operands if is_gather else operands[::-1]
     if made_by(indices, host.CheckedIndices) or not table.dtype.is_float or table.dtype.bits > 32 or not table.size:
@@ -265,6 +257,34 @@ def _weight_rules(fixed: set[SSAValue]) -> Rules:
     return rules
 
 
+def _collective_rules(fixed: set[SSAValue], kept: Collection[SSAValue]) -> Rules:
+    """Leaves only the collectives that ttnn takes. The others go through the host, by ``mesh_shard``."""
+    rules = Rules()
+
+    @rules.on(*ttir.COLLECTIVES)
+    def through_the_host(out: Tensor, x: Tensor, **settings: Any) -> Any:
+        is_held = (x.dtype.is_float and x.dtype.bits <= 32) or (x.dtype is BOOL and "reduce_type" not in settings)
+        return None if is_held and x.size and x.rank < _HIGHEST_RANK else decompose(out, x, **settings)
+
+    @rules.on(ttir.MeshPartition)
+    def before_it_is_uploaded(out: Tensor, x: Tensor, **settings: Any) -> Any:
+        """Then no chip holds more than its part."""
+        is_hosts = (isinstance(x.value, BlockArgument) and x.value not in kept) or x.value in fixed
+        return decompose(out, x, **settings) if is_hosts else None
+
+    @rules.on(ttir.ReduceScatter)
+    def only_sums_scatter(out: Tensor, x: Tensor, **settings: Any) -> Any:
+        return None if settings["reduce_type"] == "sum" else decompose(out, x, **settings)
+
+    @rules.on(ttir.AllReduce)
+    def only_sums(out: Tensor, x: Tensor, *, reduce_type: str, cluster_axis: int, mesh: Mesh) -> Tensor | None:
+        if reduce_type == "sum":
+            return None
+        return all_gather(x.unsqueeze(0), 0, cluster_axis, mesh).reduce(REDUCTIONS[reduce_type], 0)
+
+    return rules
+
+
 def _comes_from(arguments: set[SSAValue], value: SSAValue) -> bool:
     """Whether any of the arguments goes into it."""
     pending, seen = [value] * bool(arguments), {value}
@@ -282,8 +302,7 @@ class Legalize(Pass):
 
     def apply_to(self, function: func.FuncOp) -> None:
         rewrite(function, patch_rules(partial(_comes_from, set(resident(function)))))
-        fixed = fixed_values(function)
-        rewrite(function, _weight_rules(fixed), collective_rules(function))
+        rewrite(function, _weight_rules(fixed := fixed_values(function)), _collective_rules(fixed, resident(function)))
         if resident(function):  # in a sweep of its own, since `stay_flat` would undo its reshapes
             rewrite(function, DECODING)
         rewrite(function, LEGALIZATIONS)

@@ -17,16 +17,16 @@ from tilewright.ir.mesh import per_chip
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TILE_SIDE, Held
 from tilewright.targets.tenstorrent.buffers import l1_capacity
+from tilewright.targets.tenstorrent.decoding import INDICES, POSITIONS, is_new_value, is_start, stays_as
 from tilewright.targets.tenstorrent.demands.decoding import update_scratch
 from tilewright.targets.tenstorrent.generic import generic
-from tilewright.targets.tenstorrent.lower import LOWERINGS
-from tilewright.targets.tenstorrent.resident import INDICES, POSITIONS, is_new_value, is_start, stays_as
+from tilewright.targets.tenstorrent.lower.lowerer import LOWERINGS
 
 MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _POOLS = (ttir.MaxPool2d, ttir.AvgPool2d)
-_ON_INTEGERS = (ttir.Add, ttir.Subtract, ttir.Multiply, ttir.Maximum, ttir.Minimum, ttir.Where, ttir.Reshape)
-_ON_INTEGERS += (host.TileKernel,)  # type: ignore[assignment]
-_ON_INTEGERS += (ttir.Eq, ttir.Ne, ttir.Lt, ttir.Le, ttir.Gt, ttir.Ge, ttir.BitwiseAnd, ttir.BitwiseOr, ttir.BitwiseXor)  # type: ignore[assignment]
+_ON_INTEGERS = {ttir.Add, ttir.Subtract, ttir.Multiply, ttir.Maximum, ttir.Minimum, ttir.Where, ttir.Reshape, ttir.Eq}
+_ON_INTEGERS |= {ttir.Ne, ttir.Lt, ttir.Le, ttir.Gt, ttir.Ge, ttir.BitwiseAnd, ttir.BitwiseOr, ttir.BitwiseXor}
+_ON_INTEGERS |= {host.TileKernel}
 _ON_BOOLS = (*MOVES, *ttir.PREDICATES, ttir.Where, ttir.Typecast, ttir.Maximum, ttir.Minimum, ttir.Max, ttir.Min)
 _STEPS = (*host.GENERATION, DecodeAttention)
 
@@ -47,8 +47,9 @@ class Use(NamedTuple):
         is_looked_up = self.op is ttir.Embedding and stays_as(self.operands[0], INDICES)
         return [x for x in tensors if x.dtype is not I32] if is_looked_up or self.op in _STEPS else tensors
 
-    def has(self, test: Callable[[DType], bool]) -> bool:
-        return any(test(x.dtype) for x in self.data)
+    @property
+    def integers(self) -> set[DType]:
+        return {x.dtype for x in self.data if x.dtype.kind in ("signed", "unsigned")}
 
     def window(self, name: str) -> tuple[int, ...]:
         return shapes.per_dimension(self.settings[name], 2)
@@ -59,10 +60,6 @@ class Limit(NamedTuple):
     ops: Collection[type[TableOp]] | None
     reason: str
     applies: Callable[[Use], object] = bool
-
-
-def _is_integer(dtype: DType) -> bool:
-    return dtype.kind in ("signed", "unsigned")
 
 
 def _wide_padding(use: Use) -> bool:
@@ -76,11 +73,10 @@ def _has_too_few_cores(use: Use) -> bool:
 
 
 def _overhangs(use: Use) -> bool:
-    sizes, paddings = (
-        shapes.image(use.operands[0].shape, **use.settings)[1:3],
-        shapes.paddings(use.settings["padding"], 2),
+    sizes = shapes.image(use.operands[0].shape, **use.settings)[1:3]
+    axes = zip(
+        sizes, shapes.paddings(use.settings["padding"], 2), use.window("kernel"), use.window("dilation"), strict=True
     )
-    axes = zip(sizes, paddings, use.window("kernel"), use.window("dilation"), strict=True)
     return any((kernel - 1) * dilation >= size + sum(padding) for size, padding, kernel, dilation in axes)
 
 
@@ -138,17 +134,17 @@ LIMITS = [
     Limit(ttir.WRITES, "the cache stays on the host, where its owner sees the write"),
     Limit([ttir.Scatter], "ttnn's scatter does not promise the order of repeated indices, or check them"),
     Limit([ttir.Argmax, ttir.Sort, ttir.MaxPool2dWithIndices], "ttnn does not promise torch's index for ties and NaN"),
-    Limit(None, "a card has no 64-bit types", lambda use: use.has(lambda dtype: dtype.bits == 64)),
+    Limit(None, "a card has no 64-bit types", lambda use: any(x.dtype.bits == 64 for x in use.data)),
     Limit(None, "ttnn's ops do not take empty tensors", lambda use: any(not x.size for x in use.data)),
     Limit(
         None,
         "of the integer types, only int32 wraps and compares on a card as it should",
-        lambda use: use.has(lambda dtype: _is_integer(dtype) and dtype is not I32),
+        lambda use: use.integers - {I32},
     ),
     Limit(
         None,
         "a card would pass its integers through floats, and round the large ones",
-        lambda use: use.has(_is_integer) and use.op not in _ON_INTEGERS,
+        lambda use: use.integers and use.op not in _ON_INTEGERS,
     ),
     Limit(
         None,
@@ -156,7 +152,7 @@ LIMITS = [
         lambda use: (
             use.chip.architecture == "wormhole_b0"
             and use.op is not host.TileKernel
-            and (use.has(_is_integer) or use.op in (ttir.Gather, ttir.Cumprod))
+            and (use.integers or use.op in (ttir.Gather, ttir.Cumprod))
         ),
     ),
     Limit(

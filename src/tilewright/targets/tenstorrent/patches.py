@@ -31,19 +31,16 @@ def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def patch_rules(is_on_card: Callable[[SSAValue], bool]) -> Rules:
-    rules = Rules({host.WeightGradient: [*DECOMPOSITIONS[host.WeightGradient]]})
-    rules |= {ttir.Permute: [*PERMUTES[ttir.Permute]], ttir.Reshape: [*SIMPLIFICATIONS[ttir.Reshape]]}
+    rules = DECOMPOSITIONS.only(host.WeightGradient)
+    rules |= PERMUTES.only(ttir.Permute) | SIMPLIFICATIONS.only(ttir.Reshape)
 
     @rules.on(ttir.Conv2d)
-    def convolution(
-        out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *, groups: int, **settings: Any
-    ) -> Any:
+    def convolution(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **settings: Any) -> Any:
         if not (is_on_card(weight.value) or (bias and is_on_card(bias.value))) or not x.size or not out.size:
             return None
         x = x.reshape(*shapes.image(x.shape, **settings))
-        shape = shapes.convolution(
-            x.shape, weight.shape, None, rank=2, groups=groups, **settings | {"flattened_compat_info": None}
-        )
+        settings["flattened_compat_info"] = None
+        shape = shapes.convolution(x.shape, weight.shape, None, rank=2, groups=groups, **settings)
         padded = x.pad(dict(enumerate(shapes.paddings(settings["padding"], 2), 1)))
         windows = patches(padded, weight.shape[2:], *_steps(settings), shape[1:3], groups)
         sums = apply(ttir.Matmul, windows, _matrices(weight, groups), dtype=out.dtype)

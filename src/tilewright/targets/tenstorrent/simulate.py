@@ -6,11 +6,12 @@ from functools import partial
 from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilewright.dtypes import F32
 from tilewright.graph.const_eval import preparation_of
 from tilewright.graph.decompose import DECOMPOSITIONS
-from tilewright.graph.rewrite import Rules, rewrite
+from tilewright.graph.rewrite import rewrite
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import IN_PLACE, MAIN, RESIDENT, entries, functions, make_function, returned, tags_of
 from tilewright.ir.host import CheckedIndices
@@ -18,7 +19,7 @@ from tilewright.ir.passes import GRAPH, Pass
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.ttnn import FORMATS, TTNN_CALLS, held_of
 from tilewright.ir.types import spec_of, tensor_type
-from tilewright.targets.tenstorrent.meanings import MEANINGS, Step
+from tilewright.targets.tenstorrent.meanings import MEANINGS, Output
 from tilewright.targets.tenstorrent.rounding import rounded
 
 #: Sees each result of the entry's ops, and gives the value to go on with.
@@ -29,9 +30,7 @@ def _held(x: Tensor, result: SSAValue, rounds: bool) -> Tensor:
     """The value as a tensor of the program holds it."""
     if (held := held_of(result)) is None:
         return x.to(spec_of(result).dtype)
-    if not rounds:
-        return x.to(FORMATS[held.format].within.widened)
-    return rounded(x, held.format)
+    return rounded(x, held.format) if rounds else x.to(FORMATS[held.format].within.widened)
 
 
 class _Run:
@@ -42,10 +41,10 @@ class _Run:
         self._main, self._end, self._rounds = entries(module)[0], end, rounds
 
     def _on_host(self, function: func.FuncOp, arguments: Sequence[SSAValue]) -> list[SSAValue]:
-        assert self._end.parent is not None
         copies: dict[SSAValue, SSAValue] = dict(zip(function.args, arguments, strict=True))
-        for op in list(function.body.block.ops)[:-1]:
-            self._end.parent.insert_op_before(op.clone(copies), self._end)
+        Rewriter.insert_op(
+            [op.clone(copies) for op in list(function.body.block.ops)[:-1]], InsertPoint.before(self._end)
+        )
         return [copies[value] for value in returned(function)]
 
     def _on_card(self, function: func.FuncOp, arguments: Sequence[SSAValue], probe: Probe | None) -> list[SSAValue]:
@@ -57,10 +56,10 @@ class _Run:
             elif isinstance(op, TableOp) and op.results:
                 held, (shape, dtype) = held_of(op.results[0]), spec_of(op.results[0])
                 within = FORMATS[held.format].within if held else dtype
-                step = Step(shape, F32 if within.is_float and not self._rounds else within, self._rounds)
+                out = Output(shape, F32 if within.is_float and not self._rounds else within, self._rounds)
                 with building(self._end, op.location):
                     operands = (value and Tensor(values[value]) for value in op.arguments)
-                    result = _held(MEANINGS[type(op)](step, *operands, **op.settings), op.results[0], self._rounds)
+                    result = _held(MEANINGS[type(op)](out, *operands, **op.settings), op.results[0], self._rounds)
                     values[op.results[0]] = (probe(op, result) if probe else result).value
         return [values[value] for value in returned(function)]
 
@@ -88,7 +87,7 @@ def _as_module(module: ModuleOp, build: Callable[..., Sequence[SSAValue]], *, wr
         results = build(partial(_Run, module, end), block.args)
     end.detach()
     function = make_function(MAIN, block, results, public=True, tags=tags)
-    rewrite(function, Rules({CheckedIndices: DECOMPOSITIONS[CheckedIndices]}))
+    rewrite(function, DECOMPOSITIONS.only(CheckedIndices))
     return ModuleOp([function])
 
 
@@ -116,9 +115,7 @@ def probed(module: ModuleOp, ops: Sequence[Operation], *, simulate: bool) -> Mod
     """
 
     def build(run: Callable[..., _Run], arguments: Sequence[SSAValue]) -> list[SSAValue]:
-        exact: dict[Operation, Tensor] = {}
-        accumulated: dict[Operation, Tensor] = {}
-        alone: dict[Operation, Tensor] = {}
+        exact, accumulated, alone = (dict[Operation, Tensor]() for _ in range(3))
         wanted = set(ops)
 
         def isolate(op: Operation, x: Tensor) -> Tensor:

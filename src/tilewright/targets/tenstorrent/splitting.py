@@ -28,6 +28,7 @@ from tilewright.targets.tenstorrent.legalize import LEGALIZATIONS
 from tilewright.targets.tenstorrent.lower.products import window_settings
 from tilewright.targets.tenstorrent.options import CardOptions
 
+_SLIDING = (ttir.Conv2d, ttir.MaxPool2d, ttir.AvgPool2d)
 _MOST_PARTS = 256
 #: ttnn stores and multiplies the zeros between groups, so above this many weights it is worth several calls.
 _MOST_DENSE_WEIGHTS = 1 << 23
@@ -144,10 +145,8 @@ def _parts(sliding: Sliding, axis: str, size: int, out: Tensor, x: Tensor, *fact
         else:
             operands = [x.narrow(3, first.groups * whole.inputs + first.inputs, part.groups * part.inputs)]
         if factors:
-            (weight, bias), outputs = (
-                factors,
-                (first.groups * whole.outputs + first.outputs, part.groups * part.outputs),
-            )
+            weight, bias = factors
+            outputs = first.groups * whole.outputs + first.outputs, part.groups * part.outputs
             for dim, name in enumerate(_SUMMED, 1):
                 weight = weight.narrow(dim, getattr(first, name), getattr(part, name))
             is_added = bias and not (start and axis in _SUMMED)
@@ -182,9 +181,8 @@ def _sliding(out: Tensor, x: Tensor, factors: tuple[Any, ...], settings: dict[st
 def _as_dense(weight: Tensor, groups: int) -> Tensor:
     outputs, inputs = weight.shape[:2]
     owners = [constant(np.arange(groups, dtype=np.int32).repeat(count)) for count in (outputs // groups, inputs)]
-    repeated = (
-        weight.reshape(outputs, 1, inputs).expand(outputs, groups, inputs).reshape(outputs, groups * inputs, 1, 1)
-    )
+    repeated = weight.reshape(outputs, 1, inputs).expand(outputs, groups, inputs)
+    repeated = repeated.reshape(outputs, groups * inputs, 1, 1)
     return where(owners[0].along(0, 4).eq(owners[1].along(1, 4)), repeated, 0)
 
 
@@ -201,28 +199,6 @@ def _with_known_kernel(sliding: Sliding, out: Tensor, x: Tensor, weight: Tensor,
     return apply(ttir.Conv2d, x, weight, bias, dtype=out.dtype, **settings)
 
 
-def _rules(options: CardOptions) -> Rules:
-    rules, chip = Rules(), options.chip
-
-    @rules.on(ttir.Conv2d, ttir.MaxPool2d, ttir.AvgPool2d)
-    def split(out: Tensor, x: Tensor, *factors: Any, **settings: Any) -> Tensor | None:
-        op = out.value.owner
-        assert isinstance(op, Operation)
-        is_held = all(each.size and each.dtype.is_float and each.dtype.bits <= 32 for each in (out, x))
-        if not is_held or host.SHOULD_HOIST in op.attributes or not isinstance(op.parent_op(), func.FuncOp):
-            return None
-        sliding = _sliding(out, x, factors, settings)
-        if (part := largest_part(sliding, precision_of(op, options), chip)) is None:
-            op.attributes[host.SHOULD_HOIST] = StringAttr(f"L1 cannot hold it, even in {_MOST_PARTS} parts")
-            return None
-        for axis, size, total in zip(_AXES, part, sliding.extent, strict=True):
-            if size < total:  # each of these parts is then split along the other axes
-                return _join([*_parts(sliding, axis, size, out, x, *factors)], axis, sliding.extent).reshape(*out.shape)
-        return _with_known_kernel(sliding, out, x, *factors) if factors else None
-
-    return rules
-
-
 class SplitWindows(Pass):
     """Cuts a convolution or a pool that does not fit in L1 into pieces.
 
@@ -234,5 +210,20 @@ class SplitWindows(Pass):
     options: CardOptions
 
     def apply_to(self, function: func.FuncOp) -> None:
-        if any(isinstance(each, ttir.Conv2d | ttir.MaxPool2d | ttir.AvgPool2d) for each in function.body.block.ops):
-            rewrite(function, LEGALIZATIONS, _rules(self.options))
+        if any(isinstance(each, _SLIDING) for each in function.body.block.ops):
+            rewrite(function, LEGALIZATIONS, Rules({op: [self._split] for op in _SLIDING}))
+
+    def _split(self, out: Tensor, x: Tensor, *factors: Any, **settings: Any) -> Tensor | None:
+        op = out.value.owner
+        assert isinstance(op, Operation)
+        is_held = all(each.size and each.dtype.is_float and each.dtype.bits <= 32 for each in (out, x))
+        if not is_held or host.SHOULD_HOIST in op.attributes or not isinstance(op.parent_op(), func.FuncOp):
+            return None
+        sliding = _sliding(out, x, factors, settings)
+        if (part := largest_part(sliding, precision_of(op, self.options), self.options.chip)) is None:
+            op.attributes[host.SHOULD_HOIST] = StringAttr(f"L1 cannot hold it, even in {_MOST_PARTS} parts")
+            return None
+        for axis, size, total in zip(_AXES, part, sliding.extent, strict=True):
+            if size < total:  # each of these parts is then split along the other axes
+                return _join([*_parts(sliding, axis, size, out, x, *factors)], axis, sliding.extent).reshape(*out.shape)
+        return _with_known_kernel(sliding, out, x, *factors) if factors else None

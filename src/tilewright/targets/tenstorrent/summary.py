@@ -29,20 +29,15 @@ class Summary(NamedTuple):
 
 
 def summary_of(module: ModuleOp) -> Summary:
-    main, by_name = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
-    ops = list(main.body.block.ops)
-    called = (by_name[op.callee.string_value()] for op in ops if isinstance(op, func.CallOp))
-    hoisted = [
-        Hoisted(op.name, describe(op.location), decode(op.attributes[REASON]))
-        for function in called
-        for op in function.body.block.ops
-        if REASON in op.attributes
-    ]
+    ops = list((main := entries(module)[0]).body.block.ops)
+    by_name = {function.sym_name.data: function.body.block.ops for function in functions(module)}
+    called = (each for op in ops if isinstance(op, func.CallOp) for each in by_name[op.callee.string_value()])
+    reasons = ((op, op.attributes.get(REASON)) for op in called)
+    hoisted = [Hoisted(op.name, describe(op.location), decode(why)) for op, why in reasons if why is not None]
     trips: dict[object, int] = {}
     for op in ops:  # the most downloads on any path to the op
-        trips[op] = max((trips.get(value.owner, 0) for value in op.operands), default=0) + isinstance(
-            op, ttnn.FromDevice
-        )
+        before = max((trips.get(value.owner, 0) for value in op.operands), default=0)
+        trips[op] = before + isinstance(op, ttnn.FromDevice)
     on_card = [op for op in ops if op.results and ttnn.held_of(op.results[0])]
     names = [op.name for op in on_card if not isinstance(op, ttnn.ToDevice)]
     return Summary(names, hoisted, max(map(trips.__getitem__, on_card), default=0), *footprint(main))

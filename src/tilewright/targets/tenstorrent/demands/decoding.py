@@ -5,12 +5,12 @@ from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from tilewright.ir import ttnn
+from tilewright.ir import shapes, ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, PHASES
 from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE_SIDE, Place
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, round_up
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, alignment, divide_up, in_tiles, round_up
 from tilewright.targets.tenstorrent.demands.layouts import NOTES, copy_scratch, row_bytes
-from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved, resized
+from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved
 
 _STAYS = "it is written in place, and stays in DRAM between calls"
 _CHUNKS = (128, 64, 32)
@@ -18,7 +18,7 @@ _MOST_CORES_A_HEAD = 16
 
 
 def _written(cache: Buffer, users: int, positions: int) -> Buffer:
-    return cache._replace(shape=resized(resized(cache.shape, 0, users), 2, positions))
+    return cache._replace(shape=shapes.with_size(shapes.with_size(cache.shape, 0, users), 2, positions))
 
 
 def by_user(rows: Buffer) -> Buffer:
@@ -32,44 +32,44 @@ def update_scratch(users: int, head_size: int) -> int:
 
 
 @demands(ttnn.UpdateCache, judges_shards=True)
-def update_cache(site: Site, cache: Buffer, rows: Buffer, positions: Buffer) -> list[Kernel]:
+def update_cache(site: Site, cache: Buffer, rows: Buffer, positions: Buffer) -> list[DeviceLaunch]:
     """For each head, a core takes apart the tiles that hold the position, and writes them back with the new row."""
     require_dram(_STAYS, cache, positions, site.out)
     require_interleaved(rows)
     shards, users = by_user(rows), rows.shape[1]
     touched, scratch = _written(cache, users, TILE_SIDE), update_scratch(users, cache.shape[3])
-    update = Kernel("cache", (touched, shards), touched, scratch, frees=(shards,), cores=users)
-    return [Kernel("shard", (rows,), shards), update]
+    update = DeviceLaunch("cache", (touched, shards), touched, scratch, frees=(shards,), cores=users)
+    return [DeviceLaunch("shard", (rows,), shards), update]
 
 
 @demands(ttnn.FillCache, judges_shards=True)
-def fill_cache(site: Site, cache: Buffer, values: Buffer, **_: Any) -> list[Kernel]:
+def fill_cache(site: Site, cache: Buffer, values: Buffer, **_: Any) -> list[DeviceLaunch]:
     require_dram(_STAYS, cache, site.out)
     require_interleaved(values)
     cores = min(values.tile_grid[0], site.chip.cores)
-    return [Kernel("copy", (values,), _written(cache, 1, values.shape[2]), 2 * values.tile_bytes, cores=cores)]
+    return [DeviceLaunch("copy", (values,), _written(cache, 1, values.shape[2]), 2 * values.tile_bytes, cores=cores)]
 
 
 @demands(ttnn.PlusOne, judges_shards=True)
-def plus_one(site: Site, x: Buffer) -> list[Kernel]:
+def plus_one(site: Site, x: Buffer) -> list[DeviceLaunch]:
     require_dram(_STAYS, x, site.out)
-    return [Kernel("copy", (x,), x, row_bytes(x, alignment(site.chip)), cores=1)]
+    return [DeviceLaunch("copy", (x,), x, row_bytes(x, alignment(site.chip)), cores=1)]
 
 
 @demands(ttnn.Copy, judges_shards=True)
-def copy(site: Site, target: Buffer, x: Buffer) -> list[Kernel]:
+def copy(site: Site, target: Buffer, x: Buffer) -> list[DeviceLaunch]:
     require_dram(_STAYS, target, site.out)
     require_interleaved(x)
-    return [Kernel("copy", (x,), target, copy_scratch(x, site.chip))]
+    return [DeviceLaunch("copy", (x,), target, copy_scratch(x, site.chip))]
 
 
 @demands(ttnn.Argmax)
-def argmax(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
+def argmax(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
     """Each core searches a stretch of every row, and one of them then compares their findings."""
     chip, line = site.chip, alignment(site.chip)
     stretch = round_up(divide_up(row_bytes(x, line), chip.cores), line) + line
     findings = 2 * 2 * L1_ALIGNMENT * chip.cores  # an index and a value from each of a core's two readers
-    return [Kernel("argmax", (x,), site.out, 2 * stretch + findings + NOTES, cores=chip.cores)]
+    return [DeviceLaunch("argmax", (x,), site.out, 2 * stretch + findings + NOTES, cores=chip.cores)]
 
 
 class Flash(NamedTuple):
@@ -83,7 +83,7 @@ class Flash(NamedTuple):
     chunk: int
 
 
-def _kernel(site: Site, flash: Flash) -> Kernel:
+def _kernel(site: Site, flash: Flash) -> DeviceLaunch:
     """The estimate is for a full cache. The kernel stops at each user's position."""
     q, k, v, positions = site.operands
     (users, heads, length, size), rows = k.shape, in_tiles(q.shape[2])
@@ -97,7 +97,7 @@ def _kernel(site: Site, flash: Flash) -> Kernel:
     scratch = (cached + running) * q.tile_bytes + 2 * row_bytes(positions, alignment(site.chip))
     tiles = divide_up(users * heads * in_tiles(length), cores) * depth
     multiplies = 2 * rows * tiles * PHASES[dict(site.settings)["math_fidelity"]]
-    return Kernel("attention", (q, k, v), site.out, scratch, cores=cores, multiplies=multiplies)
+    return DeviceLaunch("attention", (q, k, v), site.out, scratch, cores=cores, multiplies=multiplies)
 
 
 @lru_cache(maxsize=256)
@@ -124,7 +124,7 @@ def choose_flash(site: Site, budget: int) -> Flash:
 
 
 @demands(ttnn.DecodeAttention, judges_shards=True)
-def attention(site: Site, *operands: Buffer, **settings: Any) -> list[Kernel]:
+def attention(site: Site, *operands: Buffer, **settings: Any) -> list[DeviceLaunch]:
     require_dram("ttnn's decode attention takes its operands in DRAM", *operands)
     require_interleaved(site.out)
     return [_kernel(site, Flash(*(settings[name] for name in Flash._fields)))]

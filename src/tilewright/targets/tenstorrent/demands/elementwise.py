@@ -4,7 +4,7 @@ from typing import Any
 
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.ttnn import L1, Place
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch
 from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_interleaved, shards
 from tilewright.targets.tenstorrent.generic import generic
 
@@ -43,34 +43,36 @@ def as_an_operand(site: Site, *operands: Buffer | None, **_: Any) -> Place | Non
 
 
 @demands(*_UNARY, judges_shards=True)
-def unary(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
+def unary(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
     family = "unary" if site.op.name.removeprefix("ttnn.") in _CHEAP.split() else "transcendental"
     is_in_place = x.place == site.out.place and _is_even(x)
-    return [Kernel(family, (x,), site.out, 0 if is_in_place else stream_bytes(x, site.out))]
+    return [DeviceLaunch(family, (x,), site.out, 0 if is_in_place else stream_bytes(x, site.out))]
 
 
 @demands(*ttnn.BINARY.values(), judges_shards=True)
-def binary(site: Site, x: Buffer, y: Buffer | None, *, scalar: float | None) -> list[Kernel]:
+def binary(site: Site, x: Buffer, y: Buffer | None, *, scalar: float | None) -> list[DeviceLaunch]:
     out = site.out
     if site.op is ttnn.BINARY[ttir.Pow] and scalar == 1:  # it is a copy
         require_interleaved(x, out)
-        return [Kernel("copy", (x,), out, stream_bytes(x))]
+        return [DeviceLaunch("copy", (x,), out, stream_bytes(x))]
     if y is None and site.op in _UNARY_WITH_A_NUMBER:
         return unary(site, x)
     if y is None:  # it streams as a unary kernel does, and the number fills one more tile
-        return [Kernel("binary", (x,), out, unary(site, x)[0].scratch + x.tile_bytes)]
+        return [DeviceLaunch("binary", (x,), out, unary(site, x)[0].scratch + x.tile_bytes)]
     if len({each.place for each in site.buffers if each.place.is_sharded}) > 1:
         raise Refusal("its tensors must be sharded alike")
     truths, is_alike = (x.tile_bytes + y.tile_bytes) * (site.op in _LOGICAL), x.shape == y.shape
     if is_alike and out.place.is_sharded and x.place == y.place == out.place:
-        return [Kernel("binary", (x, y), out, truths * (2 if out.held.format == "f32" else 8))]  # it works in batches
+        return [
+            DeviceLaunch("binary", (x, y), out, truths * (2 if out.held.format == "f32" else 8))
+        ]  # it works in batches
     writes_in_place = is_alike and x.place == y.place == L1 and _is_even(out)
     scratch = stream_bytes(x, y) + stream_bytes(out) * (not writes_in_place) + _stages(x, y, out)
-    return [Kernel("binary", (x, y), out, scratch + truths)]
+    return [DeviceLaunch("binary", (x, y), out, scratch + truths)]
 
 
 @demands(ttnn.Where)
-def where(site: Site, *operands: Buffer | None, **_: Any) -> list[Kernel]:
+def where(site: Site, *operands: Buffer | None, **_: Any) -> list[DeviceLaunch]:
     reads, out = tuple(filter(None, operands)), site.out
     scratch = stream_bytes(*reads, out)
     if len(reads) == 2:  # a binary kernel
@@ -78,26 +80,26 @@ def where(site: Site, *operands: Buffer | None, **_: Any) -> list[Kernel]:
     elif len(reads) == 3:  # its reader does the spreading, unless only rows are spread
         rows, columns = map(any, zip(*(_spread(each, out) for each in reads), strict=True))
         scratch += stream_bytes(*reads) * (rows and not columns)
-    return [Kernel("binary" if reads[1:] else "unary", reads, out, scratch)]
+    return [DeviceLaunch("binary" if reads[1:] else "unary", reads, out, scratch)]
 
 
 @demands(ttnn.Typecast)
-def typecast(site: Site, x: Buffer) -> list[Kernel]:
-    return [Kernel("typecast", (x,), site.out, stream_bytes(x, site.out))]
+def typecast(site: Site, x: Buffer) -> list[DeviceLaunch]:
+    return [DeviceLaunch("typecast", (x,), site.out, stream_bytes(x, site.out))]
 
 
 @demands(ttnn.GenericOp)
-def generic_op(site: Site, *tensors: Buffer, program: str, **_: Any) -> list[Kernel]:
+def generic_op(site: Site, *tensors: Buffer, program: str, **_: Any) -> list[DeviceLaunch]:
     """No profile has such a kernel. It is taken to read a page of each operand for each that it writes."""
     found, passes = generic(program), tuple(max(site.out.pages / x.pages, 1) for x in tensors)
     cores = found.program["columns"] * found.program["rows"]
-    return [Kernel("generic", tensors, site.out, found.scratch(site.chip), cores=cores, passes=passes)]
+    return [DeviceLaunch("generic", tensors, site.out, found.scratch(site.chip), cores=cores, passes=passes)]
 
 
 @demands(ttnn.RotaryEmbedding)
-def rotary_embedding(site: Site, x: Buffer, cos: Buffer, sin: Buffer, **_: Any) -> list[Kernel]:
+def rotary_embedding(site: Site, x: Buffer, cos: Buffer, sin: Buffer, **_: Any) -> list[DeviceLaunch]:
     """It streams whole rows of tiles, reads ``x`` both straight and turned, and has a tile for each of four steps."""
     (rows, width), heads = x.tile_grid, x.pages // cos.pages
     scratch = width * stream_bytes(x, x, cos, sin, site.out) + 4 * x.tile_bytes
     cores = min(rows, site.chip.cores)
-    return [Kernel("rotary", (x, cos, sin), site.out, scratch, cores=cores, passes=(2, heads, heads))]
+    return [DeviceLaunch("rotary", (x, cos, sin), site.out, scratch, cores=cores, passes=(2, heads, heads))]

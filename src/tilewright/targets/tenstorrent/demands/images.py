@@ -12,7 +12,15 @@ from tilewright.ir import ttnn
 from tilewright.ir.chips import PHASES, Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, ROW_MAJOR, TILE, TILE_SIDE, Held, Place
-from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, divide_up, in_tiles, l1_capacity, round_up
+from tilewright.targets.tenstorrent.buffers import (
+    RESULT,
+    Buffer,
+    DeviceLaunch,
+    divide_up,
+    in_tiles,
+    l1_capacity,
+    round_up,
+)
 from tilewright.targets.tenstorrent.cost import estimate
 from tilewright.targets.tenstorrent.demands.layouts import FACE_SIDE, cores_for
 from tilewright.targets.tenstorrent.demands.products import divisors, partial_sum_bytes
@@ -82,7 +90,7 @@ def _table_bytes(window: ImageWindows, share: int) -> int:
     return 768 + share // 4 + 64 * divide_up(share, min(window.result[1], window.image[1]))
 
 
-def _halo(x: Buffer, window: ImageWindows, share: int, chip: Chip) -> Kernel:
+def _halo(x: Buffer, window: ImageWindows, share: int, chip: Chip) -> DeviceLaunch:
     """``x`` is sharded, and its shape includes the padding of its shards."""
     (_, width), rows = x.shard_shape, x.place.rows
     out = x.like("halo", (1, 1, rows * window.halo(share), x.shape[-1]), layout=ROW_MAJOR)
@@ -91,7 +99,7 @@ def _halo(x: Buffer, window: ImageWindows, share: int, chip: Chip) -> Kernel:
     scratch += max(out.shard_shape[0] - x.shard_shape[0], 0) // 4  # its table also lists padding, and what it sends
     if (pixels := out.shard_shape[0]) > _MOST_HALO_PIXELS:  # it counts as that much too large, so that it is split
         scratch += l1_capacity(chip) * pixels // _MOST_HALO_PIXELS
-    return Kernel("halo", (x,), out, scratch, frees=(x,) * isinstance(x.name, str))
+    return DeviceLaunch("halo", (x,), out, scratch, frees=(x,) * isinstance(x.name, str))
 
 
 def _staging(x: Buffer, sharded: Buffer) -> int:
@@ -119,7 +127,7 @@ def padded_out_channels(settings: dict[str, Any]) -> int:
     return round_up(settings["out_channels"], across * TILE_SIDE)
 
 
-def _convolve(site: Site, x: Buffer, window: ImageWindows, name: str) -> tuple[Buffer, list[Kernel]]:
+def _convolve(site: Site, x: Buffer, window: ImageWindows, name: str) -> tuple[Buffer, list[DeviceLaunch]]:
     """The sharded image, and the kernels that make a sharded result of it."""
     (_, weight, bias), settings = site.operands, dict(site.settings)
     split, block, (taps_down, taps_across) = settings["split"], settings["block_height"], settings["kernel_size"]
@@ -143,17 +151,17 @@ def _convolve(site: Site, x: Buffer, window: ImageWindows, name: str) -> tuple[B
     multiplies = height * width * depth * taps_down * across * PHASES[settings["math_fidelity"]]
     reads = (halo.writes, weight, *filter(None, [bias]))
     passes = (1, 1 if split == HEIGHT else height // block, 1)[: len(reads)]
-    return image, [halo, Kernel("convolution", reads, out, scratch, multiplies=multiplies, passes=passes)]
+    return image, [halo, DeviceLaunch("convolution", reads, out, scratch, multiplies=multiplies, passes=passes)]
 
 
-def _conv_in_l1(site: Site, x: Buffer, window: ImageWindows) -> list[Kernel]:
+def _conv_in_l1(site: Site, x: Buffer, window: ImageWindows) -> list[DeviceLaunch]:
     image, kernels = _convolve(site, x, window, RESULT if site.out.place.is_sharded else "shards")
     out = kernels[-1].writes
     assert out is not None
     if site.out.place.is_sharded and site.out.place != out.place:
         raise Refusal("its cores do not compute those shards")
-    before = [] if x.place.is_sharded else [Kernel("shard", (x,), image, _staging(x, image))]
-    return before + kernels + ([] if site.out.place.is_sharded else [Kernel("shard", (out,), site.out)])
+    before = [] if x.place.is_sharded else [DeviceLaunch("shard", (x,), image, _staging(x, image))]
+    return before + kernels + ([] if site.out.place.is_sharded else [DeviceLaunch("shard", (out,), site.out)])
 
 
 def _bands(window: ImageWindows, top: int, count: int) -> Iterator[ImageWindows]:
@@ -172,11 +180,11 @@ def _bands(window: ImageWindows, top: int, count: int) -> Iterator[ImageWindows]
         first += rows
 
 
-def _conv_in_slices(site: Site, x: Buffer, window: ImageWindows, settings: dict[str, Any]) -> list[Kernel]:
+def _conv_in_slices(site: Site, x: Buffer, window: ImageWindows, settings: dict[str, Any]) -> list[DeviceLaunch]:
     require_dram("its image is too large for L1, and passes through it in slices", x, site.out)
     count, source = settings["slices"], x.like("unflattened", (window.batch, *window.image, x.shape[-1]))
     result = site.out.like("bands", (window.batch, *window.result, site.out.shape[-1]))
-    kernels = [Kernel("reshape", (x,), source, _RESHAPE_SCRATCH)]
+    kernels = [DeviceLaunch("reshape", (x,), source, _RESHAPE_SCRATCH)]
     for band in _bands(window, settings["padding"][0], count):
         image, (halo, conv) = _convolve(site, x.like("band", layout=ROW_MAJOR), band, "shards")
         assert halo.writes and conv.writes
@@ -184,13 +192,15 @@ def _conv_in_slices(site: Site, x: Buffer, window: ImageWindows, settings: dict[
         tiles = (in_tiles(image.shard_shape[1]) + (settings["split"] == BLOCK)) * (x.held.layout == TILE)
         raised = halo.writes._replace(name="raised")  # into the space that the band has left
         kernels += [
-            Kernel("shard", (source,), image, 8 * tiles * x.tile_bytes + _staging(image, image), passes=(1 / count,)),
+            DeviceLaunch(
+                "shard", (source,), image, 8 * tiles * x.tile_bytes + _staging(image, image), passes=(1 / count,)
+            ),
             halo._replace(frees=(image, halo.writes)),
-            Kernel("shard", (halo.writes,), raised),
+            DeviceLaunch("shard", (halo.writes,), raised),
             conv._replace(reads=(raised, *conv.reads[1:]), frees=(raised,)),
-            Kernel("shard", (conv.writes,), result, frees=(conv.writes,)),
+            DeviceLaunch("shard", (conv.writes,), result, frees=(conv.writes,)),
         ]
-    return [*kernels, Kernel("reshape", (result,), site.out, _RESHAPE_SCRATCH)]
+    return [*kernels, DeviceLaunch("reshape", (result,), site.out, _RESHAPE_SCRATCH)]
 
 
 @shards(ttnn.Conv2d)
@@ -202,7 +212,7 @@ def result_shards(site: Site, x: Buffer, *_: Buffer | None, **settings: Any) -> 
 
 
 @demands(ttnn.Conv2d, judges_shards=True)
-def convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
+def convolution(site: Site, x: Buffer, weight: Buffer, bias: Buffer | None, **settings: Any) -> list[DeviceLaunch]:
     require_dram("ttnn reads a convolution's weights from DRAM", weight, bias)
     window = conv_window(settings)
     return _conv_in_l1(site, x, window) if settings["slices"] == 1 else _conv_in_slices(site, x, window, settings)
@@ -280,7 +290,7 @@ def _pool_window(settings: dict[str, Any]) -> ImageWindows:
 
 
 @demands(ttnn.MaxPool2d, ttnn.AvgPool2d)
-def pool(site: Site, x: Buffer, **settings: Any) -> list[Kernel]:
+def pool(site: Site, x: Buffer, **settings: Any) -> list[DeviceLaunch]:
     window, channels = _pool_window(settings), round_up(settings["channels"], _CHANNEL_ALIGNMENT)
     place = Place(HEIGHT, cores_for(window.pixels, site.chip.cores), 1)
     image = x.like("image", (1, 1, round_up(x.pages, place.rows), channels), place=place)
@@ -297,10 +307,10 @@ def pool(site: Site, x: Buffer, **settings: Any) -> list[Kernel]:
     if site.op is ttnn.AvgPool2d and (settings["ceil_mode"] or not settings["count_include_pad"]):
         scratch += _DIVISOR_BYTES * out.shard_shape[0]
     return [
-        Kernel("shard", (x,), image, _staging(x, image)),
+        DeviceLaunch("shard", (x,), image, _staging(x, image)),
         halo,
-        Kernel("pool", (halo.writes,), out, scratch, passes=(taps * out.pages / halo.writes.pages,)),
-        Kernel("shard", (out,), site.out),
+        DeviceLaunch("pool", (halo.writes,), out, scratch, passes=(taps * out.pages / halo.writes.pages,)),
+        DeviceLaunch("shard", (out,), site.out),
     ]
 
 
@@ -310,10 +320,8 @@ def image_site(op: type[TableOp], settings: dict[str, Any], image: Held, has_bia
     if op is ttnn.Conv2d:
         window, inputs, outputs = conv_window(settings), settings["in_channels"], settings["out_channels"]
         depth, held = math.prod(settings["kernel_size"]) * inputs, Held(settings["weights_dtype"])
-        factors = (
-            Buffer(1, (depth // settings["groups"], outputs), held),
-            Buffer(2, (1, outputs), held) if has_bias else None,
-        )
+        weight = Buffer(1, (depth // settings["groups"], outputs), held)
+        factors = weight, Buffer(2, (1, outputs), held) if has_bias else None
     else:
         window, inputs, outputs = _pool_window(settings), settings["channels"], settings["channels"]
     x = Buffer(0, (1, 1, window.batch * math.prod(window.image), inputs), image)

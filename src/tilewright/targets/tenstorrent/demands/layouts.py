@@ -5,12 +5,21 @@ is in an empty L1, except where the leaner form would fail.
 """
 
 import math
+from functools import partial
 from itertools import count
 
 from tilewright.ir import ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, FORMATS, ROW_MAJOR, TILE, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, l1_capacity, round_up
+from tilewright.targets.tenstorrent.buffers import (
+    Buffer,
+    DeviceLaunch,
+    alignment,
+    divide_up,
+    in_tiles,
+    l1_capacity,
+    round_up,
+)
 from tilewright.targets.tenstorrent.demands.table import Site, demands, unknown
 
 #: Enough for the counters or indices that a kernel keeps beside its data, and for the gaps that align its buffers.
@@ -49,7 +58,7 @@ def _squares(height: int, width: int, tiles: int, chip: Chip) -> tuple[int, int]
     return next(each for each in covers if each[1] < max(chip.cores, 2))
 
 
-def with_headroom(kernel: Kernel, chip: Chip) -> Kernel:
+def with_headroom(kernel: DeviceLaunch, chip: Chip) -> DeviceLaunch:
     """For one that ttnn picks only if its result, as well as its scratch, would fit below the lowest tensor.
 
     ttnn asks that before it allocates the result, and so even of a result that then goes into a hole.
@@ -58,14 +67,14 @@ def with_headroom(kernel: Kernel, chip: Chip) -> Kernel:
     return kernel._replace(headroom=kernel.scratch + kernel.writes.l1_bytes(chip))
 
 
-def _by_rows(kernel: Kernel, chip: Chip) -> Kernel:
+def _by_rows(kernel: DeviceLaunch, chip: Chip) -> DeviceLaunch:
     """Short of L1, ttnn turns to squares. It shrinks those to fit, but fails if they are wider than the matrix."""
     height, width = map(in_tiles, kernel.reads[0].shape[-2:])
     side, _ = _squares(height, width, height * width, chip)
     return with_headroom(kernel, chip) if side > width else kernel
 
 
-def _convert(family: str, x: Buffer, out: Buffer, chip: Chip, *, is_stacked: bool = False) -> Kernel:
+def _convert(family: str, x: Buffer, out: Buffer, chip: Chip, *, is_stacked: bool = False) -> DeviceLaunch:
     """A core takes whole rows of tiles, or a square of each matrix if those are too long or too few."""
     (rows, width), height = x.tile_grid, in_tiles(x.shape[-2])
     # A tilize wants room to stage a row of elements, even where it will not.
@@ -75,22 +84,19 @@ def _convert(family: str, x: Buffer, out: Buffer, chip: Chip, *, is_stacked: boo
     is_faster = width > _WIDE and _squares(seen, width, tiles, chip)[1] > cores_for(rows, chip.cores)
     if not is_faster and width * per_tile < l1_capacity(chip):
         scratch = (2 if is_stacked and rows > chip.cores else 1) * width * per_tile + NOTES
-        return _by_rows(Kernel(family, (x,), out, scratch, cores=cores_for(rows, chip.cores)), chip)
+        return _by_rows(DeviceLaunch(family, (x,), out, scratch, cores=cores_for(rows, chip.cores)), chip)
     side, cores = _squares(height, width, height * width, chip)
     # The narrower squares at the edge have buffers of their own.
-    return Kernel(family, (x,), out, min((side + width % side) * per_tile + NOTES, l1_capacity(chip)), cores=cores)
+    return DeviceLaunch(
+        family, (x,), out, min((side + width % side) * per_tile + NOTES, l1_capacity(chip)), cores=cores
+    )
 
 
-def tilize(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
-    return _convert("tilize", x, out, chip)
+#: The kernels of `ttnn.tilize` and `ttnn.untilize_with_unpadding`.
+tilize, unpad = partial(_convert, "tilize"), partial(_convert, "untilize")
 
 
-def unpad(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
-    """`ttnn.untilize_with_unpadding`."""
-    return _convert("untilize", x, out, chip)
-
-
-def untilize(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
+def untilize(x: Buffer, out: Buffer, chip: Chip) -> DeviceLaunch:
     """`ttnn.untilize`, which has a generated kernel for bf16."""
     (rows, width), is_whole = x.tile_grid, is_whole_tiles(x)
     is_one_row = is_whole and rows == 1
@@ -100,10 +106,10 @@ def untilize(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
     parts = min(width, chip.cores) if is_one_row else parts
     run = divide_up(width, parts) * x.tile_bytes
     copies = max(2, min(4, l1_capacity(chip) // run))  # each side is buffered twice if there is room
-    return _by_rows(Kernel("untilize", (x,), out, copies * run, cores=min(rows * parts, chip.cores)), chip)
+    return _by_rows(DeviceLaunch("untilize", (x,), out, copies * run, cores=min(rows * parts, chip.cores)), chip)
 
 
-def relayout(x: Buffer, out: Buffer, chip: Chip) -> Kernel:
+def relayout(x: Buffer, out: Buffer, chip: Chip) -> DeviceLaunch:
     """`ttnn.to_layout`."""
     return (tilize if out.held.layout == TILE else untilize if is_whole_tiles(x) else unpad)(x, out, chip)
 
@@ -113,7 +119,7 @@ def copy_scratch(x: Buffer, chip: Chip) -> int:
 
 
 @demands(ttnn.ToLayout)
-def to_layout(site: Site, x: Buffer) -> list[Kernel]:
+def to_layout(site: Site, x: Buffer) -> list[DeviceLaunch]:
     return [relayout(x, site.out, site.chip)]
 
 
@@ -153,16 +159,16 @@ def _segments(x: Buffer, out: Buffer) -> int:
 
 
 @demands(ttnn.Reshape)
-def reshape(site: Site, x: Buffer) -> list[Kernel]:
+def reshape(site: Site, x: Buffer) -> list[DeviceLaunch]:
     out = site.out
     if FORMATS[x.held.format].block_bits:
         return unknown(site)
     if x.held.layout != ROW_MAJOR:
-        return [Kernel("reshape", (x,), out, 2 * x.tile_bytes + _SEGMENT_BYTES * _segments(x, out) + NOTES)]
+        return [DeviceLaunch("reshape", (x,), out, 2 * x.tile_bytes + _SEGMENT_BYTES * _segments(x, out) + NOTES)]
     source, target = row_bytes(x), row_bytes(out)
     slots = 8 if source % L1_ALIGNMENT or target % L1_ALIGNMENT else 1
     # Both of a core's movers work if the one kind of row is a whole number of the other.
     is_even = max(source, target) % min(source, target) == 0 and (target % L1_ALIGNMENT == 0 or out.place != DRAM)
     movers, reading, slot = 1 + is_even, 2 * (row_bytes(x, 64) + 64), row_bytes(out, 64) + 16
     slots = max(1, min(slots, (l1_capacity(site.chip) // movers - reading) // slot))
-    return [Kernel("reshape", (x,), out, movers * (reading + slots * slot) + NOTES)]
+    return [DeviceLaunch("reshape", (x,), out, movers * (reading + slots * slot) + NOTES)]

@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
-from tilewright.ir import ttnn
+from tilewright.ir import shapes, ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, ROW_MAJOR, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, alignment, divide_up, in_tiles, l1_capacity, round_up
-from tilewright.targets.tenstorrent.demands.layouts import (
-    NOTES,
-    is_whole_tiles,
-    largest_divisor,
-    relayout,
-    row_alignment,
-    row_bytes,
-    tilize,
-    unpad,
-    untilize,
-    with_headroom,
+from tilewright.targets.tenstorrent.buffers import (
+    Buffer,
+    DeviceLaunch,
+    alignment,
+    divide_up,
+    in_tiles,
+    l1_capacity,
+    round_up,
 )
-from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, resized, swapped, unknown
+from tilewright.targets.tenstorrent.demands import layouts
+from tilewright.targets.tenstorrent.demands.layouts import NOTES, is_whole_tiles, relayout, row_bytes, tilize
+from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, swapped, unknown
 
 _MOST_PARTS, _MOST_RAGGED_PARTS = 47, 32  # of one kernel of a concatenation
 _FIRMWARE = 100_000  # bytes at the bottom of L1, at least
@@ -36,25 +34,25 @@ def _transposed(x: Buffer, dim: int = -2) -> Buffer:
     return x.like(f"swapped {x.name}", swapped(x.shape, dim, -1))
 
 
-def _transpose(x: Buffer, out: Buffer) -> Kernel:
+def _transpose(x: Buffer, out: Buffer) -> DeviceLaunch:
     """The most that a permutation takes, in either layout."""
-    return Kernel("permute", (x,), out, 6 * x.tile_bytes + NOTES)
+    return DeviceLaunch("permute", (x,), out, 6 * x.tile_bytes + NOTES)
 
 
 @demands(ttnn.Permute)
-def permute(site: Site, x: Buffer, *, dims: Shape) -> list[Kernel]:
+def permute(site: Site, x: Buffer, *, dims: Shape) -> list[DeviceLaunch]:
     """Two tiles are read at a time. Two more are needed to transpose them, and two more to tilize gathered rows."""
     last = len(dims) - 1
     tiles = {last: 2, last - 1: 4}.get(dims[-1], 6)
-    return [Kernel("permute", (x,), site.out, tiles * x.tile_bytes + x.tile_bytes // 4)]  # and a face of padding
+    return [DeviceLaunch("permute", (x,), site.out, tiles * x.tile_bytes + x.tile_bytes // 4)]  # and a face of padding
 
 
-def _slice_tiles(x: Buffer, out: Buffer) -> Kernel:
-    return Kernel("slice", (x,), out, 2 * x.tile_bytes + NOTES, passes=(out.pages / x.pages,))
+def _slice_tiles(x: Buffer, out: Buffer) -> DeviceLaunch:
+    return DeviceLaunch("slice", (x,), out, 2 * x.tile_bytes + NOTES, passes=(out.pages / x.pages,))
 
 
 @demands(ttnn.Slice)
-def slice_(site: Site, x: Buffer, *, starts: Shape, steps: Shape, **_: Any) -> list[Kernel]:
+def slice_(site: Site, x: Buffer, *, starts: Shape, steps: Shape, **_: Any) -> list[DeviceLaunch]:
     out, chip, is_strided = site.out, site.chip, max(steps) > 1
     if not is_strided and starts[-2] % TILE_SIDE == starts[-1] % TILE_SIDE == 0:
         return [_slice_tiles(x, out)]
@@ -62,23 +60,27 @@ def slice_(site: Site, x: Buffer, *, starts: Shape, steps: Shape, **_: Any) -> l
     if is_strided:
         scratch, fraction = 2 * row_bytes(x, alignment(chip)), cut.pages / rows.pages
     else:  # short rows are read 4 KiB at a time, and a row that starts out of line is padded further
-        unit = row_alignment(out, chip)
+        unit = layouts.row_alignment(out, chip)
         together = max(1, min(4096 // row_bytes(cut, unit), round_up(divide_up(cut.pages, chip.cores), 32)))
         row = row_bytes(cut, unit * (2 if starts[-1] * x.element_bytes % unit else 1))
         scratch, fraction = min(2 * together * row + NOTES, l1_capacity(chip)), cut.bytes / rows.bytes
-    return [relayout(x, rows, chip), Kernel("slice", (rows,), cut, scratch, passes=(fraction,)), tilize(cut, out, chip)]
+    return [
+        relayout(x, rows, chip),
+        DeviceLaunch("slice", (rows,), cut, scratch, passes=(fraction,)),
+        tilize(cut, out, chip),
+    ]
 
 
-def _join(parts: Sequence[Buffer], out: Buffer, chip: Chip) -> Kernel:
+def _join(parts: Sequence[Buffer], out: Buffer, chip: Chip) -> DeviceLaunch:
     page = row_bytes(out, alignment(chip)) if out.held.layout == ROW_MAJOR else out.tile_bytes
-    return Kernel("concat", tuple(parts), out, page * (2 if 2 * page <= l1_capacity(chip) else 1))
+    return DeviceLaunch("concat", tuple(parts), out, page * (2 if 2 * page <= l1_capacity(chip) else 1))
 
 
-def _join_as_rows(site: Site, parts: Sequence[Buffer], dim: int) -> list[Kernel]:
+def _join_as_rows(site: Site, parts: Sequence[Buffer], dim: int) -> list[DeviceLaunch]:
     chip, joined = site.chip, site.out.like("joined", layout=ROW_MAJOR)
     rows = [each.like(f"rows {each.name}", layout=ROW_MAJOR) for each in parts]
-    kernels = [unpad(*each, chip) for each in zip(parts, rows, strict=True)]
-    if dim == -2 or not any(row_bytes(each) % row_alignment(each, chip) for each in rows):
+    kernels = [layouts.unpad(*each, chip) for each in zip(parts, rows, strict=True)]
+    if dim == -2 or not any(row_bytes(each) % layouts.row_alignment(each, chip) for each in rows):
         return [*kernels, _join(rows, joined, chip), tilize(joined, site.out, chip)]
     # Rows that would meet out of line are joined as columns.
     if joined.shape[-2] * joined.element_bytes > l1_capacity(chip):
@@ -92,7 +94,7 @@ def _join_as_rows(site: Site, parts: Sequence[Buffer], dim: int) -> list[Kernel]
 
 
 @demands(ttnn.Concat)
-def concat(site: Site, *parts: Buffer, dim: int) -> list[Kernel]:
+def concat(site: Site, *parts: Buffer, dim: int) -> list[DeviceLaunch]:
     out, chip, dim = site.out, site.chip, _from_back(dim, site.out)
     if len(parts) > _MOST_PARTS:
         require_dram("ttnn joins so many tensors in batches", *parts, out)
@@ -101,7 +103,8 @@ def concat(site: Site, *parts: Buffer, dim: int) -> list[Kernel]:
     if dim == -1 and out.held.format in ("bf16", "f32") and len(parts) <= _MOST_RAGGED_PARTS:
         scratch = 3 * sum(each.tile_grid[1] for each in (*parts, out)) * out.tile_bytes
         if scratch <= l1_capacity(chip):
-            return [with_headroom(Kernel("concat", parts, out, scratch, cores=min(out.tile_grid[0], chip.cores)), chip)]
+            join = DeviceLaunch("concat", parts, out, scratch, cores=min(out.tile_grid[0], chip.cores))
+            return [layouts.with_headroom(join, chip)]
     return _join_as_rows(site, parts, dim)
 
 
@@ -111,18 +114,18 @@ def _held_rows(x: Buffer, chip: Chip) -> int:
 
 
 @demands(ttnn.Embedding)
-def embedding(site: Site, indices: Buffer, table: Buffer) -> list[Kernel]:
+def embedding(site: Site, indices: Buffer, table: Buffer) -> list[DeviceLaunch]:
     out, chip = site.out, site.chip
     reads, passes = (indices, table), (1, math.prod(indices.shape) / table.pages)
     if not is_whole_tiles(out):
         rows = out.like("rows", layout=ROW_MAJOR)
         scratch = min(_held_rows(rows, chip), l1_capacity(chip)) + 2 * NOTES
-        return [Kernel("embedding", reads, rows, scratch, passes=passes), tilize(rows, out, chip)]
+        return [DeviceLaunch("embedding", reads, rows, scratch, passes=passes), tilize(rows, out, chip)]
     bands, width = out.tile_grid
     if 2 * width * out.tile_bytes > chip.l1_bytes:  # ttnn does not look at what is free
-        width = largest_divisor(width, _DOUBLE_BUFFERED)
+        width = layouts.largest_divisor(width, _DOUBLE_BUFFERED)
     scratch = (4 if width <= _DOUBLE_BUFFERED else 2) * width * out.tile_bytes + NOTES
-    return [Kernel("embedding", reads, out, scratch, cores=min(bands, chip.cores), passes=passes)]
+    return [DeviceLaunch("embedding", reads, out, scratch, cores=min(bands, chip.cores), passes=passes)]
 
 
 def _repeat_scratch(out: Buffer, chip: Chip) -> int:
@@ -132,19 +135,21 @@ def _repeat_scratch(out: Buffer, chip: Chip) -> int:
     return (8 if is_generated and out.place == DRAM else 1) * out.tile_bytes + NOTES
 
 
-def _repeats(x: Buffer, last: Buffer, dims: Sequence[int], chip: Chip) -> list[Kernel]:
+def _repeats(x: Buffer, last: Buffer, dims: Sequence[int], chip: Chip) -> list[DeviceLaunch]:
     """A kernel for each dimension. What one writes is freed after the next."""
     kernels = []
     for dim in dims:
-        grown = last if dim == dims[-1] else last.like(f"repeated {dim}", resized(x.shape, dim, last.shape[dim]))
+        grown = (
+            last if dim == dims[-1] else last.like(f"repeated {dim}", shapes.with_size(x.shape, dim, last.shape[dim]))
+        )
         frees, passes = (x,) * isinstance(x.name, str), (grown.pages / x.pages,)
-        kernels.append(Kernel("repeat", (x,), grown, _repeat_scratch(grown, chip), frees, passes=passes))
+        kernels.append(DeviceLaunch("repeat", (x,), grown, _repeat_scratch(grown, chip), frees, passes=passes))
         x = grown
     return kernels
 
 
 @demands(ttnn.Repeat)
-def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[Kernel]:
+def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[DeviceLaunch]:
     out, chip, rank = site.out, site.chip, len(repeats)
     dims = [dim for dim in reversed(range(rank)) if repeats[dim] > 1]
     if rank > 4 and is_whole_tiles(x):
@@ -154,31 +159,31 @@ def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[Kernel]:
     if len(dims) > 1:
         require_dram("ttnn chooses its steps by how much L1 is free", x, out)
     rows, repeated = x.like("rows", layout=ROW_MAJOR), out.like("repeated", layout=ROW_MAJOR)
-    first = (untilize if rank <= 4 else relayout)(x, rows, chip)
+    first = (layouts.untilize if rank <= 4 else relayout)(x, rows, chip)
     return [first, *_repeats(rows, repeated, dims, chip), tilize(repeated, out, chip)]
 
 
 @demands(ttnn.Pad)
-def pad(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
+def pad(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
     """It holds up to 16 batches of rows in the lower half of L1, a row of padding, and perhaps a row to stage."""
     out, chip = site.out, site.chip
     batch = round_up(2048, row_bytes(out, L1_ALIGNMENT))
     batches = max(1, min(16, (chip.l1_bytes - _FIRMWARE) // 2 // batch))
-    return [Kernel("pad", (x,), out, batches * batch + 2 * row_bytes(out, alignment(chip)))]
+    return [DeviceLaunch("pad", (x,), out, batches * batch + 2 * row_bytes(out, alignment(chip)))]
 
 
 @demands(ttnn.Upsample)
-def upsample(site: Site, x: Buffer, **_: Any) -> list[Kernel]:
-    return [Kernel("upsample", (x,), site.out, _held_rows(x, site.chip), cores=min(x.pages, site.chip.cores))]
+def upsample(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
+    return [DeviceLaunch("upsample", (x,), site.out, _held_rows(x, site.chip), cores=min(x.pages, site.chip.cores))]
 
 
-def _fill(x: Buffer) -> list[Kernel]:
+def _fill(x: Buffer) -> list[DeviceLaunch]:
     """The kernel that fills the padding of its tiles in place, if they have any."""
-    return [] if is_whole_tiles(x) else [Kernel("fill", (), x, 6 * x.tile_bytes)]
+    return [] if is_whole_tiles(x) else [DeviceLaunch("fill", (), x, 6 * x.tile_bytes)]
 
 
 @demands(ttnn.Gather)
-def gather(site: Site, x: Buffer, indices: Buffer, *, dim: int) -> list[Kernel]:
+def gather(site: Site, x: Buffer, indices: Buffer, *, dim: int) -> list[DeviceLaunch]:
     out, chip, dim, kernels, last = site.out, site.chip, _from_back(dim, x), [], []
     if dim != -1:
         require_dram("ttnn would leave the result where the indices are", *site.buffers)
@@ -195,4 +200,4 @@ def gather(site: Site, x: Buffer, indices: Buffer, *, dim: int) -> list[Kernel]:
     else:
         tiles = width + 1 if max(width, picked) <= _NARROW_GATHER else 3
     scratch = min(tiles * x.tile_bytes + indices.tile_bytes, l1_capacity(chip))
-    return [*kernels, *_fill(x), Kernel("gather", (x, indices), out, scratch), *last]
+    return [*kernels, *_fill(x), DeviceLaunch("gather", (x, indices), out, scratch), *last]

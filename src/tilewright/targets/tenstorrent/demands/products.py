@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tilewright.ir import ttnn
 from tilewright.ir.chips import PHASES
 from tilewright.ir.ttnn import BLOCK, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
-from tilewright.targets.tenstorrent.buffers import Buffer, Kernel, divide_up, in_tiles
-from tilewright.targets.tenstorrent.cost import STREAMED, dispatch_seconds, estimate
-from tilewright.targets.tenstorrent.demands.banks import BANKS, from_banks
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, divide_up, in_tiles, most_shards, round_up
+from tilewright.targets.tenstorrent.cost import FROM_BANKS, STREAMED, estimate, total_seconds
 from tilewright.targets.tenstorrent.demands.layouts import largest_divisor
 from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_interleaved, shards
 
 #: Each core takes whole rows of whole products of a batch.
 BATCH = "batch"
+#: One row of tiles times a weight that is sharded in DRAM: a core beside each bank multiplies that bank's shard.
+#: The grid is the cores that hold the left operand, and the block is a bank's columns.
+BANKS = "dram_sharded"
 _DEEPEST = 8  # tiles of the contracted dimension in a block
 
 
@@ -88,7 +90,7 @@ def partial_sum_bytes(site: Site) -> int:
     return FORMATS[format].tile_bytes * bool(format != site.out.held.format)
 
 
-def _kernel(site: Site, tiling: Tiling) -> Kernel:
+def _kernel(site: Site, tiling: Tiling) -> DeviceLaunch:
     (a, b, bias), out, sizes, settings = site.operands, site.out, _sizes(site), dict(site.settings)
     (height, width, step), (rows, columns) = tiling.block, _grid(site, tiling)
     steps, cores = sizes.depth // step, rows * columns
@@ -107,7 +109,38 @@ def _kernel(site: Site, tiling: Tiling) -> Kernel:
     multiplies = rounds * math.prod(tiling.per_core) * sizes.depth * PHASES[settings["math_fidelity"]]
     reads = (a, b, bias) if bias else (a, b)
     family = STREAMED if settings["streams"] else "product"
-    return Kernel(family, reads, out, scratch, cores=cores, multiplies=multiplies, passes=passes[: len(reads)])
+    return DeviceLaunch(family, reads, out, scratch, cores=cores, multiplies=multiplies, passes=passes[: len(reads)])
+
+
+def in_l1(site: Site) -> tuple[Buffer, Buffer]:
+    """For `BANKS`: the left operand and the result as the kernel has them. Each is a copy that lasts for the call."""
+    settings = dict(site.settings)
+    shards = divide_up(site.out.tile_grid[1], settings["per_core"][1])
+    left = site.operands[0].like("left", place=Place(WIDTH, 1, settings["grid"][1]))
+    return left, site.out.like("right", place=Place(WIDTH, 1, shards))
+
+
+def _pad_to_subblocks(width: int, room: int) -> int:
+    """ttnn widens a bank's columns to whole subblocks, if wider subblocks then make fewer of them."""
+    subblock = min(range(largest_divisor(width, room), room + 1), key=lambda each: divide_up(width, each))
+    return round_up(width, subblock)
+
+
+def _from_banks(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[DeviceLaunch]:
+    (left, right), (_, width, step), depth = in_l1(site), settings["block"], in_tiles(b.shape[0])
+    is_wide, has_steps = settings["fp32_dest_acc_en"], depth > step
+    sums = FORMATS["f32" if is_wide else "bf16"].tile_bytes * (is_wide != (right.held.format == "f32"))
+    left_copies, right_copies = (2, 3) if has_steps else (1, 1)
+    scratch = step * (left_copies * a.tile_bytes + right_copies * width * b.tile_bytes)
+    per_column = right.tile_bytes + sums + (bias.tile_bytes if bias else 0)
+    scratch += _pad_to_subblocks(width, 4 if is_wide else 8) * per_column
+    multiplies, cores = width * depth * PHASES[settings["math_fidelity"]], divide_up(right.tile_grid[1], width)
+    reads = (left, b, bias) if bias else (left, b)
+    return [
+        DeviceLaunch("shard", (a,), left),
+        DeviceLaunch(FROM_BANKS, reads, right, scratch, frees=(left,), cores=cores, multiplies=multiplies),
+        DeviceLaunch("shard", (right,), site.out, frees=(right,)),
+    ]
 
 
 def _tilings(site: Site) -> Iterator[Tiling]:
@@ -115,8 +148,8 @@ def _tilings(site: Site) -> Iterator[Tiling]:
     grid, steps = (chip.rows, chip.columns), [each for each in divisors(depth) if each <= _DEEPEST]
     # Of the others, only the split into blocks reads a weight that is sharded in DRAM, a core's columns at once.
     is_banked = bool(site.operands[1].held.banks)
-    splits = {BLOCK: grid} | ({WIDTH: (1, chip.cores), HEIGHT: (chip.cores, 1)} if batch == 1 and not is_banked else {})
-    for split, (down, across) in splits.items():
+    for split in (BLOCK, WIDTH, HEIGHT) if batch == 1 and not is_banked else (BLOCK,):
+        down, across = most_shards(split, chip)
         per_core = divide_up(rows, down), divide_up(columns, across)
         for height in divisors(per_core[0]):
             for width in per_core[1:] if is_banked else divisors(per_core[1]):
@@ -155,13 +188,10 @@ def _with_banks(site: Site) -> Site:
 
 
 def _streaming_from_banks(site: Site, budget: int, traced: bool) -> Tiling | None:
-    def tiled(site: Site, tiling: Tiling) -> list[Kernel]:
+    def tiled(site: Site, tiling: Tiling) -> list[DeviceLaunch]:
         return site.with_settings(**tiling._asdict()).kernels()
 
-    def seconds(kernels: list[Kernel]) -> float:
-        return sum(estimate(each, site.chip).seconds + dispatch_seconds(each, traced=traced) for each in kernels)
-
-    banked = _with_banks(site)
+    banked, seconds = _with_banks(site), partial(total_seconds, chip=site.chip, traced=traced)
     fitting = (each for each in _by_banks(site) if max(kernel.scratch for kernel in tiled(banked, each)) <= budget)
     tiling = next(fitting, None)
     is_faster = tiling and seconds(tiled(banked, tiling)) < seconds(tiled(site, choose_tiling(site, budget)))
@@ -198,12 +228,12 @@ def result_shards(site: Site, *_: Buffer | None, **settings: Any) -> Place | Non
 
 
 @demands(ttnn.Linear, judges_shards=True)
-def linear(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[Kernel]:
+def linear(site: Site, a: Buffer, b: Buffer, bias: Buffer | None, **settings: Any) -> list[DeviceLaunch]:
     tiling = _tiling(settings)
     require_interleaved(b, bias)
     if tiling.split == BANKS:
         require_interleaved(a, site.out)
-        return from_banks(site, a, b, bias, **settings)
+        return _from_banks(site, a, b, bias, **settings)
     if site.out.place.is_sharded and site.out.place != _own_shards(site, tiling):
         raise Refusal("its cores do not compute those shards")
     if a.place.is_sharded and not _takes_shards(site, tiling, a):

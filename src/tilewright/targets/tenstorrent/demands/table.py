@@ -10,16 +10,20 @@ from typing import Any, NamedTuple, TypeVar
 
 from xdsl.ir import SSAValue
 
+from tilewright.dtypes import Shape
+from tilewright.graph.rewrite import OpTable
+from tilewright.ir import shapes
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import DRAM, Place, held_of
 from tilewright.ir.types import spec_of
-from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, l1_capacity
+from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, DeviceLaunch, l1_capacity
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-DEMANDS: dict[type[TableOp], Callable[..., list[Kernel]]] = {}
+DEMANDS = OpTable[list[DeviceLaunch]]()
 #: For the ops that can shard their results: the shards that suit them, or None. The arguments are a row's.
-SHARDS: dict[type[TableOp], Callable[..., Place | None]] = {}
+SHARDS = OpTable[Place | None]()
+shards = SHARDS.on
 _JUDGE_SHARDS: set[type[TableOp]] = set()
 UNKNOWN = "unknown"
 
@@ -37,7 +41,7 @@ class Site(NamedTuple):
     settings: tuple[tuple[str, Any], ...]
     chip: Chip
 
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[DeviceLaunch]:
         if self.op not in _JUDGE_SHARDS:
             require_interleaved(*self.buffers)
         return DEMANDS[self.op](self, *self.operands, **dict(self.settings))
@@ -67,30 +71,14 @@ def site_of(op: TableOp, chip: Chip) -> Site:
     return Site(type(op), operands, as_buffer(RESULT, op.results[0]), tuple(op.settings.items()), chip)
 
 
-def _enters(table: dict[type[TableOp], Any], ops: Sequence[type[TableOp]]) -> Callable[[_F], _F]:
-    def enter(row: _F) -> _F:
-        table.update(dict.fromkeys(ops, row))
-        return row
-
-    return enter
-
-
 def demands(*ops: type[TableOp], judges_shards: bool = False) -> Callable[[_F], _F]:
     """Sharded tensors are refused before the row is asked, unless it ``judges_shards`` itself."""
     _JUDGE_SHARDS.update(ops if judges_shards else ())
-    return _enters(DEMANDS, ops)
+    return DEMANDS.on(*ops)
 
 
-def shards(*ops: type[TableOp]) -> Callable[[_F], _F]:
-    return _enters(SHARDS, ops)
-
-
-def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
-    return tuple(size if number == dim % len(shape) else each for number, each in enumerate(shape))
-
-
-def swapped(shape: Sequence[int], first: int, second: int) -> tuple[int, ...]:
-    return resized(resized(shape, first, shape[second]), second, shape[first])
+def swapped(shape: Shape, first: int, second: int) -> tuple[int, ...]:
+    return shapes.with_size(shapes.with_size(shape, first, shape[second]), second, shape[first])
 
 
 def require_interleaved(*buffers: Buffer | None) -> None:
@@ -103,7 +91,7 @@ def require_dram(reason: str, *buffers: Buffer | None) -> None:
         raise Refusal(reason)
 
 
-def unknown(site: Site) -> list[Kernel]:
+def unknown(site: Site) -> list[DeviceLaunch]:
     """For a call whose scratch cannot be predicted. It gets all of L1, and so runs as it would with no plan."""
     require_dram("what ttnn allocates for it cannot be predicted, so it has L1 to itself", *site.buffers)
-    return [Kernel(UNKNOWN, tuple(filter(None, site.operands)), site.out, l1_capacity(site.chip))]
+    return [DeviceLaunch(UNKNOWN, tuple(filter(None, site.operands)), site.out, l1_capacity(site.chip))]

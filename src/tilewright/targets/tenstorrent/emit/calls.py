@@ -10,10 +10,9 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import DRAM, HEIGHT, Held, held_of
 from tilewright.ir.types import spec_of
 from tilewright.targets.tenstorrent.demands import Site, site_of
-from tilewright.targets.tenstorrent.demands.banks import BANKS, in_l1
 from tilewright.targets.tenstorrent.demands.decoding import by_user
 from tilewright.targets.tenstorrent.demands.images import padded_out_channels
-from tilewright.targets.tenstorrent.demands.products import is_batched
+from tilewright.targets.tenstorrent.demands.products import BANKS, in_l1, is_batched
 from tilewright.targets.tenstorrent.emit.configs import Configs, call, dtype, scheme
 from tilewright.targets.tenstorrent.memory.lifetimes import is_view
 
@@ -67,10 +66,10 @@ def _by_table(op: TableOp, operands: Sequence[str | None], configs: Configs) -> 
     if "math_fidelity" in settings:
         spelled["compute_kernel_config"] = configs.compute(settings)
     for key, value in settings.items():
-        if value != op.SETTINGS[key].default:
-            positional.append(python_literal(value)) if key in _POSITIONAL else keywords.update(
-                {key: python_literal(value)}
-            )
+        if value != op.SETTINGS[key].default and key in _POSITIONAL:
+            positional.append(python_literal(value))
+        elif value != op.SETTINGS[key].default:
+            keywords[key] = python_literal(value)
     is_plain_product = kind is ttnn.Linear and not operands[2]
     name = "matmul" if is_plain_product else _PATHS.get(kind, op.name.removeprefix("ttnn."))
     return call(f"ttnn.{name}", *positional, **keywords, **spelled)

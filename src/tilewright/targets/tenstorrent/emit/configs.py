@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from tilewright.ir.chips import Chip
 from tilewright.ir.ttnn import BLOCK, FIDELITIES, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
 from tilewright.targets.tenstorrent.buffers import Buffer, divide_up
-from tilewright.targets.tenstorrent.demands.banks import BANKS
 from tilewright.targets.tenstorrent.demands.images import conv_grid, conv_window
 from tilewright.targets.tenstorrent.demands.layouts import largest_divisor
-from tilewright.targets.tenstorrent.demands.products import BATCH, Tiling
+from tilewright.targets.tenstorrent.demands.products import BANKS, BATCH, Tiling
 
 _MATMULS = {BLOCK: "MultiCast", HEIGHT: "MultiCast1D", WIDTH: "MultiCast1D", BATCH: ""}
 

@@ -18,7 +18,7 @@ from tilewright.ir.functions import functions, returned
 from tilewright.ir.locations import module_path
 from tilewright.targets.tenstorrent.emit.calls import call_for, layout
 from tilewright.targets.tenstorrent.emit.configs import Configs, call, dtype
-from tilewright.targets.tenstorrent.emit.launchers import Launchers
+from tilewright.targets.tenstorrent.generic import generic
 from tilewright.targets.tenstorrent.memory.lifetimes import is_view
 from tilewright.targets.tenstorrent.phases import runs_of
 
@@ -43,6 +43,28 @@ def _assignment(targets: Sequence[str], value: str, op: Operation | None) -> Lin
 def _definition(name: str, takes: Sequence[str], body: Lines, results: Sequence[str]) -> Lines:
     head, tail = listing(f"def {name}(", takes, "):"), statement(1, "return ", as_tuple(results))
     return [*((line, None) for line in head), *body, *((line, None) for line in tail)]
+
+
+class Launchers:
+    """The parts of ``model.py`` for its tile kernels: their C++, and a function that launches each."""
+
+    def __init__(self, module: ModuleOp, fresh: Names) -> None:
+        texts = dict.fromkeys(op.settings["program"] for op in module.walk() if isinstance(op, ttnn.GenericOp))
+        #: By a kernel's text.
+        self.names = {text: fresh.fresh(f"{generic(text).program['title'].lower()}_kernel") for text in texts}
+        self.parts, self.reserved = list[str](), [*self.names.values()]
+        if not texts:
+            return
+        from tilewright.kernels.metalium import launch  # it is slow to import
+
+        self.parts += list(launch.RUNTIME.values())[: list(launch.RUNTIME).index("to_card")]
+        self.reserved += launch.RUNTIME
+        for text, name in self.names.items():
+            threads = launch.sources(program := generic(text).program)
+            constants = {kind: f"{name}_{kind}".upper() for kind in threads}
+            self.parts += (f"{constants[kind]} = {launch.as_string(cpp.text)}" for kind, cpp in threads.items())
+            self.parts.append(launch.function(program, name, threads, constants.__getitem__))
+            self.reserved += constants.values()
 
 
 class FunctionWriter:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from tilewright.graph.to_torch.layout import listing
-from tilewright.targets.tenstorrent.emit.source import Source
+from tilewright.targets.tenstorrent.emit.source import ModelFile
 
 _HEAD = '''"""Text generation on a Tenstorrent card, written by Tilewright.
 
@@ -23,14 +23,14 @@ import torch
 _BODY = (resources.files("tilewright.targets.tenstorrent.emit") / "generate.py.txt").read_text()
 
 
-def prepared_alike(prefill: Source, decode: Source) -> dict[str, str]:
+def prepared_alike(prefill: ModelFile, decode: ModelFile) -> dict[str, str]:
     names = {fingerprint: name for name, fingerprint in decode.fingerprints.items()}
     return {name: names[fingerprint] for name, fingerprint in prefill.fingerprints.items() if fingerprint in names}
 
 
 def loop_text(
-    prefill: Source,
-    decode: Source,
+    prefill: ModelFile,
+    decode: ModelFile,
     max_length: int,
     stop_tokens: Sequence[int],
     switches: Sequence[int] = (),

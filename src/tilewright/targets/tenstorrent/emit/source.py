@@ -40,7 +40,7 @@ def _quote(text: str) -> str:
 
 
 @dataclass
-class Source:
+class ModelFile:
     text: str = ""
     #: The program's arguments, by the names that it has for them.
     arguments: list[str] = field(default_factory=list)
@@ -49,6 +49,10 @@ class Source:
     #: For each function that prepares weights: equal for those that do the same, in whichever program they are.
     fingerprints: dict[str, Hashable] = field(default_factory=dict)
 
+    def op_at(self, lines: Sequence[int]) -> Operation | None:
+        """The innermost op of a traceback through these lines."""
+        return next((self.ops[line] for line in reversed(lines) if line in self.ops), None)
+
 
 def _runtime_for(text: str, *, on_mesh: bool) -> list[str]:
     """The parts of the runtime that the text uses, and those that every model has. The last is the class."""
@@ -56,9 +60,7 @@ def _runtime_for(text: str, *, on_mesh: bool) -> list[str]:
     if on_mesh:  # its parts take the places of those with the same names
         parts = {"for_chip" if name == "for_card" else name: part for name, part in parts.items()} | _MESH
         parts["for_chip"] = parts["for_chip"].replace("def for_card(", "def for_chip(")
-    return list(
-        called_from(f"{text} open_device() version_of() Model()", parts | {"Model": _RUNTIME["Model"]}).values()
-    )
+    return [*called_from(f"{text} open_device() version_of() Model()", parts | {"Model": _RUNTIME["Model"]}).values()]
 
 
 def _preparation(callee: str, takes: Sequence[str], makes: Sequence[str]) -> str:
@@ -87,10 +89,10 @@ def model_source(
     *,
     traced: bool = False,
     mesh: Mesh = ONE_CHIP,
-) -> Source:
+) -> ModelFile:
     """With ``probed``, the result of each of those ops passes through a function ``probe(number, tensor)``."""
     main, *preparing = entries(module)
-    writer, source = FunctionWriter(module, chip, _RESERVED, probed, on_mesh=mesh != ONE_CHIP), Source()
+    writer, source = FunctionWriter(module, chip, _RESERVED, probed, on_mesh=mesh != ONE_CHIP), ModelFile()
     names, keys, tags = writer.names(), Names(), tags_of(main)
     terms: dict[SSAValue, str] = {}
     takes: dict[str, str] = {}
@@ -113,14 +115,9 @@ def model_source(
     on_host = [writer.host_function(function) for function in functions(module) if not is_entry(function)]
 
     quoted = list(map(_quote, source.arguments))
-    inputs = (
-        f"{name}: ({each.shape}, {type_name(each._spec.dtype)})"
-        for name, each in zip(quoted, signature.inputs, strict=False)
-    )
-    steps = [
-        _preparation(callee, [quoted[n] for n in used], [*made.values()])
-        for (callee, used), made in preparations.items()
-    ]
+    specs = (f"({each.shape}, {type_name(each._spec.dtype)})" for each in signature.inputs)
+    inputs = [f"{name}: {spec}" for name, spec in zip(quoted, specs, strict=False)]
+    steps = [_preparation(f, [quoted[n] for n in used], [*made.values()]) for (f, used), made in preparations.items()]
     kept = [
         f"{quoted[argument.index]}: ({dtype(held.format)}, {layout(held.layout)})"  # type: ignore[attr-defined]
         for argument, held in resident(main).items()
@@ -133,7 +130,7 @@ def model_source(
         *[f"MESH = {mesh}  # rows and columns of chips, each of which needs the above"] * (mesh != ONE_CHIP),
         f"L1_SMALL_BYTES = {L1_SMALL_BYTES}",
         f"TRACE_REGION_BYTES = {trace_region_bytes(main) if traced else 0}",
-        *listing("INPUTS = {", list(inputs), "}"),
+        *listing("INPUTS = {", inputs, "}"),
         "# The inputs that are weights, and the arguments that a call writes.",
         *listing("PASSED_WEIGHTS = (", [quoted[n] for n in signature.fixed], ")"),
         *listing("WRITTEN = (", [quoted[n] for n in signature.writes if n not in state], ")"),

@@ -4,7 +4,7 @@ from typing import Any
 
 from xdsl.dialects import func
 
-from tilewright.graph.decompose import DECOMPOSITIONS
+from tilewright.graph.decompose.table import decompose
 from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.ir import ttir
 from tilewright.ir.passes import Pass
@@ -30,6 +30,6 @@ class UnfuseBiasedAttention(Pass):
 
         @rules.on(ttir.Attention)
         def unfused(out: Tensor, *operands: Tensor | None, **settings: Any) -> Any:
-            return DECOMPOSITIONS[ttir.Attention][0](out, *operands, **settings) if out.value in biased else None
+            return decompose(out, *operands, **settings) if out.value in biased else None
 
         rewrite(function, rules)

@@ -19,7 +19,7 @@ class Depth(IntEnum):
 class Need(NamedTuple):
     #: Whether every bit counts. If not, the sign and the rough size do, which rounding keeps and cancellation loses.
     every_bit: bool
-    #: What it may take to the host. Behind that, the values are estimates whatever holds them.
+    #: How many layers it may take to the host. Behind those, values are estimates in whatever format they are held.
     reach: Depth
     reason: str
     #: Whether it goes on through estimates, to the layers themselves. A cosine of estimates is still at most 1.
@@ -31,9 +31,8 @@ ANGLE = Need(True, Depth.LAYER, "an angle depends on it, and bf16 would lose the
 COUNT = Need(True, Depth.NONE, "its floats are whole numbers, which bf16 would round")
 COMPARISON = Need(True, Depth.INPUTS, "a comparison depends on it, which bf16 could turn the other way")
 RANKING = Need(True, Depth.INPUTS, "a ranking depends on it, in which bf16 would make ties")
-POLE = Need(
-    True, Depth.NONE, "a logarithm, a root or a quotient depends on it, and bf16 could round it onto the pole", True
-)
+_ONTO_POLE = "a logarithm, a root or a quotient depends on it, and bf16 could round it onto the pole"
+POLE = Need(True, Depth.NONE, _ONTO_POLE, is_thorough=True)
 ARC = ANGLE._replace(is_thorough=True)
 POWER = Need(True, Depth.NONE, "a power or a long product depends on it, which would multiply bf16's error")
 MARGIN = Need(True, Depth.NONE, "it keeps a small margin, as below 1, which bf16 would round away")

@@ -11,20 +11,10 @@ from tilewright.graph.simplify import splat
 from tilewright.ir import host, ttir
 from tilewright.ir.functions import returned, updates
 from tilewright.ir.tensor import Tensor
-from tilewright.targets.tenstorrent.exact import needs
+from tilewright.targets.tenstorrent.exact import needs, traits
 from tilewright.targets.tenstorrent.exact.needs import Need
 from tilewright.targets.tenstorrent.exact.sinks import wants_of
-from tilewright.targets.tenstorrent.exact.traits import (
-    PRODUCTS,
-    SCALINGS,
-    SELECTIONS,
-    SUMS,
-    TOTALS,
-    Survey,
-    floats_read,
-    is_epsilon,
-    is_layer,
-)
+from tilewright.targets.tenstorrent.exact.traits import SUMS, TOTALS, Survey, floats_read, is_epsilon, is_layer
 
 #: A result of these has the sign of its operand, and near zero the same relative error.
 _ODD = (ttir.Tanh, ttir.Expm1, ttir.Log1P, ttir.Erf, ttir.Asinh, ttir.Atan, ttir.Softsign, ttir.Cbrt, ttir.LeakyRelu)
@@ -93,7 +83,7 @@ class Trace:
         terms = floats_read(op)
         if isinstance(op, ttir.Subtract) and need is needs.MAGNITUDE and 1 in map(splat, terms):
             return True  # an estimate too may be known to stay below 1
-        if not isinstance(op, SUMS + TOTALS + PRODUCTS) or any(self._survey[x].is_estimate for x in terms):
+        if not isinstance(op, SUMS + TOTALS + traits.PRODUCTS) or any(self._survey[x].is_estimate for x in terms):
             return False
         if isinstance(op, ttir.Add) and need is needs.MAGNITUDE and any(map(is_epsilon, terms)):
             return False
@@ -101,17 +91,16 @@ class Trace:
 
     def _passes_on(self, op: Operation, need: Need) -> bool:
         """One term that is not zero decides the sign of a total, but hardly its size."""
-        return isinstance(op, (*SELECTIONS, *SCALINGS, *_ODD, ttir.Add)) or (
-            isinstance(op, TOTALS) and need is needs.SIGN
-        )
+        keeps_sign = isinstance(op, (*traits.SELECTIONS, *traits.SCALINGS, *_ODD, ttir.Add))
+        return keeps_sign or (isinstance(op, TOTALS) and need is needs.SIGN)
 
     def _fragility(self, op: Operation) -> Need | None:
-        """That of a value which it returns, or does arithmetic on with nothing coarser."""
+        """Why the op must be exact though no sink reads it: it returns a fragile value, or does arithmetic on one."""
         for result in op.results:
             is_returned = any(isinstance(use.operation, func.ReturnOp) for use in result.uses)
             if is_returned and (found := self._survey[Tensor(result)].fragility):
                 return found
-        if is_layer(op) or not (type(op) in ttir.ELEMENTWISE or isinstance(op, PRODUCTS)):
+        if is_layer(op) or not (type(op) in ttir.ELEMENTWISE or isinstance(op, traits.PRODUCTS)):
             return None
         if isinstance(op, SUMS):  # it may cancel, as x - floor(x) does
             terms = [self._survey[x] for x in floats_read(op)]

@@ -131,9 +131,8 @@ class Survey:
         if not out.dtype.is_float:
             return Traits(depth, is_ramp=is_ramp)
         float_depth = self._after(op, [self[x].float_depth for x in floats_read(op)])
-        is_whole = isinstance(op, ttir.Floor | ttir.Ceil | ttir.Trunc | ttir.Arange) or (
-            isinstance(op, SELECTIONS) and all(self[x].is_whole for x in floats_read(op))
-        )
+        selects_whole = isinstance(op, SELECTIONS) and all(self[x].is_whole for x in floats_read(op))
+        is_whole = selects_whole or isinstance(op, ttir.Floor | ttir.Ceil | ttir.Trunc | ttir.Arange)
         # After a layer, a model in bf16 is no more exact than the card is.
         fits = self._still_fits(op) or (out.dtype is BF16 and float_depth > Depth.NONE)
         is_estimate = float_depth > Depth.NONE and self._is_estimate(op, out)
@@ -156,9 +155,8 @@ class Survey:
             return bool(out.shape[op.settings["dim" if op.operands else "arange_dimension"]] > _LONGEST_MILD_RAMP)
         is_linear = isinstance(op, (*SELECTIONS, *SUMS, *PRODUCTS, ttir.Multiply, ttir.Div)) and not is_layer(op)
         is_lookup = isinstance(op, ttir.Gather | ttir.Embedding)
-        return (
-            is_linear and not is_lookup and out.dtype is not BOOL and any(self._traits[x].is_ramp for x in op.operands)
-        )
+        keeps_ramps = is_linear and not is_lookup and out.dtype is not BOOL
+        return keeps_ramps and any(self._traits[x].is_ramp for x in op.operands)
 
     def _is_count(self, op: Operation) -> bool:
         """Whether it adds up whole numbers."""

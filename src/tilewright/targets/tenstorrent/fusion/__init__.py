@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from tilewright.dtypes import F32, Shape, Spec
 from tilewright.ir import ttnn
@@ -21,7 +22,7 @@ from tilewright.kernels.pipeline import lowered
 from tilewright.targets.tenstorrent.fusion import trees
 from tilewright.targets.tenstorrent.fusion.kernel import DST_TILES, Formula, Read, fused
 from tilewright.targets.tenstorrent.fusion.views import NotByTiles
-from tilewright.targets.tenstorrent.meanings import MEANINGS, Step
+from tilewright.targets.tenstorrent.meanings import MEANINGS, Output
 from tilewright.targets.tenstorrent.memory.lifetimes import is_view
 
 # Each leaf has a buffer, and all of a core's code must fit in a few kilobytes.
@@ -78,22 +79,17 @@ def _replace(chain: _Chain, chip: Chip) -> None:
     def formula(_: Operation, given: list[Tensor]) -> Tensor:
         values = dict(zip(arguments, given, strict=True))
         for op in chain.ops:
-            step = Step(spec_of(op.results[0]).shape, F32, rounds=False)
-            values[op.results[0]] = MEANINGS[type(op)](step, *(x and values[x] for x in op.arguments), **op.settings)
+            out = Output(spec_of(op.results[0]).shape, F32, rounds=False)
+            values[op.results[0]] = MEANINGS[type(op)](out, *(x and values[x] for x in op.arguments), **op.settings)
         return values[root.results[0]]
 
     program = _program(_formula(chain.tree, arguments), shapes, spec_of(root.results[0]).shape, chip)
     texts = {"program": program, "meaning": meaning_of([Spec(each, F32) for each in shapes], formula)}
-    properties = {key: TEXT.encode(text) for key, text in texts.items()}
-    made = ttnn.GenericOp.create(
-        operands=arguments, result_types=root.result_types, properties=properties, location=root.location
-    )
-    block = root.parent
-    assert block is not None
-    block.insert_op_before(made, root)
-    root.results[0].replace_all_uses_with(made.results[0])
-    for op in reversed(chain.ops):
-        block.erase_op(op)
+    made = ttnn.GenericOp.create(operands=arguments, result_types=root.result_types, location=root.location)
+    made.properties = {key: TEXT.encode(text) for key, text in texts.items()}
+    Rewriter.replace_op(root, made)
+    for op in reversed(chain.ops[:-1]):
+        Rewriter.erase_op(op)
 
 
 def _is_eligible(op: Operation) -> bool:

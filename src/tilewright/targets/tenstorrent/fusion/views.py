@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import Shape
 from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.targets.tenstorrent.buffers import in_tiles
 
 BATCH, ROW, COLUMN = range(3)
 
@@ -101,22 +102,17 @@ class View(NamedTuple):
             if not group:
                 continue
             lane = group.pop()
-            if lane.step and (lane.axis, lane.step) != (axis, 1):
+            if (lane.step and (lane.axis, lane.step) != (axis, 1)) or (group and lane.size % TILE_SIDE):
                 raise NotByTiles
-            if group and lane.size % TILE_SIDE:
-                raise NotByTiles
-            group.append(Digit(-(-lane.size // TILE_SIDE), lane.axis, lane.step * TILE_SIDE))
+            group.append(Digit(in_tiles(lane.size), lane.axis, lane.step * TILE_SIDE))
             repeated += [axis] * (not lane.step)
-        tile_rows, tile_columns = (-(-size // TILE_SIDE) for size in self.source[-2:])
+        tile_rows, tile_columns = map(in_tiles, self.source[-2:])
+        per_tile = {ROW: tile_columns, COLUMN: 1}
 
         def pages(axis: int, step: int) -> int:
             if axis != BATCH and step % TILE_SIDE:
                 raise NotByTiles
-            return (
-                step * tile_rows * tile_columns
-                if axis == BATCH
-                else step // TILE_SIDE * (tile_columns if axis == ROW else 1)
-            )
+            return step * tile_rows * tile_columns if axis == BATCH else step // TILE_SIDE * per_tile[axis]
 
         terms, divisor = list[tuple[int, int, int]](), 1
         for size, axis, step in reversed([digit for group in groups for digit in group if digit.size > 1]):

@@ -7,34 +7,26 @@ from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.rewrite import is_dead
 from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import TableOp
-from tilewright.ir.functions import (
-    make_function,
-    replace_function,
-    resident,
-    returned,
-    tags_of,
-    updates,
-)
+from tilewright.ir.functions import make_function, replace_function, resident, returned, tags_of, updates
 from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TTNN_CALLS, card_type, held_of
-from tilewright.targets.tenstorrent.builder import Builder, held, on_card
+from tilewright.targets.tenstorrent.lower.lowerer import LOWERINGS, Lowerer, held, on_card
+from tilewright.targets.tenstorrent.memory.lifetimes import overwritten_by
 from tilewright.targets.tenstorrent.options import CardOptions
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from . import products, transformer, scalars, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
-from tilewright.targets.tenstorrent.lower.table import LOWERINGS as LOWERINGS
-from tilewright.targets.tenstorrent.memory.lifetimes import overwritten_by
+from . import products, transformer, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
 
 
-def _lower(b: Builder, op: TableOp) -> SSAValue:
+def _lower(b: Lowerer, op: TableOp) -> SSAValue:
     out, operands = Tensor(op.results[0]), [value and Tensor(value) for value in op.arguments]
     tried = (lowering(b, out, *operands, **op.settings) for lowering in LOWERINGS[type(op)])
-    value = next(value for value in tried if value is not None)
+    value: SSAValue = next(value for value in tried if value is not None)
     return b.reshape(value, on_card(out.shape)) if held_of(value) else value
 
 
-def _left_in(b: Builder, argument: SSAValue, x: Tensor) -> SSAValue:
+def _left_in(b: Lowerer, argument: SSAValue, x: Tensor) -> SSAValue:
     """A resident argument's new value goes in its buffer, which a trace can then take again."""
     value = b.card(x, held(argument).format, held(argument).layout)
     return value if overwritten_by(value) is argument else b.insert(ttnn.Copy, [argument, value], argument.type)
@@ -54,7 +46,7 @@ class ToTTNN(Pass):
             type = card_type(on_card(x.shape), x.dtype, kept[x.value]) if x.value in kept else x.value.type
             block.insert_arg(type, len(block.args))
         fixed = fixed_values(function)
-        b = Builder(block, fixed, self.options, is_step=bool(kept))
+        b = Lowerer(block, fixed, self.options, is_step=bool(kept))
         b.copies = {old: {kept.get(old): new} for old, new in zip(function.args, block.args, strict=True)}
         for op in function.body.block.ops:
             b.stand_for(op)

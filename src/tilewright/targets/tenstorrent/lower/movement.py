@@ -8,32 +8,31 @@ from tilewright.dtypes import Shape
 from tilewright.ir import shapes, ttir, ttnn
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR, Held
-from tilewright.targets.tenstorrent.builder import Builder, finite_on_card, on_card
-from tilewright.targets.tenstorrent.lower.table import from_back, lowers
+from tilewright.targets.tenstorrent.lower.lowerer import Lowerer, finite_on_card, from_back, lowers, on_card
 
 
 @lowers(ttir.Reshape)
-def reshape(b: Builder, out: Tensor, x: Tensor, **_: Any) -> SSAValue:
+def reshape(b: Lowerer, out: Tensor, x: Tensor, **_: Any) -> SSAValue:
     return b.card(x, layout=b.layout_of(x))
 
 
 @lowers(ttir.Permute)
-def permute(b: Builder, out: Tensor, x: Tensor, *, permutation: Shape) -> SSAValue:
+def permute(b: Lowerer, out: Tensor, x: Tensor, *, permutation: Shape) -> SSAValue:
     return b.make(ttnn.Permute, [b.card(x)], out, dims=permutation)
 
 
 @lowers(ttir.Broadcast)
-def broadcast(b: Builder, out: Tensor, x: Tensor, *, broadcast_dimensions: Shape) -> SSAValue:
+def broadcast(b: Lowerer, out: Tensor, x: Tensor, *, broadcast_dimensions: Shape) -> SSAValue:
     return b.make(ttnn.Repeat, [b.card(x)], out, repeats=on_card(broadcast_dimensions))
 
 
 @lowers(ttir.Concat)
-def concat(b: Builder, out: Tensor, *parts: Tensor, dim: int) -> SSAValue:
+def concat(b: Lowerer, out: Tensor, *parts: Tensor, dim: int) -> SSAValue:
     return b.make(ttnn.Concat, [b.card(x) for x in parts], out, dim=from_back(dim, out))
 
 
 @lowers(ttir.SliceStatic)
-def slice_static(b: Builder, out: Tensor, x: Tensor, *, begins: Shape, ends: Shape, step: Shape) -> SSAValue:
+def slice_static(b: Lowerer, out: Tensor, x: Tensor, *, begins: Shape, ends: Shape, step: Shape) -> SSAValue:
     taken = [*[range(1)] * (2 - x.rank), *shapes.slice_ranges(x.shape, begins, ends, step)]
     bounds = [(each[0], each[-1] + 1, each.step if len(each) > 1 else 1) for each in taken]
     starts, stops, steps = zip(*bounds, strict=True)
@@ -41,18 +40,18 @@ def slice_static(b: Builder, out: Tensor, x: Tensor, *, begins: Shape, ends: Sha
 
 
 @lowers(ttir.Pad)
-def pad(b: Builder, out: Tensor, x: Tensor, *, padding: Shape, value: float) -> SSAValue:
+def pad(b: Lowerer, out: Tensor, x: Tensor, *, padding: Shape, value: float) -> SSAValue:
     """In tiles, ttnn pads only at the end."""
     padding = (0, 0) * (2 - x.rank) + padding
     return b.make(ttnn.Pad, [b.card(x, layout=ROW_MAJOR)], out, padding=padding, value=finite_on_card(value))
 
 
 @lowers(ttir.Embedding)
-def embedding(b: Builder, out: Tensor, indices: Tensor, table: Tensor) -> SSAValue:
+def embedding(b: Lowerer, out: Tensor, indices: Tensor, table: Tensor) -> SSAValue:
     operands = [b.card(indices, "u32", ROW_MAJOR), b.card(table, "bf16", ROW_MAJOR)]
     return b.make(ttnn.Embedding, operands, out, (*on_card(indices.shape), table.shape[1]), Held("bf16"))
 
 
 @lowers(ttir.Gather)
-def gather(b: Builder, out: Tensor, x: Tensor, indices: Tensor, *, dim: int) -> SSAValue:
+def gather(b: Lowerer, out: Tensor, x: Tensor, indices: Tensor, *, dim: int) -> SSAValue:
     return b.make(ttnn.Gather, [b.card(x), b.card(indices, "u32")], out, dim=from_back(dim, x))

@@ -11,22 +11,21 @@ from tilewright.ir import shapes, ttir, ttnn
 from tilewright.ir.definition import TableOp
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import ROW_MAJOR, TILE_SIDE, Held
-from tilewright.targets.tenstorrent.builder import Builder, held
 from tilewright.targets.tenstorrent.choices import Precision
 from tilewright.targets.tenstorrent.demands.images import choose_sharing, image_site
 from tilewright.targets.tenstorrent.demands.products import choose_banked_tiling, choose_tiling
 from tilewright.targets.tenstorrent.demands.table import as_buffer
-from tilewright.targets.tenstorrent.lower.table import LOWERINGS, lowers
+from tilewright.targets.tenstorrent.lower.lowerer import Lowerer, held, lowers
 
 
-def _wants_bias(b: Builder) -> bool:
+def _wants_bias(b: Lowerer) -> bool:
     """With a bias, ttnn adds up f32 partial sums in L1. With none it reloads them into Dst, which on Wormhole takes a
     workaround that Tenstorrent's simulator rejects."""
     return b.precision.fp32_accumulation and b.chip.architecture == "wormhole_b0"
 
 
 @lowers(ttir.Matmul, ttir.Linear)
-def linear(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **settings: Any) -> SSAValue:
+def linear(b: Lowerer, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **settings: Any) -> SSAValue:
     offsets = b.card(bias) if bias else None
     if _wants_bias(b) and bias is None and weight.rank == 2:
         offsets = b.zeros((1, out.shape[-1]), out.dtype)
@@ -67,7 +66,7 @@ def window_settings(
 
 
 @lowers(ttir.Conv2d)
-def convolution(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> SSAValue:
+def convolution(b: Lowerer, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> SSAValue:
     format = b.precision.weight_dtype if weight.value in b.fixed else b.format_of(weight.dtype)
     op, conv = window_settings(ttir.Conv2d, x.shape[3], out.shape[3], weight.shape[2:], settings, b.precision)
     conv |= {"weights_dtype": format, "activation": settings.get("activation")}
@@ -82,22 +81,22 @@ def convolution(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor
 
 
 @lowers(ttir.Relu, ttir.Gelu, ttir.Silu)
-def fused_activation(b: Builder, out: Tensor, x: Tensor) -> SSAValue | None:
+def fused_activation(b: Lowerer, out: Tensor, x: Tensor) -> SSAValue | None:
     made = made_by(x, ttir.Matmul, ttir.Linear, ttir.Conv2d)
     if not made or not used_once(x) or (made.op is ttir.Conv2d and kind_of(out) is not ttir.Relu):
         return None
     b.stand_for(x.value.owner)  # type: ignore[arg-type]
-    activation = kind_of(out).name.removeprefix("ttir.")
-    return LOWERINGS[made.op][0](b, out, *made.operands, **made.settings, activation=activation)
+    name = kind_of(out).name.removeprefix("ttir.")
+    return (convolution if made.op is ttir.Conv2d else linear)(b, out, *made.operands, **made.settings, activation=name)
 
 
 @lowers(ttir.MaxPool2d, ttir.AvgPool2d)
-def pool(b: Builder, out: Tensor, x: Tensor, **settings: Any) -> SSAValue:
+def pool(b: Lowerer, out: Tensor, x: Tensor, **settings: Any) -> SSAValue:
     taps = shapes.per_dimension(settings["kernel"], 2)
     op, window = window_settings(kind_of(out), x.shape[3], x.shape[3], taps, settings, b.precision)
     return b.make(op, [b.card(x, "bf16", ROW_MAJOR)], out, **window)
 
 
 @lowers(ttir.Upsample2d)
-def upsample(b: Builder, out: Tensor, x: Tensor, *, scale_factor: int | Shape, **_: Any) -> SSAValue:
+def upsample(b: Lowerer, out: Tensor, x: Tensor, *, scale_factor: int | Shape, **_: Any) -> SSAValue:
     return b.make(ttnn.Upsample, [b.card(x, layout=ROW_MAJOR)], out, scale_factor=shapes.per_dimension(scale_factor, 2))

@@ -10,8 +10,7 @@ from tilewright.ir import ttir, ttnn
 from tilewright.ir.definition import as_written
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import TILE_SIDE
-from tilewright.targets.tenstorrent.builder import Builder
-from tilewright.targets.tenstorrent.lower.table import from_back, lowers
+from tilewright.targets.tenstorrent.lower.lowerer import Lowerer, from_back, lowers
 
 
 def _half(x: Tensor | None, whole: Tensor, second: bool) -> bool:
@@ -30,7 +29,7 @@ def _is_turned(turned: Tensor, x: Tensor) -> bool:
 
 
 @lowers(ttir.Add)
-def rotary_embedding(b: Builder, out: Tensor, *terms: Tensor) -> SSAValue | None:
+def rotary_embedding(b: Lowerer, out: Tensor, *terms: Tensor) -> SSAValue | None:
     """``x * cos + concat(-x[half:], x[:half]) * sin``, if the heads share the angles and a half is whole tiles."""
     products: list[Made] = [made for made in (made_by(term, ttir.Multiply) for term in terms) if made]
     if len(products) < 2 or out.rank != 4 or out.shape[2] % TILE_SIDE or out.shape[3] % (2 * TILE_SIDE):
@@ -42,18 +41,18 @@ def rotary_embedding(b: Builder, out: Tensor, *terms: Tensor) -> SSAValue | None
 
 
 @lowers(ttir.Softmax)
-def softmax(b: Builder, out: Tensor, x: Tensor, *, dimension: int, **_: Any) -> SSAValue:
+def softmax(b: Lowerer, out: Tensor, x: Tensor, *, dimension: int, **_: Any) -> SSAValue:
     return b.make(ttnn.Softmax, [b.card(x)], out, dim=from_back(dimension, x), **b.compute_in_its_format)
 
 
 @lowers(ttir.LayerNorm, ttir.RMSNorm)
-def norm(b: Builder, out: Tensor, *operands: Tensor | None, epsilon: float, **_: Any) -> SSAValue:
+def norm(b: Lowerer, out: Tensor, *operands: Tensor | None, epsilon: float, **_: Any) -> SSAValue:
     op = ttnn.LayerNorm if kind_of(out) is ttir.LayerNorm else ttnn.RMSNorm
     return b.make(op, [x and b.card(x) for x in operands], out, epsilon=as_written(epsilon), **b.compute)
 
 
 @lowers(ttir.Attention)
-def attention(b: Builder, out: Tensor, *operands: Tensor | None, is_causal: bool, scale: float | None) -> SSAValue:
+def attention(b: Lowerer, out: Tensor, *operands: Tensor | None, is_causal: bool, scale: float | None) -> SSAValue:
     scale = as_written(1 / math.sqrt(out.shape[3]) if scale is None else scale)
     values = [x and b.card(x, "bf16") for x in operands[:4]]
     return b.make(ttnn.Attention, values, out, is_causal=is_causal, scale=scale, **b.compute)

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from tilewright.ir import ttnn
+from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
 from tilewright.ir.passes import Pass
 from tilewright.ir.ttnn import TTNN_CALLS, Place, card_type, held_of
@@ -29,12 +30,17 @@ def type_at(value: SSAValue, place: Place) -> Attribute:
     return card_type(*spec_of(value), held._replace(place=place)) if held else value.type
 
 
-def _why(graph: Graph, fitted: Fitted, number: int) -> str:
+def copy_to_dram(value: SSAValue, user: Operation) -> TableOp:
+    types = [type_at(value, ttnn.DRAM)]
+    return ttnn.ToMemoryConfig.create(operands=[value], result_types=types, location=user.location)
+
+
+def _why_dram(graph: Graph, fitted: Fitted, number: int) -> str:
     op = graph.ops[number]
     if op.why_dram:
         return op.why_dram
-    if min((size for size in op.places.values() if size), default=0) > graph.l1_bytes:
-        return f"it needs {min(filter(None, op.places.values())):,} bytes a core, and L1 has {graph.l1_bytes:,}"
+    if (least := min(filter(None, op.places.values()), default=0)) > graph.l1_bytes:
+        return f"it needs {least:,} bytes a core, and L1 has {graph.l1_bytes:,}"
     return fitted.evicted.get(number, "the policy chose so")
 
 
@@ -57,27 +63,18 @@ class _Rewriter:
         return self.views[old, source]
 
     def add(self, op: Operation, place: Place) -> Operation:
-        made = op.create(
-            operands=list(map(self.value, op.operands)),
-            result_types=[type_at(result, place) for result in op.results],
-            properties=dict(op.properties),
-            attributes=dict(op.attributes),
-            location=op.location,
-        )
-        self.block.add_op(made)
+        operands, types = [*map(self.value, op.operands)], [type_at(result, place) for result in op.results]
+        self.block.add_op(made := op.create(operands=operands, result_types=types, location=op.location))
+        made.properties, made.attributes = dict(op.properties), dict(op.attributes)
         return made
 
     def spill(self, op: Operation) -> Operation:
-        source = self.copies[op.results[0]]
-        copy = ttnn.ToMemoryConfig.create(
-            operands=[source], result_types=[type_at(source, ttnn.DRAM)], location=op.location
-        )
-        self.block.add_op(copy)
+        self.block.add_op(copy := copy_to_dram(self.copies[op.results[0]], op))
         self.copies[op.results[0]] = copy.results[0]
         return copy
 
 
-def follow(function: func.FuncOp, graph: Graph, fitted: Fitted) -> None:
+def _apply_plan(function: func.FuncOp, graph: Graph, fitted: Fitted) -> None:
     ops, plan, rewriter = planned_ops(function), fitted.plan, _Rewriter(function)
     spills: dict[int, list[int]] = {}
     for tensor, before in plan.spills.items():
@@ -86,13 +83,13 @@ def follow(function: func.FuncOp, graph: Graph, fitted: Fitted) -> None:
         if graph.ops[before].phase != graph.ops[number].phase:  # a trace would hold on to the first call's view
             rewriter.views.clear()
         for tensor in spills.get(number, ()):
-            rewriter.spill(ops[tensor]).attributes[ttnn.WHY_DRAM] = StringAttr(_why(graph, fitted, tensor))
+            rewriter.spill(ops[tensor]).attributes[ttnn.WHY_DRAM] = StringAttr(_why_dram(graph, fitted, tensor))
         made = rewriter.add(ops[number], graph.ops[number].place(plan.places.get(number, DRAM)))
         rewriter.copies.update(zip(ops[number].results, made.results, strict=True))
         if graph.ops[number].is_persistent:
             made.attributes[ttnn.PERSISTENT] = UnitAttr()
         if number not in plan.places and held_of(made.results[0]):
-            made.attributes[ttnn.WHY_DRAM] = StringAttr(_why(graph, fitted, number))
+            made.attributes[ttnn.WHY_DRAM] = StringAttr(_why_dram(graph, fitted, number))
     results = list(map(rewriter.value, returned(function)))
     planned = make_function(function.sym_name.data, rewriter.block, results, public=True, tags=tags_of(function))
     planned.attributes |= {NOTE: StringAttr(fitted.note)} if fitted.note else {}
@@ -112,6 +109,6 @@ class PlanMemory(Pass):
     def apply(self, module: ModuleOp) -> None:
         graph = graph_of(main := entries(module)[0], self.options)
         if MEMORY_BUDGET in main.attributes and self.options.policy == "auto":
-            follow(main, graph, fit(graph, in_program_order(graph), evicts=True))
+            _apply_plan(main, graph, fit(graph, in_program_order(graph), evicts=True))
         else:
-            follow(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))
+            _apply_plan(main, graph, run_policy(graph, self.options.policy, self.options.solver_seconds))

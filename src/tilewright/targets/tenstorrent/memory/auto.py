@@ -16,7 +16,7 @@ _EFFORT = 60_000
 
 
 def _seconds(graph: Graph, places: list[str], tensors: Iterable[int]) -> float:
-    """Of the ops that make or read the tensors."""
+    """The time of the ops that make or read the tensors."""
     numbers = {number for tensor in tensors for number in (tensor, *graph.ops[tensor].users)}
     steps = (graph.step(n, tuple(places[each] for each in (*graph.ops[n].inputs, n))) for n in sorted(numbers))
     return sum(step.seconds if step else 1e3 for step in steps)
@@ -47,7 +47,7 @@ def _fastest_places(graph: Graph, *, sharding: bool) -> dict[int, str]:
     return dict(enumerate(places))
 
 
-def _reordered(graph: Graph, order: list[int], chance: random.Random) -> list[int]:
+def _move_op(graph: Graph, order: list[int], chance: random.Random) -> list[int]:
     """Moves an op earlier with the ops that it needs, or later with those that need it."""
     start = chance.randrange(len(order))
     end, later = min(start + 2 + int(chance.expovariate(1 / 6)), len(order)), chance.random() < 0.5
@@ -69,27 +69,26 @@ def improve(graph: Graph, start: Fitted) -> Fitted:
         spent += len(graph.ops)
         order, places, kept = list(current.plan.order), dict(current.plan.places), []
         if reorders := chance.random() < 0.5:
-            order = _reordered(graph, order, chance)
+            order = _move_op(graph, order, chance)
         outside = [number for number in movable if number not in places or number in current.plan.spills]
         if outside and chance.random() < 0.7:
             kept = chance.sample(outside, min(chance.choice((1, 1, 2, 3)), len(outside)))
             places |= {number: chance.choice((wished[number], L1)) for number in kept}
         elif not reorders:
             number = chance.choice(movable)
-            places[number] = chance.choice(
-                [each for each in graph.ops[number].places if each != places.get(number, DRAM)]
-            )
+            others = [each for each in graph.ops[number].places if each != places.get(number, DRAM)]
+            places[number] = chance.choice(others)
         with suppress(OptionError):  # in this order, what the user placed does not fit
             tried = fit(graph, Plan(order, places), evicts=True, kept=() if reorders else kept)
             spent += tried.effort - len(graph.ops)
             heat = 0.1 * start.seconds / len(graph.ops) * max(1 - spent / _EFFORT, 0)
             if tried.seconds <= current.seconds - heat * math.log(1 - chance.random()):
                 current, best = tried, min(best, tried, key=lambda each: each.cost)
-    return traded(graph, best)
+    return explain_search(graph, best)
 
 
-def traded(graph: Graph, fitted: Fitted) -> Fitted:
-    """With a reason for the tensors that a search left in DRAM."""
+def explain_search(graph: Graph, fitted: Fitted) -> Fitted:
+    """Adds the reason that the report gives for each tensor that a search left in DRAM."""
     reason = "the plan is faster with its room in L1 given to other tensors"
     return fitted._replace(evicted=dict.fromkeys(range(len(graph.ops)), reason) | fitted.evicted)
 
@@ -117,6 +116,4 @@ def auto(graph: Graph) -> Fitted:
     if not fitted:
         raise errors[0]
     best = min(fitted, key=lambda each: each.cost)
-    if best is fitted[0] and not best.evicted:
-        return best
-    return improve(graph, best)
+    return best if best is fitted[0] and not best.evicted else improve(graph, best)

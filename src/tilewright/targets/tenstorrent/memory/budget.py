@@ -14,7 +14,7 @@ from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.functions import MEMORY_BUDGET, entries, make_function, replace_function, returned, tags_of
 from tilewright.ir.passes import Pass
 from tilewright.ir.ttnn import TTNN_CALLS, bytes_on_card, held_of
-from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate
+from tilewright.targets.tenstorrent.cost import total_seconds
 from tilewright.targets.tenstorrent.demands import site_of
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of
 from tilewright.targets.tenstorrent.memory.read import planned_ops
@@ -23,8 +23,7 @@ from tilewright.targets.tenstorrent.memory.read import planned_ops
 def _task(op: Operation, chip: Chip) -> Task:
     seconds = math.inf
     if isinstance(op, TableOp) and held_of(op.results[0]) and not isinstance(op, ttnn.IN_PLACE):
-        kernels = site_of(op, chip).kernels()
-        seconds = sum(estimate(each, chip).seconds + dispatch_seconds(each, traced=False) for each in kernels)
+        seconds = total_seconds(site_of(op, chip).kernels(), chip, traced=False)
     return Task([*map(buffer_of, op.operands)], op.results, seconds)
 
 

@@ -6,6 +6,7 @@ allocator, in real addresses. What it sees on the way is what the report shows.
 
 from bisect import insort
 from dataclasses import dataclass, field
+from operator import gt
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -17,8 +18,8 @@ from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.locations import at
 from tilewright.ir.passes import Pass
-from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, TTNN_CALLS, WIDTH, Place, held_of
-from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, Kernel, l1_capacity
+from tilewright.ir.ttnn import DRAM, TTNN_CALLS, held_of
+from tilewright.targets.tenstorrent.buffers import RESULT, Buffer, DeviceLaunch, l1_capacity, most_shards
 from tilewright.targets.tenstorrent.choices import l1_limit
 from tilewright.targets.tenstorrent.demands import Refusal, site_of
 from tilewright.targets.tenstorrent.memory.lifetimes import is_transient, is_view
@@ -41,7 +42,7 @@ class Allocation:
 class Launch(NamedTuple):
     op: Operation
     #: None for a call of the host's.
-    kernel: Kernel | None
+    kernel: DeviceLaunch | None
     #: The bytes of a core's L1 that tensors hold meanwhile.
     held: int
 
@@ -104,7 +105,7 @@ class Replay:
 
     def _call(self, op: TableOp) -> Allocation | None:
         site, own = site_of(op, self._chip), dict[int | str, Allocation]()
-        if site.out and not self._is_possible(site.out.place):
+        if site.out and any(map(gt, site.out.place[1:], most_shards(site.out.place.kind, self._chip))):
             raise self._fail(op, f"has its result in {site.out.place}, which {self._chip.name} lacks the cores for")
         try:
             kernels = site.kernels()
@@ -130,13 +131,6 @@ class Replay:
     def _require_free(self, op: Operation, size: int, spare: int) -> None:
         if self._in_l1 and size > (free := self._in_l1[0].address - spare):
             raise self._fail(op, f"needs {size:,} bytes of scratch, and {max(free, 0):,} are free below the tensors")
-
-    def _is_possible(self, place: Place) -> bool:
-        chip = self._chip
-        most = {HEIGHT: (chip.cores, 1), WIDTH: (1, chip.cores), BLOCK: (chip.rows, chip.columns)}.get(
-            place.kind, (0, 0)
-        )
-        return place.rows <= most[0] and place.columns <= most[1]
 
     def _allocate(self, op: Operation, buffer: Buffer) -> Allocation:
         size, ceiling = buffer.l1_bytes(self._chip), self._top

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.errors import OptionError
 from tilewright.targets.tenstorrent.heap import Heap
-from tilewright.targets.tenstorrent.memory.graph import Graph, Step
+from tilewright.targets.tenstorrent.memory.graph import Graph, OpCost
 from tilewright.targets.tenstorrent.memory.interface import DRAM, Plan
 
 #: To take a tensor out of L1 from its birth, the walk starts again there. So an older one is copied instead.
@@ -53,25 +53,23 @@ class _Walk:
         self.order = sorted(plan.order, key=lambda number: graph.ops[number].phase)
         self.position = {number: position for position, number in enumerate(self.order)}
         self.reads = [sorted(self.position[user] for user in op.users) for op in self.ops]
-        self.places = [
-            plan.places[n] if plan.places.get(n) in op.places else graph.floor(n) for n, op in enumerate(self.ops)
-        ]
+        asked = (plan.places.get(n, "") for n in range(len(self.ops)))
+        self.places = [place if place in self.ops[n].places else graph.floor(n) for n, place in enumerate(asked)]
         #: For each position, the tensors that are copied to DRAM before it, if they are still in L1.
         self.spills: dict[int, list[int]] = {}
         for tensor, before in plan.spills.items():
             if not self.ops[tensor].is_pinned:
                 self.spills.setdefault(self.position[before], []).append(tensor)
         denied = (n for n, place in plan.places.items() if place != self.places[n] == DRAM)
-        self.evicted = {
-            n: f"its op and its users cannot all have it {plan.places[n]}, as the policy asked" for n in denied
-        }
+        why = "its op and its users cannot all have it {}, as the policy asked"
+        self.evicted = {n: why.format(plan.places[n]) for n in denied}
         self.effort = 0
         self.states = [_State(0, [], {}, 0, 0, 0.0, 0)]
 
     def size(self, tensor: int) -> int:
         return self.ops[tensor].places[self.places[tensor]]
 
-    def step(self, number: int, live: Collection[int], without: int | None = None) -> Step | None:
+    def step(self, number: int, live: Collection[int], without: int | None = None) -> OpCost | None:
         places = [self.places[n] if n in live and n != without else DRAM for n in self.ops[number].inputs]
         return self.graph.step(number, (*places, DRAM if number == without else self.places[number]))
 
@@ -92,9 +90,9 @@ class _Walk:
             free = (n for n in (*reversed(self.ops[number].inputs), number) if not self.ops[n].is_pinned)
             return self.demote(next(n for n in free if n in live or n == number), number, 0)
         needed, start = heap.run(step.events)
-        if needed > self.graph.l1_bytes and self.make_room(position, live, step, needed):
-            return None
         if needed > self.graph.l1_bytes:
+            if self.make_room(position, live, step, needed):
+                return None
             self.require_no_pins(number, live, needed)
         # A plan also keeps to the limit by ttnn's own count, so that its tools show no more than a user allowed.
         counted = held + max(step.tally.most, step.tally.first + scratch)
@@ -107,9 +105,8 @@ class _Walk:
                 heap.free(live.pop(tensor), self.size(tensor))
                 held -= self.size(tensor)
         scratch = scratch if step.tally.left is None else step.tally.left
-        self.states.append(
-            _State(heap.depth, heap.holes, live, held, scratch, seconds + step.seconds, traffic + step.traffic)
-        )
+        seconds, traffic = seconds + step.seconds, traffic + step.traffic
+        self.states.append(_State(heap.depth, heap.holes, live, held, scratch, seconds, traffic))
         return None
 
     def explain(self, tensor: int, blame: int, needed: int) -> None:
@@ -132,7 +129,7 @@ class _Walk:
         return total
 
     def room(self, tensor: int, position: int) -> float:
-        """What its going is worth: more for more bytes, and for bytes that stay free longer."""
+        """What evicting it is worth: more for more bytes, and for bytes that stay free longer."""
         span = (self.reads[tensor] or [position])[-1] - position + 2
         return self.size(tensor) * math.sqrt(span) / (1e6 if tensor in self.kept else 1)
 
@@ -159,8 +156,8 @@ class _Walk:
                 idle = 1e6 if intruders and tensor not in intruders else 1
                 yield idle * (later + self.graph.spill(tensor, self.places[tensor]).seconds) / room, tensor, True
 
-    def make_room(self, position: int, live: dict[int, int], step: Step, needed: int) -> bool:
-        """False if L1 holds nothing that can go."""
+    def make_room(self, position: int, live: dict[int, int], step: OpCost, needed: int) -> bool:
+        """Evicts one tensor. False if L1 holds none that can be evicted."""
         number = self.order[position]
         choices = self.choices(position, live, self.graph.l1_bytes - step.peak + self.size(number))
         if best := min(choices, default=None):
@@ -199,12 +196,6 @@ def fit(graph: Graph, plan: Plan, *, evicts: bool = False, kept: Collection[int]
     while len(walk.states) <= len(walk.order):
         walk.advance()
     places = {number: place for number, place in enumerate(walk.places) if place != DRAM}
-    spills = {
-        tensor: walk.order[position]
-        for position, tensors in walk.spills.items()
-        for tensor in tensors
-        if tensor in walk.states[position].live
-    }
-    return Fitted(
-        Plan(walk.order, places, spills), walk.states[-1].seconds, walk.states[-1].traffic, walk.evicted, walk.effort
-    )
+    spills = {n: walk.order[at] for at, tensors in walk.spills.items() for n in tensors if n in walk.states[at].live}
+    end = walk.states[-1]
+    return Fitted(Plan(walk.order, places, spills), end.seconds, end.traffic, walk.evicted, walk.effort)

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tilewright.ir import ttnn
 from tilewright.ir.ttnn import Place
-from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate
+from tilewright.targets.tenstorrent.cost import total_seconds
 from tilewright.targets.tenstorrent.demands import Refusal, Site
 from tilewright.targets.tenstorrent.demands.transfers import to_dram
 from tilewright.targets.tenstorrent.heap import Event, Tally, events_of, own_peak, tally_of
 from tilewright.targets.tenstorrent.memory.interface import DRAM, L1, SHARDED
 
 
-class Step(NamedTuple):
-    """An op, with its tensors in given places."""
+class OpCost(NamedTuple):
+    """What an op costs in time and in L1, with its tensors in given places."""
 
     events: tuple[Event, ...]
     seconds: float
@@ -55,55 +55,47 @@ class Op:
         return self.shards if place == SHARDED and self.shards else ttnn.L1 if place == L1 else ttnn.DRAM
 
 
-class Steps(dict[Site, Step | Refusal]):
-    """Layers repeat, so a model has few distinct steps."""
+class OpCosts(dict[Site, OpCost | Refusal]):
+    """A cache. Layers repeat, so a model has few distinct sites."""
 
     def __init__(self, *, traced: bool) -> None:
         self._traced = traced
 
-    def __missing__(self, site: Site) -> Step | Refusal:
+    def __missing__(self, site: Site) -> OpCost | Refusal:
         try:
             kernels = site.kernels()
         except Refusal as refusal:
             return self.setdefault(site, refusal.with_traceback(None))
-        events = events_of(kernels, site.chip)
-        seconds = sum(
-            estimate(each, site.chip).seconds + dispatch_seconds(each, traced=self._traced) for each in kernels
-        )
-        traffic = sum(each.bytes for each in site.buffers if each.place == ttnn.DRAM)
-        return self.setdefault(
-            site, Step(events, seconds, own_peak(kernels, site.chip), traffic, tally_of(kernels, site.chip))
-        )
+        chip, traffic = site.chip, sum(each.bytes for each in site.buffers if each.place == ttnn.DRAM)
+        seconds, peak = total_seconds(kernels, chip, traced=self._traced), own_peak(kernels, chip)
+        return self.setdefault(site, OpCost(events_of(kernels, chip), seconds, peak, traffic, tally_of(kernels, chip)))
 
 
 class Graph:
-    def __init__(self, ops: Sequence[Op], l1_bytes: int, steps: Steps) -> None:
+    def __init__(self, ops: Sequence[Op], l1_bytes: int, steps: OpCosts) -> None:
         self.ops, self.l1_bytes, self._steps = tuple(ops), l1_bytes, steps
-        self._known: list[dict[tuple[str, ...], Step | None]] = [{} for _ in ops]
-        self._spills: dict[tuple[int, str], Step] = {}
+        self._known: list[dict[tuple[str, ...], OpCost | None]] = [{} for _ in ops]
+        self._spills: dict[tuple[int, str], OpCost] = {}
 
-    def step(self, number: int, places: tuple[str, ...]) -> Step | None:
+    def step(self, number: int, places: tuple[str, ...]) -> OpCost | None:
         """``places`` are those of its inputs, then its result's. None if the op does not take them together."""
         known = self._known[number]
         if places not in known:
             op = self.ops[number]
             if op.site is None:
-                return Step((), op.host_seconds, 0, 0, Tally(0, 0, None))
+                return OpCost((), op.host_seconds, 0, 0, Tally(0, 0, None))
             given = [self.ops[each].place(place) for each, place in zip((*op.inputs, number), places, strict=True)]
             operands = [ttnn.DRAM if position is None else given[position] for position in op.operands]
             step = self._steps[op.site.placed(operands, given[-1])]
-            known[places] = step if isinstance(step, Step) else None
+            known[places] = step if isinstance(step, OpCost) else None
         return known[places]
 
-    def spill(self, number: int, place: str) -> Step:
-        op = self.ops[number]
-        assert op.site is not None
-        step = (
-            self._spills.get((number, place))
-            or self._steps[to_dram(op.site._replace(out=op.site.out.at(op.place(place))))]
-        )
-        assert isinstance(step, Step)
-        return self._spills.setdefault((number, place), step)
+    def spill(self, number: int, place: str) -> OpCost:
+        if (number, place) not in self._spills:
+            op = self.ops[number]
+            assert op.site is not None
+            self._spills[number, place] = cast(OpCost, self._steps[to_dram(op.site, op.place(place))])
+        return self._spills[number, place]
 
     def floor(self, number: int) -> str:
         """The place that a result can always fall back to."""

@@ -1,7 +1,7 @@
 """The simple policies. Each counts bytes alone, and leaves addresses to `fit`."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 
 from tilewright.targets.tenstorrent.memory.graph import Graph
@@ -21,20 +21,12 @@ def dram(graph: Graph) -> Plan:
     return Plan(range(len(graph.ops)))
 
 
-def post_order(graph: Graph, inputs: Sequence[Sequence[int]]) -> list[int]:
-    """Each op comes just after what it needs of the others, whose order ``inputs`` gives."""
-    order, seen = [], set[int]()
-    roots = (number for number, op in enumerate(graph.ops) if not op.users)
-    stack: list[tuple[int | None, Iterator[int]]] = [(None, roots)]
-    while stack:
-        number, pending = stack[-1]
-        if (each := next((each for each in pending if each not in seen), None)) is not None:
-            seen.add(each)
-            stack.append((each, iter(inputs[each])))
-        else:
-            stack.pop()
-            order += [] if number is None else [number]
-    return order
+def _post_order(graph: Graph, inputs: Sequence[Sequence[int]]) -> list[int]:
+    """Each op comes just after the ops that it needs, which run in the order that ``inputs`` gives."""
+    import networkx  # it is slow to import
+
+    results = [number for number, op in enumerate(graph.ops) if not op.users]
+    return [*networkx.dfs_postorder_nodes(networkx.DiGraph({-1: results, **dict(enumerate(inputs))}), -1)][:-1]
 
 
 def greedy(graph: Graph) -> Plan:
@@ -60,7 +52,7 @@ def greedy(graph: Graph) -> Plan:
         others = [each for each in op.inputs if each not in in_l1]
         peaks.append(max([-lowered, *(peaks[each] for each in others if len(ops[each].users) == 1)]))
         inputs.append(others + kept)
-    return Plan(post_order(graph, inputs), dict.fromkeys(in_l1, L1))
+    return Plan(_post_order(graph, inputs), dict.fromkeys(in_l1, L1))
 
 
 def breadth_first(graph: Graph) -> Plan:

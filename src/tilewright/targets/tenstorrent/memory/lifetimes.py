@@ -1,7 +1,5 @@
 """Frees each tensor on the card after its last use, and counts what the program needs of DRAM."""
 
-from typing import NamedTuple
-
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
@@ -15,7 +13,7 @@ from tilewright.ir.types import spec_of
 
 
 def is_upload(op: Operation) -> bool:
-    """Or a literal that the host makes for one. These happen once even with const-eval off."""
+    """Whether it is an upload, or a literal that the host makes for one. These run once even with const-eval off."""
     return isinstance(op, ttnn.UPLOADS) or not op.operands
 
 
@@ -61,12 +59,6 @@ class Deallocate(Pass):
                 block.insert_op_after(ttnn.Deallocate.create(operands=[buffer], location=user.location), user)
 
 
-class Footprint(NamedTuple):
-    weights: int
-    #: The most at one time.
-    activations: int
-
-
 def _stored_bytes(value: SSAValue) -> int:
     """ttnn stores a grouped convolution's weights as a dense one's, with zeros between the groups."""
     uses = (use.operation for use in value.uses if use.index == 1)
@@ -80,15 +72,15 @@ def _in_dram(value: SSAValue) -> int:
     return _stored_bytes(value) if (held := held_of(value)) and held.place == ttnn.DRAM else 0
 
 
-def footprint(function: func.FuncOp) -> Footprint:
-    """Of DRAM."""
+def footprint(function: func.FuncOp) -> tuple[int, int]:
+    """The bytes of DRAM that its weights take, and the most that its activations take at one time."""
     ops = function.body.block.ops
     live = peak = sum(_in_dram(op.results[0]) for op in ops if ttnn.PERSISTENT in op.attributes)
     for op in ops:
         live -= _in_dram(op.operands[0]) if isinstance(op, ttnn.Deallocate) else 0
         live += 0 if is_view(op) else sum(map(_in_dram, filter(is_transient, op.results)))
         peak = max(peak, live)
-    return Footprint(sum(map(_stored_bytes, function.args)), peak)
+    return sum(map(_stored_bytes, function.args)), peak
 
 
 def _size(count: int) -> str:

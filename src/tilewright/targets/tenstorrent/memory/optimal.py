@@ -9,18 +9,19 @@ from itertools import product
 from typing import Any
 
 from tilewright.errors import OptionError
-from tilewright.targets.tenstorrent.memory.auto import auto, improve, traded
+from tilewright.targets.tenstorrent.memory.auto import auto, explain_search, improve
 from tilewright.targets.tenstorrent.memory.fit import Fitted, fit
-from tilewright.targets.tenstorrent.memory.graph import Graph, Step
+from tilewright.targets.tenstorrent.memory.graph import Graph, OpCost
 from tilewright.targets.tenstorrent.memory.interface import DRAM, Plan
 
 MOST_OPS = 2000
+OUT_OF_TIME = "the solver ran out of time"
 _MOST_INPUTS = 5  # an op with more takes them all from DRAM, or each from one other place
 _TICKS = 1e9  # the solver counts nanoseconds
 _UNIT = 32  # and bytes in these, which every buffer's size is a multiple of
 
 
-def _ways(graph: Graph, number: int) -> Iterator[tuple[tuple[str, ...], Step]]:
+def _ways(graph: Graph, number: int) -> Iterator[tuple[tuple[str, ...], OpCost]]:
     op = graph.ops[number]
     choices = [tuple(graph.ops[each].places) for each in op.inputs]
     ends = {tuple(each[min(rank, len(each) - 1)] for each in choices) for rank in range(3)}
@@ -76,9 +77,8 @@ class _Model:
         for place in (each for each in op.places if each != DRAM):
             made, spilled = self._has(number, -1, place), model.new_bool_var("")
             length = model.new_int_var(0, 2 * len(graph.ops), "")
-            self.intervals.append(
-                model.new_optional_interval_var(2 * self.position[number] + 2, length, 2 * end, made, "")
-            )
+            start = 2 * self.position[number] + 2
+            self.intervals.append(model.new_optional_interval_var(start, length, 2 * end, made, ""))
             self.demands.append(op.places[place] // _UNIT)
             self.times.append(int(graph.spill(number, place).seconds * _TICKS) * spilled)
             for user in op.users:
@@ -107,16 +107,12 @@ def solve(graph: Graph, seconds: float) -> tuple[Fitted, float]:
         from ortools.sat.python import cp_model
     except ImportError:
         raise OptionError('policy="optimal" needs OR-Tools: install the extra [optimal]') from None
-    if len(graph.ops) > MOST_OPS:
-        raise OptionError(
-            f'policy="optimal" takes at most {MOST_OPS:,} ops, and there are {len(graph.ops):,}; use "auto"'
-        )
+    if (count := len(graph.ops)) > MOST_OPS:
+        raise OptionError(f'policy="optimal" takes at most {MOST_OPS:,} ops, and there are {count:,}; use "auto"')
     best, model, solver = auto(graph), _Model(graph, cp_model.CpModel()), cp_model.CpSolver()
     model.hint(best.plan)
-    solver.parameters.max_time_in_seconds, solver.parameters.num_workers = (
-        seconds,
-        8,
-    )  # fewer leave out its best tactics
+    solver.parameters.max_time_in_seconds = seconds
+    solver.parameters.num_workers = 8  # fewer leave out its best tactics
     status = solver.solve(model.model)
     bound = max(solver.best_objective_bound, 0) / _TICKS
 
@@ -126,18 +122,13 @@ def solve(graph: Graph, seconds: float) -> tuple[Fitted, float]:
     if status in (cp_model.OPTIMAL, cp_model.FEASIBLE):
         with suppress(OptionError):
             found = fit(graph, model.plan(solver), evicts=True)
-            best = min(best, traded(graph, found), key=lambda each: each.cost)
+            best = min(best, explain_search(graph, found), key=lambda each: each.cost)
             best = best if is_best() else min(best, improve(graph, found), key=lambda each: each.cost)
-    gap = (
-        f"at most {best.seconds / bound - 1:.1%} slower than the optimum"
-        if bound
-        else "not known to be near the optimum"
-    )
+    gap = "not known to be near the optimum"
+    if bound:
+        gap = f"at most {best.seconds / bound - 1:.1%} slower than the optimum"
     if is_best():
         return best._replace(note="the solver proved this plan optimal"), bound
     if status == cp_model.OPTIMAL:
         return best._replace(note=f"the solver's plan did not survive fragmentation; this one is {gap}"), bound
     return best._replace(note=f"{OUT_OF_TIME} after {seconds:g} s; this is the best plan found, {gap}"), bound
-
-
-OUT_OF_TIME = "the solver ran out of time"

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilewright.errors import OptionError
 from tilewright.graph.paths import enclosing, matching, require_match
@@ -16,8 +17,9 @@ from tilewright.ir.functions import entries
 from tilewright.ir.locations import at, module_path
 from tilewright.ir.passes import Pass
 from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, L1, TILE, TTNN_CALLS, WIDTH, HeldAttr, Place, held_of
-from tilewright.targets.tenstorrent.buffers import divide_up
+from tilewright.targets.tenstorrent.buffers import divide_up, most_shards
 from tilewright.targets.tenstorrent.demands import Refusal, site_of
+from tilewright.targets.tenstorrent.memory.apply import copy_to_dram
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of
 from tilewright.targets.tenstorrent.memory.read import pin_of
 from tilewright.targets.tenstorrent.options import CardOptions
@@ -60,17 +62,15 @@ def _place(op: TableOp, wanted: str, chip: Chip) -> Place:
         raise _impossible(op, wanted, "only tiles are sharded: this result is row-major")
     if not counts and (own := site.shards()) and own.kind == kind:
         return own
-    most = {HEIGHT: (chip.cores, 1), WIDTH: (1, chip.cores), BLOCK: (chip.rows, chip.columns)}[kind]
-    asked = (
-        most if not counts else counts if kind == BLOCK else [min(each, 1) if each == 1 else counts[0] for each in most]
-    )
+    most = most_shards(kind, chip)
+    asked = most if not counts else counts if kind == BLOCK else [1 if each == 1 else counts[0] for each in most]
     if any(count > limit for count, limit in zip(asked, most, strict=True)):
         raise _impossible(op, wanted, f"{chip.name} has {chip.rows}x{chip.columns} cores")
     # Shards are whole tiles, so some of the cores may be left with none.
     rows, columns = (divide_up(tiles, divide_up(tiles, n)) for tiles, n in zip(site.out.tile_grid, asked, strict=True))
-    return Place(
-        kind if kind != BLOCK or 1 not in (rows, columns) else HEIGHT if columns == 1 else WIDTH, rows, columns
-    )
+    if kind == BLOCK and 1 in (rows, columns):
+        kind = HEIGHT if columns == 1 else WIDTH
+    return Place(kind, rows, columns)
 
 
 def _takes(op: TableOp, chip: Chip, count: int, out: Place) -> bool:
@@ -83,27 +83,22 @@ def _takes(op: TableOp, chip: Chip, count: int, out: Place) -> bool:
     return True
 
 
-def _copy(value: SSAValue, user: Operation) -> TableOp:
-    return ttnn.ToMemoryConfig.create(operands=[value], result_types=[value.type], location=user.location)
-
-
 def _pin(op: TableOp, place: Place) -> None:
     op.attributes[ttnn.PINNED] = HeldAttr(held_of(op.results[0])._replace(place=place))  # type: ignore[union-attr]
 
 
 def _serve(op: TableOp, place: Place | None, chip: Chip) -> None:
-    block, result = op.parent, op.results[0]
-    assert block is not None
+    result = op.results[0]
     if place and _takes(op, chip, 0, place):
         _pin(op, place)
     elif place:
-        block.insert_op_after(copy := _copy(result, op), op)
+        Rewriter.insert_op(copy := copy_to_dram(result, op), InsertPoint.after(op))
         result.replace_uses_with_if(copy.results[0], lambda use: use.operation is not copy)
         _pin(copy, place)
     given = [position for position, value in enumerate(op.arguments) if value is not None]
     for index, position in enumerate(given):
         if not _takes(op, chip, position + 1, pin_of(result) or DRAM):
-            block.insert_op_before(copy := _copy(op.operands[index], op), op)
+            Rewriter.insert_op(copy := copy_to_dram(op.operands[index], op), InsertPoint.before(op))
             op.operands[index] = copy.results[0]
 
 

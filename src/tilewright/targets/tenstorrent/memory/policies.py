@@ -18,7 +18,7 @@ SIMPLE: dict[str, Callable[[Graph], Plan]] = {"dram": dram, "greedy": greedy, "b
 HEURISTICS = (*SIMPLE, "auto")
 
 
-def _seen(graph: Graph) -> PolicyGraph:
+def _public(graph: Graph) -> PolicyGraph:
     ops = []
     for number, op in enumerate(graph.ops):
         step = graph.step(number, tuple(map(graph.floor, (*op.inputs, number))))
@@ -27,17 +27,16 @@ def _seen(graph: Graph) -> PolicyGraph:
     return PolicyGraph(tuple(ops), graph.l1_bytes)
 
 
-def _in_numbers(plan: Any) -> Plan:
+def _as_plan(plan: Any) -> Plan:
     with suppress(TypeError, AttributeError):
         if isinstance(plan, Plan):
             places = {index(number): str(place) for number, place in plan.places.items()}
             return Plan([*map(index, plan.order)], places, {index(a): index(b) for a, b in plan.spills.items()})
-    raise OptionError(
-        f"a policy must return a tilewright.Plan of ops' numbers and two dicts by number, not {plan!r:.80}"
-    )
+    problem = "a policy must return a tilewright.Plan of ops' numbers and two dicts by number"
+    raise OptionError(f"{problem}, not {plan!r:.80}")
 
 
-def _checked(graph: Graph, plan: Plan) -> Plan:
+def _validate(graph: Graph, plan: Plan) -> Plan:
     numbers, order = range(len(graph.ops)), plan.order
     if len(order) != len(numbers) or set(order) != set(numbers):
         raise OptionError(f"the policy's order must have each number from 0 to {len(numbers) - 1} once")
@@ -62,6 +61,5 @@ def run_policy(graph: Graph, policy: Any, solver_seconds: float) -> Fitted:
         if fitted.note.startswith(OUT_OF_TIME):
             warnings.warn(fitted.note, stacklevel=2)
         return fitted
-    return fit(
-        graph, SIMPLE[policy](graph) if isinstance(policy, str) else _checked(graph, _in_numbers(policy(_seen(graph))))
-    )
+    plan = SIMPLE[policy](graph) if isinstance(policy, str) else _validate(graph, _as_plan(policy(_public(graph))))
+    return fit(graph, plan)

@@ -10,10 +10,10 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.locations import describe, module_path
 from tilewright.ir.ttnn import HeldAttr, Place
 from tilewright.targets.tenstorrent.choices import l1_limit
+from tilewright.targets.tenstorrent.cost import host_seconds
 from tilewright.targets.tenstorrent.demands import Refusal, Site, site_of
-from tilewright.targets.tenstorrent.host_cost import host_seconds
-from tilewright.targets.tenstorrent.memory.graph import Graph, Op, Step, Steps
-from tilewright.targets.tenstorrent.memory.interface import DRAM, L1, SHARDED
+from tilewright.targets.tenstorrent.memory.graph import Graph, Op, OpCost, OpCosts
+from tilewright.targets.tenstorrent.memory.interface import SHARDED
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of, is_view
 from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.phases import crosses_phases, phases_of
@@ -35,7 +35,7 @@ def pin_of(value: SSAValue | None) -> Place | None:
 
 class _Reader:
     def __init__(self, function: func.FuncOp, options: CardOptions) -> None:
-        self.chip, self.ops, self.steps = options.chip, planned_ops(function), Steps(traced=options.trace)
+        self.chip, self.ops, self.steps = options.chip, planned_ops(function), OpCosts(traced=options.trace)
         self.phases = phases_of(function) if options.trace else {}
         self.numbers: dict[object, int] = {op: number for number, op in enumerate(self.ops)}
         self.inputs = [tuple({n: None for n in map(self.source, op.operands) if n is not None}) for op in self.ops]
@@ -46,7 +46,7 @@ class _Reader:
         self.sites = [self._site(op) for op in self.ops]
         #: The shards that suit each result, if its op and all its users take them.
         self.shards: list[Place | None] = []
-        self._tried: dict[object, Step | Refusal] = {}
+        self._tried: dict[object, OpCost | Refusal] = {}
 
     def source(self, value: SSAValue | None) -> int | None:
         return None if value is None else self.numbers.get(buffer_of(value).owner)
@@ -90,22 +90,15 @@ class _Reader:
             return [ttnn.DRAM], "a trace takes it in or gives it out, so it keeps one address in DRAM"
         shards = self._with(number, {each: self.shards[each] for each in self.inputs[number]}).shards()
         why = self._refusal(number, ttnn.L1)
-        return [
-            ttnn.DRAM,
-            *[ttnn.L1] * (not why),
-            *([shards] if shards and not self._refusal(number, shards) else []),
-        ], why
+        sharded = [shards] if shards and not self._refusal(number, shards) else []
+        return [ttnn.DRAM, *([] if why else [ttnn.L1]), *sharded], why
 
     def read(self, number: int) -> Op:
         op, site, inputs = self.ops[number], self.sites[number], self.inputs[number]
         places, why = self._places(number)
         self.shards.append(places[-1] if places[-1].is_sharded else None)
-        sizes = {
-            SHARDED if place.is_sharded else L1 if place == ttnn.L1 else DRAM: (
-                site.out.at(place).l1_bytes(self.chip) if site and site.out else 0
-            )
-            for place in places
-        }
+        out = site.out if site else None
+        sizes = {SHARDED if x.is_sharded else x.kind: out.at(x).l1_bytes(self.chip) if out else 0 for x in places}
         positions: dict[int | None, int] = {each: position for position, each in enumerate(inputs)}
         operands = tuple(positions.get(self.source(value)) for value in getattr(op, "arguments", ()))
         seconds = host_seconds(op) if isinstance(op, func.CallOp) else 0.0

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Operation
 
-from tilewright.targets.tenstorrent.emit.source import Source
+from tilewright.targets.tenstorrent.emit.source import ModelFile
 
 _SCRATCH = ("circular_buffer_allocate", "dataflow_buffer_allocate", "scratchpad_allocate")
 _DRAM = 0
@@ -35,7 +35,7 @@ class Measured(NamedTuple):
         return sum(call.dram_bytes for call in self.calls.values())
 
 
-def _by_op(graph: Sequence[Any], source: Source) -> Iterator[tuple[Any, ...]]:
+def _by_op(graph: Sequence[Any], source: ModelFile) -> Iterator[tuple[Any, ...]]:
     """Each node, after the op that it belongs to."""
     op = None
     for kind, details, *rest in graph:
@@ -45,7 +45,7 @@ def _by_op(graph: Sequence[Any], source: Source) -> Iterator[tuple[Any, ...]]:
             yield op, kind, details or {}, *rest
 
 
-def _launches(graph: Sequence[Any], source: Source, calls: dict[Operation, OpUsage]) -> None:
+def _launches(graph: Sequence[Any], source: ModelFile, calls: dict[Operation, OpUsage]) -> None:
     held, name = 0, ""
     for op, kind, details, *_ in _by_op(graph, source):
         kernels = calls[op].kernels
@@ -64,7 +64,7 @@ def _address(tensor: dict[str, Any]) -> Any:
     return json.loads(tensor["device_tensors"])[0].get("address")
 
 
-def _buffers(graph: Sequence[Any], source: Source, calls: dict[Operation, OpUsage]) -> None:
+def _buffers(graph: Sequence[Any], source: ModelFile, calls: dict[Operation, OpUsage]) -> None:
     """An activation is a tensor that the call allocates. Each kernel counts each of its tensors once, whole."""
     in_dram: dict[int, int] = {}
     is_tensor = False
@@ -84,7 +84,7 @@ def _buffers(graph: Sequence[Any], source: Source, calls: dict[Operation, OpUsag
             call.dram_bytes += int(details["size"]) * is_tensor
 
 
-def read_captures(captures: dict[str, Any], source: Source) -> Measured:
+def read_captures(captures: dict[str, Any], source: ModelFile) -> Measured:
     calls: dict[Operation, OpUsage] = defaultdict(OpUsage)
     _launches(captures["dry"], source, calls)
     _buffers(captures["real"], source, calls)

@@ -17,7 +17,7 @@ from tilewright.ir.locations import describe
 from tilewright.ir.types import spec_of
 from tilewright.options import ONE_CHIP, Mesh
 from tilewright.targets.tenstorrent.card import gist
-from tilewright.targets.tenstorrent.emit.source import Source
+from tilewright.targets.tenstorrent.emit.source import ModelFile
 from tilewright.targets.tenstorrent.mock.capture import Measured, read_captures
 from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
@@ -41,7 +41,7 @@ def _spec(value: Any) -> tuple[Any, str]:
     return spec_of(value).shape, spec_of(value).dtype.numpy.name
 
 
-def _job(module: ModuleOp, source: Source) -> dict[str, Any]:
+def _job(module: ModuleOp, source: ModelFile) -> dict[str, Any]:
     on_host = {each.sym_name.data: list(map(_spec, returned(each))) for each in functions(module) if not is_entry(each)}
     arguments = dict(zip(source.arguments, map(_spec, entries(module)[0].args), strict=False))
     return {"text": source.text, "host": on_host, "arguments": arguments}
@@ -92,12 +92,12 @@ class Judge:
         said = re.sub(r"Fatal Python error.*", "", log, flags=re.DOTALL).strip()[-500:]
         return {"lines": lines[::-1], "message": f"its process ended with status {status}. {said}"}
 
-    def __call__(self, module: ModuleOp, source: Source) -> Rejection | None:
+    def __call__(self, module: ModuleOp, source: ModelFile) -> Rejection | None:
         """None if ttnn accepts every call."""
         verdict = self._run(module, source, measure=False)
         return verdict if isinstance(verdict, Rejection) else None
 
-    def measure(self, module: ModuleOp, source: Source) -> Rejection | Measured:
+    def measure(self, module: ModuleOp, source: ModelFile) -> Rejection | Measured:
         """What ttnn allocates and launches in one call."""
         verdict = self._run(module, source, measure=True)
         return verdict if isinstance(verdict, Rejection) else read_captures(verdict["captures"], source)
@@ -111,16 +111,15 @@ class Judge:
         failure = self._ask({"text": launch.module(program, embedded=True)["kernel.py"], "tensors": tensors})
         return failure and gist(failure["message"])
 
-    def loop(self, text: str, programs: Mapping[str, tuple[ModuleOp, Source]]) -> Rejection | None:
+    def loop(self, text: str, programs: Mapping[str, tuple[ModuleOp, ModelFile]]) -> Rejection | None:
         """Runs a generation loop for a few steps, around its programs."""
         failure = self._ask({"loop": text, "programs": {name: _job(*each) for name, each in programs.items()}})
         return failure and Rejection("", "", "", gist(failure["message"]))
 
-    def _run(self, module: ModuleOp, source: Source, *, measure: bool) -> Any:
+    def _run(self, module: ModuleOp, source: ModelFile, *, measure: bool) -> Any:
         failure = self._ask(_job(module, source) | {"measure": measure})
         if failure is None or "message" not in failure:
             return failure
-        op = next((source.ops[line] for line in reversed(failure["lines"]) if line in source.ops), None)
-        lines = source.text.split("\n")
+        op, lines = source.op_at(failure["lines"]), source.text.split("\n")
         call = " ".join(lines[number - 1].strip() for number, each in source.ops.items() if each is op)
         return Rejection(op.name if op else "", describe(op.location) if op else "", call, gist(failure["message"]))

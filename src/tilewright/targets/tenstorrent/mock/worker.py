@@ -11,12 +11,16 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # ttnn logs to standard output, even as it is imported
+    import torch
+    import ttnn
+
 FILE = "model.py"
 
 
 def _zeros(shape: list[int], dtype: str) -> Any:
-    import torch
-
     return torch.zeros((), dtype=getattr(torch, dtype)).expand(shape)
 
 
@@ -26,8 +30,6 @@ def _zero_results(results: list[Any], *_: Any) -> Any:
 
 
 def _allocate(x: Any, device: Any, dtype: Any, layout: Any, memory_config: Any = None) -> Any:
-    import ttnn
-
     x = x[0] if isinstance(x, list) else x  # a mesh's shards
     shape, place = [1] * (2 - x.ndim) + list(x.shape), memory_config or ttnn.DRAM_MEMORY_CONFIG
     return ttnn.empty(shape, dtype=dtype, layout=layout, device=device, memory_config=place)
@@ -35,8 +37,6 @@ def _allocate(x: Any, device: Any, dtype: Any, layout: Any, memory_config: Any =
 
 def _mark(text: str) -> None:
     """Leaves a function of that name in the graph, if one is being captured."""
-    import ttnn
-
     if ttnn.graph.is_graph_capture_active():
         ttnn.graph.track_function_start(text)
         ttnn.graph.track_function_end()
@@ -52,7 +52,6 @@ def _read_back(x: Any, shape: list[int], dtype: Any) -> Any:
 
 def _capture(run: Callable[[], object], mode: Any) -> Any:
     """ttnn's graph of one call, in which each line of ``forward`` is a function."""
-    import ttnn
 
     def mark(frame: FrameType, event: str, _: Any) -> Any:
         if frame.f_code.co_filename != FILE or not frame.f_code.co_name.startswith(("forward", "trace_")):
@@ -73,8 +72,6 @@ def _capture(run: Callable[[], object], mode: Any) -> Any:
 
 def _measure(run: Callable[[], object]) -> Any:
     """Only a capture that dispatches nothing shows scratch, and only one that does has addresses."""
-    import ttnn
-
     dry = _capture(run, ttnn.graph.RunMode.NO_DISPATCH)
     peak = ttnn.graph.extract_resource_usage_per_core(dry).peak_total
     real, keys = _capture(run, ttnn.graph.RunMode.NORMAL), ("node_type", "params", "connections", "input_tensors")
@@ -116,8 +113,6 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
     if "loop" in job:
         return _generate(job, devices)
     if "tensors" in job:  # a kernel on its own
-        import ttnn
-
         devices[:] = devices or [ttnn.open_device(device_id=0)]
         _load_module(job["text"]).run(devices[0], *(_zeros(*spec) for spec in job["tensors"]))
         return None
@@ -133,10 +128,6 @@ def _run(job: dict[str, Any], devices: list[Any]) -> Any:
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # ttnn logs to standard output
-    import ttnn
-
     faulthandler.enable()
     devices: list[Any] = []
     try:

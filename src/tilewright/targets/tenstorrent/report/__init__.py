@@ -27,9 +27,8 @@ class Report:
         parts = {name: (folder / f"page.{name}").read_text(encoding="utf-8") for name in ("css", "js")}
         # No name can end the element that holds the data, and the script shows each as text.
         parts["json"] = without_folders(json.dumps(self._facts, separators=(",", ":"))).replace("<", "\\u003c")
-        return re.sub(
-            r"/\* (css|js|json) \*/", lambda found: parts[found[1]], (folder / "page.html").read_text("utf-8")
-        )
+        page = (folder / "page.html").read_text("utf-8")
+        return re.sub(r"/\* (css|js|json) \*/", lambda found: parts[found[1]], page)
 
     def __str__(self) -> str:
         return as_text(self._facts)
@@ -37,7 +36,5 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        page = html.escape(self.to_html())
-        return (
-            f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="width: 100%; height: 900px; border: 0"></iframe>'
-        )
+        page, style = html.escape(self.to_html()), "width: 100%; height: 900px; border: 0"
+        return f'<iframe sandbox="allow-scripts" srcdoc="{page}" style="{style}"></iframe>'

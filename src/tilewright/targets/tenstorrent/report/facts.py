@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -17,11 +19,10 @@ from tilewright.ir.host import REASON, WHY_F32
 from tilewright.ir.ttnn import DRAM, held_of
 from tilewright.ir.types import spec_of
 from tilewright.options import ONE_CHIP
-from tilewright.targets.tenstorrent.buffers import RESULT, l1_capacity
+from tilewright.targets.tenstorrent.buffers import RESULT, DeviceLaunch, l1_capacity
 from tilewright.targets.tenstorrent.choices import l1_limit
-from tilewright.targets.tenstorrent.cost import dispatch_seconds, estimate, is_fitted
+from tilewright.targets.tenstorrent.cost import FIT, dispatch_seconds, estimate, hoisted_ops, host_seconds, op_seconds
 from tilewright.targets.tenstorrent.demands.table import UNKNOWN
-from tilewright.targets.tenstorrent.host_cost import hoisted_ops, host_seconds, op_seconds
 from tilewright.targets.tenstorrent.memory.apply import NOTE
 from tilewright.targets.tenstorrent.memory.checker import Launch, replay
 from tilewright.targets.tenstorrent.memory.lifetimes import buffer_of, is_view
@@ -30,11 +31,49 @@ from tilewright.targets.tenstorrent.memory.read import name_of
 from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.pipeline import plan_memory
 from tilewright.targets.tenstorrent.profile import Timing
-from tilewright.targets.tenstorrent.report.measured import matched
 from tilewright.targets.tenstorrent.summary import summary_of
 
 VERSION = 1
 _UNKNOWN = "what ttnn allocates for it cannot be predicted, so all of L1 is counted"
+#: How many kernels in a row either side may have that the other lacks, and how many ends of a call are tried.
+_GAP, _ENDS = 12, 8
+# A profile gives these the width that the model does.
+_SHAPED = ("product", "convolution", "binary", "unary", "norm", "softmax", "attention")
+_SKIPS = sorted(((a, b) for a in range(_GAP) for b in range(_GAP)), key=sum)
+
+
+def _agree(kernel: DeviceLaunch, timing: Timing) -> bool:
+    family = "unary" if kernel.family == "transcendental" else kernel.family
+    if family != timing.family:
+        return False
+    shape = timing.shape("OUTPUT_0") if family in _SHAPED else None
+    return not shape or not kernel.writes or 0 <= shape[-1] - kernel.writes.shape[-1] < 32
+
+
+def _match_profile(launches: Sequence[Launch], timings: Sequence[Timing]) -> dict[int, float]:
+    """The measured seconds of each launch that was found, by its number.
+
+    A profile names no ops of ours, so kernels are matched in order. The last call counts, since the first compiles.
+    """
+    kernels = [(n, each.kernel) for n, each in enumerate(launches) if each.kernel and not each.kernel.is_transfer]
+    kernels = [each for each in kernels if each[1].family != UNKNOWN]
+
+    @cache
+    def agree(ours: int, theirs: int) -> bool:
+        return min(ours, theirs) >= 0 and _agree(kernels[ours][1], timings[theirs])
+
+    def backwards(theirs: int) -> dict[int, float]:
+        found, ours = {}, len(kernels) - 1
+        while min(ours, theirs) >= 0:
+            if skip := next(((a, b) for a, b in _SKIPS if agree(ours - a, theirs - b)), None):
+                ours, theirs = ours - skip[0], theirs - skip[1]
+                found[kernels[ours][0]], theirs = timings[theirs].seconds, theirs - 1
+            ours -= 1
+        return found
+
+    last = len(timings) - 1
+    ends = (end for end in range(last, -1, -1) if agree(len(kernels) - 1, end))
+    return max(map(backwards, [last, *(end for end, _ in zip(ends, range(_ENDS), strict=False))]), key=len)
 
 
 def _dram_bytes(op: Any, launches: Sequence[Launch]) -> int:
@@ -79,21 +118,16 @@ class _Timeline:
         return {"estimated_seconds": self.starts[-1], "dram_bytes": dram_bytes, "l1_peak_bytes": self.replay.peak}
 
 
+def _text(op: Operation, attribute: str) -> str:
+    return decode(op.attributes[attribute]) if attribute in op.attributes else ""
+
+
 def _row(op: Operation, start: float, **known: Any) -> dict[str, Any]:
     held, (shape, dtype) = held_of(op.results[0]), spec_of(op.results[0])
     row = {"op": op.name, "path": name_of(op), "runs_on": "card", "shape": list(shape)}
-    row |= {
-        "format": held.format if held else dtype.numpy.name,
-        "place": str(held.place) if held else "host",
-        "why": "",
-        "why_f32": decode(op.attributes[WHY_F32]) if held and WHY_F32 in op.attributes else "",
-    }
-    return (
-        row
-        | {"start_seconds": start, "estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0}
-        | {"collective_bytes": 0}
-        | known
-    )
+    row |= {"format": held.format if held else dtype.numpy.name, "place": str(held.place) if held else "host"}
+    row |= {"why": "", "why_f32": _text(op, WHY_F32) if held else "", "start_seconds": start}
+    return row | {"estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0, "collective_bytes": 0} | known
 
 
 def _rows(timeline: _Timeline, measured: dict[int, float] | None) -> Iterator[tuple[Operation, dict[str, Any]]]:
@@ -109,57 +143,36 @@ def _rows(timeline: _Timeline, measured: dict[int, float] | None) -> Iterator[tu
                 now += op_seconds(each)
         elif numbers:
             kernels, bounds = [each.kernel for each in launches if each.kernel], timeline.by_bound(numbers)
-            why = decode(op.attributes[ttnn.WHY_DRAM]) if ttnn.WHY_DRAM in op.attributes else ""
-            why = (
-                _UNKNOWN
-                if kernels[0].family == UNKNOWN
-                else "the option layouts puts it there"
-                if ttnn.PINNED in op.attributes
-                else why
-            )
-            row = _row(op, now, why=why, estimated_seconds=sum(bounds.values()), bound=next(iter(bounds)))
+            why = "the option layouts puts it there" if ttnn.PINNED in op.attributes else _text(op, ttnn.WHY_DRAM)
+            why, seconds = _UNKNOWN if kernels[0].family == UNKNOWN else why, sum(bounds.values())
+            row = _row(op, now, why=why, estimated_seconds=seconds, bound=next(iter(bounds)))
             row |= {"dram_bytes": _dram_bytes(op, launches), "l1_bytes": max(each.l1_bytes for each in launches)}
-            row |= {
-                "kernel_seconds": row["estimated_seconds"] - bounds["dispatch"],
-                "collective_bytes": sum(each.sent for each in kernels),
-                "is_fitted": all(map(is_fitted, kernels)),
-            }
+            row |= {"kernel_seconds": seconds - bounds["dispatch"], "collective_bytes": sum(x.sent for x in kernels)}
+            row["is_fitted"] = all(each.family in FIT["rates"] for each in kernels)
             if measured is not None and (found := [measured[number] for number in numbers if number in measured]):
                 row["measured_seconds"] = sum(found)
             yield op, row
         now = timeline.starts[numbers[-1] + 1] if numbers else now
 
 
-def _l1(timeline: _Timeline, numbers: dict[Operation, int]) -> dict[str, Any]:
-    starts, replayed = timeline.starts, timeline.replay
-    buffers: list[dict[str, Any]] = [
-        {"op": numbers[each.op], "address": each.address, "bytes": each.size}
-        | {
-            "kind": "temporary"
-            if each.buffer.name != RESULT
-            else "sharded"
-            if each.buffer.place.is_sharded
-            else "interleaved"
-        }
-        | {"start_seconds": starts[each.start], "end_seconds": starts[each.end]}
-        for each in replayed.allocations
-    ]
-    buffers += [
-        {"op": numbers[each.op], "address": 0, "bytes": each.kernel.scratch, "kind": "scratch"}
-        | {"start_seconds": starts[number], "end_seconds": starts[number + 1]}
-        for number, each in enumerate(replayed.launches)
-        if each.kernel and each.kernel.scratch
-    ]
-    return {"l1_buffers": buffers}
+def _l1_buffers(timeline: _Timeline, numbers: dict[Operation, int]) -> Iterator[dict[str, Any]]:
+    def row(op: Operation, address: int, size: int, kind: str, start: int, end: int) -> dict[str, Any]:
+        span = {"start_seconds": timeline.starts[start], "end_seconds": timeline.starts[end]}
+        return {"op": numbers[op], "address": address, "bytes": size, "kind": kind} | span
+
+    for x in timeline.replay.allocations:
+        kind = "temporary" if x.buffer.name != RESULT else "sharded" if x.buffer.place.is_sharded else "interleaved"
+        yield row(x.op, x.address, x.size, kind, x.start, x.end)
+    for number, (op, kernel, _) in enumerate(timeline.replay.launches):
+        if kernel and kernel.scratch:
+            yield row(op, 0, kernel.scratch, "scratch", number, number + 1)
 
 
 def _other_policies(unplanned: ModuleOp, options: CardOptions, own: str) -> Iterator[tuple[str, dict[str, Any]]]:
     for policy in (each for each in HEURISTICS if each != own):
         other = options.replace(policy=policy)
-        try:
+        with suppress(OptionError):  # in that order, what the user placed does not fit
             yield policy, _Timeline(plan_memory(unplanned, other), other).totals()
-        except OptionError:  # in that order, what the user placed does not fit
-            continue
 
 
 def facts_of(
@@ -167,18 +180,13 @@ def facts_of(
 ) -> dict[str, Any]:
     timeline, summary = _Timeline(module, options), summary_of(module)
     chip, totals = timeline.chip, timeline.totals()
-    measured = None if profile is None else matched(timeline.replay.launches, profile)
+    measured = None if profile is None else _match_profile(timeline.replay.launches, profile)
     ops = list(_rows(timeline, measured))
     numbers = {op: number for number, (op, _) in enumerate(ops)}
     policy = getattr(options.policy, "__name__", "custom") if callable(options.policy) else options.policy
     policy = "custom" if callable(options.policy) and policy in HEURISTICS else policy
-    facts: dict[str, Any] = {
-        "version": VERSION,
-        "target": chip.name,
-        "policy": policy,
-        "traced": timeline.traced,
-    } | totals
-    facts |= {
+    facts: dict[str, Any] = {"version": VERSION, "target": chip.name, "policy": policy, "traced": timeline.traced}
+    facts |= totals | {
         "fits": summary.weight_bytes + summary.activation_bytes <= chip.dram_bytes,
         "device_ops": len(summary.device_ops),
         "host_ops": len(summary.host_ops),
@@ -201,7 +209,8 @@ def facts_of(
             if ttnn.WHY_DRAM in op.attributes and ttnn.PERSISTENT not in op.attributes
         ],
         "ops": [row for _, row in ops],
-    } | _l1(timeline, numbers)
+        "l1_buffers": [*_l1_buffers(timeline, numbers)],
+    }
     if worst := next((row for _, row in ops if row["l1_bytes"] > l1_capacity(chip)), None):
         facts["fits"] = False
         facts["notes"].append(f"{worst['op']} needs {worst['l1_bytes']:,} bytes of L1 by itself; hoist it")

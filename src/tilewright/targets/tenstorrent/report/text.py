@@ -15,13 +15,9 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:,.2f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.2f} ms"
-        if seconds >= 1e-3
-        else f"{seconds * 1e6:.1f} µs"
-    )
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
 def _printable(text: str) -> str:
@@ -42,9 +38,7 @@ def _table(title: str, aligned: str, rows: Sequence[Sequence[str]], total: int =
 def _l1_over_time(facts: dict[str, Any]) -> str:
     levels, step = [0] * _COLUMNS, facts["estimated_seconds"] / _COLUMNS or 1
     for op in facts["ops"]:
-        first, last = (
-            int(each / step) for each in (op["start_seconds"], op["start_seconds"] + op["estimated_seconds"])
-        )
+        first, last = int(op["start_seconds"] / step), int((op["start_seconds"] + op["estimated_seconds"]) / step)
         for column in range(min(first, _COLUMNS - 1), min(last + 1, _COLUMNS)):
             levels[column] = max(levels[column], -(-8 * op["l1_bytes"] // max(facts["l1_capacity_bytes"], 1)))
     return "".join(_LEVELS[min(level, 8)] for level in levels)
@@ -53,10 +47,8 @@ def _l1_over_time(facts: dict[str, Any]) -> str:
 def _summary(facts: dict[str, Any]) -> Iterator[str]:
     verdict = "Fits" if facts["fits"] else "Does not fit"
     yield _printable(f"{verdict} {facts['target']}, with the policy {facts['policy']}{' and traces' * facts['traced']}")
-    total = facts["estimated_seconds"]
-    shares = ", ".join(
-        f"{each / total:.0%} {bound}" for bound, each in facts["seconds_by_bound"].items() if each > total / 200
-    )
+    total, bounds = facts["estimated_seconds"], facts["seconds_by_bound"]
+    shares = ", ".join(f"{each / total:.0%} {bound}" for bound, each in bounds.items() if each > total / 200)
     yield f"  Time     {duration(total)} a call, estimated" + f": {shares}" * bool(shares)
     yield "  Ops      {device_ops:,} on the card, {host_ops:,} on the host, {round_trips:,} round trips".format(**facts)
     yield (
@@ -64,11 +56,9 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
         f"{size(facts['weight_bytes'])}; a call moves {size(facts['dram_bytes'])} of activations"
     )
     if math.prod(facts["mesh"]) > 1:
-        yield (
-            "  Mesh     {}×{} chips, with these figures for each; ".format(*facts["mesh"])
-            + f"each sends {size(facts['collective_bytes'])} in {facts['collectives']:,} collective"
-            + "s" * (facts["collectives"] != 1)
-        )
+        (rows, columns), count = facts["mesh"], facts["collectives"]
+        sent = f"{size(facts['collective_bytes'])} in {count:,} collective{'s' * (count != 1)}"
+        yield f"  Mesh     {rows}×{columns} chips, with these figures for each; each sends {sent}"
     yield f"  L1       at most {size(facts['l1_peak_bytes'])} of {size(facts['l1_limit_bytes'])} a core"
     yield f"           |{_l1_over_time(facts)}| over time"
     if profile := facts.get("profile"):
@@ -94,9 +84,7 @@ def _by_kind(facts: dict[str, Any]) -> Iterator[str]:
         return [duration(total(ops)), max(sorted(bounds), key=bounds.__getitem__), *measured * ("profile" in facts)]
 
     headings = ["Estimated", "Bound by", *["Kernels", "Measured"] * ("profile" in facts)]
-    rows = [
-        [name, f"{len(kinds[name]):,}", *cells(kinds[name])] for name in sorted(kinds, key=lambda x: -total(kinds[x]))
-    ]
+    rows = [[name, f"{len(ops):,}", *cells(ops)] for name, ops in sorted(kinds.items(), key=lambda x: -total(x[1]))]
     yield from _table("Time by kind of op", "<>><>>", [["Op", "Count", *headings], *rows[:_ROWS]], len(rows))
     slowest = sorted(facts["ops"], key=lambda op: -op["estimated_seconds"])[: _ROWS // 2]
     rows = [[op["op"], op["path"], op["place"], *cells([op])] for op in slowest]
@@ -119,14 +107,9 @@ def _reasons(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def as_text(facts: dict[str, Any]) -> str:
-    policies = [
-        [
-            name + " *" * (name == facts["policy"]),
-            duration(each["estimated_seconds"]),
-            size(each["dram_bytes"]),
-            size(each["l1_peak_bytes"]),
-        ]
-        for name, each in facts["policies"].items()
-    ]
-    compared = _table("Policies", "<>>>", [["Policy", "Estimated", "DRAM traffic", "L1 peak"], *policies])
+    rows = [["Policy", "Estimated", "DRAM traffic", "L1 peak"]]
+    for name, each in facts["policies"].items():
+        figures = duration(each["estimated_seconds"]), size(each["dram_bytes"]), size(each["l1_peak_bytes"])
+        rows.append([name + " *" * (name == facts["policy"]), *figures])
+    compared = _table("Policies", "<>>>", rows)
     return "\n".join([*_summary(facts), *compared, *_by_kind(facts), *_reasons(facts)])

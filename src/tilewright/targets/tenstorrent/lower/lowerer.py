@@ -5,9 +5,9 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.dtypes import I32, DType, Number, Shape
-from tilewright.graph.rewrite import made_by
+from tilewright.graph.rewrite import Rules, made_by
 from tilewright.graph.simplify import splat
-from tilewright.ir import ttir, ttnn
+from tilewright.ir import shapes, ttir, ttnn
 from tilewright.ir.definition import INT32_ARRAY, TableOp, as_written
 from tilewright.ir.host import WHY_F32
 from tilewright.ir.tensor import Tensor
@@ -18,6 +18,16 @@ from tilewright.targets.tenstorrent.choices import l1_limit, precision_of
 from tilewright.targets.tenstorrent.demands import Site
 from tilewright.targets.tenstorrent.options import CardOptions
 from tilewright.targets.tenstorrent.rounding import LARGEST_BF16
+
+#: A lowering takes a `Lowerer`, the op's result and operands, and its settings by keyword. It may look back at the ops
+#: that made its operands and do their work too, since what is then unused is dropped; or return None, for the next one.
+LOWERINGS = Rules()
+lowers = LOWERINGS.on
+
+
+def from_back(dim: int, x: Tensor) -> int:
+    """The same dimension of the tensor as the card holds it."""
+    return shapes.axis(dim, x.rank) + len(on_card(x.shape)) - x.rank
 
 
 def on_card(shape: Shape) -> Shape:
@@ -31,7 +41,7 @@ def held(value: SSAValue) -> Held:
     return found
 
 
-class Builder:
+class Lowerer:
     def __init__(self, block: Block, fixed: set[SSAValue], options: CardOptions, *, is_step: bool) -> None:
         self.block, self.chip, self._options = block, options.chip, options
         #: Whether the function has resident arguments, as a step of generation does, and whether it will be traced.
@@ -96,12 +106,8 @@ class Builder:
         return Site(op, tuple(operands), result, tuple((defaults | settings).items()), self.chip)
 
     def reshape(self, value: SSAValue, shape: Shape) -> SSAValue:
-        spec = spec_of(value)
-        return (
-            value
-            if spec.shape == shape
-            else self.insert(ttnn.Reshape, [value], card_type(shape, spec.dtype, held(value)))
-        )
+        type = card_type(shape, spec_of(value).dtype, held(value))
+        return value if spec_of(value).shape == shape else self.insert(ttnn.Reshape, [value], type)
 
     def host(self, x: Tensor) -> SSAValue:
         copies = self.copies[x.value]
@@ -111,7 +117,7 @@ class Builder:
         return copies[None]
 
     def layout_of(self, x: Tensor) -> str:
-        """The one that it has, for an op that takes either."""
+        """The layout that it already has, for an op that takes either."""
         return next((each.layout for each in self.copies[x.value] if each), TILE)
 
     def as_made(self, x: Tensor) -> SSAValue:
@@ -146,7 +152,7 @@ class Builder:
         return x.value in self.fixed and is_hosts and self._options.const_eval == "host"
 
     def in_banks(self, x: Tensor, format: str) -> SSAValue:
-        """Such a weight, with its columns sharded over the banks of DRAM."""
+        """A weight that is uploaded once, with its columns sharded over the banks of DRAM."""
         wanted, copies = Held(format, banks=self.chip.dram_banks), self.copies[x.value]
         if wanted not in copies:
             copies[wanted] = self.insert(ttnn.ToDevice, [copies[None]], card_type(on_card(x.shape), x.dtype, wanted))
