@@ -18,7 +18,7 @@ from tilewright.ir.mesh import deals_shards
 from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.types import spec_of
 
-_MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
+MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _HOST, _DEVICE = "host", "device"
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
 
@@ -29,7 +29,7 @@ def _is_literal(op: object) -> bool:
 
 
 def _is_cheap(op: Operation) -> bool:
-    return type(op) in ttir.ELEMENTWISE or type(op) in ttir.REDUCTIONS or isinstance(op, _MOVES)
+    return type(op) in ttir.ELEMENTWISE or type(op) in ttir.REDUCTIONS or isinstance(op, MOVES)
 
 
 def _drawn_to_host(inputs: Mapping[Operation, Sequence[SSAValue]], hoisted: Collection[Operation]) -> list[Operation]:

@@ -126,7 +126,7 @@ class _Masker:
         self._mask(op, position, range(index.rank), 0)
 
     def replacement(self, op: TableOp) -> Tensor | None:
-        """Or None, once any operands that need it are masked."""
+        """What replaces the op. None if it can stay, once those of its operands that need it have been masked."""
         kind, settings, out = type(op), op.settings, Tensor(op.results[0])
         x, *others = [Tensor(value) if value else None for value in op.arguments] or [out]
         assert x is not None

@@ -10,7 +10,7 @@ from xdsl.dialects import func
 
 from tilewright.dtypes import BOOL, F32, F64, Shape
 from tilewright.graph.permutes import PERMUTES
-from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
+from tilewright.graph.rewrite import Rules, kind_of, made_by, operand_of, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp, as_written
@@ -46,15 +46,6 @@ def _factors(x: Tensor, depth: int = _DEEPEST_PRODUCT) -> tuple[float, list[Tens
     return 1, [x]
 
 
-def _is_about(value: float, wanted: float, x: Tensor) -> bool:
-    return math.isclose(value, wanted, rel_tol=2e-7 if x.dtype is F32 else 4e-16)
-
-
-def _operand(x: Tensor | None, op: type[TableOp]) -> Tensor | None:
-    made = made_by(x, op)
-    return made and made.operands[0]
-
-
 def _unshaped(x: Tensor) -> Tensor:
     """What gave the same elements in the same order."""
     while made := made_by(x, ttir.Reshape, ttir.Permute):
@@ -65,16 +56,13 @@ def _unshaped(x: Tensor) -> Tensor:
     return x
 
 
-def _count(x: Tensor, dims: tuple[int, ...]) -> int:
-    return math.prod(x.shape[dim] for dim in dims)
-
-
 def _reduction(x: Tensor, op: type[TableOp]) -> tuple[Tensor, tuple[int, ...]] | None:
     if made := made_by(x := _unshaped(x), op):
         return made.operands[0], shapes.axes(made.settings["dim_arg"], made.operands[0].rank)
     quotient = made_by(x, ttir.Div) if op is ttir.Mean else None
     summed = _reduction(quotient.operands[0], ttir.Sum) if quotient and quotient.operands[0].shape == x.shape else None
-    return summed if quotient and summed and splat(quotient.operands[1]) == _count(*summed) else None
+    count = summed and math.prod(summed[0].shape[dim] for dim in summed[1])
+    return summed if quotient and splat(quotient.operands[1]) == count else None
 
 
 def _reduced(x: Tensor | None, op: type[TableOp]) -> tuple[Tensor, tuple[int, ...]] | None:
@@ -93,9 +81,9 @@ def _less_its(x: Tensor | None, op: type[TableOp], dims: tuple[int, ...]) -> Ten
 def _erf_arguments(gate: Tensor) -> Iterator[tuple[float, list[Tensor]]]:
     """The ways to read it as ``1 + erf(product)``, which is also ``erfc(-product)``."""
     for one, erf in _either_way(gate, ttir.Add):
-        if splat(one) == 1 and (argument := _operand(erf, ttir.Erf)):
+        if splat(one) == 1 and (argument := operand_of(erf, ttir.Erf)):
             yield _factors(argument)
-    if argument := _operand(gate, ttir.Erfc):
+    if argument := operand_of(gate, ttir.Erfc):
         scale, scaled = _factors(argument)
         yield -scale, scaled
 
@@ -106,7 +94,8 @@ def gelu(out: Tensor, *_: Tensor) -> Tensor | None:
     if out.dtype not in (F32, F64) or constant != 0.5 or len(others) != 2:
         return None
     for x, gate in (others, others[::-1]):
-        if any(scaled == [x] and _is_about(scale, math.sqrt(0.5), x) for scale, scaled in _erf_arguments(gate)):
+        scales = (scale for scale, scaled in _erf_arguments(gate) if scaled == [x])
+        if any(math.isclose(scale, math.sqrt(0.5), rel_tol=2e-7 if x.dtype is F32 else 4e-16) for scale in scales):
             return apply(ttir.Gelu, x).expand(*out.shape)
     return None
 
@@ -114,7 +103,7 @@ def gelu(out: Tensor, *_: Tensor) -> Tensor | None:
 @recognises(ttir.Div)
 def softmax(out: Tensor, powers: Tensor, total: Tensor) -> Tensor | None:
     summed, dims = _reduced(total, ttir.Sum) or (None, ())
-    x = _less_its(_operand(powers, ttir.Exp), ttir.Max, dims)
+    x = _less_its(operand_of(powers, ttir.Exp), ttir.Max, dims)
     if out.dtype in (F32, F64) and x and summed == powers and len(dims) == 1:
         return apply(ttir.Softmax, x, dimension=dims[0], numericStable=True)
     return None
@@ -124,7 +113,7 @@ def softmax(out: Tensor, powers: Tensor, total: Tensor) -> Tensor | None:
 def norm(out: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     divides = kind_of(out) is ttir.Div
     for x, root in [(a, b)] if divides else [(a, b), (b, a)]:
-        under = _operand(root, ttir.Sqrt if divides else ttir.Rsqrt)
+        under = operand_of(root, ttir.Sqrt if divides else ttir.Rsqrt)
         for mean, small in _either_way(under, ttir.Add) if under and out.dtype in (F32, F64) else ():
             squares, dims = _reduced(mean, ttir.Mean) or (None, ())
             epsilon, trailing = splat(small), tuple(range(x.rank - len(dims), x.rank))

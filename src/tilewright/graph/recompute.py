@@ -95,7 +95,7 @@ class _Walk:
         return self._needed() if self._now == len(self._tasks) else None
 
     def _needed(self) -> list[int]:
-        """Without the runs whose results were dropped before any use."""
+        """The order, without the runs whose results were dropped before any use."""
         wanted, kept = {x for x, uses in self._uses.items() if uses and uses[-1] == len(self._tasks)}, []
         for number in reversed(self.order):
             task = self._tasks[number]

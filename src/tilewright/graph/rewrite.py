@@ -71,6 +71,12 @@ def made_by(tensor: Tensor | None, *ops: type[TableOp]) -> Made | None:
     return Made(type(op), [value and Tensor(value) for value in op.arguments], op.settings)
 
 
+def operand_of(tensor: Tensor | None, op: type[TableOp]) -> Tensor | None:
+    """The first operand of the op that gave the tensor, if that op is of this kind."""
+    made = made_by(tensor, op)
+    return made and made.operands[0]
+
+
 def kind_of(tensor: Tensor) -> type[TableOp]:
     op = tensor.value.owner
     assert isinstance(op, TableOp)

@@ -67,9 +67,5 @@ def seeded(ttir: str, signature: Signature) -> list[Array]:
     bounds, arrays = _index_bounds(entries(parse_ttir(ttir))[0]), []
     for position, each in enumerate(signature.inputs):
         draw = _drawing(random, each._spec, bounds.get(position), position in fixed)
-        flat = np.empty(each._spec.size, each.dtype)
-        flat[:_PERIOD] = draw(min(_PERIOD, flat.size))
-        for start in range(_PERIOD, flat.size, _PERIOD):
-            flat[start : start + _PERIOD] = flat[: min(_PERIOD, flat.size - start)]
-        arrays.append(flat.reshape(each.shape))
+        arrays.append(np.resize(draw(min(_PERIOD, each._spec.size)).astype(each.dtype), each.shape))
     return arrays

@@ -6,9 +6,9 @@ from typing import Any
 
 from xdsl.dialects import func
 
-from tilewright.dtypes import BOOL, DType, Number, Shape
+from tilewright.dtypes import BOOL, Number, Shape
 from tilewright.graph.permutes import PERMUTES
-from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
+from tilewright.graph.rewrite import Rules, kind_of, made_by, operand_of, rewrite, used_once
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import as_written
 from tilewright.ir.parameters.sizes import is_symbolic
@@ -52,21 +52,17 @@ def two_reshapes(out: Tensor, x: Tensor, *, shape: Shape) -> Tensor | None:
     return inner and inner.operands[0].reshape(*shape)
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    return narrow is BOOL or (wide.kind == narrow.kind and wide.bits > narrow.bits)
-
-
 @simplifies(ttir.Typecast)
 def cast_and_back(out: Tensor, x: Tensor) -> Tensor | None:
-    inner = made_by(x, ttir.Typecast)
-    source = inner and inner.operands[0]
-    return source if source and source.dtype is out.dtype and _holds(x.dtype, source.dtype) else None
+    source = operand_of(x, ttir.Typecast)
+    is_lossless = out.dtype is BOOL or (x.dtype.kind == out.dtype.kind and x.dtype.bits > out.dtype.bits)
+    return source if source and source.dtype is out.dtype and is_lossless else None
 
 
 @simplifies(*ttir.ELEMENTWISE)
 def broadcast_afterwards(out: Tensor, *operands: Tensor, **settings: Any) -> Tensor | None:
     """Works on the small tensors, and broadcasts the result if it must."""
-    small = [made.operands[0] if (made := made_by(x, ttir.Broadcast)) else x for x in operands]
+    small = [operand_of(x, ttir.Broadcast) or x for x in operands]
     if small == list(operands):
         return None
     return apply(kind_of(out), *small, dtype=out.dtype, **settings).expand(*out.shape)
@@ -118,9 +114,7 @@ def fold_batch_norm(out: Tensor, x: Tensor, *statistics: Tensor, epsilon: float,
 
 def _unrepeated(x: Tensor) -> Tensor | None:
     """The keys or values before each head was repeated for a group of queries."""
-    reshape = made_by(x, ttir.Reshape)
-    repeat = reshape and made_by(reshape.operands[0], ttir.Broadcast)
-    if not repeat:
+    if not (repeat := made_by(operand_of(x, ttir.Reshape), ttir.Broadcast)):
         return None
     source, times = repeat.operands[0], repeat.settings["broadcast_dimensions"]
     is_by_heads = len(times) == 5 and math.prod(times) == times[2]
@@ -140,13 +134,12 @@ def shared_heads(out: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: 
 def _simpler_mask(mask: Tensor) -> Sequence[Tensor | None]:
     if splat(mask) == (mask.dtype is BOOL):  # all true, or all zero
         return [None]
-    made = made_by(mask, ttir.Broadcast, ttir.Reshape, ttir.Where)
-    if made and made.op is ttir.Reshape:
-        source = made.operands[0]
+    if source := operand_of(mask, ttir.Reshape):
         retyped = (each for each in _simpler_mask(source) if not each or each.dtype is not mask.dtype)
         return [each and each.expand(*source.shape).reshape(*mask.shape) for each in retyped]
-    if made and made.op is ttir.Broadcast:
-        return [made.operands[0]] if made.operands[0].shape[-1:] == mask.shape[-1:] else []
+    if source := operand_of(mask, ttir.Broadcast):
+        return [source] if source.shape[-1:] == mask.shape[-1:] else []
+    made = made_by(mask, ttir.Where)
     choices = [*map(splat, made.operands[1:])] if made and made.operands[0].dtype is BOOL else []
     if made and choices in ([0, -math.inf], [-math.inf, 0]):
         return [(made.operands[0] if choices[0] == 0 else ~made.operands[0]).expand(*mask.shape)]

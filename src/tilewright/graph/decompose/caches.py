@@ -37,9 +37,8 @@ def fill_cache(out: Tensor, cache: Tensor, values: Tensor, *, batch_offset: int)
 @decomposes(ttir.UpdateCache)
 def update_cache(out: Tensor, cache: Tensor, values: Tensor, index: Tensor, *, batch_offset: int) -> Tensor:
     users = arange(values.shape[2], batch_offset).along(0, 3)
-    return write_rows(
-        cache, rows_in(cache, users, check_range(index.along(0, 3), cache.shape[2])), values.transpose(0, 2)
-    )
+    positions = check_range(index.along(0, 3), cache.shape[2])
+    return write_rows(cache, rows_in(cache, users, positions), values.transpose(0, 2))
 
 
 @decomposes(ttir.PagedFillCache)

@@ -26,7 +26,7 @@ def _is_product(op: object) -> TypeGuard[TableOp]:
 
 
 def layer_weights(function: func.FuncOp) -> set[SSAValue]:
-    """What is fixed. StableHLO tags no weights, so then an argument counts if it is only a product's matrix or bias."""
+    """The weights. StableHLO tags none, so there an argument counts if it is only ever a product's matrix or bias."""
     is_tagged = any(weights(function)) or resident(function)
     untagged = (x for x in function.args if all(use.index and _is_product(use.operation) for use in x.uses))
     return fixed_values(function).union(() if is_tagged else untagged)
@@ -93,7 +93,7 @@ def _layers_before(values: list[SSAValue], fixed: set[SSAValue]) -> set[Operatio
     return found
 
 
-def ready_heads(function: func.FuncOp, sharers: Sharers) -> set[Operation]:
+def prepare_heads(function: func.FuncOp, sharers: Sharers) -> set[Operation]:
     """Heads of keys that are too few to share are repeated. Gives their layers, which are best left whole."""
     _unpack(function, sharers)
     fixed, whole = layer_weights(function), set[Operation]()

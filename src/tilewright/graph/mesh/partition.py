@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.errors import OptionError
-from tilewright.graph.mesh.layers import is_layer, layer_weights, ready_heads
+from tilewright.graph.mesh.layers import is_layer, layer_weights, prepare_heads
 from tilewright.graph.mesh.splits import NO_SPLIT, UNCUT, Cut, Split, dims_of, is_plain, local_shape, resplit
 from tilewright.graph.mesh.ways import Way, can_share, ways_of
 from tilewright.graph.paths import chosen_for, require_paths
@@ -49,7 +49,7 @@ def _way_round(op: Operation) -> str:
 class _Partitioner:
     def __init__(self, function: func.FuncOp, mesh: Mesh, strategies: Sequence[ByPath]) -> None:
         self._function, self._mesh, self._strategies = function, mesh, strategies
-        self._left_whole = ready_heads(function, self._sharers)
+        self._left_whole = prepare_heads(function, self._sharers)
         self._fixed = layer_weights(function)
         self._tags: dict[SSAValue, Any] = dict(zip(function.args, tags_of(function), strict=True))
         #: What the host has whole: the arguments, and the indices and masks that are made of them alone.

@@ -39,9 +39,8 @@ class Way(NamedTuple):
 
     def divides(self, op: TableOp, chips: int) -> bool:
         tensors = zip((op.results[0], *op.arguments), self.cuts(op), strict=True)
-        return (self.runs * self.scale) % 1 == 0 and all(
-            Tensor(x).shape[cut.dim] % (cut.runs * chips) == 0 for x, cut in tensors if x and cut != UNCUT
-        )
+        remainders = (Tensor(x).shape[cut.dim] % (cut.runs * chips) for x, cut in tensors if x and cut != UNCUT)
+        return (self.runs * self.scale) % 1 == 0 and not any(remainders)
 
 
 def can_share(op: TableOp, ways: Sequence[Way], mesh: Mesh) -> bool:
@@ -116,29 +115,21 @@ def reshape(out: Tensor, x: Tensor, **_: Any) -> list[Way]:
     ]
 
 
-@_splits(ttir.Permute)
-def permute(out: Tensor, x: Tensor, *, permutation: Sequence[int]) -> list[Way]:
-    return [Way((source,), dim) for dim, source in enumerate(permutation)]
-
-
-@_splits(ttir.Broadcast)
-def broadcast(out: Tensor, x: Tensor, **_: Any) -> list[Way]:
+def _unchanged(out: Tensor, x: Tensor, **_: Any) -> list[Way]:
     return _each_of(dim for dim in range(x.rank) if x.shape[dim] == out.shape[dim])
 
 
-@_splits(ttir.SliceStatic)
-def slice_static(out: Tensor, x: Tensor, *, step: Sequence[int], **_: Any) -> list[Way]:
-    return [way for way in broadcast(out, x) if step[way.result] == 1]
-
-
-@_splits(ttir.Pad)
-def pad(out: Tensor, x: Tensor, *, padding: Sequence[int], **_: Any) -> list[Way]:
-    return _each_of(dim for dim in range(x.rank) if not any(padding[2 * dim : 2 * dim + 2]))
-
-
-@_splits(ttir.Reverse)
-def reverse(out: Tensor, x: Tensor, *, dimensions: Sequence[int]) -> list[Way]:
-    return _each_of(sorted(set(range(x.rank)) - set(shapes.axes(dimensions, x.rank))))
+WAYS |= {
+    ttir.Permute: lambda out, x, permutation: [Way((source,), dim) for dim, source in enumerate(permutation)],
+    ttir.Broadcast: _unchanged,
+    ttir.SliceStatic: lambda out, x, step, **_: [way for way in _unchanged(out, x) if step[way.result] == 1],
+    ttir.Pad: lambda out, x, padding, **_: _each_of(n for n in range(x.rank) if not any(padding[2 * n : 2 * n + 2])),
+    ttir.Reverse: lambda out, x, dimensions: _each_of(sorted({*range(x.rank)} - {*shapes.axes(dimensions, x.rank)})),
+    ttir.LayerNorm: lambda out, *_, normalized_shape, **__: _each_of(range(out.rank - len(normalized_shape))),
+    ttir.Embedding: lambda out, indices, table: _each_of(range(indices.rank)),
+    host.WeightGradient: lambda *_, **__: [Way((0, 0), WHOLE, "sum")],
+}
+WAYS[ttir.RMSNorm] = WAYS[ttir.LayerNorm]
 
 
 @_splits(ttir.Concat, ttir.Softmax, ttir.Cumsum, ttir.Cumprod, ttir.Sort, ttir.Gather, ttir.Scatter)
@@ -148,26 +139,11 @@ def along_one_dimension(out: Tensor, *operands: Tensor, **settings: Any) -> list
     return _each_of(others, len(operands))
 
 
-@_splits(ttir.LayerNorm, ttir.RMSNorm)
-def trailing_norm(out: Tensor, *_: Tensor | None, normalized_shape: Sequence[int], **__: Any) -> list[Way]:
-    return _each_of(range(out.rank - len(normalized_shape)))
-
-
 @_splits(ttir.Conv2d, ttir.Conv3d, ttir.ConvTranspose2d, ttir.Upsample2d, ttir.BatchNormInference, ttir.GroupNorm)
 @_splits(ttir.MaxPool2d, ttir.AvgPool2d, ttir.MaxPool2dWithIndices)
 def image_by_image(out: Tensor, *_: Tensor | None, **settings: Any) -> list[Way]:
     channels = settings.get("dimension", settings.get("channel_dim", -1)) % out.rank
     return _each_of([0] if channels and not settings.get("flattened_compat_info") else [])
-
-
-@_splits(host.WeightGradient)
-def weight_gradient(out: Tensor, image: Tensor, grad: Tensor, **_: Any) -> list[Way]:
-    return [Way((0, 0), WHOLE, "sum")]
-
-
-@_splits(ttir.Embedding)
-def embedding(out: Tensor, indices: Tensor, table: Tensor) -> list[Way]:
-    return _each_of(range(indices.rank))
 
 
 @_splits(ttir.Attention)

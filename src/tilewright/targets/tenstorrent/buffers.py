@@ -81,6 +81,12 @@ class Buffer(NamedTuple):
             return divide_up(self.pages, rows), divide_up(self.shape[-1], columns)
         return divide_up(self.tile_grid[0], rows) * TILE_SIDE, divide_up(self.tile_grid[1], columns) * TILE_SIDE
 
+    def row_bytes(self, multiple: int = 1) -> int:
+        return round_up(self.shape[-1] * self.element_bytes, multiple)
+
+    def dram_row_bytes(self, chip: Chip) -> int:
+        return self.row_bytes(alignment(chip))
+
     def l1_bytes(self, chip: Chip) -> int:
         """On each core. A buffer has one address, so it takes that much even of the cores that hold none of it."""
         if self.place == DRAM:

@@ -30,7 +30,7 @@ TURN = ForkSafeLock()  # a card has one queue
 
 
 def has_card() -> bool:
-    """Or Tenstorrent's simulator in its place."""
+    """Tenstorrent's own simulator counts as a card."""
     present = any(Path("/dev/tenstorrent").glob("[0-9]*")) or bool(os.environ.get("TT_METAL_SIMULATOR"))
     return present and importlib.util.find_spec("ttnn") is not None
 
@@ -70,7 +70,7 @@ def shared_card(module: Any) -> _Card:
 
 
 def make_way(card: _Card, user: object) -> None:
-    """Another program's replays would overwrite what this one allocates."""
+    """Releases other programs' traces, whose replays would overwrite what this one allocates."""
     for other in card.users:
         if other is not user and hasattr(other._model, "release"):
             other._model.release()

@@ -25,9 +25,9 @@ from tilewright.targets.tenstorrent.buffers import DeviceLaunch, divide_up
 FIT: dict[str, Any] = json.loads((resources.files("tilewright.targets.tenstorrent") / "cost.json").read_text())
 # No profile has transfers. One is taken to cost a call and a pass over its bytes, which the host also converts.
 _TRANSFER_SECONDS, _TRANSFER_BYTES_PER_SECOND = 50e-6, 4e9
-# Nor has any a collective. One is taken to cost a handshake, and its bytes at the peak of one link.
+# No profile has a collective either. One is taken to cost a handshake, and its bytes at the peak of one link.
 _COLLECTIVE_SECONDS = 20e-6
-# Nor has any the host's own ops, so these rates are assumptions: a few cores running torch.
+# The host's rates are assumptions too: a few cores running torch.
 _OP_SECONDS, _BYTES_PER_SECOND, _FLOPS = 5e-6, 10e9, 100e9
 #: The families of the products that stream a weight past one row of tiles, from interleaved DRAM or from its banks.
 STREAMED, FROM_BANKS = "streamed product", "banked product"
@@ -61,7 +61,7 @@ class Estimate(NamedTuple):
 
 
 def form_of(kernel: DeviceLaunch) -> str:
-    """Its family, and where ttnn has several kernels for that, which."""
+    """The launch's family, and which of its kernels this is if ttnn has several."""
     out, x = kernel.writes, kernel.reads[0] if kernel.reads else kernel.writes
     assert out and x
     form = ""
@@ -122,7 +122,7 @@ def cycles_of(parts: Mapping[str, Any]) -> Any:
 
 
 def estimate(kernel: DeviceLaunch, chip: Chip) -> Estimate:
-    """Without the gap before it, which is `dispatch_seconds`."""
+    """The launch's own time, without the gap before it, which is `dispatch_seconds`."""
     if kernel.is_transfer:
         moved = kernel.writes or kernel.reads[0]
         return Estimate(_TRANSFER_SECONDS + moved.bytes / _TRANSFER_BYTES_PER_SECOND, "host")

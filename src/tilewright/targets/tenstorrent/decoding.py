@@ -8,7 +8,7 @@ from xdsl.ir import BlockArgument
 
 from tilewright.dtypes import BOOL, Shape
 from tilewright.graph.decompose.table import decomposes
-from tilewright.graph.rewrite import kind_of, made_by
+from tilewright.graph.rewrite import kind_of, made_by, operand_of
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import decode
@@ -60,8 +60,7 @@ def _positions(mask: Tensor | None) -> Tensor | None:
     """If the mask only hides the cache beyond each user's position: those positions."""
     if (added := made_by(mask, ttir.Where)) and list(map(splat, added.operands[1:])) == [0, -math.inf]:
         mask = added.operands[0]
-    visible = made_by(mask, host.Visible)
-    return visible.operands[0] if visible else None
+    return operand_of(mask, host.Visible)
 
 
 @DECODING.on(ttir.Attention)

@@ -4,19 +4,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.ir import ttkernel
-from tilewright.ir.chips import Chip
 from tilewright.ir.ttnn import Held
-from tilewright.targets.tenstorrent.buffers import alignment, round_up
 
 
 class Generic(NamedTuple):
     program: ttkernel.Op
     #: How it wants each operand, and last how it gives its result.
     held: list[Held]
-
-    def scratch(self, chip: Chip) -> int:
-        buffers = ttkernel.declared(self.program, ttkernel.CircularBuffer)
-        return sum(round_up(op["pages"] * op["page_bytes"], alignment(chip)) for op in buffers)
 
 
 @lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from tilewright.graph.const_eval import fixed_values
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.decompose.collectives import REDUCTIONS
 from tilewright.graph.decompose.table import decompose
-from tilewright.graph.rewrite import Rules, kind_of, made_by, rewrite, used_once
+from tilewright.graph.rewrite import Rules, kind_of, made_by, operand_of, rewrite, used_once
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import resident
@@ -140,8 +140,7 @@ def pointwise(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **set
 
 
 def _flat_source(x: Tensor) -> Tensor | None:
-    made = made_by(x, ttir.Reshape)
-    source: Tensor | None = made and made.operands[0]
+    source = operand_of(x, ttir.Reshape)
     return source if source and x.rank == 4 and source.shape == (1, 1, math.prod(x.shape[:3]), x.shape[3]) else None
 
 
@@ -193,8 +192,7 @@ def one_row(out: Tensor, x: Tensor, *factors: Tensor | None, normalized_shape: S
 
 
 def _is_floored(mask: Tensor) -> bool:
-    padded = made_by(mask, ttir.Pad)
-    made = made_by(padded.operands[0] if padded else mask, ttir.Maximum)
+    made = made_by(operand_of(mask, ttir.Pad) or mask, ttir.Maximum)
     return made is not None and splat(made.operands[1]) == mask.dtype.convert(_LOWEST_SCORE)
 
 

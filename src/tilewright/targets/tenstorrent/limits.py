@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
 from tilewright.dtypes import BOOL, F16, I32, DType
+from tilewright.graph.hoist import MOVES
 from tilewright.graph.rewrite import made_by, used_once
 from tilewright.graph.simplify import splat
 from tilewright.ir import host, shapes, ttir, ttnn
@@ -22,7 +23,6 @@ from tilewright.targets.tenstorrent.demands.decoding import update_scratch
 from tilewright.targets.tenstorrent.generic import generic
 from tilewright.targets.tenstorrent.lower.lowerer import LOWERINGS
 
-MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _POOLS = (ttir.MaxPool2d, ttir.AvgPool2d)
 _ON_INTEGERS = {ttir.Add, ttir.Subtract, ttir.Multiply, ttir.Maximum, ttir.Minimum, ttir.Where, ttir.Reshape, ttir.Eq}
 _ON_INTEGERS |= {ttir.Ne, ttir.Lt, ttir.Le, ttir.Gt, ttir.Ge, ttir.BitwiseAnd, ttir.BitwiseOr, ttir.BitwiseXor}
@@ -74,9 +74,8 @@ def _has_too_few_cores(use: Use) -> bool:
 
 def _overhangs(use: Use) -> bool:
     sizes = shapes.image(use.operands[0].shape, **use.settings)[1:3]
-    axes = zip(
-        sizes, shapes.paddings(use.settings["padding"], 2), use.window("kernel"), use.window("dilation"), strict=True
-    )
+    paddings = shapes.paddings(use.settings["padding"], 2)
+    axes = zip(sizes, paddings, use.window("kernel"), use.window("dilation"), strict=True)
     return any((kernel - 1) * dilation >= size + sum(padding) for size, padding, kernel, dilation in axes)
 
 

@@ -151,7 +151,8 @@ def convolution(out: Output, x: Tensor, weight: Tensor, bias: Tensor | None, *, 
 
 @means(ttnn.MaxPool2d, ttnn.AvgPool2d)
 def pool(out: Output, x: Tensor, *, kernel_size: Shape, ceil_mode: bool, **settings: Any) -> Tensor:
-    window = _window(settings, "input_h", "input_w") | {"kernel": kernel_size, "ceil_mode": ceil_mode}
+    window = _window(settings, "input_h", "input_w")
+    window |= {"kernel": kernel_size, "ceil_mode": ceil_mode}
     if "count_include_pad" in settings:
         return apply(ttir.AvgPool2d, x, **window, count_include_pad=settings["count_include_pad"])
     return apply(ttir.MaxPool2d, x, **window)

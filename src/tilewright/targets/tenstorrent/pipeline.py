@@ -14,8 +14,7 @@ from tilewright.ir.passes import Compilation, Pass, Stage
 from tilewright.ir.ttnn import TTNN_CALLS
 from tilewright.targets.cpu.host import graph_passes
 from tilewright.targets.tenstorrent.choices import MarkNamed
-from tilewright.targets.tenstorrent.exact import KeepExact
-from tilewright.targets.tenstorrent.exact.attention import UnfuseBiasedAttention
+from tilewright.targets.tenstorrent.exact import KeepExact, UnfuseBiasedAttention
 from tilewright.targets.tenstorrent.legalize import Legalize
 from tilewright.targets.tenstorrent.limits import refusals
 from tilewright.targets.tenstorrent.lower import ToTTNN

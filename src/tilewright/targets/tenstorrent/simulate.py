@@ -42,9 +42,8 @@ class _Run:
 
     def _on_host(self, function: func.FuncOp, arguments: Sequence[SSAValue]) -> list[SSAValue]:
         copies: dict[SSAValue, SSAValue] = dict(zip(function.args, arguments, strict=True))
-        Rewriter.insert_op(
-            [op.clone(copies) for op in list(function.body.block.ops)[:-1]], InsertPoint.before(self._end)
-        )
+        *ops, _ = function.body.block.ops
+        Rewriter.insert_op([op.clone(copies) for op in ops], InsertPoint.before(self._end))
         return [copies[value] for value in returned(function)]
 
     def _on_card(self, function: func.FuncOp, arguments: Sequence[SSAValue], probe: Probe | None) -> list[SSAValue]:

@@ -9,7 +9,7 @@ from tilewright.ir import shapes, ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, PHASES
 from tilewright.ir.ttnn import FORMATS, HEIGHT, TILE_SIDE, Place
 from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, alignment, divide_up, in_tiles, round_up
-from tilewright.targets.tenstorrent.demands.layouts import NOTES, copy_scratch, row_bytes
+from tilewright.targets.tenstorrent.demands.layouts import NOTES, copy_scratch
 from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, require_interleaved
 
 _STAYS = "it is written in place, and stays in DRAM between calls"
@@ -53,7 +53,7 @@ def fill_cache(site: Site, cache: Buffer, values: Buffer, **_: Any) -> list[Devi
 @demands(ttnn.PlusOne, judges_shards=True)
 def plus_one(site: Site, x: Buffer) -> list[DeviceLaunch]:
     require_dram(_STAYS, x, site.out)
-    return [DeviceLaunch("copy", (x,), x, row_bytes(x, alignment(site.chip)), cores=1)]
+    return [DeviceLaunch("copy", (x,), x, x.dram_row_bytes(site.chip), cores=1)]
 
 
 @demands(ttnn.Copy, judges_shards=True)
@@ -67,7 +67,7 @@ def copy(site: Site, target: Buffer, x: Buffer) -> list[DeviceLaunch]:
 def argmax(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
     """Each core searches a stretch of every row, and one of them then compares their findings."""
     chip, line = site.chip, alignment(site.chip)
-    stretch = round_up(divide_up(row_bytes(x, line), chip.cores), line) + line
+    stretch = round_up(divide_up(x.row_bytes(line), chip.cores), line) + line
     findings = 2 * 2 * L1_ALIGNMENT * chip.cores  # an index and a value from each of a core's two readers
     return [DeviceLaunch("argmax", (x,), site.out, 2 * stretch + findings + NOTES, cores=chip.cores)]
 
@@ -94,7 +94,7 @@ def _kernel(site: Site, flash: Flash) -> DeviceLaunch:
     running = rows * (7 * depth + 2 * chunk + 11) + 3 + rows * (depth + 2) * (flash.cores_per_head - 1)
     if q.shape[2] <= TILE_SIDE // 2:  # those are then half tiles, but for the result and one constant
         running = divide_up(running + depth + 1, 2)
-    scratch = (cached + running) * q.tile_bytes + 2 * row_bytes(positions, alignment(site.chip))
+    scratch = (cached + running) * q.tile_bytes + 2 * positions.dram_row_bytes(site.chip)
     tiles = divide_up(users * heads * in_tiles(length), cores) * depth
     multiplies = 2 * rows * tiles * PHASES[dict(site.settings)["math_fidelity"]]
     return DeviceLaunch("attention", (q, k, v), site.out, scratch, cores=cores, multiplies=multiplies)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tilewright.ir import ttir, ttnn
+from tilewright.ir import ttir, ttkernel, ttnn
 from tilewright.ir.ttnn import L1, Place
-from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, alignment, round_up
 from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_interleaved, shards
 from tilewright.targets.tenstorrent.generic import generic
 
@@ -63,9 +63,8 @@ def binary(site: Site, x: Buffer, y: Buffer | None, *, scalar: float | None) -> 
         raise Refusal("its tensors must be sharded alike")
     truths, is_alike = (x.tile_bytes + y.tile_bytes) * (site.op in _LOGICAL), x.shape == y.shape
     if is_alike and out.place.is_sharded and x.place == y.place == out.place:
-        return [
-            DeviceLaunch("binary", (x, y), out, truths * (2 if out.held.format == "f32" else 8))
-        ]  # it works in batches
+        batch = 2 if out.held.format == "f32" else 8  # the tiles that it works on at a time
+        return [DeviceLaunch("binary", (x, y), out, truths * batch)]
     writes_in_place = is_alike and x.place == y.place == L1 and _is_even(out)
     scratch = stream_bytes(x, y) + stream_bytes(out) * (not writes_in_place) + _stages(x, y, out)
     return [DeviceLaunch("binary", (x, y), out, scratch + truths)]
@@ -93,7 +92,9 @@ def generic_op(site: Site, *tensors: Buffer, program: str, **_: Any) -> list[Dev
     """No profile has such a kernel. It is taken to read a page of each operand for each that it writes."""
     found, passes = generic(program), tuple(max(site.out.pages / x.pages, 1) for x in tensors)
     cores = found.program["columns"] * found.program["rows"]
-    return [DeviceLaunch("generic", tensors, site.out, found.scratch(site.chip), cores=cores, passes=passes)]
+    buffers = ttkernel.declared(found.program, ttkernel.CircularBuffer)
+    scratch = sum(round_up(op["pages"] * op["page_bytes"], alignment(site.chip)) for op in buffers)
+    return [DeviceLaunch("generic", tensors, site.out, scratch, cores=cores, passes=passes)]
 
 
 @demands(ttnn.RotaryEmbedding)

@@ -12,15 +12,8 @@ from tilewright.ir import ttnn
 from tilewright.ir.chips import PHASES, Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.ttnn import BLOCK, DRAM, HEIGHT, ROW_MAJOR, TILE, TILE_SIDE, Held, Place
-from tilewright.targets.tenstorrent.buffers import (
-    RESULT,
-    Buffer,
-    DeviceLaunch,
-    divide_up,
-    in_tiles,
-    l1_capacity,
-    round_up,
-)
+from tilewright.targets.tenstorrent import buffers
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.targets.tenstorrent.cost import estimate
 from tilewright.targets.tenstorrent.demands.layouts import FACE_SIDE, cores_for
 from tilewright.targets.tenstorrent.demands.products import divisors, partial_sum_bytes
@@ -155,7 +148,7 @@ def _convolve(site: Site, x: Buffer, window: ImageWindows, name: str) -> tuple[B
 
 
 def _conv_in_l1(site: Site, x: Buffer, window: ImageWindows) -> list[DeviceLaunch]:
-    image, kernels = _convolve(site, x, window, RESULT if site.out.place.is_sharded else "shards")
+    image, kernels = _convolve(site, x, window, site.out.name if site.out.place.is_sharded else "shards")
     out = kernels[-1].writes
     assert out is not None
     if site.out.place.is_sharded and site.out.place != out.place:
@@ -190,11 +183,10 @@ def _conv_in_slices(site: Site, x: Buffer, window: ImageWindows, settings: dict[
         assert halo.writes and conv.writes
         # A block of channels may straddle one more tile.
         tiles = (in_tiles(image.shard_shape[1]) + (settings["split"] == BLOCK)) * (x.held.layout == TILE)
+        scratch = 8 * tiles * x.tile_bytes + _staging(image, image)
         raised = halo.writes._replace(name="raised")  # into the space that the band has left
         kernels += [
-            DeviceLaunch(
-                "shard", (source,), image, 8 * tiles * x.tile_bytes + _staging(image, image), passes=(1 / count,)
-            ),
+            DeviceLaunch("shard", (source,), image, scratch, passes=(1 / count,)),
             halo._replace(frees=(image, halo.writes)),
             DeviceLaunch("shard", (halo.writes,), raised),
             conv._replace(reads=(raised, *conv.reads[1:]), frees=(raised,)),
@@ -283,7 +275,7 @@ def _pool_window(settings: dict[str, Any]) -> ImageWindows:
     if not settings["ceil_mode"]:
         return window
     height, width = (
-        size + -(size - reach) % stride if size + -(size - reach) % stride - reach < image + before else size
+        whole if (whole := size + -(size - reach) % stride) - reach < image + before else size
         for image, size, reach, stride, before in zip(*window[1:], settings["padding"][::2], strict=True)
     )
     return window._replace(padded=(height, width))
@@ -325,5 +317,5 @@ def image_site(op: type[TableOp], settings: dict[str, Any], image: Held, has_bia
     else:
         window, inputs, outputs = _pool_window(settings), settings["channels"], settings["channels"]
     x = Buffer(0, (1, 1, window.batch * math.prod(window.image), inputs), image)
-    out = Buffer(RESULT, (1, 1, window.pixels, outputs), Held(image.format) if factors else image)
+    out = Buffer(buffers.RESULT, (1, 1, window.pixels, outputs), Held(image.format) if factors else image)
     return Site(op, (x, *factors), out, tuple(settings.items()), chip)

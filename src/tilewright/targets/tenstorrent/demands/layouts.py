@@ -11,15 +11,7 @@ from itertools import count
 from tilewright.ir import ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, FORMATS, ROW_MAJOR, TILE, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import (
-    Buffer,
-    DeviceLaunch,
-    alignment,
-    divide_up,
-    in_tiles,
-    l1_capacity,
-    round_up,
-)
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, alignment, divide_up, in_tiles, l1_capacity
 from tilewright.targets.tenstorrent.demands.table import Site, demands, unknown
 
 #: Enough for the counters or indices that a kernel keeps beside its data, and for the gaps that align its buffers.
@@ -28,10 +20,6 @@ _WIDE = 32  # tiles in a row, beyond which ttnn may share the row among cores
 FACE_SIDE = TILE_SIDE // 2
 _CODEGEN_BYTES = 800_000  # of two rows of tiles, beyond which ttnn does not use its generated kernel
 _SEGMENT_BYTES = 16
-
-
-def row_bytes(x: Buffer, multiple: int = 1) -> int:
-    return round_up(x.shape[-1] * x.element_bytes, multiple)
 
 
 def row_alignment(x: Buffer, chip: Chip) -> int:
@@ -87,9 +75,8 @@ def _convert(family: str, x: Buffer, out: Buffer, chip: Chip, *, is_stacked: boo
         return _by_rows(DeviceLaunch(family, (x,), out, scratch, cores=cores_for(rows, chip.cores)), chip)
     side, cores = _squares(height, width, height * width, chip)
     # The narrower squares at the edge have buffers of their own.
-    return DeviceLaunch(
-        family, (x,), out, min((side + width % side) * per_tile + NOTES, l1_capacity(chip)), cores=cores
-    )
+    scratch = min((side + width % side) * per_tile + NOTES, l1_capacity(chip))
+    return DeviceLaunch(family, (x,), out, scratch, cores=cores)
 
 
 #: The kernels of `ttnn.tilize` and `ttnn.untilize_with_unpadding`.
@@ -115,7 +102,7 @@ def relayout(x: Buffer, out: Buffer, chip: Chip) -> DeviceLaunch:
 
 
 def copy_scratch(x: Buffer, chip: Chip) -> int:
-    return 2 * x.tile_bytes if x.held.layout == TILE else 3 * row_bytes(x, alignment(chip))
+    return 2 * x.tile_bytes if x.held.layout == TILE else 3 * x.dram_row_bytes(chip)
 
 
 @demands(ttnn.ToLayout)
@@ -165,10 +152,10 @@ def reshape(site: Site, x: Buffer) -> list[DeviceLaunch]:
         return unknown(site)
     if x.held.layout != ROW_MAJOR:
         return [DeviceLaunch("reshape", (x,), out, 2 * x.tile_bytes + _SEGMENT_BYTES * _segments(x, out) + NOTES)]
-    source, target = row_bytes(x), row_bytes(out)
+    source, target = x.row_bytes(), out.row_bytes()
     slots = 8 if source % L1_ALIGNMENT or target % L1_ALIGNMENT else 1
     # Both of a core's movers work if the one kind of row is a whole number of the other.
     is_even = max(source, target) % min(source, target) == 0 and (target % L1_ALIGNMENT == 0 or out.place != DRAM)
-    movers, reading, slot = 1 + is_even, 2 * (row_bytes(x, 64) + 64), row_bytes(out, 64) + 16
+    movers, reading, slot = 1 + is_even, 2 * (x.row_bytes(64) + 64), out.row_bytes(64) + 16
     slots = max(1, min(slots, (l1_capacity(site.chip) // movers - reading) // slot))
     return [DeviceLaunch("reshape", (x,), out, movers * (reading + slots * slot) + NOTES)]

@@ -8,17 +8,9 @@ from tilewright.dtypes import Shape
 from tilewright.ir import shapes, ttnn
 from tilewright.ir.chips import L1_ALIGNMENT, Chip
 from tilewright.ir.ttnn import DRAM, ROW_MAJOR, TILE_SIDE
-from tilewright.targets.tenstorrent.buffers import (
-    Buffer,
-    DeviceLaunch,
-    alignment,
-    divide_up,
-    in_tiles,
-    l1_capacity,
-    round_up,
-)
+from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.targets.tenstorrent.demands import layouts
-from tilewright.targets.tenstorrent.demands.layouts import NOTES, is_whole_tiles, relayout, row_bytes, tilize
+from tilewright.targets.tenstorrent.demands.layouts import NOTES, is_whole_tiles, relayout, tilize
 from tilewright.targets.tenstorrent.demands.table import Site, demands, require_dram, swapped, unknown
 
 _MOST_PARTS, _MOST_RAGGED_PARTS = 47, 32  # of one kernel of a concatenation
@@ -58,21 +50,18 @@ def slice_(site: Site, x: Buffer, *, starts: Shape, steps: Shape, **_: Any) -> l
         return [_slice_tiles(x, out)]
     rows, cut = x.like("rows", layout=ROW_MAJOR, place=out.place), out.like("cut", layout=ROW_MAJOR)
     if is_strided:
-        scratch, fraction = 2 * row_bytes(x, alignment(chip)), cut.pages / rows.pages
+        scratch, fraction = 2 * x.dram_row_bytes(chip), cut.pages / rows.pages
     else:  # short rows are read 4 KiB at a time, and a row that starts out of line is padded further
         unit = layouts.row_alignment(out, chip)
-        together = max(1, min(4096 // row_bytes(cut, unit), round_up(divide_up(cut.pages, chip.cores), 32)))
-        row = row_bytes(cut, unit * (2 if starts[-1] * x.element_bytes % unit else 1))
+        together = max(1, min(4096 // cut.row_bytes(unit), round_up(divide_up(cut.pages, chip.cores), 32)))
+        row = cut.row_bytes(unit * (2 if starts[-1] * x.element_bytes % unit else 1))
         scratch, fraction = min(2 * together * row + NOTES, l1_capacity(chip)), cut.bytes / rows.bytes
-    return [
-        relayout(x, rows, chip),
-        DeviceLaunch("slice", (rows,), cut, scratch, passes=(fraction,)),
-        tilize(cut, out, chip),
-    ]
+    slicing = DeviceLaunch("slice", (rows,), cut, scratch, passes=(fraction,))
+    return [relayout(x, rows, chip), slicing, tilize(cut, out, chip)]
 
 
 def _join(parts: Sequence[Buffer], out: Buffer, chip: Chip) -> DeviceLaunch:
-    page = row_bytes(out, alignment(chip)) if out.held.layout == ROW_MAJOR else out.tile_bytes
+    page = out.dram_row_bytes(chip) if out.held.layout == ROW_MAJOR else out.tile_bytes
     return DeviceLaunch("concat", tuple(parts), out, page * (2 if 2 * page <= l1_capacity(chip) else 1))
 
 
@@ -80,7 +69,7 @@ def _join_as_rows(site: Site, parts: Sequence[Buffer], dim: int) -> list[DeviceL
     chip, joined = site.chip, site.out.like("joined", layout=ROW_MAJOR)
     rows = [each.like(f"rows {each.name}", layout=ROW_MAJOR) for each in parts]
     kernels = [layouts.unpad(*each, chip) for each in zip(parts, rows, strict=True)]
-    if dim == -2 or not any(row_bytes(each) % layouts.row_alignment(each, chip) for each in rows):
+    if dim == -2 or not any(each.row_bytes() % layouts.row_alignment(each, chip) for each in rows):
         return [*kernels, _join(rows, joined, chip), tilize(joined, site.out, chip)]
     # Rows that would meet out of line are joined as columns.
     if joined.shape[-2] * joined.element_bytes > l1_capacity(chip):
@@ -110,7 +99,7 @@ def concat(site: Site, *parts: Buffer, dim: int) -> list[DeviceLaunch]:
 
 def _held_rows(x: Buffer, chip: Chip) -> int:
     """The bytes of one row, or of two if a core has a next one to read."""
-    return row_bytes(x, alignment(chip)) * (2 if x.pages > chip.cores else 1)
+    return x.dram_row_bytes(chip) * (2 if x.pages > chip.cores else 1)
 
 
 @demands(ttnn.Embedding)
@@ -131,7 +120,7 @@ def embedding(site: Site, indices: Buffer, table: Buffer) -> list[DeviceLaunch]:
 def _repeat_scratch(out: Buffer, chip: Chip) -> int:
     is_generated = len(out.shape) <= 4  # that kernel holds 8 pages, unless it can write tiles straight to L1
     if out.held.layout == ROW_MAJOR:
-        return min((8 if is_generated else 2) * row_bytes(out, alignment(chip)) + 2 * NOTES, l1_capacity(chip))
+        return min((8 if is_generated else 2) * out.dram_row_bytes(chip) + 2 * NOTES, l1_capacity(chip))
     return (8 if is_generated and out.place == DRAM else 1) * out.tile_bytes + NOTES
 
 
@@ -139,9 +128,8 @@ def _repeats(x: Buffer, last: Buffer, dims: Sequence[int], chip: Chip) -> list[D
     """A kernel for each dimension. What one writes is freed after the next."""
     kernels = []
     for dim in dims:
-        grown = (
-            last if dim == dims[-1] else last.like(f"repeated {dim}", shapes.with_size(x.shape, dim, last.shape[dim]))
-        )
+        shape = shapes.with_size(x.shape, dim, last.shape[dim])
+        grown = last if dim == dims[-1] else last.like(f"repeated {dim}", shape)
         frees, passes = (x,) * isinstance(x.name, str), (grown.pages / x.pages,)
         kernels.append(DeviceLaunch("repeat", (x,), grown, _repeat_scratch(grown, chip), frees, passes=passes))
         x = grown
@@ -167,9 +155,9 @@ def repeat(site: Site, x: Buffer, *, repeats: Shape) -> list[DeviceLaunch]:
 def pad(site: Site, x: Buffer, **_: Any) -> list[DeviceLaunch]:
     """It holds up to 16 batches of rows in the lower half of L1, a row of padding, and perhaps a row to stage."""
     out, chip = site.out, site.chip
-    batch = round_up(2048, row_bytes(out, L1_ALIGNMENT))
+    batch = round_up(2048, out.row_bytes(L1_ALIGNMENT))
     batches = max(1, min(16, (chip.l1_bytes - _FIRMWARE) // 2 // batch))
-    return [DeviceLaunch("pad", (x,), out, batches * batch + 2 * row_bytes(out, alignment(chip)))]
+    return [DeviceLaunch("pad", (x,), out, batches * batch + 2 * out.dram_row_bytes(chip))]
 
 
 @demands(ttnn.Upsample)

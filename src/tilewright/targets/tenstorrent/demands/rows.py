@@ -76,10 +76,8 @@ def attention(site: Site, q: Buffer, k: Buffer, v: Buffer, mask: Buffer | None, 
     multiplies = max(math.ceil(turns * seen), keys) * (depth + width) * PHASES[settings["math_fidelity"]]
     reads, again = tuple(filter(None, (q, k, v, mask))), rows * seen / k.tile_grid[0]
     passes = (1, again, again, *([rows * keys / mask.pages] if mask else []))
-    return [
-        *kernels,
-        DeviceLaunch("attention", reads, site.out, scratch, cores=cores, multiplies=multiplies, passes=passes),
-    ]
+    last = DeviceLaunch("attention", reads, site.out, scratch, cores=cores, multiplies=multiplies, passes=passes)
+    return [*kernels, last]
 
 
 def _softmax_of_rows(site: Site, x: Buffer) -> DeviceLaunch:

@@ -29,8 +29,7 @@ from tilewright.targets.tenstorrent.phases import trace_region_bytes
 
 _PACKAGE = "tilewright.targets.tenstorrent.emit"
 _RUNTIME, _MESH = read_definitions(_PACKAGE, "runtime.py.txt"), read_definitions(_PACKAGE, "mesh.py.txt")
-_TRACES = (resources.files(_PACKAGE) / "traces.py.txt").read_text().strip()
-_STATE = (resources.files(_PACKAGE) / "state.py.txt").read_text().strip()
+_TRACES, _STATE = ((resources.files(_PACKAGE) / f"{name}.py.txt").read_text().strip() for name in ("traces", "state"))
 _RESERVED = [*_RUNTIME, *_MESH, *re.findall(r"^(?:def|class) (\w+)", _TRACES, re.MULTILINE), "StatelessModel"]
 _RESERVED += ["ttnn", "device", "prepared", "forward", "Path", "load_file", "probe", "traces", "for_chip"]
 

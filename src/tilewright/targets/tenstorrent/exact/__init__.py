@@ -5,11 +5,14 @@ estimate. The ops on the way run in f32, or on the host.
 """
 
 import math
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import BlockArgument, Operation
 
+from tilewright.graph.decompose.table import decompose
+from tilewright.graph.rewrite import Rules, rewrite
 from tilewright.graph.simplify import splat
 from tilewright.ir import host, ttir
 from tilewright.ir.chips import Chip
@@ -87,3 +90,26 @@ class KeepExact(Pass):
         for each, need in (trace.exact | moved).items():
             if each.operands and refusal(each, self.chip) is None:
                 each.attributes[host.SHOULD_HOIST if each in moved else host.WHY_F32] = StringAttr(need.reason)
+
+
+class UnfuseBiasedAttention(Pass):
+    """Spells out attention that adds a bias, such as ALiBi's.
+
+    ttnn's attention takes its mask only in bf16. Spelled out, it can add a bias such as ALiBi's in f32.
+    """
+
+    name = "unfuse-biased-attention"
+
+    def apply_to(self, function: func.FuncOp) -> None:
+        attentions = (op for op in function.body.block.ops if isinstance(op, ttir.Attention))
+        masks = {op.results[0]: mask for op in attentions if (mask := op.arguments[3]) and Tensor(mask).dtype.is_float}
+        if not masks:
+            return
+        survey, rules = Survey(function), Rules()
+        biased = {result for result, mask in masks.items() if survey[Tensor(mask)].is_ramp}
+
+        @rules.on(ttir.Attention)
+        def unfused(out: Tensor, *operands: Tensor | None, **settings: Any) -> Any:
+            return decompose(out, *operands, **settings) if out.value in biased else None
+
+        rewrite(function, rules)

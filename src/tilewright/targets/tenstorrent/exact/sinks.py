@@ -24,10 +24,6 @@ def _all(need: Need) -> Sink:
     return lambda op, _: [(x, need) for x in floats_read(op)]
 
 
-def _cast(op: Operation, survey: Survey) -> Wants:
-    return [] if Tensor(op.results[0]).dtype.is_float else _all(needs.INDEX)(op, survey)
-
-
 def _comparison(op: Operation, survey: Survey) -> Wants:
     """Rounding moves nothing across zero, and an upload keeps a finite number finite."""
     is_safe = any(splat(x) in (0, x.dtype.lowest, x.dtype.highest) for x in floats_read(op))
@@ -43,10 +39,6 @@ def _logarithm(op: Operation, survey: Survey) -> Wants:
     """It is small near 1, where bf16 is not fine. That of a total, as in log-softmax, needs only its rough size."""
     is_total = made_by(before_moves(Tensor(op.operands[0])), ttir.Sum, ttir.Mean)
     return _all(needs.MAGNITUDE if is_total else needs.POLE)(op, survey)
-
-
-def _logarithm_of_one_more(op: Operation, survey: Survey) -> Wants:
-    return [(x, needs.POLE) for x in floats_read(op) if not survey[x].is_nonnegative]
 
 
 def _may_be_a_count(x: Tensor) -> bool:
@@ -77,10 +69,6 @@ def _exponential(op: Operation, survey: Survey) -> Wants:
     return [(x, needs.BIAS) for x in floats_read(op) if survey[x].is_ramp]
 
 
-def _quotient(op: Operation, _: Survey) -> Wants:
-    return [(divisor, needs.MAGNITUDE) for divisor in floats_read(op)[1:]]
-
-
 def _power(op: Operation, survey: Survey) -> Wants:
     exponent = splat(Tensor(op.operands[1]))
     is_mild = exponent is not None and abs(exponent) <= _LARGEST_MILD_EXPONENT
@@ -88,7 +76,7 @@ def _power(op: Operation, survey: Survey) -> Wants:
 
 
 SINKS: dict[type[Operation], Sink] = {
-    ttir.Typecast: _cast,
+    ttir.Typecast: lambda op, survey: [] if Tensor(op.results[0]).dtype.is_float else _all(needs.INDEX)(op, survey),
     **dict.fromkeys(ROUNDINGS, _all(needs.INDEX)),
     **dict.fromkeys((ttir.Sin, ttir.Cos, ttir.Tan), _all(needs.ANGLE)),
     **dict.fromkeys((ttir.Asin, ttir.Acos), _all(needs.ARC)),
@@ -96,10 +84,10 @@ SINKS: dict[type[Operation], Sink] = {
     ttir.Sign: _all(needs.SIGN),
     **dict.fromkeys((ttir.Argmax, ttir.Sort, ttir.MaxPool2dWithIndices), _ranking),
     ttir.Log: _logarithm,
-    ttir.Log1P: _logarithm_of_one_more,
+    ttir.Log1P: lambda op, survey: [(x, needs.POLE) for x in floats_read(op) if not survey[x].is_nonnegative],
     ttir.Subtract: _difference,
     **dict.fromkeys((ttir.Softmax, ttir.Exp), _exponential),
-    ttir.Div: _quotient,
+    ttir.Div: lambda op, _: [(divisor, needs.MAGNITUDE) for divisor in floats_read(op)[1:]],
     **dict.fromkeys((ttir.Sqrt, ttir.Rsqrt, ttir.Reciprocal, ttir.Atan2), _all(needs.MAGNITUDE)),
     ttir.Pow: _power,
     **dict.fromkeys((ttir.Prod, ttir.Cumprod), _all(needs.POWER)),

@@ -9,6 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilewright.dtypes import BF16, BOOL, Number
 from tilewright.graph.const_eval import fixed_values
+from tilewright.graph.hoist import MOVES
 from tilewright.graph.rewrite import made_by
 from tilewright.graph.simplify import splat
 from tilewright.ir import host, ttir
@@ -16,7 +17,6 @@ from tilewright.ir.control import is_plumbing, read_by
 from tilewright.ir.functions import resident
 from tilewright.ir.tensor import Tensor
 from tilewright.targets.tenstorrent.exact.needs import COUNT, MARGIN, Depth, Need
-from tilewright.targets.tenstorrent.limits import MOVES
 
 PRODUCTS = (ttir.Matmul, ttir.Linear)
 SUMS = (ttir.Add, ttir.Subtract)

@@ -46,7 +46,7 @@ def leaves(tree: Tree) -> Iterator[Leaf]:
 
 
 def dst_needed(tree: Tree) -> int:
-    """If the operand that needs more is computed first."""
+    """The tiles of Dst that it takes, if the operand that needs more is computed first."""
     needs = sorted(map(dst_needed, tree.operands), reverse=True) if isinstance(tree, Node) else []
     return max((need + held for held, need in enumerate(needs)), default=1)
 
@@ -70,7 +70,7 @@ def _rotary(shape: Shape, x: Tree, cos: Tree, sin: Tree) -> Tree:
 
 
 def operands_of(op: TableOp) -> list[SSAValue]:
-    """A square has one."""
+    """A product of a tensor with itself counts as a square, which has one operand."""
     return list(dict.fromkeys(op.operands) if op.name == "ttnn.multiply" else op.operands)
 
 

@@ -16,7 +16,7 @@ from tilewright.targets.tenstorrent.memory.lifetimes import overwritten_by
 from tilewright.targets.tenstorrent.options import CardOptions
 
 # The first lowering that fits is taken, so those that fuse come before the plain ones.
-from . import products, transformer, elementwise, movement, decoding, collectives  # noqa: F401  # isort: skip
+from . import products, transformer, elementwise, movement  # noqa: F401  # isort: skip
 
 
 def _lower(b: Lowerer, op: TableOp) -> SSAValue:

@@ -5,7 +5,7 @@ from typing import Any
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.dtypes import I32, DType, Number, Shape
-from tilewright.graph.rewrite import Rules, made_by
+from tilewright.graph.rewrite import Rules
 from tilewright.graph.simplify import splat
 from tilewright.ir import shapes, ttir, ttnn
 from tilewright.ir.definition import INT32_ARRAY, TableOp, as_written
@@ -124,11 +124,6 @@ class Lowerer:
         """With no conversion, if it was made on the card or stays there."""
         how, first = next(iter(self.copies[x.value].items()), (None, None))
         return first if how and first else self.card(x)
-
-    def before_reshape(self, x: Tensor) -> Tensor:
-        """For an op that reshapes its operand anyway."""
-        made = made_by(x, ttir.Reshape)
-        return made.operands[0] if made else x
 
     def card(self, x: Tensor, format: str | None = None, layout: str = TILE) -> SSAValue:
         wanted, copies = Held(format or self.format_of(x.dtype), layout), self.copies[x.value]

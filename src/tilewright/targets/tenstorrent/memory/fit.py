@@ -34,13 +34,13 @@ class Fitted(NamedTuple):
 
 
 class _State(NamedTuple):
-    """Before an op, and before the spills that precede it."""
+    """What L1 holds before an op, and before the spills that precede that op."""
 
     depth: int
     holes: list[tuple[int, int]]
     #: Where each tensor in L1 starts.
     live: dict[int, int]
-    #: Their bytes, and the scratch of the last kernel.
+    #: The bytes of those tensors, and the scratch of the last kernel.
     held: int
     scratch: int
     seconds: float

@@ -96,7 +96,7 @@ class _Timeline:
         self.starts = [0.0, *accumulate(sum(each.values()) for each in self.parts)]
 
     def _parts(self, launch: Launch) -> dict[str, float]:
-        """Its seconds, under what bounds them."""
+        """The launch's seconds, keyed by what limits them."""
         if isinstance(launch.op, func.CallOp):
             return {"host": host_seconds(launch.op)}
         assert launch.kernel is not None
@@ -124,7 +124,7 @@ def _text(op: Operation, attribute: str) -> str:
 
 def _row(op: Operation, start: float, **known: Any) -> dict[str, Any]:
     held, (shape, dtype) = held_of(op.results[0]), spec_of(op.results[0])
-    row = {"op": op.name, "path": name_of(op), "runs_on": "card", "shape": list(shape)}
+    row: dict[str, Any] = {"op": op.name, "path": name_of(op), "runs_on": "card", "shape": list(shape)}
     row |= {"format": held.format if held else dtype.numpy.name, "place": str(held.place) if held else "host"}
     row |= {"why": "", "why_f32": _text(op, WHY_F32) if held else "", "start_seconds": start}
     return row | {"estimated_seconds": 0.0, "bound": "", "dram_bytes": 0, "l1_bytes": 0, "collective_bytes": 0} | known
