@@ -175,7 +175,7 @@ def test_the_commands_take_the_mesh(tmp_path):
     ):
         assert re.search("1x4|array<i64: 1, 4>", tilewright(f"{line} {file}").out), line
     both = tilewright(f"opt --mesh 1x2 --ttir-to-ttnn-backend-pipeline=mesh-shape=1,4 {file}")
-    assert both.status == 2 and "mesh-shape" in both.err
+    assert both.status == 2 and "--mesh differs" in both.err
 
 
 @needs_ttnn

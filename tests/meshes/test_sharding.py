@@ -318,7 +318,7 @@ def test_a_dimension_that_the_mesh_does_not_divide_names_its_tensor():
     [
         ({"target": "n150", "shard": "batch"}, "shard needs several chips"),
         ({"shard": "batch"}, "shard is for a card"),
-        ({"mesh": 2}, "mesh is for a card or for MLIR"),
+        ({"mesh": 2}, "mesh is for an MLIR module"),
         ({"target": "n300", "shard": "heads"}, "batch, tensor"),
         ({"target": "n300", "shard": ["batch"] * 3}, "shard takes one way"),
         ({"target": "n300", "shard": {"absent": "tensor"}}, "absent"),

@@ -91,5 +91,7 @@ def test_prefill_and_decode_share_one_prepared_copy():
     programs = [tw.compile(model, (torch.ones(1, tokens, 64),)) for tokens in (47, 1)]
     for program in programs:
         program(torch.ones(program.inputs[0].shape))
-    prefill, decode = ({id(each) for each in program._executable._runner._held.values()} for program in programs)
+    prefill, decode = (
+        {id(each) for each in program._executable._runner._binder._held.values()} for program in programs
+    )
     assert prefill and prefill == decode

@@ -96,9 +96,9 @@ model_of = cache(lambda name: Tiny(**MODELS[name]))
 def step(name, board, count=1, *, from_start=False, only_caches=False, **options):
     model = model_of(name)
     imported = in_place(convert(trace(model, example_for(model, model.empty(count), {}))))
+    CardLoop.specialize(imported.module, is_prefill=from_start)
     if only_caches:
         leave_out_logits(imported.module)
-    CardLoop.specialize(imported.module, is_prefill=from_start)
     return api.from_imported(imported, CardOptions(target=board, device="sim", **options), from_torch=True)
 
 

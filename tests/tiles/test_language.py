@@ -177,7 +177,7 @@ def test_a_single_thread_that_cannot_be_split_is_refused():
         (lambda: binary(X.double(), X), CallError, "argument 1 is float64"),
         (lambda: binary(X[:0], X[:0]), CallError, r"shape \[0, 32\]"),
         (lambda: binary(X, X.to("meta")), CallError, "dense tensors on the CPU"),
-        (lambda: binary(X, X, target="cpu"), OptionError, "for a card"),
+        (lambda: binary(X, X, target="cpu"), OptionError, "there is no card"),
         (lambda: binary.compile(X, X)(X, X[:5]), CallError, "was compiled for"),
         (lambda: binary.compile(X, X).ir("llvm"), OptionError, "the stages are"),
         (lambda: tk.cb_push_back(1, 1), tk.KernelError, "runs on a core"),

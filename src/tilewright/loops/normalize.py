@@ -1,19 +1,23 @@
 """Puts a nest in the form with the simplest indices and the fewest loops."""
 
+from collections import Counter
 from dataclasses import replace
 
 from tilewright.dtypes import Shape
 from tilewright.loops.affine import VAR, Affine
-from tilewright.loops.expr import LOAD, Expr, affines, rewrite
+from tilewright.loops.expr import LOAD, Expr, affines, loads, rewrite
 from tilewright.loops.nest import Nest, contraction
 
 
 def _with_one_load_of_each(body: Expr) -> Expr:
-    """Two loads may spell one element's place in different shapes."""
-    first: dict[object, Expr] = {}
-    return rewrite(
-        body, lambda x: first.setdefault((x.data.array.storage, x.data.offset, x.args), x) if x.op == LOAD else x
-    )
+    """Loads that spell one element's place in different ways become the same load, by its offset."""
+    spellings = Counter((access.array.storage, access.offset) for access in {load.data for load in loads(body)})
+
+    def unify(expr: Expr) -> Expr:
+        has_twins = expr.op == LOAD and spellings[expr.data.array.storage, expr.data.offset] > 1
+        return expr.data.array.at_offset(expr.data.offset, *expr.args) if has_twins else expr
+
+    return rewrite(body, unify) if max(spellings.values(), default=0) > 1 else body
 
 
 def _with_extents(nest: Nest, first: int, stop: int, sizes: Shape) -> Nest:
