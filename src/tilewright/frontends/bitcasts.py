@@ -18,7 +18,7 @@ def reinterpret(x: Tensor, dtype: DType) -> Tensor:
     x, count = f.bitcast(x, _unsigned(x.dtype.bits)), wide // narrow
     places = arange(count, step=narrow).to(_unsigned(wide))
     if dtype.bits == narrow:
-        pieces = elementwise(ttir.LogicalRightShift, x.unsqueeze(-1), places) & (1 << narrow) - 1
+        pieces = f.shift_right(x.unsqueeze(-1), places) & (1 << narrow) - 1
         return f.bitcast(pieces.to(_unsigned(narrow)), dtype)
     if x.shape[-1:] != (count,):
         raise ValueError(f"needs a last dimension of {count} to make one {dtype}")

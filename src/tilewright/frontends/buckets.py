@@ -30,32 +30,21 @@ def bucket_for(length: int, most: int) -> int:
 
 def lengths_of(parametric: Parametric) -> list[str]:
     """The parameters to pad: those that are not a batch, which is the first of an input's dimensions."""
-    signature = parametric.signature
-    if (
-        signature.writes
-        or signature.seeded
-        or signature.checks
-        or signature.fixed
-        or signature.stores
-        or signature.layouts
-    ):
+    call = parametric.signature
+    if any((call.writes, call.seeded, call.checks, call.fixed, call.stores, call.layouts)):
         return []
-    found = {size for shape in signature.shapes for size in shape[len(shape) > 1 :]}
+    found = {size for shape in call.shapes for size in shape[len(shape) > 1 :]}
     return [name for name in parametric.assumptions.ranges if name in found]
 
 
 def bucketed(parametric: Parametric, lengths: Sequence[str], bucket: Sizes) -> Imported:
     """It takes its tensors in order and then the true lengths, and gives a tuple. It may raise `UnsupportedError`."""
     ranges, count = parametric.assumptions.ranges, len(parametric.signature.inputs)
-    within = {
-        name: ranges[name]._replace(least=max(ranges[name].least, 1), example=n)
-        for name, n in bucket
-        if name in lengths
-    }
+    padded = {name: n for name, n in bucket if name in lengths}
+    fixed = tuple((name, n) for name, n in bucket if name not in lengths)
+    within = {name: ranges[name]._replace(least=max(ranges[name].least, 1), example=n) for name, n in padded.items()}
     with assuming(Assumptions(within)):
-        module = specialized(
-            parametric.module, parametric.evaluator(tuple(each for each in bucket if each[0] not in lengths))
-        )
+        module = specialized(parametric.module, parametric.evaluator(fixed))
         ignore_padding(entries(module)[0], lengths, count)
     inputs = (*parametric.signature.inputs, *(Input(name, (), I64.numpy) for name in lengths))
     results = range(len(returned(entries(module)[0])))

@@ -67,7 +67,7 @@ def _along(constant: Constant, x: Complex, dim: int, inverse: bool) -> Complex:
     return each_part(rows, lambda part: part.reshape(*shape).move(-1, dim))
 
 
-def _mirrored(x: Complex, dim: int, size: int) -> Complex:
+def _mirror_spectrum(x: Complex, dim: int, size: int) -> Complex:
     """The whole spectrum of a real signal, from its first half."""
     x = each_part(x, lambda part: part.slice(dim, 0, size // 2 + 1))
     rest = conjugate(each_part(x, lambda part: part.slice(dim, 1, size - size // 2).flip(dim)))
@@ -84,12 +84,11 @@ def half_spectrum(constant: Constant, x: Tensor, dims: Sequence[int]) -> Complex
     """Of a real signal. It is halved along the last of the dimensions."""
     *others, last = dims
     whole = _along(constant, as_complex(x), last, False)
-    return transform(
-        constant, each_part(whole, lambda part: part.slice(last, 0, x.shape[last] // 2 + 1)), others, False
-    )
+    half = each_part(whole, lambda part: part.slice(last, 0, x.shape[last] // 2 + 1))
+    return transform(constant, half, others, False)
 
 
 def real_signal(constant: Constant, x: Complex, dims: Sequence[int], size: int) -> Tensor:
     """The inverse of `half_spectrum`. It has that size along the last of the dimensions."""
     *others, last = dims
-    return _along(constant, _mirrored(transform(constant, x, others, True), last, size), last, True).real
+    return _along(constant, _mirror_spectrum(transform(constant, x, others, True), last, size), last, True).real

@@ -51,8 +51,8 @@ class Parametric:
             ]
         return sorted(found, key=lambda each: (len(each[2].names()), bool(each[2].data.operands)))
 
-    def _solved(self, formula: Expression, name: str, size: int, known: Mapping[str, int]) -> int | None:
-        """Torch allows only a multiple of a parameter, plus a number."""
+    def _solve(self, formula: Expression, name: str, size: int, known: Mapping[str, int]) -> int | None:
+        """The value of ``name`` at which the formula gives the size. Torch allows only linear formulas."""
         start, second = (Evaluator({**known, name: value})(formula) for value in (0, 1))
         value: int = (size - start) // (second - start or 1)
         return value if Evaluator({**known, name: value})(formula) == size else None
@@ -60,9 +60,8 @@ class Parametric:
     def sizes_for(self, shapes: Sequence[Shape]) -> Sizes:
         inputs, ranges = self.signature.inputs, self.assumptions.ranges
         for each, shape, wanted in zip(inputs, shapes, self.signature.shapes, strict=True):
-            if len(shape) != len(wanted) or any(
-                a != b for a, b in zip(shape, wanted, strict=True) if isinstance(b, int)
-            ):
+            fixed = ((a, b) for a, b in zip(shape, wanted, strict=True) if isinstance(b, int))
+            if len(shape) != len(wanted) or any(a != b for a, b in fixed):
                 raise CallError(f"{each.name} must have the shape [{', '.join(map(str, wanted))}], not {list(shape)}")
         values, sources = dict[str, int](), dict[str, str]()
         for number, dim, formula in self._dimensions:
@@ -71,7 +70,7 @@ class Parametric:
             if len(unknown) > 1:
                 raise UnsupportedError(f"{place} is {formula.text}, and no other size tells those parameters apart")
             for name in unknown:
-                value = self._solved(formula, name, size, values)
+                value = self._solve(formula, name, size, values)
                 if value is None or not ranges[name].least <= value <= ranges[name].most:
                     form = "" if formula.text == name else f"it must be {formula.text}, and "
                     raise CallError(f"{place} is {size:,}, but {form}{name} must be {ranges[name]}")
@@ -81,10 +80,10 @@ class Parametric:
                 raise CallError(f"{place} is {size:,}, but it must be {formula.text}, which is {expected:,}: {others}")
         sizes = tuple((name, values.get(name, each.example)) for name, each in ranges.items())
         if holds := self._first_broken(self.assumptions.requirements, sizes):
-            given = ", ".join(
-                f"{name} = {dict(sizes)[name]:,} ({sources.get(name, 'fixed')})" for name in holds.names()
+            given = (f"{name} = {dict(sizes)[name]:,} ({sources.get(name, 'fixed')})" for name in holds.names())
+            raise broken_condition(
+                f"{holds.text} is broken by {', '.join(given)}", self.assumptions.requirements[holds]
             )
-            raise broken_condition(f"{holds.text} is broken by {given}", self.assumptions.requirements[holds])
         return sizes
 
     def _first_broken(self, conditions: Iterable[Expression], sizes: Sizes) -> Expression | None:

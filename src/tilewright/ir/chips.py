@@ -96,9 +96,8 @@ def _from_device(device: Any) -> Chip:
     import ttnn
 
     grid, architecture = device.compute_with_storage_grid_size(), device.arch().name.lower()
-    l1, small, dram = (
-        ttnn.get_memory_view(device, getattr(ttnn.BufferType, kind)) for kind in ("L1", "L1_SMALL", "DRAM")
-    )
+    kinds = ttnn.BufferType.L1, ttnn.BufferType.L1_SMALL, ttnn.BufferType.DRAM
+    l1, small, dram = (ttnn.get_memory_view(device, kind) for kind in kinds)
     l1_bytes = l1.total_bytes_per_bank + small.total_bytes_per_bank
     return Chip(architecture, architecture, grid.x, grid.y, l1_bytes, dram.num_banks, dram.total_bytes_per_bank)
 

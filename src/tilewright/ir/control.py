@@ -63,10 +63,10 @@ def while_loop(
     unchanged = [yielded is argument for yielded, argument in zip(passed.operands, after.block.args, strict=True)]
     if not any(unchanged):
         return [Tensor(result) for result in results]
-    return _without(loop, unchanged)
+    return _drop_unchanged(loop, unchanged)
 
 
-def _without(loop: scf.WhileOp, unchanged: list[bool]) -> State:
+def _drop_unchanged(loop: scf.WhileOp, unchanged: list[bool]) -> State:
     initial, kept = list(loop.operands), [n for n, stays in enumerate(unchanged) if not stays]
     for region in loop.regions:
         block = region.block

@@ -15,6 +15,8 @@ from tilewright.ir.locations import at
 _E = TypeVar("_E", bound=Error)
 _WIDEST_LINE = 160
 _MOST_SOURCES = 8
+#: What a reader raises when an attribute or an operand is not of the kind that the op takes.
+_MALFORMED = LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, DiagnosticException, struct.error
 # The texts that were read last, by name. A pass that fails long after the parse can still show the line.
 _sources: dict[str, str] = {}
 
@@ -41,13 +43,11 @@ def _excerpt(file: str, line: int, column: int) -> list[str]:
     text = "".join(char if char.isprintable() else " " for char in lines[line - 1])
     start = max(column - 1 - _WIDEST_LINE // 2, 0)
     before, after = "..." * (start > 0), "..." * (len(text) > start + _WIDEST_LINE)
-    return [
-        before + text[start : start + _WIDEST_LINE].rstrip() + after,
-        " " * (len(before) + column - 1 - start) + "^",
-    ]
+    shown = before + text[start : start + _WIDEST_LINE].rstrip() + after
+    return [shown, " " * (len(before) + column - 1 - start) + "^"]
 
 
-def _placed(position: FileLineColLoc, severity: str, message: str) -> list[str]:
+def _format_at(position: FileLineColLoc, severity: str, message: str) -> list[str]:
     file, line, column = position.filename.data, position.line.data, position.column.data
     return [f"{file}:{line}:{column}: {severity}: {message}", *_excerpt(file, line, column)]
 
@@ -59,7 +59,7 @@ def diagnostic(kind: type[_E], location: Attribute, message: str) -> _E:
     if position is None:
         error = kind("\n".join([first + at(location), *rest]))
     else:
-        error = kind("\n".join([*_placed(position, "error", first), *rest]))
+        error = kind("\n".join([*_format_at(position, "error", first), *rest]))
         error.line = position.line.data
     error.reason = first
     return error
@@ -68,7 +68,7 @@ def diagnostic(kind: type[_E], location: Attribute, message: str) -> _E:
 def note(location: Attribute, message: str) -> str:
     """Lines that add another place to a diagnostic."""
     position = _position(location)
-    return f"note: {message}" if position is None else "\n".join(_placed(position, "note", message))
+    return f"note: {message}" if position is None else "\n".join(_format_at(position, "note", message))
 
 
 @contextmanager
@@ -82,14 +82,5 @@ def blaming(name: str, location: Attribute) -> Iterator[None]:
         raise diagnostic(type(error), location, f"{name}: {error}") from None
     except ValueError as reason:
         raise diagnostic(InvalidIRError, location, f"{name} {reason}") from reason
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        AssertionError,
-        DiagnosticException,
-        struct.error,
-    ) as error:
-        # An attribute or an operand is not of the kind that the op takes.
+    except _MALFORMED as error:
         raise diagnostic(InvalidIRError, location, f"{name} is malformed ({type(error).__name__}: {error})") from error

@@ -22,6 +22,11 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     return elementwise(ttir.Pow, base, exponent)
 
 
+def shift_right(x: Tensor, by: Operand) -> Tensor:
+    """Zeros come in from the left, whatever the sign."""
+    return elementwise(ttir.LogicalRightShift, x, by)
+
+
 def clamp(x: Tensor, low: Operand, high: Operand) -> Tensor:
     return minimum(maximum(x, low), high)
 

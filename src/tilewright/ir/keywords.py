@@ -23,11 +23,9 @@ def _print(op: TableOp, printer: Printer) -> None:
 
 def _parse(op: type[TableOp], parser: Parser) -> TableOp:
     def number() -> int:
-        return (
-            value
-            if abs(value := parser.parse_integer(allow_boolean=False)) < 1 << 62
-            else parser.raise_error(f"{op.name} has a number that is too large")
-        )
+        if abs(value := parser.parse_integer(allow_boolean=False)) >= 1 << 62:
+            parser.raise_error(f"{op.name} has a number that is too large")
+        return value
 
     def setting() -> tuple[str, Any]:
         """A value of the wrong kind is kept, for whoever reads the op to refuse."""
@@ -43,9 +41,8 @@ def _parse(op: type[TableOp], parser: Parser) -> TableOp:
         except ValueError as reason:
             parser.raise_error(f"{op.name} {reason}", start)
 
-    return op.create(
-        properties=dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, setting) if op.SETTINGS else ())
-    )
+    properties = dict(parser.parse_comma_separated_list(Parser.Delimiter.NONE, setting) if op.SETTINGS else ())
+    return op.create(properties=properties)
 
 
 def define_with_keywords(name: str, /, **settings: Setting) -> type[TableOp]:
@@ -55,6 +52,5 @@ def define_with_keywords(name: str, /, **settings: Setting) -> type[TableOp]:
 
 
 def with_settings(op: type[TableOp], /, **settings: Any) -> TableOp:
-    return op.create(
-        properties={key: op.SETTINGS[key].encode(value) for key, value in settings.items() if value is not None}
-    )
+    properties = {key: op.SETTINGS[key].encode(value) for key, value in settings.items() if value is not None}
+    return op.create(properties=properties)

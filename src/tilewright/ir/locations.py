@@ -3,26 +3,17 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from xdsl.dialects.builtin import (
-    UNKNOWN_LOC,
-    ArrayAttr,
-    FileLineColLoc,
-    FusedLoc,
-    IntAttr,
-    LocationAttr,
-    NameLoc,
-    NoneAttr,
-    StringAttr,
-)
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import UNKNOWN_LOC, ArrayAttr, FileLineColLoc, FusedLoc, LocationAttr, NameLoc
 from xdsl.ir import Attribute
 
 
 @lru_cache(maxsize=1024)
 def located(path: str, file: str | None = None, line: int = 0, column: int = 0) -> LocationAttr:
     """The location of an op in the module ``path``, such as ``encoder.layer.0``."""
-    source = FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column)) if file else None
+    source = FileLineColLoc(builtin.StringAttr(file), builtin.IntAttr(line), builtin.IntAttr(column)) if file else None
     if path:
-        return NameLoc(StringAttr(path), source or NoneAttr())
+        return NameLoc(builtin.StringAttr(path), source or builtin.NoneAttr())
     return source or UNKNOWN_LOC
 
 
@@ -36,16 +27,15 @@ def fused(locations: Iterable[LocationAttr]) -> LocationAttr:
     parts = (part for each in locations for part in parts_of(each))
     known = list({id(part): part for part in parts if part is not UNKNOWN_LOC}.values())
     if len(known) > 1:
-        return FusedLoc(ArrayAttr(known), NoneAttr())
+        return FusedLoc(ArrayAttr(known), builtin.NoneAttr())
     return known[0] if known else UNKNOWN_LOC
 
 
 def describe(location: Attribute) -> str:
     """The location as a message gives it, or nothing if it is unknown."""
     if isinstance(location, FileLineColLoc):
-        return f"{location.filename.data}:{location.line.data}" + (
-            f":{location.column.data}" if location.column.data else ""
-        )
+        column = f":{location.column.data}" if location.column.data else ""
+        return f"{location.filename.data}:{location.line.data}{column}"
     if isinstance(location, NameLoc):
         source = describe(location.location)
         return f"{location.desc.data} ({source})" if source else location.desc.data
@@ -71,7 +61,7 @@ def with_path(location: LocationAttr, old: str, new: str) -> LocationAttr:
     if isinstance(location, FusedLoc):
         return fused(with_path(part, old, new) for part in parts_of(location))
     if isinstance(location, NameLoc) and location.desc.data.startswith(old):
-        return NameLoc(StringAttr(new + location.desc.data.removeprefix(old)), location.location)
+        return NameLoc(builtin.StringAttr(new + location.desc.data.removeprefix(old)), location.location)
     return location
 
 

@@ -244,14 +244,9 @@ def arange(size: int, start: int = 0, step: int = 1, dtype: DType = I64) -> Tens
     """``size`` numbers from ``start``."""
     if not size or not step:
         return full((size,), start, dtype)
-    end = start + size * step
-    settings = {
-        "start": start,
-        "end": end if is_symbolic(end) else I64.convert(end),
-        "step": step,
-        "arange_dimension": 0,
-    }
-    return build(ttir.Arange, [], (size,), [dtype], **settings)[0]
+    end: Number = start + size * step
+    end = end if is_symbolic(end) else I64.convert(end)
+    return build(ttir.Arange, [], (size,), [dtype], start=start, end=end, step=step, arange_dimension=0)[0]
 
 
 def _tensors(*operands: Operand) -> list[Tensor]:

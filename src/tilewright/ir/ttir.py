@@ -10,7 +10,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from tilewright.dtypes import Shape
-from tilewright.ir import shapes
+from tilewright.ir import shapes, ttcore
 from tilewright.ir.definition import (
     ELEMENTS,
     FLAG,
@@ -30,14 +30,6 @@ from tilewright.ir.definition import (
     Setting,
     TableOp,
     define,
-)
-from tilewright.ir.ttcore import (
-    ReduceType,
-    ReduceTypeAttr,
-    ShardDirection,
-    ShardDirectionAttr,
-    ShardType,
-    ShardTypeAttr,
 )
 
 _IMAGE_FIELDS = ("batch_size", "input_height", "input_width")
@@ -63,7 +55,8 @@ class FlattenedCompatInfo(Data[Shape], SpacedOpaqueSyntaxAttribute):
         printer.print_string(", ".join(f"{key} = {size}" for key, size in zip(_IMAGE_FIELDS, self.data, strict=True)))
 
 
-_OPS: list[type[TableOp]] = []
+#: Every op, by its name without ``ttir.``.
+BY_NAME: dict[str, type[TableOp]] = {}
 ELEMENTWISE: set[type[TableOp]] = set()
 REDUCTIONS: set[type[TableOp]] = set()
 #: Ops that tt-mlir spells as writing their first operands, and here give those operands' new values as results.
@@ -71,13 +64,21 @@ WRITES: set[type[TableOp]] = set()
 
 
 def _op(name: str, operands: str, rule: Callable[..., Shape] | None, results: int = 1, **kw: Setting) -> type[TableOp]:
-    _OPS.append(define(f"ttir.{name}", operands, rule, results, **kw))
-    return _OPS[-1]
+    BY_NAME[name] = define(f"ttir.{name}", operands, rule, results, **kw)
+    return BY_NAME[name]
 
 
 def _elementwise(name: str, operands: str = "input", **settings: Setting) -> type[TableOp]:
     ELEMENTWISE.add(op := _op(name, operands, shapes.broadcast_together, 1, **settings))
     return op
+
+
+def _unary(names: str) -> list[type[TableOp]]:
+    return [_elementwise(name) for name in names.split()]
+
+
+def _binary(names: str) -> list[type[TableOp]]:
+    return [_elementwise(name, "lhs rhs") for name in names.split()]
 
 
 def _write(name: str, operands: str, rule: Callable[..., Shape], **settings: Setting) -> type[TableOp]:
@@ -90,81 +91,26 @@ def _reduction(name: str) -> type[TableOp]:
     return op
 
 
-Abs = _elementwise("abs")
-Acos = _elementwise("acos")
-Asin = _elementwise("asin")
-Asinh = _elementwise("asinh")
-Atan = _elementwise("atan")
-BitwiseNot = _elementwise("bitwise_not")
-Cbrt = _elementwise("cbrt")
-Ceil = _elementwise("ceil")
-Cos = _elementwise("cos")
-Erf = _elementwise("erf")
-Erfc = _elementwise("erfc")
-Exp = _elementwise("exp")
-Expm1 = _elementwise("expm1")
-Floor = _elementwise("floor")
-Gelu = _elementwise("gelu")
-Isfinite = _elementwise("isfinite")
-Log = _elementwise("log")
-Log1P = _elementwise("log1p")
-LogicalNot = _elementwise("logical_not")
-Neg = _elementwise("neg")
-Reciprocal = _elementwise("reciprocal")
-Relu = _elementwise("relu")
-Rsqrt = _elementwise("rsqrt")
-Sigmoid = _elementwise("sigmoid")
-Sign = _elementwise("sign")
-Silu = _elementwise("silu")
-Sin = _elementwise("sin")
-Sqrt = _elementwise("sqrt")
-Tan = _elementwise("tan")
-Tanh = _elementwise("tanh")
-Trunc = _elementwise("trunc")
-Typecast = _elementwise("typecast")
-BitcastConvert = _elementwise("bitcast_convert")
-
-Hardsigmoid = _elementwise("hardsigmoid")
+Abs, Neg, Sign, Ceil, Floor, Trunc, Isfinite = _unary("abs neg sign ceil floor trunc isfinite")
+Reciprocal, Sqrt, Rsqrt, Cbrt = _unary("reciprocal sqrt rsqrt cbrt")
+Exp, Expm1, Log, Log1P, Erf, Erfc = _unary("exp expm1 log log1p erf erfc")
+Sin, Cos, Tan, Asin, Acos, Atan, Tanh, Asinh = _unary("sin cos tan asin acos atan tanh asinh")
+Gelu, Hardsigmoid, Mish, Relu, Relu6 = _unary("gelu hardsigmoid mish relu relu6")
+Sigmoid, Silu, Softsign = _unary("sigmoid silu softsign")
+BitwiseNot, LogicalNot, Typecast, BitcastConvert = _unary("bitwise_not logical_not typecast bitcast_convert")
 LeakyRelu = _elementwise("leaky_relu", parameter=FLOAT32)
-Mish = _elementwise("mish")
-Relu6 = _elementwise("relu6")
 Selu = _elementwise("selu", scale=FLOAT32(1.0507009873390197), alpha=FLOAT32(1.6732635498046875))
-Softsign = _elementwise("softsign")
 
-Add = _elementwise("add", "lhs rhs")
-Atan2 = _elementwise("atan2", "lhs rhs")
-BitwiseAnd = _elementwise("bitwise_and", "lhs rhs")
-BitwiseOr = _elementwise("bitwise_or", "lhs rhs")
-BitwiseXor = _elementwise("bitwise_xor", "lhs rhs")
-Div = _elementwise("div", "lhs rhs")
-Eq = _elementwise("eq", "lhs rhs")
-Ge = _elementwise("ge", "lhs rhs")
-Gt = _elementwise("gt", "lhs rhs")
-Le = _elementwise("le", "lhs rhs")
-LogicalAnd = _elementwise("logical_and", "lhs rhs")
-LogicalLeftShift = _elementwise("logical_left_shift", "lhs rhs")
-LogicalOr = _elementwise("logical_or", "lhs rhs")
-LogicalRightShift = _elementwise("logical_right_shift", "lhs rhs")
-LogicalXor = _elementwise("logical_xor", "lhs rhs")
-Lt = _elementwise("lt", "lhs rhs")
-Maximum = _elementwise("maximum", "lhs rhs")
-Minimum = _elementwise("minimum", "lhs rhs")
-Multiply = _elementwise("multiply", "lhs rhs")
-Ne = _elementwise("ne", "lhs rhs")
-Pow = _elementwise("pow", "lhs rhs")
-Remainder = _elementwise("remainder", "lhs rhs")
-RightShift = _elementwise("right_shift", "lhs rhs")
-Subtract = _elementwise("subtract", "lhs rhs")
+Add, Subtract, Multiply, Div, Remainder = _binary("add subtract multiply div remainder")
+Pow, Atan2, Maximum, Minimum = _binary("pow atan2 maximum minimum")
+Eq, Ne, Lt, Le, Gt, Ge = _binary("eq ne lt le gt ge")
+BitwiseAnd, BitwiseOr, BitwiseXor = _binary("bitwise_and bitwise_or bitwise_xor")
+LogicalAnd, LogicalOr, LogicalXor = _binary("logical_and logical_or logical_xor")
+LogicalLeftShift, LogicalRightShift, RightShift = _binary("logical_left_shift logical_right_shift right_shift")
 Where = _elementwise("where", "first second third")
 
-Argmax = _reduction("argmax")
-Max = _reduction("max")
-Mean = _reduction("mean")
-Min = _reduction("min")
-Prod = _reduction("prod")
-ReduceAnd = _reduction("reduce_and")
-ReduceOr = _reduction("reduce_or")
-Sum = _reduction("sum")
+Sum, Mean, Prod, Max, Min, Argmax = map(_reduction, ("sum", "mean", "prod", "max", "min", "argmax"))
+ReduceAnd, ReduceOr = map(_reduction, ("reduce_and", "reduce_or"))
 
 Arange = _op("arange", "", None, start=SINT64, end=SINT64, step=SINT64, arange_dimension=INT64)
 Constant = _op("constant", "", shapes.of_value, value=ELEMENTS)
@@ -178,7 +124,7 @@ Reshape = _op("reshape", "input", shapes.reshape, shape=INT32_LIST)
 Reverse = _op("reverse", "input", shapes.reverse, dimensions=INT64_ARRAY)
 SliceStatic = _op("slice_static", "input", shapes.slice_static, begins=INT32_LIST, ends=INT32_LIST, step=INT32_LIST)
 
-_REDUCE_TYPE = Setting(lambda kind: ReduceTypeAttr(ReduceType(kind)))
+_REDUCE_TYPE = Setting(lambda kind: ttcore.ReduceTypeAttr(ttcore.ReduceType(kind)))
 Cumprod = _op("cumprod", "input", shapes.along, dim=INT64)
 Cumsum = _op("cumsum", "input", shapes.along, dim=INT64)
 Embedding = _op("embedding", "input weight", shapes.embedding)
@@ -192,14 +138,8 @@ Matmul = _op("matmul", "a b", shapes.matmul, transpose_a=FLAG(False), transpose_
 # Images are channels-last. Convolution weights are (O, C/G, *kernel), and transposed ones (C, O/G, *kernel).
 _FLATTENED = Setting(FlattenedCompatInfo)(None)
 _CONV: dict[str, Any] = {"stride": WINDOW, "padding": WINDOW, "groups": INT32}
-_POOL: dict[str, Any] = {
-    "kernel": WINDOW,
-    "stride": WINDOW,
-    "dilation": WINDOW,
-    "padding": WINDOW,
-    "ceil_mode": FLAG,
-    "flattened_compat_info": _FLATTENED,
-}
+_POOL: dict[str, Any] = dict.fromkeys(("kernel", "stride", "dilation", "padding"), WINDOW)
+_POOL |= {"ceil_mode": FLAG, "flattened_compat_info": _FLATTENED}
 _IMAGE = "input weight bias?"
 Conv2d = _op(
     "conv2d", _IMAGE, partial(shapes.convolution, rank=2), **_CONV, dilation=WINDOW, flattened_compat_info=_FLATTENED
@@ -216,19 +156,11 @@ Upsample2d = _op("upsample2d", "input", shapes.upsample, scale_factor=SIGNED_WIN
 BatchNormInference = _op(
     "batch_norm_inference", "operand scale offset mean variance", shapes.batch_norm, epsilon=FLOAT32, dimension=INT32
 )
-GroupNorm = _op(
-    "group_norm",
-    "input input_mask? weight? bias?",
-    shapes.group_norm,
-    num_groups=INT64,
-    epsilon=FLOAT32(1e-12),
-    channel_dim=INT64(3),
-)
-LayerNorm = _op(
-    "layer_norm", "input weight? bias?", shapes.trailing_norm, normalized_shape=INT64_ARRAY, epsilon=FLOAT32(1e-5)
-)
-RMSNorm = _op(
-    "rms_norm", "input weight? bias?", shapes.trailing_norm, normalized_shape=INT64_ARRAY, epsilon=FLOAT32(1e-5)
+_GROUPS: dict[str, Any] = {"num_groups": INT64, "epsilon": FLOAT32(1e-12), "channel_dim": INT64(3)}
+GroupNorm = _op("group_norm", "input input_mask? weight? bias?", shapes.group_norm, **_GROUPS)
+LayerNorm, RMSNorm = (
+    _op(name, "input weight? bias?", shapes.trailing_norm, normalized_shape=INT64_ARRAY, epsilon=FLOAT32(1e-5))
+    for name in ("layer_norm", "rms_norm")
 )
 Softmax = _op("softmax", "input", shapes.softmax, dimension=SINT32, numericStable=FLAG(False))
 Attention = _op(
@@ -252,8 +184,8 @@ MeshShard = _op(
     "mesh_shard",
     "input",
     shapes.mesh_shard,
-    shard_type=Setting(lambda kind: ShardTypeAttr(ShardType(kind))),
-    shard_direction=Setting(lambda way: ShardDirectionAttr(ShardDirection(way))),
+    shard_type=Setting(lambda kind: ttcore.ShardTypeAttr(ttcore.ShardType(kind))),
+    shard_direction=Setting(lambda way: ttcore.ShardDirectionAttr(ttcore.ShardDirection(way))),
     shard_shape=INT64_ARRAY,
     shard_dims=INT64_ARRAY,
     mesh=INT64_ARRAY,
@@ -270,4 +202,4 @@ MESH_OPS = (MeshShard, *COLLECTIVES)
 
 PREDICATES = {Eq, Ge, Gt, Le, Lt, Ne, Isfinite, LogicalAnd, LogicalNot, LogicalOr, LogicalXor, ReduceAnd, ReduceOr}
 
-TTIR = Dialect("ttir", list(_OPS), [FlattenedCompatInfo])
+TTIR = Dialect("ttir", list(BY_NAME.values()), [FlattenedCompatInfo])

@@ -141,15 +141,14 @@ _BINARY = (
     "add atan2 bitwise_and bitwise_or bitwise_xor div eq ge gt le logical_and logical_or logical_xor lt maximum "
     "minimum multiply ne pow remainder subtract"
 )
-_TTIR: dict[str, Any] = {op.name.removeprefix("ttir."): op for op in ttir.TTIR.operations}
 #: For each TTIR op that ttnn has under the same name and with the same meaning, that op.
-UNARY = {_TTIR[name]: _op(name, "input") for name in _UNARY.split()}
-BINARY = {_TTIR[name]: _op(name, "lhs rhs?", scalar=_NUMBER(None)) for name in _BINARY.split()}
+UNARY = {ttir.BY_NAME[name]: _op(name, "input") for name in _UNARY.split()}
+BINARY = {ttir.BY_NAME[name]: _op(name, "lhs rhs?", scalar=_NUMBER(None)) for name in _BINARY.split()}
 REDUCTIONS = {
-    _TTIR[name]: _op(name, "input", dim=INT64_ARRAY, keepdim=FLAG, **_PRECISION)
+    ttir.BY_NAME[name]: _op(name, "input", dim=INT64_ARRAY, keepdim=FLAG, **_PRECISION)
     for name in ("sum", "mean", "max", "min")
 }
-SCANS = {_TTIR[name]: _op(name, "input", dim=INT64) for name in ("cumsum", "cumprod")}
+SCANS = {ttir.BY_NAME[name]: _op(name, "input", dim=INT64) for name in ("cumsum", "cumprod")}
 LeakyRelu = _op("leaky_relu", "input", negative_slope=_NUMBER)
 Where = _op("where", "predicate true_value? false_value?", true_scalar=_NUMBER(None), false_scalar=_NUMBER(None))
 
@@ -195,9 +194,8 @@ GenericOp = _op("generic_op", "tensors*", program=TEXT, meaning=TEXT)
 
 # An image is flattened to 1×1×NHW×C. Padding is top, bottom, left, right.
 _WINDOW: dict[str, Any] = dict.fromkeys(("kernel_size", "stride", "padding"), INT64_ARRAY)
-_CONV: dict[str, Any] = (
-    _WINDOW | _PRECISION | {"dilation": INT64_ARRAY, "weights_dtype": TEXT, "activation": TEXT(None)}
-)
+_CONV: dict[str, Any] = _WINDOW | _PRECISION
+_CONV |= {"dilation": INT64_ARRAY, "weights_dtype": TEXT, "activation": TEXT(None)}
 _CONV |= dict.fromkeys(("in_channels", "out_channels", "batch_size", "input_height", "input_width", "groups"), INT64)
 # How the cores share an image: see `tenstorrent.demands.images.Sharing`.
 _CONV |= {"split": TEXT, "grid": INT64_ARRAY, "block_height": INT64, "slices": INT64}

@@ -18,13 +18,8 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir.parameters.expression import Expression
 from tilewright.ir.parameters.sizes import expression_of, is_symbolic, size_of
 
-_NON_INTEGERS: dict[DType, Attribute] = {
-    F64: builtin.f64,
-    F32: builtin.f32,
-    F16: builtin.f16,
-    BF16: builtin.bf16,
-    INDEX: builtin.IndexType(),
-}
+_NON_INTEGERS: dict[DType, Attribute] = {F64: builtin.f64, F32: builtin.f32, F16: builtin.f16, BF16: builtin.bf16}
+_NON_INTEGERS[INDEX] = builtin.IndexType()
 
 
 @cache
@@ -49,9 +44,8 @@ def dtype_of(type: Attribute) -> DType:
     try:
         return _DTYPES[type]
     except KeyError:
-        raise UnsupportedError(
-            f"the element type {type} is not supported; convert it to one of {', '.join(BY_NAME)}"
-        ) from None
+        hint = f"convert it to one of {', '.join(BY_NAME)}"
+        raise UnsupportedError(f"the element type {type} is not supported; {hint}") from None
 
 
 @lru_cache(maxsize=4096)

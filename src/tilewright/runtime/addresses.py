@@ -17,7 +17,10 @@ def place_of(tensor: Any) -> Hashable:
 
 
 def quick_test(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
-    """Dynamo's, which loops in C++. It takes a tensor only once, and also fails in another of torch's modes."""
+    """A test that the tensors have not moved, by Dynamo's guards, which loop in C++.
+
+    Those refuse a tensor that is listed twice. They also say no in another of torch's modes, so only a yes is certain.
+    """
     if not tensors or not all(map(is_torch, tensors)):
         return lambda _: False
     torch, ids = sys.modules["torch"], list(map(id, tensors))
@@ -31,7 +34,7 @@ def quick_test(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
 
 
 class Places:
-    """It keeps none of the tensors alive."""
+    """The addresses, shapes and strides that some tensors had. It keeps none of the tensors alive."""
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         self._places, self._are_surely_of = list(map(place_of, tensors)), quick_test(tensors)

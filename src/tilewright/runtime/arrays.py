@@ -78,7 +78,7 @@ def is_lazy(tensor: Any) -> bool:
 
 
 def memory_of(tensor: Any) -> Array:
-    """It is never a copy, and so does not have the values of a tensor that torch has yet to negate."""
+    """The tensor's memory as an array, never a copy. If `is_lazy`, that does not hold the tensor's values."""
     if not is_torch(tensor):
         return np.asarray(tensor)
     dtype = np.dtype(type_name(tensor))

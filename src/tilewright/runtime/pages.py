@@ -73,9 +73,8 @@ class Scan:
 
     def __init__(self, method: Method, start: int, end: int, most_runs: int = 1) -> None:
         self._runs, self._end = ctypes.create_string_buffer(most_runs * _RUN_BYTES), end
-        self._request = (ctypes.c_uint64 * 12)(
-            96, 0, start, end, 0, ctypes.addressof(self._runs), most_runs, 0, *method
-        )
+        fields = 96, 0, start, end, 0, ctypes.addressof(self._runs), most_runs, 0, *method  # a pm_scan_arg
+        self._request = (ctypes.c_uint64 * 12)(*fields)
 
     def __call__(self) -> bytes | None:
         """The runs of written pages; or None if there are too many, or the system cannot say."""

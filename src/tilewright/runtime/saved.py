@@ -39,8 +39,8 @@ class Saved(NamedTuple):
     generator: dict[str, Any] | None = None
 
 
-def _raw(array: Array) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+def _crc32(array: Array) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
 def _key(position: int, name: str) -> str:
@@ -68,25 +68,18 @@ def _relative(generator: dict[str, Any] | None, path: Path) -> dict[str, Any] | 
 
 
 def _absolute(generator: dict[str, Any] | None, path: Path) -> dict[str, Any] | None:
-    if (
-        generator
-        and "folder" in generator
-        and os.path.isdir(folder := os.path.abspath(path.parent / generator["folder"]))
-    ):
-        return generator | {"name": folder}
-    return generator
+    """Undoes `_relative`, if the folder is still there."""
+    if not generator or "folder" not in generator:
+        return generator
+    folder = os.path.abspath(path.parent / generator["folder"])
+    return generator | {"name": folder} if os.path.isdir(folder) else generator
 
 
 def save(path: Path, saved: Saved) -> None:
     arrays = {_key(position, weight.name): read(weight) for position, weight in enumerate(saved.weights)}
     listed = [
-        {
-            "name": weight.name,
-            "shape": weight.spec.shape,
-            "dtype": weight.spec.dtype.name,
-            "crc32": zlib.crc32(_raw(array)),
-        }
-        for weight, array in zip(saved.weights, arrays.values(), strict=True)
+        {"name": each.name, "shape": each.spec.shape, "dtype": each.spec.dtype.name, "crc32": _crc32(array)}
+        for each, array in zip(saved.weights, arrays.values(), strict=True)
     ]
     checks = tuple(each._replace(name=without_folders(each.name)) for each in saved.signature.checks)
     fields: dict[str, Any] = {"signature": replace(saved.signature, checks=checks).to_json(), "options": saved.options}
@@ -124,9 +117,7 @@ class _StoredWeight:
             array: Array = self.file.get_tensor(self.key)
         except Exception as error:  # the reader raises plain exceptions for a file that has shrunk
             raise FileError(f"{self.path} is damaged: cannot read the weight {self.name} ({error})") from error
-        if (array.shape, array.dtype) != (self.spec.shape, self.spec.dtype.numpy) or zlib.crc32(
-            _raw(array)
-        ) != self.crc32:
+        if (array.shape, array.dtype) != (self.spec.shape, self.spec.dtype.numpy) or _crc32(array) != self.crc32:
             raise FileError(f"{self.path} is damaged: the weight {self.name} does not match its checksum")
         self._last = weakref.ref(array)
         return array
@@ -156,8 +147,7 @@ def load(path: Path) -> Saved:
             weights.append(weight := _StoredWeight(each["name"], spec, path, file, key, each["crc32"]))
             if len(signature.inputs) + position in signature.writes:
                 weight.kept = weight.tensor().copy()
-        return Saved(
-            manifest["ttir"], signature, manifest["options"], weights, _absolute(manifest.get("generator"), path)
-        )
+        generator = _absolute(manifest.get("generator"), path)
+        return Saved(manifest["ttir"], signature, manifest["options"], weights, generator)
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{path} is damaged: its manifest cannot be read ({error!r})") from error

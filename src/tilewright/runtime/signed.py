@@ -9,10 +9,9 @@ from tilewright.errors import FileError
 from tilewright.runtime.files import replacing
 
 
-def _signature(path: Path) -> str:
-    return (
-        f"\n\n{'#' if path.suffix == '.py' else '//'} Tilewright replaces this file only while it has this checksum: "
-    )
+def _checksum_label(path: Path) -> str:
+    comment = "#" if path.suffix == ".py" else "//"
+    return f"\n\n{comment} Tilewright replaces this file only while it has this checksum: "
 
 
 def _checksum(text: str) -> str:
@@ -20,11 +19,11 @@ def _checksum(text: str) -> str:
 
 
 def signed(path: Path, text: str) -> str:
-    return f"{text}{_signature(path)}{_checksum(text)}\n"
+    return f"{text}{_checksum_label(path)}{_checksum(text)}\n"
 
 
 def is_signed(path: Path) -> bool:
-    text, _, checksum = path.read_text(encoding="utf-8", errors="replace").rpartition(_signature(path))
+    text, _, checksum = path.read_text(encoding="utf-8", errors="replace").rpartition(_checksum_label(path))
     return _checksum(text) == checksum.strip()
 
 

@@ -48,7 +48,7 @@ class Located:
 
 class State:
     def __init__(self, weights: Mapping[int, Weight], others: Mapping[int, Weight]) -> None:
-        """The program only reads the ``others``, as it does the old tensor of what it assigns."""
+        """``weights`` are written or assigned. The ``others`` are only read, as is an assigned weight's old tensor."""
         self.weights, self._assigned = weights, {n: x for n, x in weights.items() if getattr(x, "assign", None)}
         self.written = Located({n: each for n, each in weights.items() if n not in self._assigned})
         self.read = Located({n: each for n, each in others.items() if isinstance(each, LiveWeight)} | self._assigned)

@@ -7,26 +7,21 @@ from tilewright.frontends.bitcasts import reinterpret
 from tilewright.frontends.mlir.attributes import FLOATS, integer, require, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import formulas as f
-from tilewright.ir import ttir
-from tilewright.ir.tensor import Operand, Tensor, elementwise, full, where
-
-
-def _shift_right(x: Tensor, by: Operand) -> Tensor:
-    return elementwise(ttir.LogicalRightShift, x, by)
+from tilewright.ir.tensor import Tensor, full, where
 
 
 def popcount(x: Tensor) -> Tensor:
     """Sums the bits in pairs, then in fours, then in bytes. A product adds the bytes up in the top one."""
     ones = (1 << x.dtype.bits) - 1
-    x = x - (_shift_right(x, 1) & ones // 3)
-    x = (x & ones // 5) + (_shift_right(x, 2) & ones // 5)
-    x = (x + _shift_right(x, 4)) & ones // 17
-    return _shift_right(x * (ones // 255), x.dtype.bits - 8)
+    x = x - (f.shift_right(x, 1) & ones // 3)
+    x = (x & ones // 5) + (f.shift_right(x, 2) & ones // 5)
+    x = (x + f.shift_right(x, 4)) & ones // 17
+    return f.shift_right(x * (ones // 255), x.dtype.bits - 8)
 
 
 def leading_zeros(x: Tensor) -> Tensor:
     for step in range(x.dtype.bits.bit_length() - 1):
-        x |= _shift_right(x, 1 << step)
+        x |= f.shift_right(x, 1 << step)
     return popcount(~x)
 
 
@@ -58,7 +53,7 @@ def reduce_precision(source: Source, x: Tensor) -> Tensor:
     have = ml_dtypes.finfo(x.dtype.numpy)
     pattern, dropped = f.bits_of(x), have.nmant - mantissa
     if dropped > 0:
-        pattern = (pattern + (_shift_right(pattern, dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped)
+        pattern = (pattern + (f.shift_right(pattern, dropped) & 1) + ((1 << dropped - 1) - 1)) & -(1 << dropped)
     rounded = f.bitcast(pattern, x.dtype)
     if exponent < have.nexp:
         size, top = abs(rounded), 1 << exponent - 1

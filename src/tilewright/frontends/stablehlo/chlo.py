@@ -84,7 +84,7 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
     bits, signed = a.dtype.bits, a.dtype.kind == "signed"
 
     def upper(x: Tensor) -> Tensor:
-        return apply(ttir.LogicalRightShift, x, full((), min(bits, 32), x.dtype))
+        return f.shift_right(x, min(bits, 32))
 
     if bits < 64:
         wide = BY_NAME[f"{'i' if signed else 'ui'}{2 * bits}"]

@@ -17,7 +17,7 @@ _THREEFRY_ROTATIONS, _THREEFRY_PARITY, _THREEFRY_KEYINGS = ((13, 15, 26, 6), (17
 
 def _words(x: Tensor) -> list[Tensor]:
     """The low one first."""
-    return [x.to(U32), elementwise(ttir.LogicalRightShift, x, 32).to(U32)]
+    return [x.to(U32), f.shift_right(x, 32).to(U32)]
 
 
 def _join_words(low: Tensor, high: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _threefry(state: list[Tensor], shape: Shape, wide: bool) -> tuple[list[Tenso
     for n in range(1, _THREEFRY_KEYINGS + 1):
         for by in _THREEFRY_ROTATIONS[1 - n % 2]:
             a += b
-            b = a ^ (elementwise(ttir.LogicalLeftShift, b, by) | elementwise(ttir.LogicalRightShift, b, 32 - by))
+            b = a ^ (elementwise(ttir.LogicalLeftShift, b, by) | f.shift_right(b, 32 - by))
         a, b = a + keys[n % 3], b + keys[(n + 1) % 3] + n
     values = _join_words(a, b) if wide else _interleave([a, b], dim, shape)
     return [state[0], state[1] + math.prod(grid), *state[2:]], values

@@ -1,8 +1,8 @@
 """A size that depends on parameters. It stands in for an integer, so one lowering serves fixed and dynamic shapes.
 
-Arithmetic keeps a canonical polynomial. Two sizes are ``==`` only if they are equal for every shape. Code that builds
-TTIR may skip work when they are, and is still right when they only happen to be equal. Any other question, such as
-which is larger, goes to the `Assumptions` in force.
+Arithmetic keeps a canonical polynomial. Two sizes are ``==`` only if they are equal for every shape. So code that
+builds TTIR may skip work for equal sizes, but must not rely on unequal ones being different. Any other question, such
+as which is larger, goes to the `Assumptions` in force.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import LIST, NUMBER, Expression, literal, make
+from tilewright.ir.parameters.operators import OPERATORS
 
 #: A product of parameters, quotients and the like, in the order of their text.
 Monomial: TypeAlias = tuple[Expression, ...]
@@ -89,13 +90,14 @@ def _settle(x: Any) -> Any:
     return int(x) if isinstance(x, Symbolic) else x
 
 
-def _ordering(kind: str, plain: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
-    return _arithmetic(lambda a, b: _compare(kind, a - b, plain), plain)[0]  # type: ignore[no-any-return]
+def _ordering(kind: str) -> Any:
+    return _arithmetic(lambda a, b: _compare(kind, a - b), OPERATORS[kind].fold)[0]
 
 
-def _compare(kind: str, difference: Any, plain: Callable[[Any, Any], bool]) -> bool:
+def _compare(kind: str, difference: Any) -> bool:
+    """Compares a difference with 0. The condition that this may record has the positive terms on its left."""
     if not isinstance(difference, Symbolic):
-        return plain(difference, 0)
+        return bool(OPERATORS[kind].fold(difference, 0))
     left = _sum_terms(term for term in difference.terms.items() if term[0] and term[1] > 0)
     return in_force().decide(make(kind, expression_of(left), expression_of(left - difference)))
 
@@ -114,8 +116,7 @@ class Symbolic:
     __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b, operator.mod)
     __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)
     __pow__, __rpow__ = _arithmetic(lambda a, b: math.prod([a] * n) if (n := int(b)) >= 0 else int(a) ** n, pow)
-    __lt__, __le__ = _ordering("<", operator.lt), _ordering("<=", operator.le)
-    __gt__, __ge__ = _ordering(">", operator.gt), _ordering(">=", operator.ge)
+    __lt__, __le__, __gt__, __ge__ = _ordering("<"), _ordering("<="), _ordering(">"), _ordering(">=")
 
     def __neg__(self) -> Any:
         return self * -1
@@ -134,7 +135,7 @@ class Symbolic:
 
     def __bool__(self) -> bool:
         (monomial, _), *others = self.terms.items()
-        return all(_compare("!=", factor, operator.ne) for factor in ([self] if others else map(size_of, monomial)))
+        return all(_compare("!=", factor) for factor in ([self] if others else map(size_of, monomial)))
 
     def __index__(self) -> int:
         return in_force().settle(expression_of(self))
@@ -198,8 +199,8 @@ def expression_of(value: Any) -> Expression:
     return _expression_of(value) if isinstance(value, Symbolic) else literal(value)
 
 
-_EXACT: dict[str, Callable[..., Any]] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "%": operator.mod}
-_EXACT |= {"//": operator.floordiv, "neg": operator.neg, "ceildiv": lambda a, b: (a + b - 1) // b}
+_EXACT = {kind: OPERATORS[kind].fold for kind in ("+", "-", "*", "//", "%", "neg")}
+_EXACT["ceildiv"] = lambda a, b: (a + b - 1) // b
 
 
 @lru_cache(maxsize=4096)

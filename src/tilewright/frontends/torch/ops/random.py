@@ -10,8 +10,8 @@ from tilewright.frontends.torch.ops.promotion import as_type
 from tilewright.frontends.torch.ops.reductions import sort_along
 from tilewright.frontends.torch.table import Call, aten, lowers, prims
 from tilewright.ir import ttir
-from tilewright.ir.formulas import cos, floor, log, log1p, sqrt
-from tilewright.ir.tensor import Operand, Tensor, elementwise, full, where
+from tilewright.ir.formulas import cos, floor, log, log1p, shift_right, sqrt
+from tilewright.ir.tensor import Operand, Tensor, full, where
 
 
 def unit_uniform(call: Call, shape: Shape, dtype: DType) -> Tensor:
@@ -34,9 +34,7 @@ def _waiting_time(call: Call) -> Tensor:
 
 
 def _integers(call: Call, low: int, high: int) -> Tensor:
-    return (
-        elementwise(ttir.LogicalRightShift, random.random_bits(call.fresh_seed(), call.shape), 1) % (high - low) + low
-    )
+    return shift_right(random.random_bits(call.fresh_seed(), call.shape), 1) % (high - low) + low
 
 
 def chance(call: Call, shape: Shape, probability: Operand) -> Tensor:
