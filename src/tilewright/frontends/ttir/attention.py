@@ -1,6 +1,8 @@
-"""Attention for prefill and decode. Each form comes down to the dialect's one op, so all reach the same kernel."""
+"""Attention, and the ops that arrange its heads. Each form comes down to the dialect's one op, and so to one kernel."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from tilewright.dtypes import BOOL, I64
 from tilewright.frontends.mlir.attributes import FLOATS, require, require_kind
@@ -8,7 +10,7 @@ from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, as_float, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.formulas import clamp
-from tilewright.ir.tensor import Tensor, apply, arange, rows_at, where
+from tilewright.ir.tensor import Tensor, apply, arange, concat, rows_at, where
 
 
 def _attend(
@@ -39,21 +41,16 @@ def distances(query: Tensor, key: Tensor) -> Tensor:
     return arange(query.shape[-2]).unsqueeze(1) - arange(key.shape[-2])
 
 
-@spells("scaled_dot_product_attention")
+@spells("scaled_dot_product_attention", operands="query key value attention_mask? attention_sink?")
 def attention(
     source: Source,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Maybe = None,
-    attention_sink: Maybe = None,
-    *,
+    *operands: Any,
     is_causal: bool = True,
     scale: float | None = None,
     sliding_window_size: int | None = None,
 ) -> Tensor:
     """A causal window holds the last positions, and any other reaches half its size each way."""
-    operands = query, key, value, attention_mask, attention_sink
+    query, key, value, attention_mask, attention_sink = operands
     shapes.attention(*map(shape_of, operands), is_causal=is_causal)  # type: ignore[arg-type]
     if sliding_window_size:
         back = distances(query, key)
@@ -62,21 +59,18 @@ def attention(
     return _attend(query, key, value, attention_mask, attention_sink, is_causal, scale)
 
 
+#: The operands that every form of decode attention ends in.
+_DECODING = "attention_mask? cur_pos_tensor? attention_sink?"
+
+
 def _decode(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Maybe,
-    position: Maybe,
-    sink: Maybe,
-    causal: bool,
-    scale: float | None,
-    window: int | None = None,
+    query: Tensor, key: Tensor, value: Tensor, others: Sequence[Maybe], causal: bool, scale: Any, window: Any = None
 ) -> Tensor:
     """One token of each user. The query is (1, users, heads, size), and the mask (users, 1, heads, positions).
 
     tt-metal's kernel scales the scores last, so the scale applies to the mask and the sink too.
     """
+    mask, position, sink = others
     shapes.require_rank(4, query=query.shape, key=key.shape, mask=shape_of(mask))
     shapes.require_shape((1, *query.shape[1:]), query=query.shape)
     shapes.require_shape(query.shape[1:2], cur_pos_tensor=shape_of(position))
@@ -98,22 +92,12 @@ def _decode(
     return attended.reshape(1, users, heads, attended.shape[3])
 
 
-@spells("scaled_dot_product_attention_decode")
-def decode(
-    source: Source,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Maybe = None,
-    cur_pos_tensor: Maybe = None,
-    attention_sink: Maybe = None,
-    *,
-    is_causal: bool = True,
-    scale: float | None = None,
-) -> Tensor:
+@spells("scaled_dot_product_attention_decode", operands=f"query key value {_DECODING}")
+def decode(source: Source, *operands: Any, is_causal: bool = True, scale: float | None = None) -> Tensor:
     """If causal, each user sees the keys up to and including its position. The mask and the sink are scaled."""
+    query, key, value, *others = operands
     shapes.require_shape(key.shape, value=value.shape)
-    return _decode(query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale)
+    return _decode(query, key, value, others, is_causal, scale)
 
 
 def _gather_pages(cache: Tensor, page_table: Tensor, users: int) -> Tensor:
@@ -127,54 +111,34 @@ def _gather_pages(cache: Tensor, page_table: Tensor, users: int) -> Tensor:
     return taken.transpose(1, 2).reshape(users, heads, pages.shape[1] * length, size)
 
 
-@spells("paged_scaled_dot_product_attention_decode")
+@spells("paged_scaled_dot_product_attention_decode", operands=f"query key value page_table output {_DECODING}")
 def paged_decode(
     source: Source,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    page_table: Tensor,
-    _output: Tensor,
-    attention_mask: Maybe = None,
-    cur_pos_tensor: Maybe = None,
-    attention_sink: Maybe = None,
-    *,
+    *operands: Any,
     is_causal: bool = True,
     scale: float | None = None,
     sliding_window_size: int | None = None,
 ) -> Tensor:
+    query, key, value, page_table, _, *others = operands
     shapes.require_rank(4, query=query.shape)
     shapes.require_shape(key.shape, value=value.shape)
-    require(is_causal or attention_mask, "needs a mask if it is not causal")
+    require(is_causal or others[0], "needs a mask if it is not causal")
     key, value = (_gather_pages(x, page_table, query.shape[1]) for x in (key, value))
-    operands = query, key, value, attention_mask, cur_pos_tensor, attention_sink
-    return _decode(*operands, is_causal, scale, sliding_window_size)
+    return _decode(query, key, value, others, is_causal, scale, sliding_window_size)
 
 
-@spells("paged_flash_multi_latent_attention_decode")
+@spells("paged_flash_multi_latent_attention_decode", operands=f"query key value? page_table? {_DECODING}")
 def latent_decode(
-    source: Source,
-    query: Tensor,
-    key: Tensor,
-    value: Maybe = None,
-    page_table: Maybe = None,
-    attention_mask: Maybe = None,
-    cur_pos_tensor: Maybe = None,
-    attention_sink: Maybe = None,
-    *,
-    head_dim_v: int,
-    is_causal: bool = True,
-    scale: float | None = None,
+    source: Source, *operands: Any, head_dim_v: int, is_causal: bool = True, scale: float | None = None
 ) -> Tensor:
     """With no value, the first ``head_dim_v`` of each key stand for it."""
-    if page_table is None:
-        raise ValueError("needs a page table")
+    query, key, value, page_table, *others = operands
+    require(page_table, "needs a page table")
     shapes.require_rank(4, query=query.shape)
     key, value = (_gather_pages(x, page_table, query.shape[1]) for x in (key, value or key))
     require(key.shape[1] == value.shape[1] == 1, "needs caches with one head")
     require(0 < head_dim_v <= value.shape[3], f"needs head_dim_v from 1 to {value.shape[3]}, not {head_dim_v}")
-    attended = _decode(query, key, value, attention_mask, cur_pos_tensor, attention_sink, is_causal, scale)
-    return attended.slice(3, 0, head_dim_v)
+    return _decode(query, key, value, others, is_causal, scale).slice(3, 0, head_dim_v)
 
 
 @spells("chunked_scaled_dot_product_attention")
@@ -197,3 +161,42 @@ def chunked(
     key, value = (_gather_pages(x, page_table, query.shape[0]) for x in (key, value))
     seen = distances(query, key) + chunk_start_idx.to(I64) >= 0
     return _attend(query, key, value, seen.with_rank(4), None, False, scale)
+
+
+@spells("concatenate_heads")
+def concatenate_heads(source: Source, input: Tensor) -> Tensor:
+    shapes.require_rank(4, input=input.shape)
+    batch, heads, length, size = input.shape
+    return input.transpose(1, 2).reshape(batch, length, heads * size)
+
+
+@spells("split_query_key_value_and_split_heads")
+def split_heads(
+    source: Source,
+    input_tensor: Tensor,
+    kv_input_tensor: Maybe = None,
+    *,
+    num_heads: int,
+    transpose_key: bool,
+    num_kv_heads: int | None = None,
+) -> list[Tensor]:
+    shapes.require_rank(3, input=input_tensor.shape, kv_input=shape_of(kv_input_tensor))
+    shared = num_kv_heads or num_heads
+    require(min(num_heads, shared) > 0, "needs a positive number of heads")
+
+    def heads(x: Tensor, count: int) -> Tensor:
+        require(x.shape[2] % count == 0, f"cannot share {x.shape[2]} features among {count} heads")
+        return x.reshape(*x.shape[:2], count, x.shape[2] // count).transpose(1, 2)
+
+    query = heads(input_tensor, num_heads + 2 * shared * (kv_input_tensor is None))
+    others = heads(kv_input_tensor, 2 * shared) if kv_input_tensor else query.slice(1, num_heads, None)
+    key = others.slice(1, 0, shared)
+    return [query.slice(1, 0, num_heads), key.transpose() if transpose_key else key, others.slice(1, shared, None)]
+
+
+@spells("rotary_embedding", older=True)
+def rotary_embedding(source: Source, input: Tensor, cos_cache: Tensor, sin_cache: Tensor) -> Tensor:
+    x, half = as_float(input), input.shape[-1] // 2
+    turned = concat([-x.slice(-1, half, None), x.slice(-1, 0, half)], -1)
+    cos, sin = (each.to(x.dtype).slice(-2, 0, x.shape[-2]) for each in (cos_cache, sin_cache))
+    return (x * cos + turned * sin).to(source.dtype)

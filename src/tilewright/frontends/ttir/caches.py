@@ -43,16 +43,8 @@ def paged_fill(
     return _write(source, ttir.PagedFillCache, cache, input, page_table, batch_idx_tensor)
 
 
-@spells("paged_update_cache")
-def paged_update(
-    source: Source,
-    cache: Tensor,
-    input: Tensor,
-    update_index: Tensor,
-    page_table: Tensor | None = None,
-    *,
-    share_cache: bool = False,
-) -> list[Tensor]:
+@spells("paged_update_cache", operands="cache input update_index page_table?")
+def paged_update(source: Source, cache: Tensor, input: Tensor, *places: Any, share_cache: bool = False) -> list[Tensor]:
     """A user whose index is -1 is skipped."""
-    require_indices(update_index=update_index, page_table=page_table)
-    return _write(source, ttir.PagedUpdateCache, cache, input, update_index, page_table, share_cache=share_cache)
+    require_indices(update_index=places[0], page_table=places[1])
+    return _write(source, ttir.PagedUpdateCache, cache, input, *places, share_cache=share_cache)

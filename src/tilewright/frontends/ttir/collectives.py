@@ -74,9 +74,8 @@ def all_to_all(
     return groups.exchange_parts(source, input, split_dim, concat_dim, split_count)
 
 
-def _norm(
-    source: Source, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, axis: int, epsilon: float, *, centred: bool
-) -> Tensor:
+def _norm(source: Source, x: Tensor, *others: Maybe, axis: int, epsilon: float, centred: bool) -> Tensor:
+    weight, bias, residual = others
     require(x.rank, "needs an input of rank 1 or more")
     require(epsilon > 0, f"needs a positive epsilon, not {epsilon}")
     shapes.require_shape(x.shape, residual=shape_of(residual))
@@ -95,29 +94,13 @@ def _norm(
     return (x + bias.to(x.dtype) if bias else x).to(source.dtype)
 
 
-@spells("distributed_rms_norm")
-def distributed_rms_norm(
-    source: Source,
-    input: Tensor,
-    weight: Maybe = None,
-    residual: Maybe = None,
-    *,
-    cluster_axis: int,
-    epsilon: float = 1e-5,
-) -> Tensor:
+@spells("distributed_rms_norm", operands="input weight? residual?")
+def distributed_rms_norm(source: Source, x: Tensor, *others: Maybe, cluster_axis: int, epsilon: float = 1e-5) -> Tensor:
     """The chips along the axis share the last dimension, and exchange only their means."""
-    return _norm(source, input, weight, None, residual, cluster_axis, epsilon, centred=False)
+    weight, residual = others
+    return _norm(source, x, weight, None, residual, axis=cluster_axis, epsilon=epsilon, centred=False)
 
 
-@spells("distributed_layer_norm")
-def distributed_layer_norm(
-    source: Source,
-    input: Tensor,
-    weight: Maybe = None,
-    bias: Maybe = None,
-    residual: Maybe = None,
-    *,
-    cluster_axis: int,
-    epsilon: float = 1e-5,
-) -> Tensor:
-    return _norm(source, input, weight, bias, residual, cluster_axis, epsilon, centred=True)
+@spells("distributed_layer_norm", operands="input weight? bias? residual?")
+def distributed_layer_norm(source: Source, *operands: Any, cluster_axis: int, epsilon: float = 1e-5) -> Tensor:
+    return _norm(source, *operands, axis=cluster_axis, epsilon=epsilon, centred=True)

@@ -20,8 +20,7 @@ _LOGICAL = {ttir.LogicalNot, ttir.LogicalAnd, ttir.LogicalOr, ttir.LogicalXor}
 _ON_INTEGERS = {ttir.Abs, ttir.Neg, ttir.Sign, ttir.Relu, ttir.Relu6, ttir.Ceil, ttir.Floor, ttir.Trunc}
 _ON_INTEGERS |= {ttir.Add, ttir.Subtract, ttir.Multiply, ttir.Div, ttir.Remainder, ttir.Pow, ttir.Maximum, ttir.Minimum}
 _OWN_READERS = {ttir.Typecast, ttir.BitcastConvert, ttir.Where, ttir.LeakyRelu, ttir.Selu}
-_OPS = {op.name: op for op in (*ttir.ELEMENTWISE - _OWN_READERS, *ttir.REDUCTIONS, ttir.Cumsum, ttir.Cumprod)}
-_OPS["ttir.power"] = ttir.Pow
+_OPS = {f"ttir.{name}": op for name, op in ttir.BY_NAME.items()} | {"ttir.power": ttir.Pow}
 
 
 def _names(ops: set[type[TableOp]], operands: int = 1) -> list[str]:

@@ -1,15 +1,26 @@
 """Convolutions, pooling and upsampling."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 from tilewright.dtypes import I32, Shape
 from tilewright.frontends.mlir.attributes import integer, require, require_dimensions
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import Window, as_declared, for_result, promote, require_indices, shape_of, spells
+from tilewright.frontends.ttir.table import (
+    Maybe,
+    Window,
+    as_declared,
+    for_result,
+    promote,
+    require_indices,
+    shape_of,
+    spells,
+)
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, apply_all, concat
 
+_CONVOLVED = "input weight bias?"
 _AXES = {3: ("length_dim",), 4: ("height_dim", "width_dim"), 5: ("depth_dim", "height_dim", "width_dim")}
 
 
@@ -40,7 +51,9 @@ def _order(source: Source, rank: int) -> Shape:
     return order
 
 
-def _operands(source: Source, rank: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
+def _operands(source: Source, rank: int, operands: Sequence[Any]) -> list[Any]:
+    """The image, the weight and the bias of a convolution, with the channels last."""
+    x, weight, bias = operands
     shapes.require_rank(rank, input=x.shape, weight=weight.shape, bias=shape_of(bias))
     dtype, order = promote(x.dtype, weight.dtype, source.dtype), _order(source, rank)
     channels_last = bias and bias.shape[-1] == bias.size
@@ -51,42 +64,30 @@ def _restore_layout(source: Source, y: Tensor) -> Tensor:
     return y.permute(*map(_order(source, y.rank).index, range(y.rank))).to(source.dtype)
 
 
-@spells("conv1d")
-def conv1d(
-    source: Source, input: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack[_Convolving]
-) -> Tensor:
-    x, weight, bias = _operands(source, 3, input, weight, bias)
+@spells("conv1d", operands=_CONVOLVED)
+def conv1d(source: Source, *operands: Maybe, **window: Unpack[_Convolving]) -> Tensor:
+    x, weight, bias = _operands(source, 3, operands)
     shape = shapes.convolution(x.shape, weight.shape, bias and bias.shape, rank=1, **window)
     ((low, high),) = shapes.paddings(window["padding"], 1)
     stride, dilation = ((1, *shapes.per_dimension(each, 1)) for each in (window["stride"], window["dilation"]))
-    operands = x.unsqueeze(1), weight.unsqueeze(2), bias and bias.unsqueeze(1)
+    planar = x.unsqueeze(1), weight.unsqueeze(2), bias and bias.unsqueeze(1)
     window |= {"stride": stride, "padding": (0, low, 0, high), "dilation": dilation}
-    return _restore_layout(source, apply(ttir.Conv2d, *operands, **window).reshape(*shape))
+    return _restore_layout(source, apply(ttir.Conv2d, *planar, **window).reshape(*shape))
 
 
-@spells("conv2d")
-def conv2d(
-    source: Source, input: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Unpack[_Convolving]
-) -> Tensor:
-    operands = _operands(source, 4, input, weight, bias)
-    return _restore_layout(source, apply(ttir.Conv2d, *operands, **window, flattened_compat_info=_flat_sizes(source)))
+@spells("conv2d", operands=_CONVOLVED)
+def conv2d(source: Source, *operands: Maybe, **window: Unpack[_Convolving]) -> Tensor:
+    y = apply(ttir.Conv2d, *_operands(source, 4, operands), **window, flattened_compat_info=_flat_sizes(source))
+    return _restore_layout(source, y)
 
 
-@spells("conv3d")
+@spells("conv3d", operands=_CONVOLVED)
 def conv3d(
-    source: Source,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    stride: Window,
-    padding: Window,
-    groups: int,
-    padding_mode: str = "zeros",
+    source: Source, *operands: Maybe, stride: Window, padding: Window, groups: int, padding_mode: str = "zeros"
 ) -> Tensor:
     require(padding_mode in ("zeros", "replicate"), f"needs the padding_mode zeros or replicate, not {padding_mode!r}")
     shapes.require_count(3, padding=shapes.per_dimension(padding, 3))
-    x, weight, bias = _operands(source, 5, input, weight, bias)
+    x, weight, bias = _operands(source, 5, operands)
     if padding_mode == "replicate":
         shapes.convolution(x.shape, weight.shape, None, rank=3, groups=groups, stride=stride, padding=padding)
         for dim, (low, high) in enumerate(shapes.paddings(padding, 3), 1):
@@ -96,13 +97,10 @@ def conv3d(
     return _restore_layout(source, apply(ttir.Conv3d, x, weight, bias, stride=stride, padding=padding, groups=groups))
 
 
-@spells("conv_transpose2d")
+@spells("conv_transpose2d", operands=_CONVOLVED)
 def conv_transpose2d(
     source: Source,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
+    *operands: Maybe,
     stride: Window,
     padding: Window,
     output_padding: Window,
@@ -112,7 +110,7 @@ def conv_transpose2d(
     """The weight is (C, O/G, H, W)."""
     window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     window["output_padding"] = output_padding
-    x, weight, bias = _operands(source, 4, input, weight, bias)
+    x, weight, bias = _operands(source, 4, operands)
     x = x.reshape(*shapes.image(x.shape, _flat_sizes(source)))
     # A weight's second size counts one group's channels. If it counts them all, the bias is not what is wrong.
     channels = shapes.transposed_convolution(x.shape, weight.shape, None, groups=groups, **window)[-1]

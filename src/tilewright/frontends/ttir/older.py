@@ -16,13 +16,13 @@ from tilewright.frontends.ttir.table import as_declared, spells
 from tilewright.ir.tensor import Tensor, maximum
 
 
-def _as_indices(x: Tensor) -> Tensor:
+def _as_integers(x: Tensor) -> Tensor:
     return x.to(I64) if x.dtype.is_float else x
 
 
 @spells("gather", having="slice_sizes")
 def gather_slices(source: Source, input: Tensor, start_indices: Tensor, *, slice_sizes: Shape) -> Tensor:
-    return gather(input, _as_indices(start_indices), source.settings, slice_sizes).to(source.dtype)
+    return gather(input, _as_integers(start_indices), source.settings, slice_sizes).to(source.dtype)
 
 
 def _scatter_kind(source: Source) -> str:
@@ -39,7 +39,7 @@ def _scatter_kind(source: Source) -> str:
 def scatter_slices(
     source: Source, input: Tensor, scatter_indices: Tensor, update: Tensor, *, update_window_dims: Shape
 ) -> Tensor:
-    offsets, valid = places(source.settings, input, _as_indices(scatter_indices), update)
+    offsets, valid = places(source.settings, input, _as_integers(scatter_indices), update)
     return scatter_flat(_scatter_kind(source), [input], offsets, valid, [update.to(input.dtype)])[0].to(source.dtype)
 
 

@@ -1,6 +1,7 @@
 """Products of two tensors. Each is one matmul."""
 
 import math
+from typing import Any
 
 from tilewright.dtypes import BOOL, I32, Shape
 from tilewright.frontends.contraction import dot_general
@@ -39,16 +40,9 @@ def product(source: Source, a: Tensor, b: Tensor, *, transpose_a: bool = False, 
     return result.to(source.dtype)
 
 
-@spells("linear")
-def linear(
-    source: Source,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    *,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-) -> Tensor:
+@spells("linear", operands="a b bias?")
+def linear(source: Source, *operands: Any, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    a, b, bias = operands
     result = apply(ttir.Linear, *_in_one_type(source, a, b), bias, transpose_a=transpose_a, transpose_b=transpose_b)
     return result.to(source.dtype)
 

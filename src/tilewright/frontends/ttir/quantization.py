@@ -1,6 +1,7 @@
 """Quantized tensors. They are held as their integers, and these ops apply the scale that their type names."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +64,9 @@ def _grid(type: Any, side: str) -> _Grid:
     return _Grid(scale, zero_point, lowest, highest, axis)
 
 
-def _with_operands(grid: _Grid, x: Tensor, scale: Tensor, zero: Tensor, axis: int | None) -> _Grid:
+def _with_operands(grid: _Grid, x: Tensor, operands: Sequence[Tensor], axis: int | None) -> _Grid:
+    """The grid, with a scale and a zero point that are operands in the place of its type's."""
+    scale, zero = operands
     return grid._replace(scale=_along(scale.to(F32), x.shape, axis), zero=_along(zero, x.shape, axis))
 
 
@@ -98,29 +101,18 @@ def requantize(source: Source, input: Tensor) -> Tensor:
     return after.integers(before.real(input), source)
 
 
-@spells("quantize_unrolled")
-def quantize_by(source: Source, input: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int | None = None) -> Tensor:
-    return _with_operands(_into(source), input, scale, zero_point, axis).integers(input, source)
+@spells("quantize_unrolled", operands="input scale zero_point")
+def quantize_by(source: Source, input: Tensor, *grid: Tensor, axis: int | None = None) -> Tensor:
+    return _with_operands(_into(source), input, grid, axis).integers(input, source)
 
 
-@spells("dequantize_unrolled")
-def dequantize_by(
-    source: Source, input: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int | None = None
-) -> Tensor:
-    return _with_operands(_out_of(source), input, scale, zero_point, axis).floats(input, source)
+@spells("dequantize_unrolled", operands="input scale zero_point")
+def dequantize_by(source: Source, input: Tensor, *grid: Tensor, axis: int | None = None) -> Tensor:
+    return _with_operands(_out_of(source), input, grid, axis).floats(input, source)
 
 
-@spells("requantize_unrolled")
-def requantize_by(
-    source: Source,
-    input: Tensor,
-    in_scale: Tensor,
-    in_zero_point: Tensor,
-    out_scale: Tensor,
-    out_zero_point: Tensor,
-    *,
-    axis: int | None = None,
-) -> Tensor:
+@spells("requantize_unrolled", operands="input in_scale in_zero_point out_scale out_zero_point")
+def requantize_by(source: Source, input: Tensor, *grids: Tensor, axis: int | None = None) -> Tensor:
     before, after = _both(source)
-    values = _with_operands(before, input, in_scale, in_zero_point, axis).real(input)
-    return _with_operands(after, input, out_scale, out_zero_point, axis).integers(values, source)
+    values = _with_operands(before, input, grids[:2], axis).real(input)
+    return _with_operands(after, input, grids[2:], axis).integers(values, source)

@@ -1,6 +1,7 @@
 """Enters readers of tt-mlir's ops. A reader's signature is the op's: it lists the operands, then the attributes.
 
-Attributes that several ops share, and hand on together, are a `TypedDict` that the reader takes as ``**``.
+Attributes that several ops share, and hand on together, are a `TypedDict` that the reader takes as ``**``. Operands
+that a reader hands on together are listed in `spells`, and it takes them as ``*``, with None for each that is absent.
 The readers leave the dialect's ops in one form: an image is channels-last, the operands of an elementwise op have one
 type, and a comparison gives bools. An op that the dialect lacks is a formula of those that it has.
 """
@@ -8,7 +9,7 @@ type, and a comparison gives bools. An op that the dialect lacks is a formula of
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from xdsl.ir import Operation
@@ -41,13 +42,18 @@ class Spelling:
     reader: Callable[..., Any]
     older: bool
     having: str | None
+    #: The operands, as `ir.definition.define` lists them, where the reader's signature does not.
+    listed: Sequence[str]
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.reader).parameters.values())[1:]
 
-    @property
+    @cached_property
     def operands(self) -> list[inspect.Parameter]:
+        if self.listed:
+            operand = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+            return [operand(name[:-1], default=None) if name.endswith("?") else operand(name) for name in self.listed]
         return [each for each in self._parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.VAR_POSITIONAL)]
 
     @cached_property
@@ -57,7 +63,7 @@ class Spelling:
         shared = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind) for name, kind in fields]
         return [each for each in self._parameters if each.kind is each.KEYWORD_ONLY] + shared
 
-    def _positioned(self, source: Source, operands: Sequence[Tensor]) -> list[Tensor | None]:
+    def _place_operands(self, source: Source, operands: Sequence[Tensor]) -> list[Tensor | None]:
         """The operands by the reader's positions, with None for an optional one that is absent."""
         numbers: list[int | None] = list(range(len(operands)))
         key = next((key for key in ("operandSegmentSizes", "operand_segment_sizes") if key in source.settings), None)
@@ -82,7 +88,7 @@ class Spelling:
         if (len(given) > len(self.operands) and not variadic) or any(n >= len(given) or not given[n] for n in required):
             names = ", ".join(each.name.lstrip("_") for each in self.operands)
             raise ValueError(f"takes the operands ({names}), but has {len(operands)}")
-        return given
+        return given + [None] * (len(self.listed) - len(given))
 
     def __call__(self, source: Source, operands: Sequence[Tensor]) -> Any:
         settings = {
@@ -90,7 +96,7 @@ class Spelling:
             for each in self.attributes
             if each.name in source.settings or each.default is each.empty
         }
-        return self.reader(source, *self._positioned(source, operands), **settings)
+        return self.reader(source, *self._place_operands(source, operands), **settings)
 
 
 def _is_empty(op: object) -> bool:
@@ -131,10 +137,11 @@ def _read(source: Source, *operands: Tensor) -> Any:
     return (next(marked, None) or next(form for form in forms if form.having is None))(source, operands)
 
 
-def spells(*names: str, older: bool = False, having: str | None = None) -> Callable[[_F], _F]:
+def spells(*names: str, older: bool = False, having: str | None = None, operands: str = "") -> Callable[[_F], _F]:
     def enter(reader: _F) -> _F:
         for name in (f"ttir.{name}" for name in names):
-            SPELLINGS.setdefault(name, []).append(Spelling(name, reader, older or having is not None, having))
+            spelling = Spelling(name, reader, older or having is not None, having, operands.split())
+            SPELLINGS.setdefault(name, []).append(spelling)
             READERS[name] = _read
         return reader
 

@@ -1,6 +1,7 @@
 """Attention with its gradient, and the optimizer's step."""
 
 import math
+from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.attributes import require
@@ -57,21 +58,11 @@ def attention_forward(
     return as_declared(source, attended, *[totals.reshape(*rows, 1).expand(*rows, shapes.TILE)] * return_intermediates)
 
 
-@spells("sdpa_bw")
+@spells("sdpa_bw", operands="grad_output attn_output query key value intermediates attention_mask?")
 def attention_backward(
-    source: Source,
-    grad_output: Tensor,
-    attn_output: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    intermediates: Tensor,
-    attention_mask: Maybe = None,
-    *,
-    mask_type: str = "arbitrary",
-    dropout_probability: float = 0,
+    source: Source, *operands: Any, mask_type: str = "arbitrary", dropout_probability: float = 0
 ) -> list[Tensor]:
-    given = query, key, value
+    grad_output, attn_output, *given, intermediates, attention_mask = operands
     query, key, value = map(_as_heads, given)
     grad, attended, totals = (_as_heads(x).to(query.dtype) for x in (grad_output, attn_output, intermediates))
     scores = _scores(query, key, value, attention_mask, mask_type, dropout_probability)
