@@ -117,3 +117,7 @@ def cos(x: Complex) -> Complex:
 
 def rsqrt(x: Complex) -> Complex:
     return each_part(conjugate(sqrt(x)), lambda part: part / magnitude(x))
+
+
+#: By the name of the TTIR op that computes the same function of a real number.
+FUNCTIONS = {each.__name__: each for each in (cos, exp, expm1, log, log1p, rsqrt, sin, sqrt, tanh)}

@@ -43,25 +43,17 @@ _LINEAR = f"""{SAME_VALUES} {SAME_ORDER} to view view_copy squeeze squeeze_copy 
 #: What their schemas call the data, as opposed to indices, conditions and settings.
 _DATA = {"self", "other", "a", "b", "s", "tensors", "src", "source", "weight", "values", "value", "fill_value"}
 _FORMULAS: dict[str, Callable[..., Any]] = {
+    **z.FUNCTIONS,
     "abs absolute": z.magnitude,
     "angle": z.angle,
     "complex": lambda real, imag: Complex(real.real, imag.real),
     "conj _conj _conj_copy conj_physical _conj_physical": z.conjugate,
-    "cos": z.cos,
-    "exp": z.exp,
-    "expm1": z.expm1,
     "imag": lambda x: x.imag,
-    "log": z.log,
-    "log1p": z.log1p,
     "mul multiply": z.product,
     "polar": lambda size, angle: Complex(size.real * f.cos(angle.real), size.real * f.sin(angle.real)),
     "real": lambda x: x.real,
     "reciprocal": lambda x: z.quotient(_as_operand(1, x.real.dtype), x),
-    "rsqrt": z.rsqrt,
     "sgn": z.sign,
-    "sin": z.sin,
-    "sqrt": z.sqrt,
-    "tanh": z.tanh,
 }
 _MOST_FACTORS = 3
 

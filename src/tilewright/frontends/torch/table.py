@@ -7,7 +7,7 @@ each result to the type that torch gives it, and never calls a lowering whose re
 A lowering that raises `UnsupportedError` declines that form of its op, and torch's own decomposition is tried next.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -105,3 +105,14 @@ def named(names: str) -> list[OpOverloadPacket]:
         assert packets, f"torch has no op named {name}"
         found += packets
     return found
+
+
+def ops_of(key: Any) -> Sequence[Any]:
+    """The key of a family's row is an op, a tuple of ops, or names for `named`."""
+    return named(key) if isinstance(key, str) else key if isinstance(key, tuple) else [key]
+
+
+def lowers_each(rows: Mapping[Any, Any], through: Lowering | None = None) -> None:
+    """Enters a family of ops. Each row is a lowering; or with ``through``, the first argument of that lowering."""
+    for key, row in rows.items():
+        lowers(*ops_of(key))(partial(through, row) if through else row)

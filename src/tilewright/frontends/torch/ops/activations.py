@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tilewright.dtypes import Number
-from tilewright.frontends.torch.table import Call, aten, lowers
+from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, exp, expm1, log, log1p, sigmoid, tanh
 from tilewright.ir.tensor import Tensor, apply, minimum, where
@@ -29,12 +29,7 @@ ACTIVATIONS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def activation(function: Callable[..., Tensor], call: Call, x: Tensor, *settings: Number) -> Tensor:
-    return function(x.widen(), *settings)
-
-
-for _op, _function in ACTIVATIONS.items():
-    lowers(_op)(partial(activation, _function))
+lowers_each(ACTIVATIONS, lambda function, call, x, *settings: function(x.widen(), *settings))
 
 
 @lowers(aten.gelu)

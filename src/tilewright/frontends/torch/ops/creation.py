@@ -33,14 +33,9 @@ def _progression(call: Call, start: Number, step: Number) -> Tensor:
     return arange(call.shape[0]).to(F64) * step + start
 
 
-@lowers(aten.arange)
-def range_(call: Call, start: Number, end: Number | None = None, step: Number = 1, **_: Any) -> Tensor:
-    return _progression(call, 0 if end is None else start, step)
-
-
-@lowers(prims.iota)
-def iota(call: Call, _length: int, *, start: int, step: int, **_: Any) -> Tensor:
-    return _progression(call, start, step)
+lowers(aten.arange)(lambda call, start, end=None, step=1, **_: _progression(call, 0 if end is None else start, step))
+lowers(prims.iota)(lambda call, _length, *, start, step, **_: _progression(call, start, step))
+lowers(aten.eye)(lambda call, *_, **__: diagonals(*call.shape).eq(0))
 
 
 @lowers(aten.fft_fftfreq, aten.fft_rfftfreq)
@@ -50,11 +45,6 @@ def frequencies(call: Call, size: int, spacing: float, **_: Any) -> Tensor:
     if call.node.target is aten.fft_fftfreq.default:
         steps = where(steps < (size + 1) // 2, steps, steps - size)
     return steps.to(call.dtype) * (1 / (as_type(size, F64) * spacing)).to(call.dtype)
-
-
-@lowers(aten.eye)
-def eye(call: Call, *_: Any, **__: Any) -> Tensor:
-    return diagonals(*call.shape).eq(0)
 
 
 @lowers(aten.linspace)

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.dtypes import BOOL
 from tilewright.frontends import special
 from tilewright.frontends.torch.ops.promotion import as_type, promote
-from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
+from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each, named, prims
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
@@ -53,34 +53,16 @@ def _rounding(function: Formula) -> Formula:
     return lambda x: function(x) if x.dtype.is_float else x
 
 
-ONE_OP = {
-    "acos arccos": ttir.Acos,
-    "asin arcsin": ttir.Asin,
-    "asinh arcsinh": ttir.Asinh,
-    "atan arctan": ttir.Atan,
-    "atan2 arctan2": ttir.Atan2,
-    "cbrt": ttir.Cbrt,
-    "cos": ttir.Cos,
-    "erf": ttir.Erf,
-    "erfc": ttir.Erfc,
-    "exp": ttir.Exp,
-    "expm1": ttir.Expm1,
-    "log": ttir.Log,
-    "log1p": ttir.Log1P,
-    "maximum": ttir.Maximum,
-    "minimum": ttir.Minimum,
-    "neg negative _neg_view _neg_view_copy": ttir.Neg,
-    "reciprocal": ttir.Reciprocal,
-    "relu": ttir.Relu,
-    "remainder": ttir.Remainder,
-    "rsqrt": ttir.Rsqrt,
-    "sigmoid": ttir.Sigmoid,
-    "silu": ttir.Silu,
-    "sin": ttir.Sin,
-    "sqrt": ttir.Sqrt,
-    "tan": ttir.Tan,
-    "tanh": ttir.Tanh,
+#: The ops that TTIR has under the same name.
+_SAME_NAME = """acos asin asinh atan atan2 cbrt cos erf erfc exp expm1 log log1p maximum minimum neg reciprocal relu
+    remainder rsqrt sigmoid silu sin sqrt tan tanh"""
+ONE_OP: dict[Any, type[TableOp]] = {
+    **{name: ttir.BY_NAME[name] for name in _SAME_NAME.split()},
+    **{f"arc{name}": ttir.BY_NAME[f"a{name}"] for name in ("cos", "sin", "sinh", "tan", "tan2")},
+    "negative _neg_view _neg_view_copy": ttir.Neg,
     "bitwise_left_shift __lshift__ shift_left": ttir.LogicalLeftShift,
+    aten.max.other: ttir.Maximum,
+    aten.min.other: ttir.Minimum,
 }
 FORMULAS: dict[str, Formula] = {
     "abs absolute": lambda x: x if x.dtype.kind in ("bool", "unsigned") else abs(x),
@@ -163,14 +145,10 @@ def predicate(function: Formula, call: Call, *operands: Operand) -> Tensor:
     return function(*promote(*operands))
 
 
-_TABLES: dict[Any, dict[str, Any]] = {one_op: ONE_OP, formula: FORMULAS, predicate: PREDICATES}
-for _lowering, _table in _TABLES.items():
-    for _names, _row in _table.items():
-        lowers(*named(_names))(partial(_lowering, _row))
-lowers(*named("mul multiply"))(partial(scaling, operator.mul))
-lowers(aten.floor_divide)(partial(scaling, floor_divide))
-lowers(aten.max.other)(partial(one_op, ttir.Maximum))
-lowers(aten.min.other)(partial(one_op, ttir.Minimum))
+lowers_each(ONE_OP, one_op)
+lowers_each(FORMULAS, formula)
+lowers_each(PREDICATES, predicate)
+lowers_each({"mul multiply": operator.mul, aten.floor_divide: floor_divide}, scaling)
 lowers(aten.round.default, prims.round)(partial(formula, _rounding(f.round_to_even)))
 
 
@@ -180,13 +158,8 @@ def scaled_sum(op: type[TableOp], call: Call, a: Operand, b: Operand, alpha: Ope
     return formula(lambda a, b, alpha: apply(op, a, b * alpha), call, a, b, alpha)
 
 
-lowers(*named("add"))(partial(scaled_sum, ttir.Add))
-lowers(*named("sub subtract"))(partial(scaled_sum, ttir.Subtract))
-
-
-@lowers(aten.rsub)
-def reversed_difference(call: Call, a: Tensor, b: Operand, alpha: Operand = 1) -> Tensor:
-    return scaled_sum(ttir.Subtract, call, b, a, alpha)
+lowers_each({"add": ttir.Add, "sub subtract": ttir.Subtract}, scaled_sum)
+lowers(aten.rsub)(lambda call, a, b, alpha=1: scaled_sum(ttir.Subtract, call, b, a, alpha))
 
 
 @lowers(*named("div divide true_divide"))
@@ -210,19 +183,13 @@ def clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None = Non
     return x if high is None else minimum(x, as_type(high, call.dtype))
 
 
-@lowers(aten.clamp_max)
-def clamp_max(call: Call, x: Tensor, high: Operand) -> Tensor:
-    return clamp(call, x, None, high)
-
-
 @lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
 def select(call: Call, condition: Tensor, chosen: Operand, otherwise: Operand) -> Tensor:
     return where(condition.to(BOOL), as_type(chosen, call.dtype), as_type(otherwise, call.dtype))
 
 
-@lowers(aten.masked_fill)
-def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    return select(call, mask, value, x)
+lowers(aten.clamp_max)(lambda call, x, high: clamp(call, x, None, high))
+lowers(aten.masked_fill)(lambda call, x, mask, value: select(call, mask, value, x))
 
 
 @lowers(aten._local_scalar_dense, *named("item"))

@@ -1,4 +1,4 @@
-"""Bags of embeddings, and the gradients of lookups."""
+"""Bags of embeddings, and the gradients of lookups, such as that of a class in a loss."""
 
 import math
 from typing import Any
@@ -11,7 +11,8 @@ from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, arange, full, maximum, where
 
-_SUM, _MEAN, _MAX = range(3)
+_SUM, _MEAN, _MAX = range(3)  # the modes of a bag
+_LOSS_MEAN = 1
 
 
 @lowers(aten.embedding_dense_backward)
@@ -90,3 +91,17 @@ def embedding_bag_weights_backward(
 ) -> Tensor:
     shares = _of_each_index(grad, indices, offsets, padding)[0]
     return (shares * take(table, 0, indices.reshape(indices.size)).widen()).sum(1).reshape(*call.shape)
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def likelihood_backward(
+    call: Call, grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *settings: Any
+) -> Tensor:
+    """Torch's own decomposition would scatter."""
+    reduction, ignored, total_weight = settings
+    classes = min(1, x.rank - 1)
+    counted, grad = target.ne(ignored), grad.widen()
+    grad = grad / total_weight.widen() if reduction == _LOSS_MEAN else grad
+    grad = grad * take(weight, 0, where(counted, target, 0)).widen() if weight else grad
+    chosen = target.unsqueeze(classes).eq(arange(x.shape[classes], dtype=target.dtype).along(classes, x.rank))
+    return where(chosen & counted.unsqueeze(classes), -(grad.unsqueeze(classes) if grad.rank else grad), 0)

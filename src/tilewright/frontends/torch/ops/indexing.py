@@ -75,19 +75,9 @@ def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return take(found.merged, found.dim, found.index)
 
 
-@lowers(aten.embedding)
-def embedding(call: Call, table: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return take(table, 0, indices)
-
-
-@lowers(aten.index_select.default)
-def index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return take(as_vector(x), dim, indices).reshape(*call.shape)
-
-
-@lowers(aten.take)
-def take_flat(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    return take(x.reshape(x.size), 0, wrap_index(indices, x.size))
+lowers(aten.embedding)(lambda call, table, indices, *_: take(table, 0, indices))
+lowers(aten.index_select.default)(lambda call, x, dim, indices: take(as_vector(x), dim, indices).reshape(*call.shape))
+lowers(aten.take)(lambda call, x, indices: take(x.reshape(x.size), 0, wrap_index(indices, x.size)))
 
 
 @lowers(aten.gather.default)

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, U8, Number
 from tilewright.frontends.bitcasts import reinterpret
 from tilewright.frontends.torch.ops.indexing import take
-from tilewright.frontends.torch.table import Call, aten, lowers, named, prims
+from tilewright.frontends.torch.table import Call, Lowering, aten, lowers, lowers_each, named, prims
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import literal, make
 from tilewright.ir.parameters.sizes import expression_of, is_symbolic
@@ -19,16 +19,6 @@ SAME_VALUES = """alias alias_copy clone contiguous detach detach_copy lift_fresh
     resolve_neg view_of device_put copy_strided _to_copy type_as convert_element_type"""
 SAME_ORDER = """reshape reshape_as view_as _unsafe_view _reshape_alias flatten unflatten ravel
     unsqueeze unsqueeze_copy collapse collapse_view split_dim"""
-
-
-@lowers(*named(SAME_VALUES), aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other)
-def same_values(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return x
-
-
-@lowers(*named(SAME_ORDER), aten.view.default, aten.view_copy.default)
-def reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
-    return x.reshape(*call.shape)
 
 
 @lowers(*named("squeeze squeeze_copy"))
@@ -53,16 +43,6 @@ def resize(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.reshape(x.size).pad({0: (0, math.prod(call.shape) - x.size)}).reshape(*call.shape)
 
 
-@lowers(*named("expand expand_as expand_copy broadcast_to"))
-def expand(call: Call, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return x.expand(*call.shape)
-
-
-@lowers(aten.copy.default)
-def copy(call: Call, _target: Tensor, source: Tensor, _non_blocking: bool) -> Tensor:
-    return source.to(call.dtype).expand(*call.shape)
-
-
 @lowers(prims.broadcast_in_dim)
 def broadcast_in_dim(call: Call, x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
     sizes = dict(zip(dims, x.shape, strict=True))
@@ -77,24 +57,9 @@ def repeat(call: Call, x: Tensor, times: Sequence[int]) -> Tensor:
     return x.reshape(*once).expand(*repeated).reshape(*call.shape)
 
 
-@lowers(aten.permute, aten.permute_copy, prims.transpose)
-def permute(call: Call, x: Tensor, order: Sequence[int]) -> Tensor:
-    return x.permute(*(dim % x.rank for dim in order))
-
-
 @lowers(aten.transpose.int, aten.transpose_copy.int, *named("t t_copy swapaxes swapdims"))
 def transpose(call: Call, x: Tensor, first: int = 0, second: int = 1) -> Tensor:
     return x.transpose(first, second) if x.rank > 1 else x
-
-
-@lowers(aten.flip, prims.rev)
-def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
-    return x.flip(*dims) if x.rank else x
-
-
-@lowers(aten.slice.Tensor, aten.slice_copy.Tensor)
-def slice_(call: Call, x: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
-    return x.slice(dim, start, stop, step)
 
 
 @lowers(aten.select.int, aten.select_copy.int)
@@ -116,11 +81,6 @@ def unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
 @lowers(*named("cat concat concatenate"))
 def cat(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return concat([tensor.to(call.dtype) for tensor in tensors if tensor.size], dim)
-
-
-@lowers(aten.stack)
-def stack(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
-    return cat(call, [tensor.unsqueeze(dim) for tensor in tensors], dim)
 
 
 def spread_out(x: Tensor, dim: int, step: int) -> Tensor:
@@ -181,16 +141,6 @@ def diagonals(rows: int, columns: int) -> Tensor:
     return arange(columns) - arange(rows).unsqueeze(1)
 
 
-@lowers(aten.tril)
-def tril(call: Call, x: Tensor, offset: int) -> Tensor:
-    return where(diagonals(*x.shape[-2:]) <= offset, x, 0)
-
-
-@lowers(aten.triu)
-def triu(call: Call, x: Tensor, offset: int) -> Tensor:
-    return where(diagonals(*x.shape[-2:]) >= offset, x, 0)
-
-
 @lowers(aten.roll)
 def roll(call: Call, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     x = x if dims else x.reshape(x.size)
@@ -210,3 +160,19 @@ def pad_widths(widths: Sequence[int]) -> dict[int, tuple[int, int]]:
 @lowers(aten.constant_pad_nd)
 def constant_pad(call: Call, x: Tensor, widths: Sequence[int], value: Number) -> Tensor:
     return x.pad(pad_widths(widths), value) if x.size else full(call.shape, value, x.dtype)
+
+
+MOVES: dict[Any, Lowering] = {
+    SAME_VALUES: lambda call, x, *_, **__: x,
+    (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other): lambda call, x, *_, **__: x,
+    (*named(SAME_ORDER), aten.view.default, aten.view_copy.default): lambda call, x, *_: x.reshape(*call.shape),
+    "expand expand_as expand_copy broadcast_to": lambda call, x, *_, **__: x.expand(*call.shape),
+    aten.copy.default: lambda call, _target, source, _non_blocking: source.to(call.dtype).expand(*call.shape),
+    (aten.permute, aten.permute_copy, prims.transpose): lambda call, x, dims: x.permute(*(n % x.rank for n in dims)),
+    (aten.flip, prims.rev): lambda call, x, dims: x.flip(*dims) if x.rank else x,
+    (aten.slice.Tensor, aten.slice_copy.Tensor): lambda call, x, dim, *span: x.slice(dim, *span),
+    aten.stack: lambda call, tensors, dim: cat(call, [x.unsqueeze(dim) for x in tensors], dim),
+    aten.tril: lambda call, x, offset: where(diagonals(*x.shape[-2:]) <= offset, x, 0),
+    aten.triu: lambda call, x, offset: where(diagonals(*x.shape[-2:]) >= offset, x, 0),
+}
+lowers_each(MOVES)

@@ -158,10 +158,6 @@ def _has_its_own_indices(call: Call) -> bool:
     return is_pool and pool.args[0] is x and all(a == b for a, b in zip(pool.args[1:], window, strict=False))  # type: ignore[union-attr]
 
 
-def max_unpool(rank: int, call: Call, x: Tensor, indices: Tensor, *_: Any) -> Tensor:
-    return unpool(rank, "invalid", call, x, indices)
-
-
 def _adaptive(size: int, count: int) -> Taps:
     starts, ends = np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
     return window_taps(starts, ends, ends - starts)
@@ -223,7 +219,7 @@ def adaptive_max_pool(rank: int, call: Call, x: Tensor, _sizes: Shape) -> list[T
 POOLS: list[tuple[Any, str, Shape]] = [
     (max_pool, "max_pool{n}d max_pool{n}d_with_indices", (1, 2, 3)),
     (max_pool_backward, "max_pool{n}d_with_indices_backward adaptive_max_pool{n}d_backward", (2, 3)),
-    (max_unpool, "max_unpool{n}d", (2, 3)),
+    (lambda rank, call, x, indices, *_: unpool(rank, "invalid", call, x, indices), "max_unpool{n}d", (2, 3)),
     (avg_pool, "avg_pool{n}d", (1, 2, 3)),
     (avg_pool_backward, "avg_pool{n}d_backward", (2, 3)),
     (adaptive_avg_pool, "adaptive_avg_pool{n}d", (1, 2, 3)),

@@ -19,14 +19,9 @@ def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return apply(ttir.Linear, x, weight, bias, transpose_b=weight.rank > 1).reshape(*call.shape)
 
 
-@lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default)
-def product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return matmul(a, b)
-
-
-@lowers(aten._int_mm.default)
-def integer_product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return matmul(a.to(call.dtype), b.to(call.dtype))
+_PRODUCTS = aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default, aten.vdot.default
+lowers(*_PRODUCTS)(lambda call, a, b: matmul(a, b))
+lowers(aten._int_mm.default)(lambda call, a, b: matmul(a.to(call.dtype), b.to(call.dtype)))
 
 
 @lowers(aten.addmm.default, aten.addmv.default, aten.baddbmm.default)

@@ -8,7 +8,7 @@ from tilewright.dtypes import BOOL, F32, F64, DType, Shape
 from tilewright.frontends import random
 from tilewright.frontends.torch.ops.promotion import as_type
 from tilewright.frontends.torch.ops.reductions import sort_along
-from tilewright.frontends.torch.table import Call, aten, lowers, prims
+from tilewright.frontends.torch.table import Call, Lowering, aten, lowers, lowers_each, prims
 from tilewright.ir import ttir
 from tilewright.ir.formulas import cos, floor, log, log1p, shift_right, sqrt
 from tilewright.ir.tensor import Operand, Tensor, full, where
@@ -42,25 +42,24 @@ def chance(call: Call, shape: Shape, probability: Operand) -> Tensor:
     return unit_uniform(call, shape, dtype) < as_type(probability, dtype)
 
 
-DISTRIBUTIONS: list[tuple[list[Any], Any]] = [
-    ([aten.rand, aten.rand_like], lambda call, *_, **__: _uniform(call)),
-    ([aten.uniform], lambda call, _, low, high, **__: _uniform(call, low, high)),
-    ([prims.uniform], lambda call, _, *, low, high, **__: _uniform(call, low, high)),
-    ([aten.randn, aten.randn_like], lambda call, *_, **__: _normal(call)),
-    ([aten.normal], lambda call, mean, deviation, *_, **__: _normal(call, mean, deviation)),
-    ([aten.normal_functional], lambda call, _, mean, deviation, **__: _normal(call, mean, deviation)),
-    ([prims.normal], lambda call, _, *, mean, std, **__: _normal(call, mean, std)),
-    ([aten.randint.default], lambda call, high, _, **__: _integers(call, 0, high)),
-    ([aten.randint.low], lambda call, low, high, _, **__: _integers(call, low, high)),
-    ([aten.randint_like.default], lambda call, _, high, **__: _integers(call, 0, high)),
-    ([aten.randint_like.low_dtype], lambda call, _, low, high, **__: _integers(call, low, high)),
-    ([aten.randperm], lambda call, *_, **__: sort_along(random.random_bits(call.fresh_seed(), call.shape), 0)[1]),
-    ([aten.bernoulli], lambda call, x, p=None, **_: chance(call, call.shape, x if p is None else p)),
-    ([aten.exponential], lambda call, _, rate, **__: _waiting_time(call) / rate),
-    ([aten.geometric], lambda call, _, p, **__: floor(_waiting_time(call) / -math.log1p(-p)) + 1),
-]
-for _ops, _lowering in DISTRIBUTIONS:
-    lowers(*_ops)(_lowering)
+DISTRIBUTIONS: dict[Any, Lowering] = {
+    (aten.rand, aten.rand_like): lambda call, *_, **__: _uniform(call),
+    aten.uniform: lambda call, _, low, high, **__: _uniform(call, low, high),
+    prims.uniform: lambda call, _, *, low, high, **__: _uniform(call, low, high),
+    (aten.randn, aten.randn_like): lambda call, *_, **__: _normal(call),
+    aten.normal: lambda call, mean, deviation, *_, **__: _normal(call, mean, deviation),
+    aten.normal_functional: lambda call, _, mean, deviation, **__: _normal(call, mean, deviation),
+    prims.normal: lambda call, _, *, mean, std, **__: _normal(call, mean, std),
+    aten.randint.default: lambda call, high, _, **__: _integers(call, 0, high),
+    aten.randint.low: lambda call, low, high, _, **__: _integers(call, low, high),
+    aten.randint_like.default: lambda call, _, high, **__: _integers(call, 0, high),
+    aten.randint_like.low_dtype: lambda call, _, low, high, **__: _integers(call, low, high),
+    aten.randperm: lambda call, *_, **__: sort_along(random.random_bits(call.fresh_seed(), call.shape), 0)[1],
+    aten.bernoulli: lambda call, x, p=None, **_: chance(call, call.shape, x if p is None else p),
+    aten.exponential: lambda call, _, rate, **__: _waiting_time(call) / rate,
+    aten.geometric: lambda call, _, p, **__: floor(_waiting_time(call) / -math.log1p(-p)) + 1,
+}
+lowers_each(DISTRIBUTIONS)
 
 
 def drop(call: Call, x: Tensor, rate: float, mask_shape: Shape) -> list[Tensor]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tilewright.dtypes import BOOL, I64, Number
-from tilewright.frontends.torch.table import Call, aten, lowers, prims
+from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each, prims
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.formulas import exp, isinf, isnan, log, log1p, power, sqrt
@@ -40,13 +40,13 @@ def logsumexp(x: Tensor, dims: Sequence[int], keep: bool) -> Tensor:
 
 
 # These reduce in the type of their result.
-ACCUMULATIONS: dict[Reduction, list[Any]] = {
-    _by(ttir.Sum): [aten.sum.default, aten.sum.dim_IntList],
-    _by(ttir.Mean): [aten.mean.default, aten.mean.dim],
-    _by(ttir.Prod): [aten.prod.default, aten.prod.dim_int],
-    _by(ttir.Max): [aten.amax, aten.max.default],
-    _by(ttir.Min): [aten.amin, aten.min.default],
-    logsumexp: [aten.logsumexp.default],
+ACCUMULATIONS: dict[Any, Reduction] = {
+    (aten.sum.default, aten.sum.dim_IntList): _by(ttir.Sum),
+    (aten.mean.default, aten.mean.dim): _by(ttir.Mean),
+    (aten.prod.default, aten.prod.dim_int): _by(ttir.Prod),
+    (aten.amax, aten.max.default): _by(ttir.Max),
+    (aten.amin, aten.min.default): _by(ttir.Min),
+    aten.logsumexp.default: logsumexp,
 }
 PRIMITIVES = {prims.sum: ttir.Sum, prims.prod: ttir.Prod, prims.amax: ttir.Max, prims.amin: ttir.Min}
 
@@ -55,32 +55,20 @@ def accumulate(reduction: Reduction, call: Call, x: Tensor, dims: Dims = None, k
     return reduction(x.to(call.dtype), axes_of(x, dims), keep)
 
 
-def primitive(op: type[TableOp], call: Call, x: Tensor, dims: Sequence[int], **_: Any) -> Tensor:
-    return x.to(call.dtype).reduce(op, dims)
-
-
 def quantify(op: type[TableOp], call: Call, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
     return x.to(BOOL).reduce(op, () if dims == [] else axes_of(x, dims), keep)
-
-
-def position(search: Reduction, call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
-    return search(x, axes_of(x, dim), keep)
 
 
 def extreme(op: type[TableOp], search: Reduction, call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [x.reduce(op, axes_of(x, dim), keep), search(x, axes_of(x, dim), keep)]
 
 
-for _reduction, _ops in ACCUMULATIONS.items():
-    lowers(*_ops)(partial(accumulate, _reduction))
-for _prim, _op in PRIMITIVES.items():
-    lowers(_prim)(partial(primitive, _op))
-lowers(aten.any.default, aten.any.dim, aten.any.dims)(partial(quantify, ttir.ReduceOr))
-lowers(aten.all.default, aten.all.dim, aten.all.dims)(partial(quantify, ttir.ReduceAnd))
-lowers(aten._is_any_true)(lambda call, x: quantify(ttir.ReduceOr, call, x))
-lowers(aten._is_all_true)(lambda call, x: quantify(ttir.ReduceAnd, call, x))
-lowers(aten.argmax)(partial(position, _by(ttir.Argmax)))
-lowers(aten.argmin)(partial(position, _argmin))
+lowers_each(ACCUMULATIONS, accumulate)
+lowers_each(PRIMITIVES, lambda op, call, x, dims, **_: x.to(call.dtype).reduce(op, dims))
+lowers(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true)(partial(quantify, ttir.ReduceOr))
+lowers(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)(partial(quantify, ttir.ReduceAnd))
+lowers(aten.argmax)(lambda call, x, dim, keep: x.reduce(ttir.Argmax, axes_of(x, dim), keep))
+lowers(aten.argmin)(lambda call, x, dim, keep: _argmin(x, axes_of(x, dim), keep))
 lowers(aten.max.dim)(partial(extreme, ttir.Max, _by(ttir.Argmax)))
 lowers(aten.min.dim)(partial(extreme, ttir.Min, _argmin))
 
@@ -95,19 +83,15 @@ def moments(x: Tensor, dims: Sequence[int], correction: Number = 0) -> tuple[Ten
     return (centred * centred).sum(dims, keep=True) / freedom, mean
 
 
-def spread(root: bool, call: Call, x: Tensor, dims: Dims, correction: Number | None, keepdim: bool = False) -> Any:
+def dispersion(root: bool, call: Call, x: Tensor, dims: Dims, correction: Number | None, keepdim: bool = False) -> Any:
     variance, mean = moments(x, axes_of(x, dims), 1 if correction is None else correction)
     results = [each.reshape(*call.shape) for each in (sqrt(variance) if root else variance, mean)]
     return results if len(call.results) == 2 else results[0]
 
 
-lowers(aten.var.correction, aten.var.dim, aten.var_mean.correction, aten.var_mean.dim)(partial(spread, False))
-lowers(aten.std.correction, aten.std.dim, aten.std_mean.correction, aten.std_mean.dim)(partial(spread, True))
-
-
-@lowers(prims.var)
-def primitive_variance(call: Call, x: Tensor, dims: Sequence[int], correction: Number, **_: Any) -> Tensor:
-    return moments(x, dims, correction)[0].reshape(*call.shape)
+lowers(aten.var.correction, aten.var.dim, aten.var_mean.correction, aten.var_mean.dim)(partial(dispersion, False))
+lowers(aten.std.correction, aten.std.dim, aten.std_mean.correction, aten.std_mean.dim)(partial(dispersion, True))
+lowers(prims.var)(lambda call, x, dims, correction, **_: moments(x, dims, correction)[0].reshape(*call.shape))
 
 
 def norm(x: Tensor, order: Number, dims: Sequence[int], keep: bool = False) -> Tensor:
@@ -175,19 +159,14 @@ def sort_along(x: Tensor, dim: int, descending: bool = False) -> list[Tensor]:
     return apply_all(ttir.Sort, [x], x.dtype, I64, dim=dim % x.rank, descending=descending, stable=True)
 
 
-@lowers(aten.sort.default, aten.sort.stable)
-def sort(call: Call, x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> list[Tensor]:
-    return [each.reshape(*call.shape) for each in sort_along(x, dim, descending)]
+def ranked(call: Call, x: Tensor, dim: int, descending: bool, *span: int) -> list[Tensor]:
+    """The sorted values and their indices. ``span`` is the first place and the count, to take only some."""
+    return [(each.narrow(dim, *span) if span else each).reshape(*call.shape) for each in sort_along(x, dim, descending)]
 
 
-@lowers(aten.topk)
-def topk(call: Call, x: Tensor, k: int, dim: int, largest: bool, _sorted: bool) -> list[Tensor]:
-    return [each.narrow(dim, 0, k).reshape(*call.shape) for each in sort_along(x, dim, largest)]
-
-
-@lowers(aten.kthvalue.default)
-def kthvalue(call: Call, x: Tensor, k: int, dim: int, _keep: bool) -> list[Tensor]:
-    return [each.narrow(dim, k - 1, 1).reshape(*call.shape) for each in sort_along(x, dim)]
+lowers(aten.sort.default, aten.sort.stable)(lambda call, x, dim, descending, **_: ranked(call, x, dim, descending))
+lowers(aten.topk)(lambda call, x, k, dim, largest, _sorted: ranked(call, x, dim, largest, 0, k))
+lowers(aten.kthvalue.default)(lambda call, x, k, dim, _keep: ranked(call, x, dim, False, k - 1, 1))
 
 
 def median(skips_nan: bool, call: Call, x: Tensor, dim: int | None = None, _keep: bool = False) -> Any:

@@ -21,8 +21,7 @@ from tilewright.frontends.torch.symbols import example_of
 from tilewright.frontends.torch.table import Call, lowers, named
 from tilewright.ir.formulas import clamp, floor
 from tilewright.ir.parameters.sizes import is_symbolic, larger
-from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, arange, constant, full, maximum, minimum, where
+from tilewright.ir.tensor import Tensor, arange, constant, full, maximum, minimum, repeated, where
 
 Table = NDArray[Any]
 _Distance = TypeVar("_Distance", Tensor, Table)
@@ -124,8 +123,7 @@ def _resample(x: Tensor, dim: int, taps: Taps) -> Tensor:
             raise UnsupportedError("eager interpolates integers in fixed point")
         return taps.apply(x.widen(), dim)
     if count % size == 0 and (taps.index[:, 0] == np.arange(count) // (count // size)).all():
-        once = x.unsqueeze(dim + 1)
-        return once.expand(*with_size(once.shape, dim + 1, count // size)).reshape(*with_size(x.shape, dim, count))
+        return repeated(x, dim, count // size)
     return take(x, dim, constant(taps.index[:, 0]))
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from tilewright.dtypes import BOOL, I64, U8, Number
@@ -41,12 +40,8 @@ def put(x: Tensor, dim: int, index: Tensor, values: Operand, reduce: str) -> Ten
     return scatter_at(blocks, 1, index.reshape(1, index.size, 1).expand(*shape), values, reduce).reshape(*x.shape)
 
 
-@lowers(aten.scatter)
-def scatter(call: Call, x: Tensor, dim: int, index: Tensor, source: Operand, reduce: str = OVERWRITE) -> Tensor:
-    return scatter_at(x, dim, index, source, reduce)
-
-
-lowers(aten.scatter_add)(partial(scatter, reduce="sum"))
+lowers(aten.scatter)(lambda call, x, dim, index, source, reduce=OVERWRITE: scatter_at(x, dim, index, source, reduce))
+lowers(aten.scatter_add)(lambda call, x, dim, index, source: scatter_at(x, dim, index, source, "sum"))
 
 
 @lowers(aten.scatter_reduce)
@@ -74,9 +69,7 @@ def _put_slices(x: Tensor, dim: int, index: Tensor, values: Operand, reduce: str
     return put(as_vector(x), dim, as_vector(index), values, reduce).reshape(*x.shape)
 
 
-@lowers(aten.index_copy)
-def index_copy(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return _put_slices(x, dim, index, source, OVERWRITE)
+lowers(aten.index_copy)(lambda call, x, dim, index, source: _put_slices(x, dim, index, source, OVERWRITE))
 
 
 @lowers(aten.index_fill)

@@ -7,7 +7,7 @@ from tilewright.dtypes import F64, I32, I64
 from tilewright.frontends import special
 from tilewright.frontends.torch.ops.elementwise import Formula
 from tilewright.frontends.torch.ops.promotion import as_type
-from tilewright.frontends.torch.table import Call, aten, lowers, named
+from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each, named
 from tilewright.ir import formulas as f
 from tilewright.ir.tensor import Tensor, where
 
@@ -25,17 +25,8 @@ SERIES: dict[str, Formula] = {
 }
 
 
-def in_f64(function: Formula, call: Call, x: Tensor) -> Tensor:
-    return function(x.to(F64))
-
-
-for _names, _function in SERIES.items():
-    lowers(*named(_names))(partial(in_f64, _function))
-
-
-@lowers(aten.polygamma)
-def polygamma(call: Call, order: int, x: Tensor) -> Tensor:
-    return special.polygamma(order, x.to(F64))
+lowers_each(SERIES, lambda function, call, x: function(x.to(F64)))
+lowers(aten.polygamma)(lambda call, order, x: special.polygamma(order, x.to(F64)))
 
 
 @lowers(*named("nextafter"))

@@ -125,7 +125,7 @@ MARGINS: dict[str, Margin] = {
 }
 
 
-def pad_with(mode: str, call: Call, x: Tensor, widths: Sequence[int]) -> Tensor:
+def pad_with_margins(mode: str, call: Call, x: Tensor, widths: Sequence[int]) -> Tensor:
     margin = MARGINS[mode]
     for dim, (low, high) in pad_widths(widths).items():
         crop = {dim: (min(low, 0), min(high, 0))}
@@ -140,17 +140,17 @@ def pad_with(mode: str, call: Call, x: Tensor, widths: Sequence[int]) -> Tensor:
 def pad_backward(mode: str, call: Call, grad: Tensor, x: Tensor, widths: Sequence[int]) -> Tensor:
     grad = grad.widen()
     for dim, pair in pad_widths(widths).items():
-        sources = pad_with(mode, call, arange(x.shape[dim]), pair)
+        sources = pad_with_margins(mode, call, arange(x.shape[dim]), pair)
         grad = put(full(with_size(grad.shape, dim, x.shape[dim]), 0, grad.dtype), dim, sources, grad, "sum")
     return grad
 
 
 for _mode, _name in ("reflect", "reflection"), ("replicate", "replication"):
     for _rank in 1, 2, 3:
-        lowers(*named(f"{_name}_pad{_rank}d"))(partial(pad_with, _mode))
+        lowers(*named(f"{_name}_pad{_rank}d"))(partial(pad_with_margins, _mode))
         lowers(*named(f"{_name}_pad{_rank}d_backward"))(partial(pad_backward, _mode))
 
 
 @lowers(aten.pad)
 def pad(call: Call, x: Tensor, widths: Sequence[int], mode: str, value: Number | None) -> Tensor:
-    return constant_pad(call, x, widths, value or 0) if mode == "constant" else pad_with(mode, call, x, widths)
+    return constant_pad(call, x, widths, value or 0) if mode == "constant" else pad_with_margins(mode, call, x, widths)
