@@ -96,8 +96,7 @@ def _high_product(a: Tensor, b: Tensor) -> Tensor:
     return high - where(a < 0, b, 0) - where(b < 0, a, 0) if signed else high
 
 
-_OPS = {"acos": ttir.Acos, "asin": ttir.Asin, "asinh": ttir.Asinh, "atan": ttir.Atan}
-_OPS |= {"erf": ttir.Erf, "erfc": ttir.Erfc, "tan": ttir.Tan}
+_SAME_NAME = "acos", "asin", "asinh", "atan", "erf", "erfc", "tan"
 _SERIES: dict[str, Formula] = {
     "acosh": special.acosh,
     "atanh": special.atanh,
@@ -106,7 +105,7 @@ _SERIES: dict[str, Formula] = {
     "lgamma": special.lgamma,
 }
 UNARY: Formulas = {
-    **{name: (FLOATS, partial(apply, op)) for name, op in _OPS.items()},
+    **{name: (FLOATS, partial(apply, ttir.BY_NAME[name])) for name in _SAME_NAME},
     **{name: (FLOATS, _in_f64(formula)) for name, formula in _SERIES.items()},
     "conj": (NUMBERS, lambda x: x),
     "cosh": (FLOATS, _cosh),

@@ -1,5 +1,6 @@
-"""Complex values inside a program. This wraps the readers of the ops that take them."""
+"""Complex values inside a program: the ops that make them, and wrappers of the readers of those that take them."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +11,13 @@ from xdsl.dialects.builtin import ComplexType
 from tilewright.errors import UnsupportedError
 from tilewright.frontends import complex_numbers as z
 from tilewright.frontends.complex_numbers import Complex, as_complex, conjugate, each_part, product
-from tilewright.frontends.mlir.attributes import FLOATS, require_dimensions, require_kind, word
+from tilewright.frontends.fourier import half_spectrum, real_signal, transform
+from tilewright.frontends.mlir.attributes import FLOATS, require, require_dimensions, require_kind, word
 from tilewright.frontends.mlir.table import READERS, Source, reads, require_operands
 from tilewright.frontends.stablehlo import elementwise, reductions
 from tilewright.frontends.stablehlo.bodies import Group, simple_kind
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.tensor import Tensor, full
+from tilewright.runtime.arrays import Array
 
 Reader = Callable[..., Any]
 
@@ -31,24 +34,16 @@ def _before(a: Complex, b: Complex) -> Tensor:
 
 
 _FORMULAS: dict[str, Callable[..., Tensor | Complex]] = {
+    **{f"stablehlo.{name}": z.FUNCTIONS[op] for name, op in elementwise.FUNCTIONS.items() if op in z.FUNCTIONS},
     "stablehlo.abs": z.magnitude,
     "stablehlo.atan2": _atan2,
     "stablehlo.cbrt": lambda x: z.exp(each_part(z.log(x), lambda part: part / 3)),
-    "stablehlo.cosine": z.cos,
     "stablehlo.divide": z.quotient,
-    "stablehlo.exponential": z.exp,
-    "stablehlo.exponential_minus_one": z.expm1,
-    "stablehlo.log": z.log,
-    "stablehlo.log_plus_one": z.log1p,
     "stablehlo.maximum": lambda a, b: z.choose(_before(a, b), b, a),
     "stablehlo.minimum": lambda a, b: z.choose(_before(b, a), b, a),
     "stablehlo.multiply": product,
     "stablehlo.power": z.power,
-    "stablehlo.rsqrt": z.rsqrt,
     "stablehlo.sign": z.sign,
-    "stablehlo.sine": z.sin,
-    "stablehlo.sqrt": z.sqrt,
-    "stablehlo.tanh": z.tanh,
     "chlo.conj": conjugate,
     "chlo.square": lambda x: product(x, x),
 }
@@ -148,3 +143,31 @@ def from_parts(source: Source, real: Tensor, imag: Tensor) -> Complex:
 def one_part(source: Source, x: Tensor | Complex) -> Tensor:
     x = as_complex(x)
     return x.real if source.name == "stablehlo.real" else x.imag
+
+
+@reads("stablehlo.fft", any_value=True)
+def fft(source: Source, operand: Tensor | Complex) -> Tensor | Complex:
+    kind, lengths = word(source, "fft_type", ("FFT", "IFFT", "RFFT", "IRFFT")), source.integers("fft_length")
+    is_real = isinstance(operand, Tensor)
+    require(is_real == (kind == "RFFT"), "needs a real operand for RFFT, and a complex one otherwise")
+    x = as_complex(operand)
+    require_kind(FLOATS, x.real)
+    require(0 < len(lengths) <= min(x.real.rank, 3), "needs 1 to 3 lengths, and an operand of at least that rank")
+    half = lengths[-1] and lengths[-1] // 2 + 1
+    wanted = (*lengths[:-1], half) if kind == "IRFFT" else lengths
+    require(x.real.shape[-len(lengths) :] == wanted, f"needs an operand that ends in {list(wanted)}")
+    if not x.real.size:
+        zeros = full(source.shape, 0, source.dtype)
+        return zeros if kind == "IRFFT" else Complex(zeros, zeros)
+    x, dims = each_part(x, Tensor.widen), range(x.real.rank - len(lengths), x.real.rank)
+
+    def constant(values: Array) -> Tensor:
+        return source.walker.constant(values, values.shape)
+
+    def scaled(part: Tensor) -> Tensor:
+        return (part / math.prod(lengths) if kind.startswith("I") else part).to(source.dtype)
+
+    if kind == "IRFFT":
+        return scaled(real_signal(constant, x, dims, lengths[-1]))
+    x = half_spectrum(constant, x.real, dims) if kind == "RFFT" else transform(constant, x, dims, kind == "IFFT")
+    return each_part(x, scaled)

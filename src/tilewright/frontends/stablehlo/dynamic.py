@@ -1,6 +1,8 @@
 """The ops that take sizes as operands. The sizes must follow from constants and shapes, or from the result's type."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,19 +63,13 @@ def _with_shape(source: Source, shape: Tensor) -> Source:
     return replace(source, given_shape=tuple(values.tolist()))
 
 
-@reads("stablehlo.dynamic_broadcast_in_dim")
-def dynamic_broadcast_in_dim(source: Source, x: Tensor, shape: Tensor) -> Tensor:
-    return movement.broadcast_in_dim(_with_shape(source, shape), x)
+def _shaped(reader: Callable[[Source, Tensor], Tensor], source: Source, x: Tensor, shape: Tensor) -> Tensor:
+    return reader(_with_shape(source, shape), x)
 
 
-@reads("stablehlo.dynamic_reshape")
-def dynamic_reshape(source: Source, x: Tensor, shape: Tensor) -> Tensor:
-    return movement.reshape(_with_shape(source, shape), x)
-
-
-@reads("stablehlo.dynamic_iota")
-def dynamic_iota(source: Source, shape: Tensor) -> Tensor:
-    return movement.iota(_with_shape(source, shape))
+reads("stablehlo.dynamic_broadcast_in_dim")(partial(_shaped, movement.broadcast_in_dim))
+reads("stablehlo.dynamic_reshape")(partial(_shaped, movement.reshape))
+reads("stablehlo.dynamic_iota")(lambda source, shape: movement.iota(_with_shape(source, shape)))
 
 
 @reads("stablehlo.dynamic_pad")

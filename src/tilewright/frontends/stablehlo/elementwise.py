@@ -5,17 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.dtypes import BOOL, SIGNED_BY_BITS
-from tilewright.frontends.mlir.attributes import (
-    ANY_KIND,
-    BITS,
-    FLOATS,
-    INTEGERS,
-    NUMBERS,
-    declared_shapes,
-    require,
-    require_kind,
-    word,
-)
+from tilewright.frontends.mlir import attributes
+from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, FLOATS, INTEGERS, NUMBERS, require, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import bits
 from tilewright.graph.simplify import splat
@@ -68,25 +59,12 @@ def _shift_right_arithmetic(x: Tensor, by: Tensor) -> Tensor:
     return f.bitcast(apply(ttir.RightShift, f.bits_of(x), f.bits_of(by)), x.dtype)
 
 
-_FUNCTIONS = {
-    "cbrt": ttir.Cbrt,
-    "ceil": ttir.Ceil,
-    "cosine": ttir.Cos,
-    "exponential": ttir.Exp,
-    "exponential_minus_one": ttir.Expm1,
-    "floor": ttir.Floor,
-    "is_finite": ttir.Isfinite,
-    "log": ttir.Log,
-    "log_plus_one": ttir.Log1P,
-    "logistic": ttir.Sigmoid,
-    "rsqrt": ttir.Rsqrt,
-    "sine": ttir.Sin,
-    "sqrt": ttir.Sqrt,
-    "tan": ttir.Tan,
-    "tanh": ttir.Tanh,
-}
+#: The functions of a float that are one TTIR op, each with that op's name.
+FUNCTIONS = {name: name for name in ("cbrt", "ceil", "floor", "log", "rsqrt", "sqrt", "tan", "tanh")}
+FUNCTIONS |= {"cosine": "cos", "sine": "sin", "logistic": "sigmoid", "is_finite": "isfinite"}
+FUNCTIONS |= {"exponential": "exp", "exponential_minus_one": "expm1", "log_plus_one": "log1p"}
 UNARY: Formulas = {
-    **{name: (FLOATS, partial(apply, op)) for name, op in _FUNCTIONS.items()},
+    **{name: (FLOATS, partial(apply, ttir.BY_NAME[op])) for name, op in FUNCTIONS.items()},
     "abs": (NUMBERS, operator.abs),
     "negate": (NUMBERS, operator.neg),
     "sign": (NUMBERS, _sign),
@@ -116,7 +94,7 @@ BINARY: Formulas = {
 
 
 def require_one_shape(source: Source) -> None:
-    shapes = list(dict.fromkeys(declared_shapes(source)))
+    shapes = list(dict.fromkeys(attributes.declared_shapes(source)))
     require(len(shapes) == 1, f"needs operands of one shape, not {' and '.join(str(list(each)) for each in shapes)}")
 
 
@@ -145,9 +123,9 @@ def total_order(x: Tensor) -> Tensor:
 def compare_values(source: Source, a: Tensor, b: Tensor) -> Tensor:
     require_kind(ANY_KIND, a, b)
     suitable = ("FLOAT", "TOTALORDER") if a.dtype.is_float else ("SIGNED", "UNSIGNED")
-    if word(source, "compare_type", (*suitable, "NOTYPE"), "NOTYPE") == "TOTALORDER":
+    if attributes.word(source, "compare_type", (*suitable, "NOTYPE"), "NOTYPE") == "TOTALORDER":
         a, b = total_order(a), total_order(b)
-    return apply(COMPARISONS[word(source, "comparison_direction", list(COMPARISONS))], a, b)
+    return apply(COMPARISONS[attributes.word(source, "comparison_direction", list(COMPARISONS))], a, b)
 
 
 @reads("stablehlo.compare")
@@ -158,7 +136,7 @@ def compare(source: Source, a: Tensor, b: Tensor) -> Tensor:
 
 @reads("stablehlo.select")
 def select(source: Source, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    flags, *choices = declared_shapes(source)
+    flags, *choices = attributes.declared_shapes(source)
     require_kind(ANY_KIND, chosen, otherwise)
     require(choices[0] == choices[1], "needs two choices of one shape")
     require(condition.dtype is BOOL and flags in ((), choices[0]), "needs one bool, or one for each element")
@@ -167,7 +145,7 @@ def select(source: Source, condition: Tensor, chosen: Tensor, otherwise: Tensor)
 
 @reads("stablehlo.clamp")
 def clamp(source: Source, low: Tensor, x: Tensor, high: Tensor) -> Tensor:
-    shapes = declared_shapes(source)
+    shapes = attributes.declared_shapes(source)
     require_kind(ANY_KIND, low, x, high)
     require(set(shapes) <= {(), shapes[1]}, "needs bounds that are scalars or have the operand's shape")
     return minimum(maximum(x, low), high)

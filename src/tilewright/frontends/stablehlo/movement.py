@@ -3,15 +3,8 @@
 from collections.abc import Sequence
 
 from tilewright.dtypes import BOOL, I32, U32, Shape
-from tilewright.frontends.mlir.attributes import (
-    ANY_KIND,
-    declared_shapes,
-    dimension,
-    require,
-    require_dimensions,
-    require_kind,
-    sizes,
-)
+from tilewright.frontends.mlir import attributes
+from tilewright.frontends.mlir.attributes import ANY_KIND, require, require_dimensions, require_kind, sizes
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.graph.simplify import splat
 from tilewright.ir import shapes
@@ -31,7 +24,7 @@ def broadcast_into(x: Tensor, dims: Sequence[int], shape: Shape) -> Tensor:
 
 def _between_scalars(source: Source) -> bool:
     """In a body that is applied to whole tensors, such an op must leave them as they are."""
-    return not source.shape and not declared_shapes(source)[0]
+    return not source.shape and not attributes.declared_shapes(source)[0]
 
 
 @reads("stablehlo.broadcast_in_dim")
@@ -80,7 +73,7 @@ def static_slice(source: Source, x: Tensor) -> Tensor:
 @reads("stablehlo.concatenate")
 def concatenate(source: Source, first: Tensor, *others: Tensor) -> Tensor:
     require_kind(ANY_KIND, first, *others)
-    dim = dimension(source, "dimension", first.rank)
+    dim = attributes.dimension(source, "dimension", first.rank)
     shapes.concat(first.shape, *(x.shape for x in others), dim=dim)
     return concat([first, *others], dim)
 
@@ -88,13 +81,13 @@ def concatenate(source: Source, first: Tensor, *others: Tensor) -> Tensor:
 @reads("stablehlo.iota")
 def iota(source: Source) -> Tensor:
     shape = source.shape
-    dim = dimension(source, "iota_dimension", len(shape))
+    dim = attributes.dimension(source, "iota_dimension", len(shape))
     return arange(shape[dim], dtype=source.dtype).along(dim, len(shape)).expand(*shape)
 
 
 @reads("stablehlo.get_dimension_size")
 def dimension_size(source: Source, x: Tensor) -> Tensor:
-    return full((), x.shape[dimension(source, "dimension", x.rank)], I32)
+    return full((), x.shape[attributes.dimension(source, "dimension", x.rank)], I32)
 
 
 @reads("stablehlo.replica_id")

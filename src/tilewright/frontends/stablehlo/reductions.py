@@ -8,15 +8,8 @@ from xdsl.ir import Operation, Region
 
 from tilewright.dtypes import BOOL
 from tilewright.frontends.mlir.table import Source, op_name, reads, storage_type
-from tilewright.frontends.stablehlo.bodies import (
-    Combine,
-    Group,
-    combiner,
-    formulas,
-    neutral,
-    require_alike,
-    simple_kind,
-)
+from tilewright.frontends.stablehlo import bodies
+from tilewright.frontends.stablehlo.bodies import Combine, Group
 from tilewright.graph.simplify import splat
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, concat
@@ -31,13 +24,13 @@ def inputs_and_starts(body: Region, operands: Sequence[Tensor]) -> tuple[Group, 
     count, arguments = len(operands) // 2, body.block.args
     if not count or not 2 * count == len(operands) == len(arguments) or any(x.shape for x in operands[count:]):
         raise ValueError("needs one scalar initial value for each input, and a body that takes two of each")
-    require_alike(operands[:count], "inputs")
+    bodies.require_alike(operands[:count], "inputs")
     promoted = [x.to(storage_type(argument.type)) for x, argument in zip(operands, arguments, strict=True)]
     return promoted[:count], promoted[count:]
 
 
 def is_neutral(start: Tensor, kind: str | None) -> bool:
-    return kind is not None and kind in _REDUCTIONS and splat(start) == neutral(kind, start.dtype)
+    return kind is not None and kind in _REDUCTIONS and splat(start) == bodies.neutral(kind, start.dtype)
 
 
 def slices(group: Group, dim: int, start: int, stop: int | None, step: int = 1) -> Group:
@@ -66,7 +59,11 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
     for direction, kind in (("GT", "max"), ("LT", "min")):
         wins = ("or", (direction, 0, 2), ("NE", 0, 0))
         body = [("select", wins, 0, 2), ("select", ("or", wins, ("and", ("EQ", 0, 2), ("LT", 1, 3))), 1, 3)]
-        if formulas(source, source.op.regions[0]) == body and is_neutral(starts[0], kind) and splat(starts[1]) == 0:
+        if (
+            bodies.formulas(source, source.op.regions[0]) == body
+            and is_neutral(starts[0], kind)
+            and splat(starts[1]) == 0
+        ):
             ordered = x if kind == "max" else -x if x.dtype.is_float else ~x
             return [x.reduce(_REDUCTIONS[kind], dims), ordered.reduce(ttir.Argmax, dims).to(inputs[1].dtype)]
     return None
@@ -76,12 +73,12 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
 def reduce(source: Source, *operands: Tensor) -> Group:
     inputs, starts = inputs_and_starts(region := source.op.regions[0], operands)
     dims = sorted(source.integers("dimensions"))
-    x, combine = inputs[0], combiner(source, region)
+    x, combine = inputs[0], bodies.combiner(source, region)
     if len(set(dims) & set(range(x.rank))) != len(dims):
         raise ValueError(f"cannot reduce the dimensions {dims} at rank {x.rank}")
     if any(x.shape[dim] == 0 for dim in dims):
         return [start.expand(*(size for dim, size in enumerate(x.shape) if dim not in dims)) for start in starts]
-    if (kind := simple_kind(source, region, x.dtype)) in _REDUCTIONS:
+    if (kind := bodies.simple_kind(source, region, x.dtype)) in _REDUCTIONS:
         folded = [x.reduce((_BOOL_REDUCTIONS if x.dtype is BOOL else _REDUCTIONS)[kind], dims) if dims else x]
         return folded if is_neutral(starts[0], kind) else combine(starts, folded)
     if found := _arg_extreme(source, inputs, starts, dims):
