@@ -17,18 +17,8 @@ from tilewright.ir import metalium_calls as calls
 from tilewright.ir import ttkernel
 from tilewright.ir.definition import decode
 from tilewright.ir.diagnostics import diagnostic
-from tilewright.kernels.configuration import (
-    AT_START,
-    PARTS,
-    STARTUP,
-    UNKNOWN,
-    Need,
-    SetupCall,
-    closer,
-    effects,
-    needs,
-    no_mask,
-)
+from tilewright.kernels import configuration
+from tilewright.kernels.configuration import UNKNOWN, Need, SetupCall, closer, effects, needs, no_mask
 
 State = dict[str, Hashable]
 _KEPT = "kept"
@@ -72,14 +62,14 @@ class _Flow:
 
     def _summary(self, op: Operation | Block) -> dict[str, frozenset[Hashable]]:
         """The values that it may leave in each part."""
-        left = dict.fromkeys(PARTS, frozenset[Hashable]([_KEPT]))
+        left = dict.fromkeys(configuration.PARTS, frozenset[Hashable]([_KEPT]))
         if isinstance(op, Block):
             for each in op.ops:
                 for part, values in self._leaves(each).items():
                     left[part] = values - {_KEPT} | left[part] if _KEPT in values else values
         elif op.regions:
             ways = [self._leaves(region.block) for region in op.regions] + [left] * isinstance(op, _LOOPS)
-            left = {part: frozenset().union(*(way[part] for way in ways)) for part in PARTS}
+            left = {part: frozenset().union(*(way[part] for way in ways)) for part in configuration.PARTS}
         else:
             last = {need.part: need.value for need in self._needs(op)} | (effects(end) if (end := closer(op)) else {})
             left |= {part: frozenset([value]) for part, value in last.items()}
@@ -123,7 +113,9 @@ def _check(op: Operation) -> None:
         message = "the compiler inserts inits and reconfigurations\n  hint: remove it, or pass configure=False"
         raise diagnostic(KernelError, op.location, message)
     if isinstance(op, ttkernel.Only) and (
-        inner := next((each for each in op.walk() if any(PARTS[n.part] != op["thread"] for n in needs(each))), None)
+        inner := next(
+            (each for each in op.walk() if any(configuration.PARTS[n.part] != op["thread"] for n in needs(each))), None
+        )
         or next((each for each in op.walk() if type(each) in (*calls.FPU, *calls.BLOCKS)), None)
     ):
         message = f"this needs more than the {op['thread']} thread\n  hint: move it out of the with"
@@ -142,6 +134,8 @@ def configure(program: ttkernel.Op) -> None:
         buffers = [first[part] for part in ("srca", "pack") if part in first]
         buffers += [each.results[0] for each in ttkernel.declared(program, ttkernel.CircularBuffer)]
         if buffers:
-            startup = SetupCall(STARTUP.word(), tuple(first.get(part, buffers[0]) for part in ("srca", "srcb", "pack")))
-            flow.run(thread.block, AT_START | effects(startup))
+            startup = SetupCall(
+                configuration.STARTUP.word(), tuple(first.get(part, buffers[0]) for part in ("srca", "srcb", "pack"))
+            )
+            flow.run(thread.block, configuration.AT_START | effects(startup))
             flow.insert(startup, InsertPoint.at_start(thread.block), thread, {})

@@ -19,7 +19,7 @@ from tilewright.frontends.torch.dynamic import Parameters
 from tilewright.frontends.torch.importer import Importer, Missing
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.recorder import GENERATOR
-from tilewright.frontends.torch.symbols import as_condition, evaluate, meaning, size_of, sizes_of
+from tilewright.frontends.torch.symbols import as_condition, evaluate, read_size, read_sizes, using_meanings
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.frontends.torch.trace import Held, Traced
 from tilewright.ir.functions import MAIN, argument_tag, make_function
@@ -136,7 +136,7 @@ def convert(traced: Traced) -> Imported:
     def at(sizes: Mapping[str, Any]) -> Imported:
         for size in sizes.values():
             bool(size)  # torch has taken it not to be 0, and with that assumed our formulas simplify as its own did
-        with TRACING, meaning({parameters.environment: symbols_for(sizes)}):
+        with TRACING, using_meanings({parameters.environment: symbols_for(sizes)}):
             return _convert(traced)
 
     def again(sizes: Mapping[str, int]) -> Imported:
@@ -155,8 +155,8 @@ def convert(traced: Traced) -> Imported:
         symbols = symbols_for(parameter_sizes(parameters.ranges))
         for holds, reason in _conditions(parameters):
             assumptions.require(as_condition(holds, symbols), reason)
-        with meaning({parameters.environment: symbols}):
-            shapes = [sizes_of(x.shape) for x in traced.inputs.values()]
+        with using_meanings({parameters.environment: symbols}):
+            shapes = [read_sizes(x.shape) for x in traced.inputs.values()]
     return parametric(assumptions, at, again, shapes, traced.signature.inputs)
 
 
@@ -178,7 +178,9 @@ def _convert(traced: Traced) -> Imported:
     signature = replace(
         signature,
         inputs=tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs),
-        results=with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := size_of(size)) else "value", n]),
+        results=with_sizes(
+            signature.results, lambda size: ["size" if is_symbolic(n := read_size(size)) else "value", n]
+        ),
     )
     values = dict(enumerate(entry.argument(x.name, x._spec, ArgumentType.INPUT) for x in signature.inputs))
     weights = {position: weight_of(held) for position, held in traced.needed.items()}

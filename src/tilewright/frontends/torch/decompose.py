@@ -15,13 +15,12 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.functionalize import functionalize
 from tilewright.frontends.torch.recorder import Recorder
-from tilewright.frontends.torch.symbols import SYMBOLIC, add_meanings, as_condition, is_size, size_of, sizes_of
+from tilewright.frontends.torch.symbols import SYMBOLIC, add_meanings, as_condition, is_size, read_size, read_sizes
 from tilewright.frontends.torch.table import aten, overloads_of
-from tilewright.ir.parameters import sizes as parameter_sizes
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import PARAMETER, Expression, parameter
 from tilewright.ir.parameters.operators import OPERATORS
-from tilewright.ir.parameters.sizes import expression_of, is_symbolic
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic, size_of
 
 
 @cache
@@ -69,10 +68,10 @@ class Decomposer:
             if not isinstance(leaf, torch.fx.Node):
                 continue
             if isinstance(example := leaf.meta.get("val"), torch.Tensor):
-                layouts.append((sizes_of(example.shape), sizes_of(example.stride()), example.dtype))
+                layouts.append((read_sizes(example.shape), read_sizes(example.stride()), example.dtype))
             elif not is_size(example):
                 raise UnsupportedError("an argument is a number that depends on a tensor's values")
-            elif is_symbolic(size := size_of(example)):
+            elif is_symbolic(size := read_size(example)):
                 layouts.append(size)
             else:
                 leaves[position] = size
@@ -107,7 +106,7 @@ class _ParameterSymbols:
         self.environment, self._sizes, self._symbols = ShapeEnv(duck_shape=False), dict[str, Any](), dict[Any, Any]()
 
     def _parameter(self, name: str) -> Any:
-        size, example = parameter_sizes.size_of(parameter(name)), in_force().ranges[name].example
+        size, example = size_of(parameter(name)), in_force().ranges[name].example
         if name not in self._sizes and example > 1:
             symbol = self.environment.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
             self._sizes[name], self._symbols[symbol] = self.environment.create_symintnode(symbol, hint=example), size

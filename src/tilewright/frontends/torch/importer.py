@@ -21,7 +21,7 @@ from tilewright.frontends.torch.decompose import Decomposer
 from tilewright.frontends.torch.item_assertions import ASSERTIONS, build_assertion, only_feeds_assertions
 from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.preconditions import assert_preconditions
-from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, size_of
+from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, read_size
 from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_parts
 from tilewright.ir import ttir
 from tilewright.ir.locations import describe
@@ -131,7 +131,7 @@ class Importer:
         if not specs:
             return built
         triples = zip(built if several else [built], specs, examples, strict=True)
-        results = [_as_torch_types_it(*each) for each in triples]
+        results = [_match_torch_type(*each) for each in triples]
         return results if several else results[0]
 
     def _lower(self, node: Node, call: Call, depth: int) -> Any:
@@ -139,7 +139,7 @@ class Importer:
         op = node.target
         if op.overloadpacket not in _TAKE_ITEMS and any(map(_is_item, node.all_input_nodes)):
             raise UnsupportedError("an argument is a number that depends on a tensor's values")
-        declined, (args, kwargs) = None, _by_schema(op, *self._resolve((node.args, node.kwargs)))
+        declined, (args, kwargs) = None, _fill_defaults(op, *self._resolve((node.args, node.kwargs)))
         if (table := COMPLEX_LOWERINGS if involves_complex(node) else LOWERINGS) is LOWERINGS:
             assert_preconditions(op, call, args, kwargs)
         if op in table:
@@ -172,22 +172,22 @@ def _number(node: Node, number: Any) -> Any:
     using = {getattr(user.target, "overloadpacket", None) for user in users}
     if not using:
         return True
-    return (isinstance(number, torch.SymFloat) and using <= _TAKE_ITEMS and as_scalar(number)) or size_of(number)
+    return (isinstance(number, torch.SymFloat) and using <= _TAKE_ITEMS and as_scalar(number)) or read_size(number)
 
 
-def _as_torch_types_it(result: Any, spec: Spec | None, example: Any) -> Any:
+def _match_torch_type(result: Any, spec: Spec | None, example: Any) -> Any:
     if spec is None or not spec.size or result is None:
         return _stand_in(example) if spec and not spec.size else result
 
     def typed(part: Tensor | float) -> Tensor:
         if not isinstance(part, Tensor):  # vmap casts a number as it would a tensor
             return full(spec.shape, part, spec.dtype)
-        return (part if part.shape == spec.shape else _as_torch_spells_it(part, spec.shape)).to(spec.dtype)
+        return (part if part.shape == spec.shape else _match_torch_shape(part, spec.shape)).to(spec.dtype)
 
     return each_part(as_complex(result), typed) if is_complex(example) else typed(result)
 
 
-def _as_torch_spells_it(result: Tensor, shape: Shape) -> Tensor:
+def _match_torch_shape(result: Tensor, shape: Shape) -> Tensor:
     """Gives the result torch's shape, whose dynamic sizes may have other formulas than ours."""
     if result.rank != len(shape) or any(ours - theirs for ours, theirs in zip(result.shape, shape, strict=True)):
         raise UnsupportedError(f"this form would give the shape {list(result.shape)}, not {list(shape)}")
@@ -205,7 +205,7 @@ def _stand_in(example: Any) -> Any:
     return _UNKNOWN if not zeros else as_complex(zeros) if is_complex(example) else zeros
 
 
-def _by_schema(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _fill_defaults(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     positional, keywords = list(args), {}
     for parameter in op._schema.arguments[len(args) :]:
         value = kwargs.get(parameter.name, parameter.default_value)

@@ -17,7 +17,7 @@ from tilewright.dtypes import BOOL, F64, I64
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.ops.elementwise import floor_divide
 from tilewright.frontends.torch.ops.promotion import as_type
-from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, size_of
+from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, read_size
 from tilewright.frontends.torch.table import aten, overloads_of
 from tilewright.ir import formulas as f
 from tilewright.ir.tensor import Tensor, maximum, minimum, where
@@ -67,7 +67,7 @@ def _as_tensor(argument: Any, values: Mapping[Node, Any]) -> Tensor:
     """An int64 or an f64 scalar."""
     if not _depends_on_values(argument):
         number = argument.meta["val"] if isinstance(argument, Node) else argument
-        number = (isinstance(number, torch.SymFloat) and as_scalar(number)) or size_of(number)
+        number = (isinstance(number, torch.SymFloat) and as_scalar(number)) or read_size(number)
         return number if isinstance(number, Tensor) else as_type(number, F64 if isinstance(number, float) else I64)
     if argument.target in _ITEMS:
         found: Tensor = values[argument.args[0]].reshape()

@@ -59,7 +59,7 @@ class _JointTracer(Tracer):
     def _name(self, parameter: torch.Tensor) -> str:
         return self.observer.reach.finders(parameter)[0][1]
 
-    def _hooked(self, hook: Callable[[Any], Any], gradient: torch.Tensor) -> Any:
+    def _run_hook(self, hook: Callable[[Any], Any], gradient: torch.Tensor) -> Any:
         with self.interception:
             return hook(gradient)
 
@@ -71,7 +71,7 @@ class _JointTracer(Tracer):
             x = self.recorder.weight(parameter).requires_grad_()
             for hook in (parameter._backward_hooks or {}).values():
                 self.observer.reach.add(hook, self._name(parameter))
-                x.register_hook(partial(self._hooked, hook))
+                x.register_hook(partial(self._run_hook, hook))
         return x
 
     def start_run(self) -> None:

@@ -1,9 +1,12 @@
-"""Where each op of a trace came from: its module's path, and its line in the user's source."""
+"""Places in the user's source: where each op of a trace came from, and where a trace failed."""
 
+import linecache
 import os
 import re
 import sys
 import sysconfig
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -12,6 +15,7 @@ import torch
 from torch.fx import Node
 from xdsl.dialects.builtin import LocationAttr
 
+from tilewright.errors import ExportError
 from tilewright.ir.locations import located
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -38,3 +42,24 @@ def location_of(node: Node) -> LocationAttr:
     path = next(reversed((node.meta.get("nn_module_stack") or {"": ("",)}).values()))[0]
     frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if is_users_source(frame[0])]
     return located(path, frames[-1][0], int(frames[-1][1])) if frames else located(path)
+
+
+def explain_failure(error: Exception, inputs: Sequence[str]) -> ExportError:
+    """Says why a model could not be traced, and where."""
+    if "Constraints violated" in str(error) or "ConstraintViolation" in type(error).__name__:
+        said = re.sub(r"! For more information.*|\n\nThe error above occurred(.|\n)*", "", str(error)).strip()
+        said = re.sub(r"L\['\w+'\](\[0\])?\[(\d+)\]", lambda found: inputs[int(found[2])], said)
+        return ExportError(f"the model does not allow these dynamic_shapes: {said}")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_source(frame.filename)]
+    frames = [frame for frame in frames if (frame.filename, frame.name) != ("<string>", "<lambda>")]  # make_fx's own
+    where = ""
+    if frames:
+        file, line = frames[-1].filename, frames[-1].lineno or 0
+        where = f"\n  at {file}:{line}: {linecache.getline(file, line).strip()}"
+    reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        reason = "a branch or a shape depends on a tensor's values"
+    return ExportError(
+        f"the model does not export as one graph: {reason}{where}\n"
+        '  hint: torch.compile(model, backend="tilewright") compiles the parts around it and runs the rest eagerly'
+    )

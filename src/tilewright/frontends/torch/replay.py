@@ -78,12 +78,10 @@ class _ExportTracer(GraphTracer):
     def _outputs(self, interpret: Callable[..., Any], _: dict[str, Any]) -> Any:
         signature, inputs = self._program.graph_signature, iter(self._inputs)
         given = iter([next(inputs) if isinstance(x, FakeTensor) else x for x in self._given])
-        values: dict[Any, Any] = {
-            spec.target or spec.arg.name: next(given)
-            if spec.kind == InputKind.USER_INPUT
-            else self._weights.get(spec.target)
-            for spec in signature.input_specs
-        }
+        values: dict[Any, Any] = {}
+        for spec in signature.input_specs:
+            is_given = spec.kind == InputKind.USER_INPUT
+            values[spec.target or spec.arg.name] = next(given) if is_given else self._weights.get(spec.target)
         pairs = list(zip(signature.output_specs, interpret(self._program.graph_module, *values.values()), strict=True))
         writes = [(values[spec.target], x.clone()) for spec, x in pairs if spec.target in values]
         results = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]

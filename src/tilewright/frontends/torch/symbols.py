@@ -49,7 +49,7 @@ _meanings: ContextVar[Meanings | None] = ContextVar("meanings", default=None)
 
 
 @contextmanager
-def meaning(meanings: Meanings) -> Iterator[None]:
+def using_meanings(meanings: Meanings) -> Iterator[None]:
     token = _meanings.set(meanings)
     try:
         yield
@@ -86,7 +86,7 @@ def _ratio(formula: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
 
 
 def interpret(formula: Any, symbols: Mapping[Any, Any]) -> Any:
-    """What has no symbolic form here needs the sizes themselves."""
+    """A SymPy formula as a size. One that sizes cannot express is evaluated at the example's, which are then assumed."""
     if formula.is_Symbol:
         return symbols[formula]
     if formula.is_integer and (function := _ON_SIZES.get(type(formula).__name__)):
@@ -131,7 +131,7 @@ def as_condition(formula: Any, symbols: Mapping[Any, Any]) -> Expression:
     return reduce(lambda a, b: make(kind, a, b), others, first) if others else make(kind, first)
 
 
-def size_of(value: Any) -> Any:
+def read_size(value: Any) -> Any:
     if not isinstance(value, SYMBOLIC):
         return value
     if not is_size(value):
@@ -145,8 +145,8 @@ def example_of(size: Any) -> int:
     return int(size.node.shape_env.guarding_hint_or_throw(size.node.expr) if is_varying else size)
 
 
-def sizes_of(values: Any) -> tuple[Any, ...]:
-    return tuple(map(size_of, values))
+def read_sizes(values: Any) -> tuple[Any, ...]:
+    return tuple(map(read_size, values))
 
 
 def as_scalar(value: torch.SymFloat) -> Tensor | None:

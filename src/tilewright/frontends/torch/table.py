@@ -17,7 +17,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from tilewright.dtypes import BY_NUMPY_NAME, DType, Shape, Spec
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.symbols import example_of, sizes_of
+from tilewright.frontends.torch.symbols import example_of, read_sizes
 from tilewright.ir.tensor import Tensor
 
 aten: Any = torch.ops.aten
@@ -87,13 +87,13 @@ def spec_of_tensor(tensor: torch.Tensor, *, fixed: bool = False) -> Spec:
     """With ``fixed``, a symbolic size gives way to that of the example."""
     if tensor.layout != torch.strided:
         raise UnsupportedError(f"the layout {tensor.layout} is not supported")
-    return Spec(tuple(map(example_of, tensor.shape)) if fixed else sizes_of(tensor.shape), from_torch(tensor.dtype))
+    return Spec(tuple(map(example_of, tensor.shape)) if fixed else read_sizes(tensor.shape), from_torch(tensor.dtype))
 
 
 def spec_of_parts(tensor: torch.Tensor) -> Spec:
     """That of a real tensor, or of each part of a complex one."""
     if tensor.is_complex() and tensor.layout == torch.strided:
-        return Spec(sizes_of(tensor.shape), from_torch(tensor.dtype.to_real()))
+        return Spec(read_sizes(tensor.shape), from_torch(tensor.dtype.to_real()))
     return spec_of_tensor(tensor)
 
 

@@ -22,13 +22,12 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.dynamic import Parameters, parameters_of
 from tilewright.frontends.torch.effects import TracedRun, repeated_assignments
 from tilewright.frontends.torch.examples import Example, Fakes
-from tilewright.frontends.torch.explanations import explain
 from tilewright.frontends.torch.functionalize import Functional
 from tilewright.frontends.torch.geometry import storage_of
 from tilewright.frontends.torch.interception import Interception
 from tilewright.frontends.torch.layouts import choice_shows
 from tilewright.frontends.torch.one_thread import TRACING, quiet
-from tilewright.frontends.torch.places import place_in
+from tilewright.frontends.torch.places import explain_failure, place_in
 from tilewright.frontends.torch.python.changes import changes_in, undo
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.guards import Guards
@@ -202,7 +201,7 @@ class Tracer:
                 except Error:
                     raise
                 except Exception as error:  # torch and the model raise many kinds
-                    raise explain(error, [each.name for each in self.example.signature.inputs]) from error
+                    raise explain_failure(error, [each.name for each in self.example.signature.inputs]) from error
         raise AssertionError("the attempts do not end")
 
 

@@ -1,17 +1,19 @@
 """The unpacker, the FPU, the SFPU and the packer. Each of a compute kernel's threads does its own part of a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tilewright.errors import KernelError
 from tilewright.ir import metalium_calls as calls
 from tilewright.ir.chips import CYCLES_PER_MULTIPLY, PHASES
-from tilewright.ir.ttkernel import MATH, PACK, UNPACK
+from tilewright.ir.ttkernel import MATH, PACK, UNPACK, name_of
 from tilewright.ir.ttnn import TILE_SIDE
+from tilewright.kernels.configuration import PARTS, STARTUP, UNKNOWN, Need, SetupCall, effects, needs
 from tilewright.kernels.formats import FACE_SIDE, decode_rows, decode_tiles, encode_rows, encode_tiles
-from tilewright.kernels.sim import formulas, settings
+from tilewright.kernels.sim import formulas
 from tilewright.kernels.sim.actors import Waiting, handles
 from tilewright.kernels.sim.buffers import RingBuffer
 from tilewright.kernels.sim.dst import Tile
@@ -29,6 +31,42 @@ handles("tile_regs_acquire", wait=lambda t: t.core.dst.until_released(t))(lambda
 handles("tile_regs_commit")(lambda t: t.core.dst.commit(t))
 handles("tile_regs_wait", wait=lambda t: t.core.dst.until_committed(t))(lambda t: t.core.dst.wait(t))
 handles("tile_regs_release")(lambda t: t.core.dst.release(t))
+
+
+_REGISTERS = {"srca": "SrcA", "srcb": "SrcB", "pack": "the packer"}
+
+
+@handles(*(op.word() for op in calls.CONFIGURING))
+def _configure(t: Processor, *_: Any) -> None:
+    if t.op not in (known := t.core.machine.effects):
+        known[t.op] = effects(SetupCall(t.op.word(), tuple(t.op.arguments)))
+    if "srca" not in t.configuration and not isinstance(t.op, STARTUP) and known[t.op].keys() & {"mode", *_REGISTERS}:
+        raise t.fault(Hazard.MISSING_INIT, f"calls {t.op.word()} first", hint=f"call {STARTUP.word()} before it")
+    t.configuration |= known[t.op]
+    t.configured_at |= dict.fromkeys(known[t.op], t.op)
+
+
+def _unmet(t: Processor, need: Need, found: Hashable) -> KernelError:
+    notes = [(t.configured_at[need.part], "it was last set here")] if need.part in t.configured_at else []
+    if need.call is None:
+        return t.fault(Hazard.MISSING_INIT, f"calls {t.op.word()} after {found}", *notes, hint="call its uninit first")
+    spelled = (name_of(x.owner) if hasattr(x, "owner") else repr(x) for x in need.call.arguments)
+    hint = f"call {need.call.name}({', '.join(spelled)}) first"
+    if need.part not in _REGISTERS or found == UNKNOWN:
+        hint = f"call {STARTUP.word()} first" if need.part in _REGISTERS else hint
+        return t.fault(Hazard.MISSING_INIT, f"calls {t.op.word()}, which the core is not set up for", *notes, hint=hint)
+    what = f"passes {need.value} through {_REGISTERS[need.part]}, which is set to {found}"
+    what += ", so the e4m3 bit is wrong" * ({need.value, found} == {"lf8", "e4m3"})
+    return t.fault(Hazard.STALE_FORMAT, what, *notes, hint=hint)
+
+
+def _check_configuration(t: Processor, role: str) -> None:
+    """Raises unless the thread's parts of the configuration are as its call needs them."""
+    if (t.op, role) not in (known := t.core.machine.needs):
+        known[t.op, role] = [each for each in needs(t.op) if PARTS[each.part] == role]
+    for need in known[t.op, role]:
+        if (found := t.configuration.get(need.part, UNKNOWN)) != need.value:
+            raise _unmet(t, need, found)
 
 
 def _until_a_bank_is_free(t: Processor, *_: Any) -> Waiting | None:
@@ -50,7 +88,7 @@ def _load(
 
 
 def _hand_over(t: Processor, *tiles: Array) -> None:
-    settings.check(t, UNPACK)
+    _check_configuration(t, UNPACK)
     t.core.src.append(Unpacked(list(tiles), t.release(), t.op))
 
 
@@ -137,7 +175,7 @@ def _fpu(t: Processor, *arguments: Any) -> None:
 
 def _sfpu(role: str, t: Processor, *arguments: Any) -> None:
     """The pack thread's SFPU calls need not wait for a commit, so only a semaphore can order them after math's."""
-    settings.check(t, role)
+    _check_configuration(t, role)
     dst, name = t.core.dst, t.op.word()
     part = dst.part(t, MATH) if role == MATH else dst.parts[dst.releases]
     indices = [each for each in arguments if isinstance(each, int)]
@@ -162,7 +200,7 @@ handles(*(op.word() for op in calls.PACK_SFPU))(partial(_sfpu, PACK))
 
 
 def _store(t: Processor, out: RingBuffer, page: int, data: Array) -> None:
-    settings.check(t, PACK)
+    _check_configuration(t, PACK)
     out.check(t, start := out.back.offset + page * out.page_bytes, data.size, True)
     out.write(t, start, data)
     t.work(data.size / _PACK_BYTES_A_CYCLE)

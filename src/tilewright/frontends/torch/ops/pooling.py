@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtypes import F32, F64, I64, Shape
 from tilewright.frontends.torch.ops.convolution import per_dimension
 from tilewright.frontends.torch.ops.indexing import take
-from tilewright.frontends.torch.ops.taps import Taps, window_taps
+from tilewright.frontends.torch.ops.resampling import Taps, window_taps
 from tilewright.frontends.torch.table import Call, aten, lowers, named
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp

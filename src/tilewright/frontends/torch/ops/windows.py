@@ -16,7 +16,7 @@ from tilewright.frontends.torch.ops.indexing import take
 from tilewright.frontends.torch.ops.layout import constant_pad, pad_widths
 from tilewright.frontends.torch.ops.reductions import as_vector
 from tilewright.frontends.torch.ops.scatter import OVERWRITE, put
-from tilewright.frontends.torch.symbols import size_of, sizes_of
+from tilewright.frontends.torch.symbols import read_size, read_sizes
 from tilewright.frontends.torch.table import Call, aten, lowers, named
 from tilewright.ir.shapes import window_count, with_size
 from tilewright.ir.tensor import Tensor, arange, concat, full
@@ -42,7 +42,7 @@ def _end(shape: Sequence[int], strides: Sequence[int], start: int) -> int:
 
 def _memory(x: Tensor, example: torch.Tensor) -> Tensor:
     """The vector that torch would keep the tensor in."""
-    strides, start = sizes_of(example.stride()), size_of(example.storage_offset())
+    strides, start = read_sizes(example.stride()), read_size(example.storage_offset())
     ordered = x.permute(*sorted(range(x.rank), key=lambda dim: -strides[dim]))
     steps = zip(ordered.shape, sorted(strides, reverse=True), strides_of(ordered.shape), strict=True)
     if all(size == 1 or stride == dense for size, stride, dense in steps):
@@ -59,7 +59,7 @@ def _view_memory(call: Call, shape: Shape, strides: Shape, start: int | None) ->
     if any(x.is_conj() or x.is_neg() for x in (example, owner.meta["val"])):
         raise UnsupportedError("it views memory through a lazy conjugate or negation")
     memory = _memory(call.value_of(owner), owner.meta["val"])
-    start = size_of(example.storage_offset()) if start is None else start
+    start = read_size(example.storage_offset()) if start is None else start
     if 0 not in shape and _end(shape, strides, start) > memory.size:
         raise UnsupportedError("it reaches memory outside the tensor")
     return memory, _offsets(shape, strides, start)
@@ -75,7 +75,7 @@ def as_strided(call: Call, _x: Tensor, shape: Shape, strides: Shape, start: int 
 def as_strided_scatter(call: Call, x: Tensor, new: Tensor, shape: Shape, strides: Shape, start: int | None) -> Tensor:
     memory, offsets = _view_memory(call, shape, strides, start)
     example = call.node.all_input_nodes[0].meta["val"]
-    own = _offsets(x.shape, sizes_of(example.stride()), size_of(example.storage_offset()))
+    own = _offsets(x.shape, read_sizes(example.stride()), read_size(example.storage_offset()))
     return take(put(memory, 0, offsets, new, OVERWRITE), 0, own)
 
 

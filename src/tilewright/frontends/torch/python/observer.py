@@ -11,12 +11,12 @@ import torch
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python import bytecode
+from tilewright.frontends.torch.python.changes import narrow
 from tilewright.frontends.torch.python.copies import Copies, EscapedError
 from tilewright.frontends.torch.python.opaque import traced_in
 from tilewright.frontends.torch.python.origins import Role, is_installed, module_of, role_of
 from tilewright.frontends.torch.python.reach import Reach
 from tilewright.frontends.torch.python.refusals import check_builtin, check_function, refusal
-from tilewright.frontends.torch.python.uses import narrow
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _MODULE_GLOBALS = torch.nn.Module._call_impl.__globals__
