@@ -5,8 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.dtypes import I64, U64, Shape, strides_of
-from tilewright.frontends.mlir import attributes
-from tilewright.frontends.mlir.attributes import ANY_KIND, INTEGERS, require, require_dimensions, require_kind
+from tilewright.frontends.mlir.attributes import (
+    ANY_KIND,
+    INTEGERS,
+    listed,
+    require,
+    require_dimensions,
+    require_kind,
+    sizes,
+    structure,
+)
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.graph.simplify import splat
 from tilewright.ir import ttir
@@ -46,12 +54,8 @@ def _require_fit(window: Sequence[int], x: Tensor) -> None:
 
 def gather(operand: Tensor, indices: Tensor, numbers: dict[str, Any], slice_sizes: Sequence[int]) -> Tensor:
     """``numbers`` has the fields of ``#stablehlo.gather``."""
-    offsets, collapsed, batched, paired = (attributes.listed(numbers, key) for key in _FIELDS)
-    indexed, vector, window = (
-        attributes.listed(numbers, "start_index_map"),
-        numbers.get("index_vector_dim", 0),
-        tuple(slice_sizes),
-    )
+    offsets, collapsed, batched, paired = (listed(numbers, key) for key in _FIELDS)
+    indexed, vector, window = listed(numbers, "start_index_map"), numbers.get("index_vector_dim", 0), tuple(slice_sizes)
     require_kind(INTEGERS, indices)
     _require_fit(window, operand)
     require(vector in range(indices.rank + 1), f"has no index_vector_dim {vector} at rank {indices.rank}")
@@ -82,12 +86,7 @@ def gather(operand: Tensor, indices: Tensor, numbers: dict[str, Any], slice_size
 
 @reads("stablehlo.gather")
 def read_gather(source: Source, operand: Tensor, indices: Tensor) -> Tensor:
-    return gather(
-        operand,
-        indices,
-        attributes.structure(source, "dimension_numbers"),
-        attributes.sizes(source, "slice_sizes", operand.rank),
-    )
+    return gather(operand, indices, structure(source, "dimension_numbers"), sizes(source, "slice_sizes", operand.rank))
 
 
 def _starts(x: Tensor, given: Sequence[Tensor], window: Shape) -> dict[int, Tensor]:
@@ -116,7 +115,7 @@ def update_at(x: Tensor, update: Tensor, starts: Sequence[Tensor]) -> Tensor:
 
 @reads("stablehlo.dynamic_slice")
 def dynamic_slice(source: Source, x: Tensor, *starts: Tensor) -> Tensor:
-    return slice_at(x, starts, attributes.sizes(source, "slice_sizes", x.rank))
+    return slice_at(x, starts, sizes(source, "slice_sizes", x.rank))
 
 
 @reads("stablehlo.dynamic_update_slice")

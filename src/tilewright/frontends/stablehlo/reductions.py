@@ -59,11 +59,8 @@ def _arg_extreme(source: Source, inputs: Group, starts: Group, dims: Sequence[in
     for direction, kind in (("GT", "max"), ("LT", "min")):
         wins = ("or", (direction, 0, 2), ("NE", 0, 0))
         body = [("select", wins, 0, 2), ("select", ("or", wins, ("and", ("EQ", 0, 2), ("LT", 1, 3))), 1, 3)]
-        if (
-            bodies.formulas(source, source.op.regions[0]) == body
-            and is_neutral(starts[0], kind)
-            and splat(starts[1]) == 0
-        ):
+        is_that_body = bodies.formulas(source, source.op.regions[0]) == body
+        if is_that_body and is_neutral(starts[0], kind) and splat(starts[1]) == 0:
             ordered = x if kind == "max" else -x if x.dtype.is_float else ~x
             return [x.reduce(_REDUCTIONS[kind], dims), ordered.reduce(ttir.Argmax, dims).to(inputs[1].dtype)]
     return None

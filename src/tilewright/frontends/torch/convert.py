@@ -175,13 +175,9 @@ def weight_of(held: Held) -> LiveWeight:
 def _convert(traced: Traced) -> Imported:
     signature, entry = traced.signature, Entry()
     specs = {name: spec_of_tensor(x) for name, x in traced.inputs.items()}
-    signature = replace(
-        signature,
-        inputs=tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs),
-        results=with_sizes(
-            signature.results, lambda size: ["size" if is_symbolic(n := read_size(size)) else "value", n]
-        ),
-    )
+    inputs = tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs)
+    form = with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := read_size(size)) else "value", n])
+    signature = replace(signature, inputs=inputs, results=form)
     values = dict(enumerate(entry.argument(x.name, x._spec, ArgumentType.INPUT) for x in signature.inputs))
     weights = {position: weight_of(held) for position, held in traced.needed.items()}
     for position, weight in weights.items():

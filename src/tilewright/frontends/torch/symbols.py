@@ -86,7 +86,7 @@ def _ratio(formula: Any, symbols: Mapping[Any, Any]) -> tuple[Any, Any] | None:
 
 
 def interpret(formula: Any, symbols: Mapping[Any, Any]) -> Any:
-    """A SymPy formula as a size. One that sizes cannot express is evaluated at the example's, which are then assumed."""
+    """A SymPy formula as a size. One that we cannot express is evaluated, which fixes its parameters' values."""
     if formula.is_Symbol:
         return symbols[formula]
     if formula.is_integer and (function := _ON_SIZES.get(type(formula).__name__)):

@@ -30,9 +30,7 @@ def arguments_for(function: Any, args: Any, kwargs: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, widened, given) if function in _LABELLED else given
 
 
-def _batch_norm_forward(
-    forward: Callable[[Any, torch.Tensor], torch.Tensor], norm: Any, x: torch.Tensor
-) -> torch.Tensor:
+def _batch_norm(forward: Callable[[Any, torch.Tensor], torch.Tensor], norm: Any, x: torch.Tensor) -> torch.Tensor:
     """With no momentum, torch's own reads the count of batches as a Python number."""
     if norm.momentum is not None or not (norm.training and norm.track_running_stats):
         return forward(norm, x)
@@ -62,7 +60,7 @@ def _power(real: Callable[[Any, Any], float], x: Any, y: Any) -> Any:
     return (operator.pow if isinstance(x, torch.SymInt | torch.SymFloat) else real)(x, y)
 
 
-def _call_without_guards(function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+def _suppress_guards(function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     """Which library would run a convolution depends on the batch, and is no condition on a program's sizes."""
     environment = getattr(getattr(x, "fake_mode", None), "shape_env", None)
     with environment.suppress_guards() if environment else nullcontext():
@@ -85,8 +83,8 @@ def traceable() -> Iterator[None]:
         (transformer, "_detect_is_causal_mask", lambda _, is_causal=None, size=None: is_causal is True),
         (checkpoint, "_checkpoint_without_reentrant_generator", _nothing_around),
         (checkpoint.CheckpointFunction, "apply", lambda function, _, *args: function(*args)),
-        (_BatchNorm, "forward", partial(_batch_norm_forward, _BatchNorm.forward)),
-        (torch._C, "_select_conv_backend", partial(_call_without_guards, torch._C._select_conv_backend)),
+        (_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
+        (torch._C, "_select_conv_backend", partial(_suppress_guards, torch._C._select_conv_backend)),
         (torch, "_is_all_true", _assert_valid),
         (builtins, "max", partial(_extreme, max, lambda a, b: torch.where(b > a, b, a))),
         (builtins, "min", partial(_extreme, min, lambda a, b: torch.where(b < a, b, a))),

@@ -51,17 +51,10 @@ def _chooses_own(indices: Tensor, expert_mapping: Tensor, chips: Mesh) -> Tensor
     return _any(indices.to(I64).unsqueeze(-1).eq(arange(experts)) & is_own, -1)
 
 
-@spells("all_to_all_dispatch")
-def dispatch(
-    source: Source,
-    input: Tensor,
-    expert_indices: Tensor,
-    expert_mapping: Tensor,
-    *,
-    num_devices: int,
-    cluster_axis: int,
-) -> list[Tensor]:
+@spells("all_to_all_dispatch", operands="input expert_indices expert_mapping")
+def dispatch(source: Source, *operands: Tensor, num_devices: int, cluster_axis: int) -> list[Tensor]:
     """Every chip gets every token, since a row that none of its experts wants may hold anything."""
+    input, expert_indices, expert_mapping = operands
     _require_rank_4(input=input, expert_indices=expert_indices, expert_mapping=expert_mapping)
     chips = _cluster(source, num_devices, cluster_axis)
     dim = 2 if source.shape[1:2] == input.shape[:1] else 1
@@ -69,25 +62,14 @@ def dispatch(
     return as_declared(source, *(mesh.all_gather(x, dim, cluster_axis, chips) for x in tokens))
 
 
-@spells("all_to_all_dispatch_metadata")
-def dispatch_metadata(
-    source: Source,
-    input: Tensor,
-    expert_indices: Tensor,
-    expert_scores: Tensor,
-    expert_mapping: Tensor,
-    *,
-    num_devices: int,
-    cluster_axis: int,
-) -> list[Tensor]:
+@spells("all_to_all_dispatch_metadata", operands="input expert_indices expert_scores expert_mapping")
+def dispatch_metadata(source: Source, *operands: Tensor, num_devices: int, cluster_axis: int) -> list[Tensor]:
     """The mapping's first row names each expert's chip. A token that none of a chip's experts wants is zeros there."""
-    _require_rank_4(input=input, expert_indices=expert_indices)
-    _require_rank_4(expert_scores=expert_scores, expert_mapping=expert_mapping)
+    *routed, expert_mapping = operands
+    _require_rank_4(input=routed[0], expert_indices=routed[1], expert_scores=routed[2], expert_mapping=expert_mapping)
     chips = _cluster(source, num_devices, cluster_axis)
-    tokens, indices, scores = (
-        mesh.all_gather(x.reshape(1, math.prod(x.shape[:3]), x.shape[3]), 1, cluster_axis, chips)
-        for x in (input, expert_indices, expert_scores)
-    )
+    rows = (x.reshape(1, math.prod(x.shape[:3]), x.shape[3]) for x in routed)
+    tokens, indices, scores = (mesh.all_gather(x, 1, cluster_axis, chips) for x in rows)
     is_wanted = _any(_chooses_own(indices, expert_mapping, chips), 2)
     return as_declared(source, where(is_wanted.unsqueeze(2), tokens, 0), indices, scores)
 

@@ -7,16 +7,7 @@ from typing import Any, TypedDict, Unpack
 from tilewright.dtypes import I32, Shape
 from tilewright.frontends.mlir.attributes import integer, require, require_dimensions
 from tilewright.frontends.mlir.table import Source
-from tilewright.frontends.ttir.table import (
-    Maybe,
-    Window,
-    as_declared,
-    for_result,
-    promote,
-    require_indices,
-    shape_of,
-    spells,
-)
+from tilewright.frontends.ttir.table import Window, as_declared, for_result, promote, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir
 from tilewright.ir.tensor import Tensor, apply, apply_all, concat
 
@@ -65,7 +56,7 @@ def _restore_layout(source: Source, y: Tensor) -> Tensor:
 
 
 @spells("conv1d", operands=_CONVOLVED)
-def conv1d(source: Source, *operands: Maybe, **window: Unpack[_Convolving]) -> Tensor:
+def conv1d(source: Source, *operands: Any, **window: Unpack[_Convolving]) -> Tensor:
     x, weight, bias = _operands(source, 3, operands)
     shape = shapes.convolution(x.shape, weight.shape, bias and bias.shape, rank=1, **window)
     ((low, high),) = shapes.paddings(window["padding"], 1)
@@ -76,14 +67,14 @@ def conv1d(source: Source, *operands: Maybe, **window: Unpack[_Convolving]) -> T
 
 
 @spells("conv2d", operands=_CONVOLVED)
-def conv2d(source: Source, *operands: Maybe, **window: Unpack[_Convolving]) -> Tensor:
+def conv2d(source: Source, *operands: Any, **window: Unpack[_Convolving]) -> Tensor:
     y = apply(ttir.Conv2d, *_operands(source, 4, operands), **window, flattened_compat_info=_flat_sizes(source))
     return _restore_layout(source, y)
 
 
 @spells("conv3d", operands=_CONVOLVED)
 def conv3d(
-    source: Source, *operands: Maybe, stride: Window, padding: Window, groups: int, padding_mode: str = "zeros"
+    source: Source, *operands: Any, stride: Window, padding: Window, groups: int, padding_mode: str = "zeros"
 ) -> Tensor:
     require(padding_mode in ("zeros", "replicate"), f"needs the padding_mode zeros or replicate, not {padding_mode!r}")
     shapes.require_count(3, padding=shapes.per_dimension(padding, 3))
@@ -100,7 +91,7 @@ def conv3d(
 @spells("conv_transpose2d", operands=_CONVOLVED)
 def conv_transpose2d(
     source: Source,
-    *operands: Maybe,
+    *operands: Any,
     stride: Window,
     padding: Window,
     output_padding: Window,

@@ -115,16 +115,8 @@ def _write(t: Processor, address: int, destination: InDram | OnCores, size: int,
         t.core.multicasts[t.role] = departure
 
 
-@handles()
-def noc_async_read_page(t: Processor, page: int, tensor: Dram, address: int) -> None:
-    noc_async_read(t, InDram(tensor, page, 0), address, tensor.page_bytes)
-
-
-@handles()
-def noc_async_write_page(t: Processor, page: int, tensor: Dram, address: int) -> None:
-    _write(t, address, InDram(tensor, page, 0), tensor.page_bytes)
-
-
+handles("noc_async_read_page")(lambda t, page, x, address: noc_async_read(t, InDram(x, page, 0), address, x.page_bytes))
+handles("noc_async_write_page")(lambda t, page, x, address: _write(t, address, InDram(x, page, 0), x.page_bytes))
 handles("noc_async_read_barrier")(lambda t: t.finish(Stream.READS))
 handles("noc_async_writes_flushed")(lambda t: t.finish(Stream.DEPARTURES))
 
@@ -136,11 +128,6 @@ def until_signals_land(t: Processor) -> Waiting | None:
 @handles(wait=until_signals_land)
 def noc_async_write_barrier(t: Processor) -> None:
     t.finish(Stream.DEPARTURES, Stream.WRITES, Stream.MULTICASTS)
-
-
-@handles()
-def get_page_noc_addr(t: Processor, tensor: Dram, page: int, offset: int | None) -> InDram:
-    return InDram(tensor, page, offset or 0)
 
 
 @handles()
@@ -160,6 +147,7 @@ def get_noc_addr(t: Processor, x: int, y: int, address: int) -> OnCores:
     return get_noc_multicast_addr(t, x, y, x, y, address)._replace(is_multicast=False)
 
 
+handles("get_page_noc_addr")(lambda t, tensor, page, offset: InDram(tensor, page, offset or 0))
 handles("get_absolute_logical_x")(lambda t: t.core.x)
 handles("get_absolute_logical_y")(lambda t: t.core.y)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from tilewright.dtypes import Number
@@ -62,10 +61,9 @@ def log_softmax_of(x: Tensor, dim: int) -> Tensor:
     return shifted - log(exp(shifted).sum(dims, keep=True))
 
 
-def over_rows(function: Callable[[Tensor, int], Tensor], call: Call, x: Tensor, dim: int, _type: object) -> Tensor:
-    return function(x.to(call.dtype), dim)
-
-
-lowers(aten.softmax.int, aten._softmax)(partial(over_rows, softmax_of))
-lowers(aten._safe_softmax)(partial(over_rows, safe_softmax_of))
-lowers(aten.log_softmax.int, aten._log_softmax)(partial(over_rows, log_softmax_of))
+SOFTMAXES = {
+    (aten.softmax.int, aten._softmax): softmax_of,
+    aten._safe_softmax: safe_softmax_of,
+    (aten.log_softmax.int, aten._log_softmax): log_softmax_of,
+}
+lowers_each(SOFTMAXES, lambda function, call, x, dim, _type: function(x.to(call.dtype), dim))

@@ -8,12 +8,19 @@ import functools
 import gc
 import io
 import operator
-import types
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
@@ -34,14 +41,7 @@ from tilewright.frontends.torch.python.origins import is_in_package, is_installe
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 #: They never change, and hold what the collector says that they do.
-_WRAPPERS: tuple[type, ...] = (
-    MethodType,
-    types.BuiltinMethodType,
-    property,
-    staticmethod,
-    classmethod,
-    types.MappingProxyType,
-)
+_WRAPPERS: tuple[type, ...] = MethodType, BuiltinMethodType, property, staticmethod, classmethod, MappingProxyType
 _WRAPPERS += (functools.partial, functools.partialmethod, type({}.keys()), type({}.values()), type({}.items()))
 _OF_A_TENSOR = frozenset({"grad", "requires_grad"})
 _CONTAINERS = (list, tuple, dict, deque, torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
@@ -277,7 +277,7 @@ class Reach:
             return
         elif kind.__flags__ & _HEAP_TYPE:
             members = (x for each in kind.__mro__ if "__slots__" in vars(each) for x in vars(each).values())
-            own = {x.__name__ for x in members if type(x) is types.MemberDescriptorType}
+            own = {x.__name__ for x in members if type(x) is MemberDescriptorType}
             self.holders.append(Attributes(value, path, {"__class__", *["__dict__"] * bool(kind.__dictoffset__)}))
             if own:
                 self._hold(Attributes(value, path, own))
