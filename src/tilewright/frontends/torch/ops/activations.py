@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from tilewright.dtypes import Number
-from tilewright.frontends.torch.table import Call, aten, lowers
+from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, exp, expm1, log, log1p, sigmoid, tanh
 from tilewright.ir.tensor import Tensor, apply, minimum, where
@@ -29,12 +28,7 @@ ACTIVATIONS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def activation(function: Callable[..., Tensor], call: Call, x: Tensor, *settings: Number) -> Tensor:
-    return function(x.widen(), *settings)
-
-
-for _op, _function in ACTIVATIONS.items():
-    lowers(_op)(partial(activation, _function))
+lowers_each(ACTIVATIONS, lambda function, call, x, *settings: function(x.widen(), *settings))
 
 
 @lowers(aten.gelu)
@@ -67,10 +61,9 @@ def log_softmax_of(x: Tensor, dim: int) -> Tensor:
     return shifted - log(exp(shifted).sum(dims, keep=True))
 
 
-def over_rows(function: Callable[[Tensor, int], Tensor], call: Call, x: Tensor, dim: int, _type: object) -> Tensor:
-    return function(x.to(call.dtype), dim)
-
-
-lowers(aten.softmax.int, aten._softmax)(partial(over_rows, softmax_of))
-lowers(aten._safe_softmax)(partial(over_rows, safe_softmax_of))
-lowers(aten.log_softmax.int, aten._log_softmax)(partial(over_rows, log_softmax_of))
+SOFTMAXES = {
+    (aten.softmax.int, aten._softmax): softmax_of,
+    aten._safe_softmax: safe_softmax_of,
+    (aten.log_softmax.int, aten._log_softmax): log_softmax_of,
+}
+lowers_each(SOFTMAXES, lambda function, call, x, dim, _type: function(x.to(call.dtype), dim))
