@@ -124,9 +124,8 @@ def test_another_thread_sees_nothing_of_a_trace(build, caplog):
     with torch.library._scoped_library("test_tracing", "FRAGMENT") as library:
         library.define("pause(Tensor x) -> ()")
         library.impl("pause", pause, "CompositeImplicitAutograd")
-        served, doubled = tw.compile(model.layer, x), torch.compile(lambda x: x * 2, backend="eager")
-        doubled(x)
-        is_armed = True
+        (doubled := torch.compile(lambda x: x * 2, backend="eager"))(x)  # its first use patches nn.Module
+        served, is_armed = tw.compile(model.layer, x), True
         build(model, x)
     assert seen
     for table, kind, flags, result, twice in seen:
