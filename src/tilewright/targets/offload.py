@@ -94,7 +94,7 @@ class _Plans(Artifact):
             self.kernels[name := f"{op.name} {len(self.kernels)}"] = self._target.kernel(op)
             return name
         assert isinstance(op, func.CallOp)
-        if (name := op.callee.string_value()) not in self.host_functions:
+        if (name := str(op.callee.string_value())) not in self.host_functions:
             alone = ModuleOp([rebuilt(self._functions[name].clone(), MAIN, [])])
             self.host_functions[name] = on_host(alone, self.options.threads), list(map(spec_of, op.operands))
         return name

@@ -103,9 +103,9 @@ _FORMULAS = {
     "clampf": Formula(3, FLOATS, lambda x, low, high: stablehlo.maximum(stablehlo.minimum(x, high), low)),
     "absi": Formula(1, SIGNLESS, on_integers(as_signed, operator.abs)),
     "ipowi": Formula(2, SIGNLESS, on_integers(as_signed, f.power)),
-    "ctpop": Formula(1, SIGNLESS, _count(bits.population, lambda x: x)),
+    "ctpop": Formula(1, SIGNLESS, _count(bits.popcount, lambda x: x)),
     "ctlz": Formula(1, SIGNLESS, _count(bits.leading_zeros, operator.invert)),
-    "cttz": Formula(1, SIGNLESS, _count(lambda x: bits.population(~x & (x - 1)), operator.invert)),
+    "cttz": Formula(1, SIGNLESS, _count(lambda x: bits.popcount(~x & (x - 1)), operator.invert)),
 }
 for _name, _formula in _FORMULAS.items():
     reads(f"math.{_name}")(partial(by_formula, _formula))

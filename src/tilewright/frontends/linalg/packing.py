@@ -8,7 +8,7 @@ from tilewright.frontends.linalg.forms import DYNAMIC
 from tilewright.frontends.linalg.sizes import known, mixed, require_at_least, require_shape
 from tilewright.frontends.mlir.attributes import ANY_KIND, require, require_dimensions, require_kind
 from tilewright.frontends.mlir.table import Source, reads
-from tilewright.frontends.stablehlo.movement import padded
+from tilewright.frontends.stablehlo.movement import pad_with
 from tilewright.ir.tensor import Tensor
 
 
@@ -52,7 +52,7 @@ def pack(source: Source, x: Tensor, packed: Tensor, *others: Tensor) -> Tensor:
     whole, split, order = _tiling(source, x, packed, others[pads:])
     if pads:
         zeros = (0,) * x.rank
-        x = padded(x, others[0], zeros, [a - b for a, b in zip(whole, x.shape, strict=True)], zeros)
+        x = pad_with(x, others[0], zeros, [a - b for a, b in zip(whole, x.shape, strict=True)], zeros)
     require_shape(x.shape, whole, f"needs a padding_value, since its tiles do not divide {list(x.shape)}")
     return x.reshape(*split).permute(*order)
 

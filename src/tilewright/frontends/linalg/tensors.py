@@ -13,7 +13,7 @@ from tilewright.frontends.linalg.sizes import as_tensor, known, known_or_value, 
 from tilewright.frontends.mlir.attributes import ANY_KIND, dimension, require, require_kind
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
-from tilewright.frontends.stablehlo.movement import padded
+from tilewright.frontends.stablehlo.movement import pad_with
 from tilewright.frontends.stablehlo.sizes import known_size
 from tilewright.graph.rewrite import made_by
 from tilewright.ir import shapes, ttir
@@ -70,7 +70,7 @@ def pad(source: Source, x: Tensor, *widths: Tensor) -> Tensor:
     low, high = (known(mixed(source, key, values)) for key in ("static_low", "static_high"))
 
     def around(inner: Tensor, value: Tensor) -> Tensor:
-        return padded(inner, value, low, high, (0,) * x.rank)
+        return pad_with(inner, value, low, high, (0,) * x.rank)
 
     outside = around(full(x.shape, False, BOOL), full((), True, BOOL))
     filler = _generated(source, outside.shape, outside)

@@ -13,7 +13,7 @@ from tilewright.frontends.linalg.affine import Linear
 from tilewright.frontends.linalg.lanes import Lanes, on_lanes
 from tilewright.frontends.linalg.nest import Grid, Nest, Operand
 from tilewright.frontends.linalg.reductions import Reduction, stretched
-from tilewright.frontends.stablehlo.convolution import Axis, Layout, convolve
+from tilewright.frontends.stablehlo.convolution import KernelAxis, Layout, convolve
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, full
 
@@ -86,7 +86,7 @@ def _convolution(nest: Nest, image: Tensor, kernel: Tensor, windows: Sequence[Wi
         _grouped(image, batch, *([dim] for dim in places), groups + channels),
         _grouped(kernel, groups + features, channels, *([dim] for dim in taps)),
         Layout(order, order, order),
-        [Axis(window.stride, spacing=window.dilation) for window in windows],
+        [KernelAxis(window.stride, spacing=window.dilation) for window in windows],
         (),
         (math.prod(nest.extents[dim] for dim in groups), 1),
         image.dtype,
