@@ -17,7 +17,7 @@ def milliseconds(name, turns=20):
     """The medians of a call, of its check of the Python state, and of its check of the weights."""
     model, inputs = load_pretrained(MODELS[name])
     program = tw.compile(model, (), inputs, tune=False)
-    parts = lambda: program(**inputs), program._current, lambda: program._executable.prepare(program._weights)
+    parts = lambda: program(**inputs), program._current, lambda: program._executable.bind_weights(program._weights)
 
     def timed(part):
         start = time.perf_counter()

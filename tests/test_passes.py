@@ -1,5 +1,6 @@
 """The registry and the runner of passes."""
 
+import gc
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,7 @@ from tilewright.loops.fuse import Fuse
 from tilewright.loops.kernel import kernel_of
 from tilewright.loops.nest import Flow, Nest, contraction, new_array
 from tilewright.loops.verify import verify
+from tilewright.runtime.memory import collecting, uncollected
 from tilewright.targets import options_from, target_for
 
 MODEL = Path(__file__).parents[1] / "examples" / "model.mlir"
@@ -106,6 +108,66 @@ def test_linalg_that_is_not_in_the_form_of_nests_keeps_its_meaning(passes):
     sums, negated = tw.compile(opt(passes, LINALG))(x, start)
     np.testing.assert_array_equal(sums, start + x.sum(1))
     np.testing.assert_array_equal(negated, -x.T)
+
+
+def generic(kind, body, *, sums=False, name="main"):
+    """Of four elements, in the form that nests are printed in."""
+    x, y = f"tensor<4x{kind}>", f"tensor<{'' if sums else '4x'}{kind}>"
+    maps = f"affine_map<(i) -> (i)>, affine_map<(i) -> ({'' if sums else 'i'})>"
+    return f"""func.func @{name}(%x: {x}) -> {y} {{
+      %empty = tensor.empty() : {y}
+      {f"%zero = arith.constant 0.0 : {kind}" * sums}
+      {f"%start = linalg.fill ins(%zero : {kind}) outs(%empty : {y}) -> {y}" * sums}
+      %y = linalg.generic {{indexing_maps = [{maps}], iterator_types = ["{"reduction" if sums else "parallel"}"]}}
+          ins(%x : {x}) outs({"%start" if sums else "%empty"} : {y}) {{
+        ^bb0(%a: {kind}, %out: {kind}):
+          {body}
+          linalg.yield %b : {kind}
+      }} -> {y}
+      return %y : {y}
+    }}"""
+
+
+def test_an_assertion_is_kept_though_nothing_uses_what_it_guards():
+    body = """%zero = arith.constant 0 : i32
+        %holds = arith.cmpi sgt, %a, %zero : i32
+        cf.assert %holds, "not positive"
+        %unused = arith.select %holds, %a, %zero : i32
+        %b = arith.addi %a, %a : i32"""
+    assert "cf.assert" in (fused := opt("--fuse", generic("i32", body))) and "not positive" in fused
+
+
+def test_a_sum_of_halves_is_not_reordered():
+    x = np.array([2048, 1, 1, 1], "f2")
+    fused = opt("--fuse", generic("f16", "%b = arith.addf %out, %a : f16", sums=True))
+    assert (
+        '"reduction"' not in fused
+        and tw.compile(generic("f16", "%b = arith.addf %out, %a : f16", sums=True))(x) == 2048
+    )
+
+
+@pytest.mark.parametrize("around", ["{}", "module {{ module @inner {{ {} }} }}"])
+def test_a_kernel_does_not_take_the_name_of_a_function(around):
+    fused = opt("--fuse", around.format(generic("f32", "%b = arith.negf %a : f32", name="map_0")))
+    assert tw.compile(fused)(np.ones(4, "f4")).tolist() == [-1] * 4
+
+
+def test_the_collector_is_on_again_however_threads_overlap():
+    steps = threading.Barrier(2, timeout=60)
+
+    def compile_then_end():
+        with uncollected():
+            steps.wait(), steps.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(compile_then_end)
+        steps.wait()
+        with uncollected():
+            with collecting(True):
+                steps.wait(), other.result()
+                assert gc.isenabled()
+            assert not gc.isenabled()
+    assert gc.isenabled()
 
 
 def test_a_kernel_that_is_not_in_the_form_of_nests_is_refused():

@@ -1,5 +1,8 @@
-"""The errors that a user can cause."""
+"""The errors that a user can cause, and warnings."""
 
+import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -91,3 +94,10 @@ def needing(extra: str, what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise OptionError(f"{what} needs {error.name}: install the extra [{extra}]") from None
+
+
+def warn(message: str) -> None:
+    """Points to the line that called into the package."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    depth = max(depth for depth, name in enumerate(modules) if name.partition(".")[0] == __package__)
+    warnings.warn(message, stacklevel=depth + 2)

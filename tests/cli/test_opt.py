@@ -95,7 +95,7 @@ def test_a_later_stage_is_verified():
     wrong = text.replace("-> tensor<8xf32> {", "-> tensor<9xf32> {", 1)
     status, _, err = tilewright("opt --fuse", wrong)
     assert status == 1
-    assert re.match(r"<stdin>:\d+:5: error: func.return", err)
+    assert re.match(r"<stdin>:2:3: error: @main returns the shape \[8\], not \[9\]", err)
 
 
 @pytest.mark.parametrize(

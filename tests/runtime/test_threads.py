@@ -1,6 +1,8 @@
 """Threads within a call, calls from several threads, forks, and the share of the machine that is ours."""
 
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -184,3 +186,27 @@ def test_the_default_threads_follow_a_containers_quota(control_groups, saved, me
 def test_a_containers_memory_limit(control_groups, membership, files, limit):
     control_groups(membership, files)
     assert limits.memory_limit() == limit
+
+
+def test_a_child_can_compile_though_its_parent_was_within_llvm():
+    script = """
+import os, signal, threading, time, numpy as np, tilewright as tw
+from llvmlite.binding import ffi
+text = '''func.func @main(%x: tensor<Nxf32>) -> tensor<Nxf32> {
+  %y = "ttir.neg"(%x) : (tensor<Nxf32>) -> tensor<Nxf32>
+  return %y : tensor<Nxf32>
+}'''
+tw.compile(text.replace("N", "2"))
+def within():
+    with ffi.lib._lock:
+        entered.set()
+        time.sleep(1)
+entered = threading.Event()
+threading.Thread(target=within).start()
+entered.wait()
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(tw.compile(text.replace("N", "3"))(np.ones(3, "f4")).sum() != -3))
+raise SystemExit(os.wait()[1] != 0)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -136,3 +136,25 @@ def test_it_offers_no_more_than_it_has(tmp_path):
         program.report()
     with pytest.raises(tw.Error, match="for the abacus, emit writes nothing"):
         program.emit(tmp_path)
+
+
+def test_a_device_is_given_only_its_own_buffers(monkeypatch):
+    """Two programs of one model prepare the same weights, each on a device of its own."""
+    from abacus import AbacusDevice
+
+    owners, allocate, launch = {}, AbacusDevice.allocate, AbacusDevice.launch
+
+    def recording(device, count):
+        buffer = allocate(device, count)
+        owners[id(buffer.obj)] = device, buffer
+        return buffer
+
+    def checking(device, kernel, buffers):
+        assert {owners.get(id(each.obj), [device])[0] for each in buffers} == {device}
+        launch(device, kernel, buffers)
+
+    monkeypatch.setattr(AbacusDevice, "allocate", recording)
+    monkeypatch.setattr(AbacusDevice, "launch", checking)
+    w, x = randn(4), randn(4)
+    for program in [tw.compile(lambda x: x * w.sin(), (x,), target="abacus") for _ in range(2)]:
+        assert_close(program(x), x * w.sin())

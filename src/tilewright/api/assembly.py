@@ -30,7 +30,7 @@ def source_of(imported: "Imported", *, freeze: bool = False) -> saved.Saved:
 
 def _require_agreement(source: saved.Saved, artifact: Artifact) -> None:
     """Native code trusts the sizes of its buffers, so they must be the ones that it was compiled for."""
-    signature, arguments, results = source.signature, artifact.arguments, artifact.results
+    signature, arguments, results = source.signature, list(artifact.arguments), list(artifact.results)
     specs = [*(each._spec for each in signature.inputs), *(weight.spec for weight in source.weights)]
     written = [specs[position] if position in range(len(specs)) else None for position in signature.writes]
     returned = structure.count(signature.results) + 2 * len(signature.checks)
@@ -54,9 +54,10 @@ def build_program(
     target = target_for(options.target)
     artifact = target.build(Unit(source.ttir, source.signature, module, is_one_of_many), options)
     _require_agreement(source, artifact)
-    program = Program(source, (device or target.device(options)).load(artifact), from_torch=from_torch)
+    device = device or target.device(options)
+    program = Program(source, device.load(artifact), device, from_torch=from_torch)
     if not source.signature.fixed:
-        program._executable.prepare(program._weights)
+        program._executable.bind_weights(program._weights)
     if seconds := tuning_seconds(options):
         program._tune(seconds, example)
 

@@ -1,7 +1,6 @@
 """A program for shapes that vary: parametric TTIR, and the few programs for fixed shapes that were used last."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from tilewright.api.assembly import build_program, source_of
 from tilewright.api.program import Example, Program
 from tilewright.api.specializations import Specializations
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, InvalidIRError, UnsupportedError
+from tilewright.errors import CallError, InvalidIRError, UnsupportedError, warn
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.specializing import Parametric, Sizes
@@ -79,7 +78,7 @@ class Variants:
 
     def warn_if_saving_narrows(self) -> None:
         if limits := self.imported.narrowing():
-            warnings.warn(f"the saved program will serve only the sizes where {limits}", stacklevel=3)
+            warn(f"the saved program will serve only the sizes where {limits}")
 
     def program(self, imported: Imported, *, is_first: bool = False, example: Example | None = None) -> Program:
         how: dict[str, Any] = {"from_torch": self.from_torch, "example": example, "device": self._device}
@@ -122,7 +121,7 @@ class DynamicProgram(Program):
     def __init__(self, variants: Variants, example: Example | None = None, first: Program | None = None) -> None:
         self._variants, self._sizes = variants, variants.imported.example(can_import_again=bool(variants.again))
         first = first or variants.program(variants.at(self._sizes), is_first=True, example=example)
-        super().__init__(first._source, first._executable, from_torch=variants.from_torch)
+        super().__init__(first._source, first._executable, first._device, from_torch=variants.from_torch)
         self._turn, self._first, self._caller = first._turn, first, _callers(variants, first, self._sizes)
         self._passed = first._passed
 

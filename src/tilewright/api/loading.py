@@ -1,13 +1,12 @@
 """`load`. The compiler is imported only when the code cache cannot serve."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tilewright.api.assembly import build_program
 from tilewright.api.program import Program
-from tilewright.errors import FileError, InvalidIRError, UnmatchedScheduleError, needing
+from tilewright.errors import FileError, InvalidIRError, UnmatchedScheduleError, needing, warn
 from tilewright.options import Options, ScheduleOptions
 from tilewright.runtime import saved
 from tilewright.runtime.files import as_path
@@ -53,7 +52,7 @@ def load_with(path: str | os.PathLike[str], keywords: Mapping[str, Any]) -> "Pro
             try:  # with a line's end, it cannot be taken for a path
                 return _program(source, options.replace(schedule=f"{source.options['schedule']}\n"))
             except UnmatchedScheduleError:
-                warnings.warn(f"the schedules in {path} are for other kernels, so the defaults are used", stacklevel=3)
+                warn(f"the schedules in {path} are for other kernels, so the defaults are used")
         return _program(source, options)
     except InvalidIRError as error:
         if "schedule" in given:

@@ -77,7 +77,7 @@ class PreshardedProgram(Program):
     """As it stands, it gives one tensor to every chip, so that what they all hold is held and prepared once."""
 
     def __init__(self, whole: Program, assemble: "Callable[[saved.Saved, ModuleOp], Program]") -> None:
-        super().__init__(whole._source, whole._executable, from_torch=whole._from_torch)
+        super().__init__(whole._source, whole._executable, whole._device, from_torch=whole._from_torch)
         self._assemble, self._variants, self._given_out = (
             assemble,
             Specializations[Program](_MOST_VARIANTS),

@@ -20,7 +20,7 @@ from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
-from tilewright.targets import Artifact, target_for
+from tilewright.targets import Artifact, Device, target_for
 from tilewright.targets.timing import Log, Timed
 
 if TYPE_CHECKING:
@@ -32,8 +32,9 @@ Example = tuple[tuple[Any, ...], dict[str, Any]]
 class Program:
     """Made by `tilewright.compile` and `tilewright.load`. It may be called from several threads at once."""
 
-    def __init__(self, source: saved.Saved, executable: Executable, *, from_torch: bool) -> None:
+    def __init__(self, source: saved.Saved, executable: Executable, device: Device, *, from_torch: bool) -> None:
         self._source, self._options, self._from_torch = source, executable.artifact.options, from_torch
+        self._device, self._executable = device, executable
         signature = self._signature = source.signature
         weights = dict(enumerate(source.weights, len(signature.inputs)))
         #: What the caller's side must write. The executable itself keeps the rest of the state.
@@ -46,7 +47,6 @@ class Program:
         self._weights, self._result_count = weights, structure.count(signature.results)
         #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.
         self._passed: dict[int, tuple[Any, FrozenWeight]] = {}
-        self._executable = executable
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -160,8 +160,8 @@ class Program:
             )
 
     def _with_weights(self, weights: Sequence[Weight]) -> "Program":
-        executable = target_for(self._options.target).device(self._options).load(self._artifact)
-        return Program(self._source._replace(weights=weights), executable, from_torch=self._from_torch)
+        executable = self._device.load(self._artifact)
+        return Program(self._source._replace(weights=weights), executable, self._device, from_torch=self._from_torch)
 
     def _check_writes(self, tensors: dict[int, Any], views: dict[int, Array]) -> None:
         """Of the caller's own tensors."""

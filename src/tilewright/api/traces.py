@@ -1,12 +1,11 @@
 """What has been compiled from a model, for each state of its Python that has been met."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.api.specializations import Specializations
-from tilewright.errors import CallError
+from tilewright.errors import CallError, warn
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.python.guards import Guards
@@ -73,9 +72,7 @@ class Traces(Specializations[T]):
             self._changes += change is not None
             if change is not None and self._changes == _MANY_TRACES:
                 advice = "keep a number that changes in a tensor, or give freeze=True if it does not matter"
-                warnings.warn(
-                    f"the model is traced again and again, now since {change} has changed; {advice}", stacklevel=6
-                )
+                warn(f"the model is traced again and again, now since {change} has changed; {advice}")
             return made
 
         return self.find_or_make(lambda x: (bool(self.freezer) or x[0].change() is None) and serves(x[1]), trace)

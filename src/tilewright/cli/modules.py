@@ -73,6 +73,10 @@ def read_module(parts: list[Part], options: Options, first: Pass | None) -> tupl
     imported, errors = import_parts(parts, options)
     if imported and is_linalg and first and not takes_graphs:
         try:
+            if any(op.name.startswith("param.") for op in imported.ops):
+                raise UnsupportedError(
+                    f"{parts[0].file} has dynamic shapes, and the pass {first.name} needs fixed ones"
+                )
             Compilation(imported, target_for(options.target).pipeline(options)).skip_to("optimized").run_to("linalg")
         except Error as error:
             return None, [error]

@@ -1,14 +1,13 @@
 """Options that name ops by globs on their module paths."""
 
 import difflib
-import warnings
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from xdsl.ir import Attribute, Operation
 
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, warn
 from tilewright.ir.locations import module_path, parts_of
 from tilewright.options import ByPath, is_part
 
@@ -39,7 +38,7 @@ def require_match(option: str, globs: Iterable[str], names: Collection[str], hin
             message = f"{option} names {glob!r}, which matches no op" + f"; try {', '.join(near)}" * bool(near)
             if not is_part():
                 raise OptionError(message + f"\n  hint: {hint}" * bool(hint))
-            warnings.warn(f"in one graph of the model, {message}", stacklevel=2)
+            warn(f"in one graph of the model, {message}")
 
 
 def chosen_for(op: Operation, given: ByPath, default: Any) -> Any:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from xdsl.dialects import arith, builtin, cf, scf
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, INDEX, DType, Number
@@ -18,6 +19,8 @@ from tilewright.runtime.status import Status
 
 #: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
 STATUS = "tilewright.status"
+#: On an assertion that may be dropped with the value that it guards. Any other must hold wherever it stands.
+IF_USED = "tilewright.if_used"
 Values: TypeAlias = list[SSAValue]
 
 
@@ -94,7 +97,7 @@ class Code:
             condition, value = map(self.emit, expr.args)
             is_status = isinstance(expr.data, Status)
             self.add(assertion := cf.AssertOp(self._all(condition), expr.data.name.lower() if is_status else expr.data))
-            assertion.attributes |= {STATUS: INT64.encode(expr.data)} if is_status else {}
+            assertion.attributes |= {STATUS: INT64.encode(expr.data)} if is_status else {IF_USED: UnitAttr()}
             return self.apply("arith.select", expr.dtype, condition, value, self.emit(constant(0, expr.dtype)))
         return self.apply(expr.op, expr.dtype, *map(self.emit, expr.args), predicate=expr.data)
 

@@ -62,11 +62,14 @@ def _outline(group: Group) -> tuple[FusedKernel, list[Window]]:
     return FusedKernel([storage.flat for storage, _ in own.values()], stages, len(group.rows)), windows
 
 
-def _call(group: Group, kernels: dict[object, func.FuncOp]) -> Call:
-    """``kernels`` has those that have been made so far."""
+def _call(group: Group, kernels: dict[object, func.FuncOp], taken: set[str]) -> Call:
+    """``kernels`` has those that have been made so far, and ``taken`` the names of the module's own functions."""
     kernel, windows = _outline(group)
     if (key := (fingerprint(kernel, exact=True), *kernel.checks)) not in kernels:
-        kernels[key] = kernel_function(kernel, f"{_kind(group.stages)}_{len(kernels)}")
+        name = f"{_kind(group.stages)}_{len(kernels)}"
+        while name in taken:
+            name += "_"
+        kernels[key] = kernel_function(kernel, name)
     location = fused(stage.location for stage in sorted(group.stages, key=lambda stage: not contraction(stage)))
     return Call(kernels[key].sym_name.data, tuple(windows), (kernel.result.storage,), location)
 
@@ -88,6 +91,7 @@ class Fuse(Pass):
 
     def apply(self, module: ModuleOp) -> None:
         kernels, layers = dict[object, func.FuncOp](), dict[str, Layer]()
+        taken = {function.sym_name.data for function in functions(module)}
         for function in filter(is_routine, functions(module)):
             if any(isinstance(each, scf.WhileOp | scf.IndexSwitchOp) for each in function.body.block.ops):
                 continue
@@ -95,7 +99,7 @@ class Fuse(Pass):
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
             groups = group(inline(copy_operands(flow, fixed, self.policy), fixed), fixed, self.policy)
             groups = lay_out(groups, self._panel_widths)
-            steps: list[Step] = [_call(each, kernels) if isinstance(each, Group) else each for each in groups]
+            steps: list[Step] = [_call(each, kernels, taken) if isinstance(each, Group) else each for each in groups]
             name, flow = function.sym_name.data, spliced(replace(flow, steps=steps), layers)
             if LAYER in function.attributes:
                 layers[name] = Layer(decode(function.attributes[LAYER]), flow)
@@ -107,7 +111,7 @@ class Fuse(Pass):
 
 
 def _is_blank(call: func.CallOp) -> bool:
-    """Whether it takes nothing, and what it gives only starts updates in place, as the zeros that a scatter adds to."""
+    """Whether it only makes a tensor for others to update in place, such as the zeros that a scatter adds to."""
 
     def is_update(user: Operation, position: int) -> bool:
         callee = SymbolTable.lookup_symbol(user, user.callee) if isinstance(user, func.CallOp) else None

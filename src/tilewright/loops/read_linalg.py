@@ -9,20 +9,22 @@ from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineBinaryOpKind, AffineConstantExpr, AffineDimExpr
 
-from tilewright.dtypes import INDEX
+from tilewright.dtypes import BF16, F16, F64, INDEX
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import functions, is_entry, replace_function, tags_of
 from tilewright.ir.types import dtype_of, spec_of
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
 from tilewright.loops.affine import Affine, variables
 from tilewright.loops.calls import read_calls
-from tilewright.loops.code import STATUS
+from tilewright.loops.code import IF_USED, STATUS
 from tilewright.loops.expr import POSITION, Array, Expr, check, constant, guard, make, position
 from tilewright.loops.flow_op import flow_function
 from tilewright.loops.nest import Nest, identity, new_array
 from tilewright.loops.print_linalg import PANEL, PINNED, iterators
 from tilewright.loops.verify import verify
 from tilewright.runtime.status import Status
+
+_CASTS = "arith.extf", "arith.truncf"
 
 
 def _require(condition: object, what: str) -> None:
@@ -61,6 +63,7 @@ class _Body:
         ops = list(block.ops)
         for op in ops[: ops.index(last)]:
             if isinstance(op, cf.AssertOp):
+                _require(op.attributes.keys() & {STATUS, IF_USED}, f"an assertion must be marked {IF_USED}")
                 self._asserted[op.arg] = (
                     Status(decode(op.attributes[STATUS])) if STATUS in op.attributes else op.msg.data
                 )
@@ -90,6 +93,9 @@ class _Body:
         if isinstance(op, arith.SelectOp) and op.cond in self._asserted and args[2] is constant(0, dtype):
             return check(args[0], args[1], self._asserted.pop(op.cond))
         _require(op.name in SCALAR_OPS, f"{op.name} is not a scalar op")
+        types = {dtype, *(arg.dtype for arg in args)}
+        moves = op.name in ("arith.select", "arith.bitcast") or (op.name in _CASTS and F64 not in types)
+        _require(moves or not types & {F16, BF16}, "16-bit floats must be computed in f32")
         names = PREDICATE_NAMES.get(op.name)
         return make(op.name, args, dtype, names and names[decode(op.properties["predicate"])])
 
@@ -130,6 +136,7 @@ def _nest(op: Operation, arrays: Mapping[SSAValue, Array]) -> Nest | None:
         end = end.prev_op or end
         _require(value.owner is end and end.operands[0] is block.args[-1], "its last op must add a term to the total")
         _require(_starts_at_identity(op.outputs[0], combiner := end.name), "its total must start from the identity")
+        _require(result.dtype not in (F16, BF16), "16-bit floats must be summed in f32")
         value = end.operands[1]
     marks = PINNED in op.attributes, decode(op.attributes[PANEL]) if PANEL in op.attributes else 0
     return Nest(result, body.read(block, end, value), extents[rank:], combiner, op.location, *marks)
@@ -137,6 +144,7 @@ def _nest(op: Operation, arrays: Mapping[SSAValue, Array]) -> Nest | None:
 
 def read_nests(module: ModuleOp, *, has_kernels: bool) -> None:
     """Replaces each function that has linalg ops by one of nests. Unless it has kernels, it may have nothing else."""
+    _require(not any(isinstance(op, ModuleOp) for op in module.ops), "it has a module within it")
     for function in functions(module):
         has_calls = not is_entry(function) or any(isinstance(op, func.CallOp) for op in function.walk())
         _require(has_kernels or not has_calls, "it has a function that is no kernel")

@@ -28,8 +28,11 @@ class Executable(ABC):
     def __call__(self, arguments: dict[int, Array], weights: Weights) -> Sequence[Array]:
         """Runs the main function. Both take its arguments by position. An update in place may give its own argument."""
 
-    def prepare(self, weights: Weights | None) -> None:  # noqa: B027
-        """Does ahead of time what the first call would do at length. Given weights, it does only the work on those."""
+    def bind_weights(self, weights: Weights) -> None:  # noqa: B027
+        """Prepares the weights now, so that the first call need not."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Loads the code now, and raises if it cannot run here."""
 
     def sync(self) -> None:  # noqa: B027
         """Brings the state that the device keeps back into the weights."""
@@ -98,7 +101,7 @@ class Bound:
     handles: Any = None
 
 
-# Programs over one model share what they prepare, for as long as any of them holds it.
+# Programs over one model and one device share what they prepare, for as long as any of them holds it.
 _shared: weakref.WeakValueDictionary[Hashable, _Prepared] = weakref.WeakValueDictionary()
 _preparing = ForkSafeLock()
 
@@ -124,7 +127,7 @@ class Binder:
 
     def _bind(self, weights: Weights, stamps: dict[int, Hashable], run: "Run") -> Bound:
         preparations = self._entries.preparations
-        keys = [(type(self._device), each.entry.digest, *(stamps[n] for n in each.sources)) for each in preparations]
+        keys = [(id(self._device), each.entry.digest, *(stamps[n] for n in each.sources)) for each in preparations]
         found: dict[Hashable, _Prepared] = {key: held for key in keys if (held := _shared.get(key)) is not None}
         self._bound, self._held = None, {}  # what is stale goes before its replacement is made
         pairs = list(zip(keys, preparations, strict=True))

@@ -3,6 +3,9 @@
 import os
 import threading
 
+#: Windows has no fork.
+at_fork = getattr(os, "register_at_fork", lambda **_: None)
+
 
 class ForkSafeLock:
     def __init__(self) -> None:

@@ -5,6 +5,7 @@ import gc
 import math
 import mmap
 import sys
+import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from tilewright.errors import ResourceError
 from tilewright.runtime import pages
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.limits import memory_limit
-from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.locks import ForkSafeLock, at_fork
 
 _ALIGNMENT = 64
 _MAPPED = 1 << 18  # a buffer this large gets pages of its own, which can be huge
@@ -147,16 +148,40 @@ class Workspace:
         return lent
 
 
+class _Collector:
+    """While threads have wishes, it is on if the latest wish of any says so. After that it is as it was before."""
+
+    def __init__(self) -> None:
+        self._wishes, self._was_on, self._turn = dict[int, bool](), True, ForkSafeLock()
+
+    def after_fork(self) -> None:
+        """Only this thread is left."""
+        if self._wishes:
+            own, self._wishes = self._wishes.get(threading.get_ident()), {threading.get_ident(): True}
+            self.wish(own)
+
+    def wish(self, is_on: bool | None) -> bool | None:
+        """Gives this thread's wish before."""
+        with self._turn:
+            self._was_on = self._was_on if self._wishes else gc.isenabled()
+            before = self._wishes.pop(thread := threading.get_ident(), None)
+            self._wishes |= {} if is_on is None else {thread: is_on}
+            (gc.enable if any(self._wishes.values() or [self._was_on]) else gc.disable)()
+            return before
+
+
+_collector = _Collector()
+at_fork(after_in_child=_collector.after_fork)
+
+
 @contextmanager
 def collecting(is_on: bool) -> Iterator[None]:
-    """Switches the garbage collector for a while. A thread that finds it as it wants it leaves it to the others."""
-    switch, changes = {True: gc.enable, False: gc.disable}, gc.isenabled() != is_on
-    switch[is_on]()
+    """Switches the garbage collector for a while."""
+    before = _collector.wish(is_on)
     try:
         yield
     finally:
-        if changes:
-            switch[not is_on]()
+        _collector.wish(before)
 
 
 #: The collector's passes would take a third of a compile, and would run others' code within a trace.

@@ -5,7 +5,6 @@ All programs share one `Region` for a range, since protecting its pages again wo
 
 import ctypes
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -15,8 +14,9 @@ from typing import Any
 
 from xxhash import xxh3_128_digest as digest
 
+from tilewright.errors import warn
 from tilewright.runtime import pages
-from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.locks import ForkSafeLock, at_fork
 from tilewright.runtime.pages import PAGE
 from tilewright.runtime.weights import new_serial_number
 
@@ -178,10 +178,9 @@ class Regions:
         if slow := [each for each in self._regions if each.is_slow and not each.is_reported]:
             for each in slow:
                 each.is_reported = True
-            warnings.warn(
+            warn(
                 "each call reads weights to see whether they have changed, since this system does not track writes "
-                "to their memory; freeze=True would save that time",
-                stacklevel=2,
+                "to their memory; freeze=True would save that time"
             )
 
 
@@ -199,5 +198,4 @@ def _after_fork() -> None:
             region.track()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+at_fork(before=_before_fork, after_in_child=_after_fork)

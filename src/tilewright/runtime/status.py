@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from tilewright.errors import ExecutionError
+
 
 class Status(IntEnum):
     INTERRUPTED = -1
@@ -9,5 +11,5 @@ class Status(IntEnum):
     INEXACT = -2
 
 
-class InexactError(Exception):
+class InexactError(ExecutionError):
     """Compiled code has stopped with `Status.INEXACT`."""

@@ -32,7 +32,7 @@ def _places() -> dict[str, str]:
 
 
 def targets() -> Iterator[tuple[str, Target]]:
-    """Each under its first name. One that cannot be loaded is left out, and says why once it is asked for."""
+    """Every target once, with the first of its names. One that cannot be loaded is skipped: `target_for` says why."""
     seen = set()
     for name, place in _places().items():
         try:
@@ -58,7 +58,7 @@ def target_for(given: Any) -> Target:
 
 @cache
 def every_option() -> dict[str, list[Target]]:
-    """The name of each, and the targets that take it."""
+    """Maps the name of every option to the targets that take it."""
     found: dict[str, list[Target]] = {}
     for _, target in targets():
         for name in target.options.declarations():

@@ -28,8 +28,8 @@ class Unit(NamedTuple):
 
     ttir: str
     signature: Signature
-    #: Gives the same TTIR as a module to use up, once. A target whose cache has the code need not call it.
-    module: Callable[[], "ModuleOp"]
+    #: Gives the same TTIR as a module, which the caller may change. Call it at most once, and not on a cache hit.
+    take_module: Callable[[], "ModuleOp"]
     #: Whether it is one of many shapes of a model, so that the time to compile it counts for more.
     is_one_of_many: bool = False
 
@@ -96,6 +96,8 @@ class StateLayout(Protocol):
 
 
 class Target(ABC):
+    """A kind of hardware: its options, its passes, and how a `Unit` becomes an `Artifact` that a `Device` loads."""
+
     #: As it reads in a message, such as "the CPU".
     title: ClassVar[str]
     options: ClassVar[type[Options]] = Options

@@ -82,7 +82,7 @@ class _Plans(Artifact):
 
     def __init__(self, target: OffloadTarget, unit: Unit, options: Options) -> None:
         self._target, self._ttir, self.options = target, unit.ttir, options
-        self.arguments, self.results = types_of(entries(module := unit.module())[0])
+        self.arguments, self.results = types_of(entries(module := unit.take_module())[0])
         (compilation := Compilation(module, stages := target.pipeline(options))).run_to(stages[-1].name)
         self._functions = {function.sym_name.data: function for function in functions(compilation.module)}
         self.kernels, self.host_functions = dict[str, Any](), dict[str, Any]()

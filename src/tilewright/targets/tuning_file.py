@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-import warnings
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from tilewright.errors import FileError
+from tilewright.errors import FileError, warn
 from tilewright.runtime.files import replacing
 
 FORMAT, VERSION = "tilewright.tuning", 1
@@ -67,7 +66,7 @@ def stored(device: str) -> Kernels:
     try:
         return _read(location()).get(device, {})
     except _UnusableError as reason:
-        warnings.warn(f"{location()} {reason}; it is set aside, and the default schedules are used", stacklevel=2)
+        warn(f"{location()} {reason}; it is set aside, and the default schedules are used")
         return {}
 
 
@@ -90,7 +89,7 @@ def store(device: str, changes: Kernels) -> None:
             except _UnusableError as reason:
                 aside = next(new for n in count(1) if not os.path.lexists(new := Path(f"{path}.set-aside-{n}")))
                 path.rename(aside)
-                warnings.warn(f"{path} {reason}; it is kept as {aside.name}", stacklevel=2)
+                warn(f"{path} {reason}; it is kept as {aside.name}")
                 devices = {}
             for key, change in changes.items():
                 entry = devices.setdefault(device, {}).setdefault(key, {})

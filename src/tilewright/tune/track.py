@@ -2,11 +2,11 @@
 
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.errors import warn
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
 from tilewright.targets.timing import Log, Timed
@@ -62,7 +62,7 @@ class Track:
                 texts,
             )
             if not agree(self.call(rival), expected):
-                warnings.warn("the tuned model's results differ from its own, so nothing is changed", stacklevel=2)
+                warn("the tuned model's results differ from its own, so nothing is changed")
                 break
             race = self._race(rival)
             if final and statistics.median(race.whole) < 1:

@@ -2,14 +2,13 @@
 
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import func
 
-from tilewright.errors import ExecutionError, FileError
+from tilewright.errors import ExecutionError, FileError, warn
 from tilewright.ir import schedule
 from tilewright.ir.functions import entries, functions
 from tilewright.ir.text import to_text
@@ -60,7 +59,7 @@ class Tuner:
     progress: Progress = lambda share, doing: None
 
     def __post_init__(self) -> None:
-        self.start.prepare(None)
+        self.start.warm_up()
         self._began = time.perf_counter()
 
     @property
@@ -97,7 +96,7 @@ class Tuner:
         try:
             tuning_file.store(self.start.device_key, changes)
         except FileError as error:
-            warnings.warn(f"{error}; later compiles will not have them", stacklevel=2)
+            warn(f"{error}; later compiles will not have them")
 
     def _save(self, searches: dict[str, Search]) -> None:
         self._store({key: {"searches": search.to_json()} for key, search in searches.items() if search.trials})
@@ -149,7 +148,7 @@ class Tuner:
             ratio = statistics.median(race.kernels.get(key, [1])) if moved else 1
             changes.append(Change(times[key], times[key].seconds * ratio, search.trials, moved))
             if search.wrong:
-                warnings.warn(f"{search.wrong} schedules of {times[key].kernel.name} gave other values", stacklevel=2)
+                warn(f"{search.wrong} schedules of {times[key].kernel.name} gave other values")
         sequences = {**self.start.schedules.users, **{key: search.sequence for key, search in searches.items()}}
         text = "".join(kept.get(key) or to_text(sequence) for key, sequence in sequences.items())
         return Outcome(best, changes, before, before * statistics.median(race.whole), text)

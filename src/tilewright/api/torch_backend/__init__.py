@@ -1,6 +1,5 @@
 """The ``torch.compile`` back end. Torch finds it by its entry point, under the name ``tilewright``."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch.fx import GraphModule
 
 from tilewright.api.torch_backend.gradients import differentiable, needs_gradients
 from tilewright.api.torch_backend.graphs import CompiledGraph
+from tilewright.errors import warn
 from tilewright.targets import options_from
 
 
@@ -19,7 +19,7 @@ class _OneWarning:
     def __call__(self, what: str) -> None:
         if not self._given:
             self._given = True
-            warnings.warn(f"tilewright runs this eagerly: {what}", stacklevel=2)
+            warn(f"tilewright runs this eagerly: {what}")
 
 
 _warnings: dict[int | None, _OneWarning] = {}

@@ -152,7 +152,7 @@ class Step:
         batch = self._batches.example_for(args, kwargs)
         with self._turn:
             variant = self._ready(batch)
-            variant.program._executable.prepare(None)
+            variant.program._executable.warm_up()
             with _uninterrupted():
                 try:
                     loss = variant.program(*args, **kwargs)

@@ -23,6 +23,7 @@ from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import NAME, entries, returned, tags_of
 from tilewright.ir.locations import at
+from tilewright.ir.passes import Compilation
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.types import spec_of
 from tilewright.runtime.arrays import Array
@@ -213,7 +214,7 @@ def torch_module(module: ModuleOp, results: int, writes: Sequence[int], constant
     end = function.body.block.last_op
     assert end is not None
     end.operands = [*end.operands[:results], *returned(function)[len(end.operands) - len(writes) :]]
-    UnrollMesh().apply_to(function)
+    Compilation(module).run(UnrollMesh())
     _decompose(function)
     text = "\n".join(["class Model(torch.nn.Module):", *_forward(function, results, writes, constants)])
     imports, support = support_for(text)

@@ -37,9 +37,11 @@ class CpuArtifact(Artifact):
         machine = machine_for(options.cpu)
         schedules = Schedules.of(options, machine.key(threads_for(options.threads)))
         made = cls(unit.ttir, options, machine, schedules, unit.is_one_of_many)
-        made.image = made._fetch_or_compile(unit.module)
-        made.arguments, made.results = made.image.arguments, made.image.results
+        made.image = made._fetch_or_compile(unit.take_module)
         return made
+
+    arguments = property(lambda self: self.image.arguments)
+    results = property(lambda self: self.image.results)
 
     @property
     def recipe(self) -> "Recipe":

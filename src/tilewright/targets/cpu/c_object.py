@@ -1,7 +1,6 @@
 """Writes a program for a CPU as an object file, a C header and its prepared weights, which need no Python."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 
-from tilewright.errors import FileError, OptionError, UnmatchedScheduleError
+from tilewright.errors import FileError, OptionError, UnmatchedScheduleError, warn
 from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
 from tilewright.ir.text import to_text
 from tilewright.loops.arena import aligned
@@ -88,7 +87,7 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
     try:
         build.schedules.require_kernels(here.image.fingerprints)
     except UnmatchedScheduleError as error:
-        warnings.warn(f"the object takes parameters as inputs, which changes its kernels: {error.reason}", stacklevel=3)
+        warn(f"the object takes parameters as inputs, which changes its kernels: {error.reason}")
     prepared = list(_prepare_variants(here, source))
     texts = [replace(build, machine=machine, winograd=each.winograd).text("llvm") for each in prepared]
     support = f'target triple = "{machine.triple}"\n{support_text(machine)}'

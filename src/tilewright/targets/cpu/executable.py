@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Host(Device):
+class CpuDevice(Device):
     threads: int
     workspace: Workspace = field(default_factory=Workspace)
 
@@ -38,13 +38,9 @@ class Host(Device):
 class CpuExecutable(Timed):
     artifact: CpuArtifact
 
-    def __init__(self, artifact: CpuArtifact, device: Host) -> None:
-        self.artifact, self.threads, self.schedules, image = (
-            artifact,
-            device.threads,
-            artifact.schedules,
-            artifact.image,
-        )
+    def __init__(self, artifact: CpuArtifact, device: CpuDevice) -> None:
+        self.artifact, self.threads = artifact, device.threads
+        self.schedules, image = artifact.schedules, artifact.image
         self.kernels, self.calls, self.flops = image.kernels, image.calls, image.flops
         self.written, self.device_key = [pair[1] for pair in image.updates], artifact.machine.key(self.threads)
         self._missing = lacking(artifact.machine)
@@ -58,10 +54,11 @@ class CpuExecutable(Timed):
             )
         return self._code
 
-    def prepare(self, weights: Weights | None) -> None:
-        if weights is None:
-            self._runnable()
-        elif self._code:
+    def warm_up(self) -> None:
+        self._runnable()
+
+    def bind_weights(self, weights: Weights) -> None:
+        if self._code:
             with suppress(InexactError):  # a call will turn to the direct sums
                 self._code.bind(weights)
 
@@ -86,7 +83,7 @@ class CpuExecutable(Timed):
         return roofline.memory_speed(host(), self.threads)
 
     def with_schedules(self, schedules: Schedules) -> "CpuExecutable":
-        return Host(self.threads).load(replace(self.artifact, schedules=schedules))
+        return CpuDevice(self.threads).load(replace(self.artifact, schedules=schedules))
 
     def scheduled_module(self) -> "ModuleOp":
         return self.artifact.recipe.lower(self.artifact.module(), "schedule")

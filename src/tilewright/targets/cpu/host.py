@@ -6,21 +6,25 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.runtime import cache
 from tilewright.runtime.limits import threads_for
-from tilewright.targets.cpu.image import Image
+from tilewright.targets.cpu.image import Image as Image
 from tilewright.targets.cpu.machine import host
 from tilewright.targets.cpu.pipeline import Recipe
 from tilewright.targets.cpu.pipeline import graph_passes as graph_passes
 from tilewright.targets.cpu.runner import LoadedImage
 
 
+def load(image: Image, threads: int | None) -> LoadedImage:
+    return LoadedImage(image, threads_for(threads))
+
+
 def on_host(module: ModuleOp, threads: int | None) -> LoadedImage:
     """Compiles a TTIR module, which is used up."""
-    return LoadedImage(Recipe(host()).compile(module), threads_for(threads))
+    return load(Recipe(host()).compile(module), threads)
 
 
-def cached_on_host(identity: str, module: Callable[[], ModuleOp], threads: int | None) -> LoadedImage:
+def cached_for_host(identity: str, module: Callable[[], ModuleOp]) -> Image:
     """The module is made only if the code cache has nothing under that text."""
     if data := cache.fetch(key := f"{host()}\n{identity}"):
-        return LoadedImage(Image.from_bytes(data), threads_for(threads))
-    cache.store(key, (loaded := on_host(module(), threads)).image.to_bytes())
-    return loaded
+        return Image.from_bytes(data)
+    cache.store(key, (image := Recipe(host()).compile(module())).to_bytes())
+    return image

@@ -7,6 +7,12 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from tilewright.runtime.locks import at_fork
+
+# A fork waits for another thread's call of LLVM to end. Else the child would find llvmlite's lock held for ever.
+_lock = llvm.ffi.lib._lock
+at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_lock.__exit__)
+
 #: The functions of the .ll files that a program calls, with the types of their results and arguments.
 SUPPORT = {
     "tw_run": ("void", "ptr, ptr, ptr, i64, i64"),

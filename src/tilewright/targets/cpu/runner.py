@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
@@ -21,18 +22,13 @@ def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-class HostMemory:
-    def allocate(self, count: int) -> Array:
-        return memory.allocate(count)
-
-    def wrap(self, array: Array) -> Array:
-        return array
+_HOST = SimpleNamespace(allocate=memory.allocate, wrap=lambda array: array)
 
 
 class LoadedImage:
     def __init__(self, image: Image, threads: int, workspace: memory.Workspace | None = None) -> None:
         self.image, self._threads, self._workspace = image, threads, workspace or memory.Workspace()
-        self._runner, self._binder = Runner(image.support, image.code), Binder(image, HostMemory(), shares_memory=True)
+        self._runner, self._binder = Runner(image.support, image.code), Binder(image, _HOST, shares_memory=True)
         self._entries = {name: self._runner.library.address(symbol(name)) for name in image.tasks}
         self._updates = {pair[0]: pair[1] for pair in image.updates}
         self._result_bytes = [0 if n in self._updates else count for n, count in enumerate(image.main.result_bytes)]
@@ -48,7 +44,9 @@ class LoadedImage:
     ) -> None:
         function, threads = self._entries[entry.symbol], min(self._threads, self.image.tasks[entry.symbol])
         if status := self._runner.run(function, buffers, threads, scratch, self.image.scratch_bytes, log, how):
-            raise InexactError if status == Status.INEXACT else ExecutionError(self.image.checks[status - 1])
+            if status == Status.INEXACT:
+                raise InexactError("Winograd's method is not accurate for these values")
+            raise ExecutionError(self.image.checks[status - 1])
 
     def _prepare(self, entry: Entry, buffers: Sequence[Array]) -> None:
         scratch = memory.allocate(self._scratch_bytes(entry))
@@ -88,7 +86,7 @@ class LoadedImage:
         how = Interruptible((arrays, arena), bool(self._updates)) if may_be_long else None
         try:
             self._call(main, [*buffers, first := _address(arena)], first + main.arena_bytes, log, how)
-        except (ExecutionError, InexactError):
+        except ExecutionError:
             self._workspace.give_back(arena)
             raise
         self._workspace.give_back(arena)

@@ -52,9 +52,9 @@ class Cpu(Target):
         return artifact
 
     def device(self, options: CpuOptions) -> Device:
-        from tilewright.targets.cpu.executable import Host
+        from tilewright.targets.cpu.executable import CpuDevice
 
-        return Host(threads_for(options.threads))
+        return CpuDevice(threads_for(options.threads))
 
     def emit(self, artifact: Any, source: Saved, path: Path, kind: str) -> None:
         from tilewright.targets.cpu.c_object import emit_object

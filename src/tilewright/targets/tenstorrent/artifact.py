@@ -1,6 +1,5 @@
 """A program for a card: its TTNN, and the ways to run that."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,7 +9,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.errors import OptionError, TooLargeError
+from tilewright.errors import OptionError, TooLargeError, warn
 from tilewright.ir.functions import entries, kept_weights, types_of
 from tilewright.ir.mesh import mesh_of
 from tilewright.ir.passes import Compilation
@@ -21,7 +20,7 @@ from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.weights import read
-from tilewright.targets.cpu.host import cached_on_host, on_host
+from tilewright.targets.cpu.host import Image, cached_for_host, load, on_host
 from tilewright.targets.interface import Artifact, Device, Unit
 from tilewright.targets.tenstorrent import accuracy
 from tilewright.targets.tenstorrent.card import OnCard, has_card, require_ttnn
@@ -42,7 +41,7 @@ _REASONS_SHOWN = 12
 
 @cache
 def _say_once_that_it_is_simulated() -> None:
-    warnings.warn('there is no Tenstorrent card, so this runs on a simulator; device="sim" asks for that', stacklevel=7)
+    warn('there is no Tenstorrent card, so this runs on a simulator; device="sim" asks for that')
 
 
 class CardArtifact(Artifact):
@@ -51,7 +50,7 @@ class CardArtifact(Artifact):
     options: CardOptions
 
     def __init__(self, unit: Unit, options: CardOptions) -> None:
-        self._ttir, self.signature, main = unit.ttir, unit.signature, entries(module := unit.module())[0]
+        self._ttir, self.signature, main = unit.ttir, unit.signature, entries(module := unit.take_module())[0]
         if (spanned := mesh_of(main)) and spanned != options.mesh_shape:
             if options.mesh is not None:
                 raise OptionError(
@@ -74,13 +73,14 @@ class CardArtifact(Artifact):
         options = self.options
         return model_source(self.module, self.signature, self.chip, traced=options.trace, mesh=options.mesh_shape)
 
-    def _simulated(self) -> ModuleOp:
-        """A plan moves values, and changes none."""
+    def _as_simulated(self) -> ModuleOp:
+        """TTIR that rounds as the card does. It starts from before the memory plan, which changes no value."""
         return self.unplanned.clone().skip_to("ttnn").run_to("simulated").module
 
-    def simulator(self) -> Any:
-        identity = f"{self.options.given(Group.TARGET, Group.PRECISION)}\n{self._ttir}"
-        return cached_on_host(identity, self._simulated, self.options.threads)
+    @cached_property
+    def simulator(self) -> Image:
+        choices = self.options.given(Group.TARGET, Group.PRECISION), len(self.signature.writes)
+        return cached_for_host(f"{choices}\n{self._ttir}", self._as_simulated)
 
     def uses_ttnn(self) -> bool:
         if self.options.device is None and not has_card():
@@ -92,7 +92,7 @@ class CardArtifact(Artifact):
         if stage in ("python", "ttnn"):
             return self.source.text if stage == "python" else to_text(self.module)
         if stage == "simulated":
-            return printed(self._simulated())
+            return printed(self._as_simulated())
         return printed(Compilation(parse_ttir(self._ttir), self._stages).run_to(stage).module)
 
     def summary(self, source: Saved) -> tuple[dict[str, Any], str]:
@@ -151,7 +151,8 @@ class _CardExecutable(Executable):
 
     @cached_property
     def _runner(self) -> Callable[[dict[int, Array], Weights], Sequence[Array]]:
-        return OnCard(self.artifact.source) if self.artifact.uses_ttnn() else self.artifact.simulator()
+        card = self.artifact
+        return OnCard(card.source) if card.uses_ttnn() else load(card.simulator, card.options.threads)
 
     def __call__(self, arguments: dict[int, Array], weights: Weights) -> Sequence[Array]:
         if isinstance(self._runner, OnCard) or not self.kept:
@@ -164,8 +165,8 @@ class _CardExecutable(Executable):
             *(x for position, x in zip(writes, results[count:], strict=True) if position not in state),
         ]
 
-    def prepare(self, weights: Weights | None) -> None:
-        _ = weights is None and self._runner
+    def warm_up(self) -> None:
+        _ = self._runner
 
     def sync(self) -> None:
         if isinstance(runner := vars(self).get("_runner"), OnCard) and self.kept:

@@ -1,7 +1,6 @@
 """What a user may ask for a Tenstorrent card."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, warn
 from tilewright.ir.chips import MESH_BOARDS, TARGETS, Chip, chip_for
 from tilewright.options import (
     MESH,
@@ -138,7 +137,7 @@ class CardOptions(Options):
 
     def to_save(self) -> dict[str, Any]:
         if callable(self.policy):
-            warnings.warn('a saved program holds no code, so "auto" will plan it when it is loaded', stacklevel=5)
+            warn('a saved program holds no code, so "auto" will plan it when it is loaded')
             return self.replace(policy=None).to_save()
         return super().to_save()
 

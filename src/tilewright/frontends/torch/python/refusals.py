@@ -51,7 +51,7 @@ def check_builtin(frame: FrameType, function: Any, *, is_models: bool) -> None:
         raise refusal("uses a queue", frame)
     if isinstance(owner, torch.Generator) and name in ("manual_seed", "seed", "set_state"):
         raise refusal("seeds a generator", frame)
-    if function is os.urandom:
+    if function is os.urandom and not module_of(frame.f_back).startswith("torch._"):  # Dynamo names its logs so
         raise refusal(_DRAWS, frame)
     if is_models and ((owner is time and function in _CLOCKS) or name in ("now", "utcnow", "today")):
         raise refusal("reads the clock", frame)

@@ -1,12 +1,11 @@
 """Runs a policy, by name or a user's own, and gives a plan that fits."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from operator import index
 from typing import Any
 
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, warn
 from tilewright.targets.tenstorrent.memory.auto import auto
 from tilewright.targets.tenstorrent.memory.fit import Fitted, fit
 from tilewright.targets.tenstorrent.memory.graph import Graph
@@ -59,7 +58,7 @@ def run_policy(graph: Graph, policy: Any, solver_seconds: float) -> Fitted:
     if policy == "optimal":
         fitted, _ = solve(graph, solver_seconds)
         if fitted.note.startswith(OUT_OF_TIME):
-            warnings.warn(fitted.note, stacklevel=2)
+            warn(fitted.note)
         return fitted
     plan = SIMPLE[policy](graph) if isinstance(policy, str) else _validate(graph, _as_plan(policy(_public(graph))))
     return fit(graph, plan)
