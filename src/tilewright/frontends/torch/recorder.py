@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python.observer import unobserved
+from tilewright.frontends.torch.repeats import Layout, call_key, can_repeat, is_plain
 from tilewright.frontends.torch.table import aten, named
 from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
 
@@ -76,6 +77,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.constants: dict[int, Hashable] = {}
         #: What the model has made from Python data, with its copy in the graph.
         self.lifted: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._results: dict[Hashable, Layout] = {}
 
     @contextmanager
     def recording(self, *, python_kernels: bool = True) -> Iterator[None]:
@@ -93,7 +95,11 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
             self.tracer.place = before
 
     def bind(self, value: Any, node: Node) -> Any:
-        proxy_tensor.track_tensor_tree(value, Proxy(node, self.tracer), constant=None, tracer=self.tracer)
+        if is_plain(value):  # the rest of torch's way is for symbolic sizes, and is slow
+            node.meta["val"] = Layout.of(value).tensor(self.fake_mode, value)
+            proxy_tensor.set_proxy_slot(value, self.tracer, proxy_tensor._ProxyTensor(Proxy(node, self.tracer), None))
+        else:
+            proxy_tensor.track_tensor_tree(value, Proxy(node, self.tracer), constant=None, tracer=self.tracer)
         return value
 
     def node_of(self, x: Any) -> Node:
@@ -108,9 +114,8 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
 
     def blank(self, like: torch.Tensor) -> torch.Tensor:
         """A tensor with memory of its own, which is in no graph. One for a weight on ``meta`` is on the CPU too."""
-        untraced = proxy_tensor.disable_proxy_modes_tracing()
-        with untraced, torch._C.DisableTorchFunction(), self.fake_mode, torch.inference_mode(False):
-            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            return Layout(like.shape, like.stride(), 0, like.dtype, torch.device("cpu")).tensor(self.fake_mode)
 
     def placeholder(self, x: Any) -> Any:
         return self.bind(x, self.graph.placeholder("x"))
@@ -145,12 +150,27 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.lifted.append((x, copy))  # type: ignore[arg-type]
         return copy
 
-    def _composite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its result comes from its parts, as in eager. The fake mode's cache forgets that one may be a view."""
-        operands, keywords = pytree.tree_map(self.tracer.unwrap_proxy, (args, kwargs))
-        result = op.decompose(*args, **kwargs)
-        name = op.overloadpacket.__name__.strip("_")
-        return self.bind(result, self.tracer.create_proxy("call_function", op, operands, keywords, name).node)
+    def _is_recorded(self, x: Any) -> bool:
+        return not isinstance(x, FakeTensor) or x in self.tracer.tensor_tracker
+
+    def _record(self, op: Any, leaves: list[Any], tree: pytree.TreeSpec) -> Any:
+        """A composite's result comes from its parts, since the fake mode's cache forgets that it may be a view."""
+        key, name = call_key(op, leaves, tree), op.overloadpacket.__name__.strip("_")
+        is_view = op.is_view and not _is_composite(op)
+        if (known := self._results.get(key)) and all(map(self._is_recorded, leaves)):
+            nodes = [self.node_of(x) if isinstance(x, FakeTensor) else x for x in leaves]
+            node = self.tracer.create_node("call_function", op, *tree.unflatten(nodes), name)
+            return self.bind(known.tensor(self.fake_mode, leaves[0] if is_view else None), node)
+        args, kwargs = tree.unflatten(leaves)
+        if _is_composite(op):
+            operands, keywords = tree.unflatten(list(map(self.tracer.unwrap_proxy, leaves)))
+            result = op.decompose(*args, **kwargs)
+            self.bind(result, self.tracer.create_proxy("call_function", op, operands, keywords, name).node)
+        else:
+            result = proxy_tensor.proxy_call(self, op, True, args, kwargs)
+        if key and can_repeat(result, leaves, is_view=is_view):
+            self._results[key] = Layout.of(result)
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -159,14 +179,11 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         with unobserved(), torch._C.DisableTorchFunction():
             if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
                 return self._lift(args[0])
-            leaves, tree = pytree.tree_flatten((args, kwargs))
+            leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
             if func.overloadpacket in _ONE_TYPE:
                 _require_one_type(func, leaves)
             drawn: list[Any] = [each for each in leaves if isinstance(each, torch.Generator)]
             drawn = [self._generators.setdefault(each._cdata, each) for each in drawn]
             leaves = [None if isinstance(x, torch.Generator) else self.stand_in(x) for x in leaves]
-            args, kwargs = tree.unflatten(leaves)
             with self.placed(self.tracer.place | {GENERATOR: drawn[0]}) if drawn else nullcontext():
-                if _is_composite(func):
-                    return self._composite(func, tuple(args), kwargs)
-                return proxy_tensor.proxy_call(self, func, True, tuple(args), kwargs)
+                return self._record(func, leaves, tree)

@@ -176,14 +176,14 @@ def is_observed() -> bool:
     return isinstance(getattr(sys.getprofile(), "__self__", None), Observer)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """For the machinery of tracing, which would run several times slower under the hook."""
-    hook, is_ours = sys.getprofile(), is_observed()
-    if is_ours:
-        sys.setprofile(None)
-    try:
-        yield
-    finally:
-        if is_ours:
-            sys.setprofile(hook)
+
+    def __enter__(self) -> None:
+        self._hook = is_observed() and sys.getprofile()
+        if self._hook:
+            sys.setprofile(None)
+
+    def __exit__(self, *_: object) -> None:
+        if self._hook:
+            sys.setprofile(self._hook)
