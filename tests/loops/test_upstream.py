@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
+from samplers import numbers, vision
 from torch import nn, randn
 
 import tilewright as tw
@@ -20,17 +21,6 @@ def mlir_opt(text):
 def indexing(x, i):
     picked = x.gather(1, i) + F.embedding(i[:, 0], x) * torch.tensor([1.0, 2.0, 3.0]).repeat(7)
     return picked.cumsum(0), picked.sort(1, descending=True), x.scatter_add(1, i, x), x.argmax(1), x
-
-
-def numbers(x, n):
-    halves = x.half().sin().float() + x.bfloat16().erfc() + x % 3
-    return halves, (n // 3 << 2) ** n, n.to(torch.uint8).amax(), (x > 0).any(0), torch.cat([x[:, 3:], -x], 1).flip(1)
-
-
-def vision():
-    layers = nn.Conv2d(3, 20, 3, 2, 1), nn.BatchNorm2d(20), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)
-    more = nn.Conv2d(20, 20, 3, groups=20), nn.ConvTranspose2d(20, 4, 3, 2), nn.GroupNorm(2, 4), nn.AvgPool2d(3, 2, 1)
-    return nn.Sequential(*layers, *more).eval(), (randn(2, 3, 33, 31),)
 
 
 MODELS = {

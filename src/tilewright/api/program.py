@@ -232,7 +232,6 @@ class Program:
 
         ``profile`` is the CSV that tt-metal's profiler wrote of this program, to show beside the estimates.
         """
-
         return self._artifact.report(None if profile is None else as_path(profile))
 
     def save(self, path: str | os.PathLike[str]) -> None:

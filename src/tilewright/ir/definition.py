@@ -131,6 +131,20 @@ class TableOp(irdl.IRDLOperation):
                 raise VerifyException(f"{self.name} gives the shape {list(shape)}, not {list(spec_of(result).shape)}")
 
 
+@irdl.irdl_attr_definition
+class PythonValue(Data[Any]):
+    """Carries a Python value on an op that is never printed."""
+
+    name = "tilewright.held"
+
+    @classmethod
+    def parse_parameter(cls, parser: Any) -> Any:
+        parser.raise_error("this attribute has no spelling")
+
+    def print_parameter(self, printer: Any) -> None:
+        printer.print_string("<...>")
+
+
 class OpaqueBody(irdl.IRDLOperation):
     """The whole body of a function, held in a form that is quicker to work on than ops are."""
 

@@ -5,25 +5,14 @@ from typing import ClassVar
 
 from xdsl import irdl
 from xdsl.dialects import func
-from xdsl.ir import Attribute, Block, Data, Operation
+from xdsl.ir import Attribute, Block, Operation
 
-from tilewright.ir.definition import OpaqueBody
+from tilewright.ir.definition import OpaqueBody, PythonValue
 from tilewright.ir.functions import is_entry, is_routine, make_function, tags_of
 from tilewright.ir.passes import Level
 from tilewright.loops.calls import array_type, read_calls
 from tilewright.loops.nest import Flow
 from tilewright.loops.verify import verify
-
-
-class _FlowAttr(Data[Flow]):
-    name = "nests.flow"
-
-    @classmethod
-    def parse_parameter(cls, parser: object) -> Flow:
-        raise NotImplementedError("the text of a flow is linalg")
-
-    def print_parameter(self, printer: object) -> None:
-        raise NotImplementedError("the text of a flow is linalg")
 
 
 @irdl.irdl_op_definition
@@ -32,7 +21,7 @@ class FlowOp(OpaqueBody):
     PRINTED_AS: ClassVar[str] = "linalg.generic"
     inputs = irdl.var_operand_def()
     outputs = irdl.var_result_def()
-    flow = irdl.prop_def(_FlowAttr)
+    flow = irdl.prop_def(PythonValue)
 
     def verify_(self) -> None:
         verify(self.flow.data)
@@ -52,7 +41,7 @@ def flow_function(
 ) -> func.FuncOp:
     block = Block(arg_types=map(array_type, flow.arguments))
     types = list(map(array_type, flow.results))
-    block.add_op(op := FlowOp.create(operands=block.args, result_types=types, properties={"flow": _FlowAttr(flow)}))
+    block.add_op(op := FlowOp.create(operands=block.args, result_types=types, properties={"flow": PythonValue(flow)}))
     op.location = next((nest.location for nest in flow.nests), op.location)
     return make_function(name, block, op.results, public=public, tags=tags)
 

@@ -66,10 +66,8 @@ def _call(group: Group, kernels: dict[object, func.FuncOp], taken: set[str]) -> 
     """``kernels`` has those that have been made so far, and ``taken`` the names of the module's own functions."""
     kernel, windows = _outline(group)
     if (key := (fingerprint(kernel, exact=True), *kernel.checks)) not in kernels:
-        name = f"{_kind(group.stages)}_{len(kernels)}"
-        while name in taken:
-            name += "_"
-        kernels[key] = kernel_function(kernel, name)
+        names = (f"{_kind(group.stages)}_{len(kernels)}{'_' * count}" for count in range(len(taken) + 1))
+        kernels[key] = kernel_function(kernel, next(name for name in names if name not in taken))
     location = fused(stage.location for stage in sorted(group.stages, key=lambda stage: not contraction(stage)))
     return Call(kernels[key].sym_name.data, tuple(windows), (kernel.result.storage,), location)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from frontends.linalg.functions import DTYPES, joined, spec
 from frontends.linalg.runner import needs_upstream, run_ours, run_upstream, signature
 from random_graphs import Graph
+from samplers import numbers, vision
 from torch import nn, randn
 
 import tilewright as tw
@@ -23,17 +24,6 @@ def indexing(x, i):
 
 def serial(x, i):
     return x.cumsum(0), *x.sort(1, descending=True), x.scatter_add(1, i, x)
-
-
-def numbers(x, n):
-    halves = x.half().sin().float() + x.bfloat16().erfc() + x % 3
-    return halves, (n // 3 << 2) ** n, n.to(torch.uint8).amax(), (x > 0).any(0), torch.cat([x[:, 3:], -x], 1).flip(1)
-
-
-def vision():
-    layers = nn.Conv2d(3, 20, 3, 2, 1), nn.BatchNorm2d(20), nn.ReLU(), nn.MaxPool2d(3, 2, 1, ceil_mode=True)
-    more = nn.Conv2d(20, 20, 3, groups=20), nn.ConvTranspose2d(20, 4, 3, 2), nn.GroupNorm(2, 4), nn.AvgPool2d(3, 2, 1)
-    return nn.Sequential(*layers, *more).eval(), (randn(2, 3, 33, 31),)
 
 
 MODELS = {

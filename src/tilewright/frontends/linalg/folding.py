@@ -6,20 +6,9 @@ from functools import partial
 from typing import Any
 
 from tilewright.dtypes import BOOL, I64
-from tilewright.frontends.stablehlo.sizes import known_size
-from tilewright.ir.parameters.assumptions import in_force
-from tilewright.ir.parameters.expression import make
-from tilewright.ir.parameters.operators import OPERATORS
-from tilewright.ir.parameters.sizes import expression_of, is_symbolic, larger, size_of, smaller
+from tilewright.frontends.stablehlo.sizes import known_size, truth
+from tilewright.ir.parameters.sizes import larger, smaller
 from tilewright.ir.tensor import Tensor, full
-
-
-def _truth(kind: str, a: Any, b: Any) -> Any:
-    """1 or 0, which stays a formula unless the ranges settle it."""
-    if not is_symbolic(a - b):
-        return int(OPERATORS[kind].fold(a - b, 0))
-    comparison = make(kind, expression_of(a), expression_of(b))
-    return int(in_force().decide(comparison)) if in_force().is_certain(comparison) else size_of(comparison)
 
 
 def _of_sizes(fold: Callable[[Any, Any], Any], least: int = 1) -> Callable[[Any, Any], Any]:
@@ -29,10 +18,10 @@ def _of_sizes(fold: Callable[[Any, Any], Any], least: int = 1) -> Callable[[Any,
 
 _ORDERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PREDICATES: dict[str, Callable[..., Any]] = {
-    "eq": partial(_truth, "=="),
-    "ne": partial(_truth, "!="),
-    **{f"s{name}": partial(_truth, kind) for name, kind in _ORDERS.items()},
-    **{f"u{name}": _of_sizes(partial(_truth, kind), 0) for name, kind in _ORDERS.items()},
+    "eq": partial(truth, "=="),
+    "ne": partial(truth, "!="),
+    **{f"s{name}": partial(truth, kind) for name, kind in _ORDERS.items()},
+    **{f"u{name}": _of_sizes(partial(truth, kind), 0) for name, kind in _ORDERS.items()},
 }
 _ON_INDICES: dict[str, Callable[..., Any]] = {
     "arith.addi": operator.add,

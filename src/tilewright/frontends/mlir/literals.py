@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ComplexType
-from xdsl.ir import Attribute, Data
-from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
-from xdsl.printer import Printer
+from xdsl.ir import Attribute
 
 from tilewright.dtypes import BOOL, DType, Shape
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.mlir.limits import shape_of
+from tilewright.ir.definition import PythonValue
 from tilewright.ir.types import dtype_of
 from tilewright.runtime.arrays import Array
 
@@ -101,19 +99,5 @@ class Literal:
         return np.broadcast_to(self.parts()[0], self.shape).tolist()
 
 
-@irdl_attr_definition
-class Held(Data[Any]):
-    """Carries a Python value on an op that is never printed."""
-
-    name = "tilewright.held"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Any:
-        parser.raise_error("this attribute has no spelling")
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string("<...>")
-
-
 def held(values: Mapping[str, Any]) -> dict[str, Attribute]:
-    return {key: value if isinstance(value, Attribute) else Held(value) for key, value in values.items()}
+    return {key: value if isinstance(value, Attribute) else PythonValue(value) for key, value in values.items()}

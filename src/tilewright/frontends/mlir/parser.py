@@ -34,8 +34,9 @@ from tilewright.errors import Error, InvalidIRError, UnsupportedError
 from tilewright.frontends import linalg
 from tilewright.frontends.linalg.forms import SemiAffineParser
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, LARGEST_ALIAS
-from tilewright.frontends.mlir.literals import Held, Literal
+from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.syntax import parse_short_form
+from tilewright.ir.definition import PythonValue
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.locations import located
 from tilewright.ir.parameters.dialect import Param
@@ -230,7 +231,7 @@ class _Parser(TextParser):
         start, type = self.pos, self.parse_type()
         if not isinstance(type, ShapedType):
             self.raise_error(f"a constant needs a tensor type, not {type}", start)
-        return Held(Literal(text[0], type, resources))
+        return PythonValue(Literal(text[0], type, resources))
 
     def _parse_builtin_dense_attr(self) -> Any:
         return self._parse_literal(None)

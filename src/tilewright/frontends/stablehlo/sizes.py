@@ -34,10 +34,10 @@ def known_size(x: Any) -> Any:
     low, high = in_force().bounds(expression_of(value))
     if x.dtype in (I32, I64) or x.dtype.lowest <= low <= high <= x.dtype.highest:
         return value
-    return _truth("!=", value, 0) if x.dtype is BOOL else None
+    return truth("!=", value, 0) if x.dtype is BOOL else None
 
 
-def _truth(kind: str, a: Any, b: Any) -> Any:
+def truth(kind: str, a: Any, b: Any) -> Any:
     """1 or 0, which stays a formula unless the ranges settle it."""
     if not is_symbolic(a - b):
         return int(OPERATORS[kind].fold(a - b, 0))
@@ -46,14 +46,14 @@ def _truth(kind: str, a: Any, b: Any) -> Any:
 
 
 def _sign(a: Any) -> Any:
-    return _truth(">", a, 0) - _truth("<", a, 0)
+    return truth(">", a, 0) - truth("<", a, 0)
 
 
 def _quotient(a: Any, b: Any) -> Any:
     """Rounds towards zero, as StableHLO's ``divide`` does. None for a divisor of 0."""
     if not b or b < 0:
         return -_quotient(a, -b) if b else None
-    return a // b + _truth("<", a, 0) * _truth("!=", _remainder(a, b), 0)
+    return a // b + truth("<", a, 0) * truth("!=", _remainder(a, b), 0)
 
 
 def _remainder(a: Any, b: Any) -> Any:
@@ -75,18 +75,18 @@ def _select(test: Any, chosen: Any, otherwise: Any) -> Any:
             a, b = map(size_of, floored.data.operands)
             quotient, rest = _quotient(a, b), _remainder(a, b)
             idioms = {
-                (_truth("!=", _sign(a), _sign(b)), quotient - 1, quotient): a // b,
-                (_truth("!=", _truth("<", rest, 0), _truth("<", b, 0)), rest + b, rest): a % b,
+                (truth("!=", _sign(a), _sign(b)), quotient - 1, quotient): a // b,
+                (truth("!=", truth("<", rest, 0), truth("<", b, 0)), rest + b, rest): a % b,
             }
             for (differs, *choices), value in idioms.items():
-                spelled = [differs * _truth("!=", rest, 0), *choices]
+                spelled = [differs * truth("!=", rest, 0), *choices]
                 if expression_of([test, chosen, otherwise]) is expression_of(spelled):
                     return value
     return otherwise + test * (chosen - otherwise)
 
 
 def _compare(source: Source, a: Any, b: Any) -> Any:
-    return _truth(_DIRECTIONS[word(source, "comparison_direction", list(_DIRECTIONS))], a, b)
+    return truth(_DIRECTIONS[word(source, "comparison_direction", list(_DIRECTIONS))], a, b)
 
 
 _FOLDS: dict[str, Callable[..., Any]] = {

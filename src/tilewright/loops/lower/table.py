@@ -7,12 +7,13 @@ result. It is never called for an empty result.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import mul
-from typing import Any, TypeVar
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
 from tilewright.dtypes import BY_NUMPY_NAME, DType, Shape
+from tilewright.graph.rewrite import OpTable
 from tilewright.ir.locations import at
 from tilewright.ir.types import spec_of
 from tilewright.loops.affine import Affine, variables
@@ -21,18 +22,10 @@ from tilewright.loops.nest import Call, Nest, Step, identity, new_array
 from tilewright.loops.policy import LoopPolicy
 from tilewright.runtime.arrays import Array as Values
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 Indices = tuple[Affine, ...]
 
-LOWERINGS: dict[type[Operation], Callable[..., Any]] = {}
-
-
-def lowers(*ops: type[Operation]) -> Callable[[_F], _F]:
-    def enter(lowering: _F) -> _F:
-        LOWERINGS.update(dict.fromkeys(ops, lowering))
-        return lowering
-
-    return enter
+LOWERINGS = OpTable[Any]()
+lowers = LOWERINGS.on
 
 
 @dataclass(frozen=True)

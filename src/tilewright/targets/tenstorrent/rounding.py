@@ -3,11 +3,10 @@
 from collections.abc import Callable
 
 from tilewright.dtypes import BF16, F32, I32
-from tilewright.ir import ttir
 from tilewright.ir.chips import SRCA_BITS, SRCB_BITS
 from tilewright.ir.control import repeat
-from tilewright.ir.formulas import bitcast, clamp, isinf, round_to_even
-from tilewright.ir.tensor import Tensor, elementwise, full, minimum, rows_at, where
+from tilewright.ir.formulas import bitcast, clamp, isinf, round_to_even, shift_right
+from tilewright.ir.tensor import Tensor, full, minimum, rows_at, where
 from tilewright.ir.ttnn import FORMATS, TILE_SIDE
 
 LARGEST_BF16 = (2 - 2.0**-7) * 2.0**127
@@ -17,19 +16,15 @@ _FRACTION_BITS = 23
 _LEFT_BITS, _RIGHT_BITS = SRCB_BITS, SRCA_BITS
 
 
-def _shifted(x: Tensor, count: Tensor | int) -> Tensor:
-    return elementwise(ttir.LogicalRightShift, x, count)
-
-
 def _block_float(x: Tensor, bits: int) -> Tensor:
     """A significand is shifted to its block's top exponent, dropping bits, then rounded to even, up to a limit."""
     width = x.shape[-1]
     padded = x.to(F32).pad({-1: (0, -width % _BLOCK)})
     raw = bitcast(padded.reshape(padded.size // _BLOCK, _BLOCK), I32)
-    exponent = _shifted(raw, _FRACTION_BITS) & 0xFF
+    exponent = shift_right(raw, _FRACTION_BITS) & 0xFF
     shared = exponent.max(-1, keep=True)
     significand = where(exponent.eq(0), 0, raw & (1 << _FRACTION_BITS) - 1 | 1 << _FRACTION_BITS)
-    fraction = _shifted(significand, shared - exponent).to(F32) * 2.0 ** (bits - _FRACTION_BITS - 1)
+    fraction = shift_right(significand, shared - exponent).to(F32) * 2.0 ** (bits - _FRACTION_BITS - 1)
     magnitude = minimum(round_to_even(fraction), 2**bits - 1) * 2.0 ** (1 - bits)
     magnitude *= bitcast(shared * (1 << _FRACTION_BITS), F32)
     signed = where((raw < 0) & magnitude.ne(0), -magnitude, magnitude)
