@@ -15,8 +15,8 @@ from tilewright.errors import UnsupportedError
 from tilewright.targets.cpu.machine import Machine, host
 from tilewright.targets.cpu.native import start_llvm
 
-# The loader reserves a writable page only for writable data, and needs one for the addresses of outside functions.
-_WRITABLE = "@tw_writable = internal global i64 1"
+# The loader forgets to reserve room for the addresses of the outside functions that are called. Aligning adds a page.
+_WRITABLE = "@tw_writable = internal global i64 1, align 4096"
 
 
 def _target(machine: Machine) -> Any:
