@@ -45,10 +45,10 @@ def test_variants_share_weights_and_the_oldest_goes(monkeypatch):
 
 
 def test_layers_that_are_alike_are_compiled_once_and_keep_their_own_weights_and_paths():
-    model = nn.Sequential(*(Block() for _ in range(4)))
+    model = nn.Sequential(*(Block() for _ in range(5)))
     program = tw.compile(model, (torch.randn(5, 16),), dynamic_shapes=ROWS)
     assert_close(program(x := torch.randn(11, 16)), model(x))
-    assert program.ir("linalg").count("call @layer_0") >= 3
+    assert program.ir("linalg").count("call @layer_0") == 3
     assert {f"{number}.up" for number in range(4)} <= {path for _, path in program._artifact.image.calls}
 
 

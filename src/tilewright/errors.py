@@ -88,6 +88,12 @@ def broken_condition(what: str, reason: str) -> CallError:
     return (SmallSizeError if reason == SmallSizeError.REASON else CallError)(": ".join(filter(None, [what, reason])))
 
 
+def require(condition: object, reason: str) -> None:
+    """For an op or a transform. Whoever is reading it adds its name and its place to the reason."""
+    if not condition:
+        raise ValueError(reason)
+
+
 @contextmanager
 def needing(extra: str, what: str) -> Iterator[None]:
     try:

@@ -48,11 +48,10 @@ def build_program(
     from_torch: bool,
     example: Example | None = None,
     device: Device | None = None,
-    is_one_of_many: bool = False,
 ) -> Program:
     """``module`` gives the source's TTIR, and ``example`` is a call to tune it on."""
     target = target_for(options.target)
-    artifact = target.build(Unit(source.ttir, source.signature, module, is_one_of_many), options)
+    artifact = target.build(Unit(source.ttir, source.signature, module), options)
     _require_agreement(source, artifact)
     device = device or target.device(options)
     program = Program(source, device.load(artifact), device, from_torch=from_torch)

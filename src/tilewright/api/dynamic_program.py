@@ -83,7 +83,7 @@ class Variants:
     def program(self, imported: Imported, *, is_first: bool = False, example: Example | None = None) -> Program:
         how: dict[str, Any] = {"from_torch": self.from_torch, "example": example, "device": self._device}
         with specializing(self.options, is_first=is_first) as options:
-            return build_program(source_of(imported), options, lambda: imported.module, is_one_of_many=True, **how)
+            return build_program(source_of(imported), options, lambda: imported.module, **how)
 
 
 def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Callable[..., Any]]:

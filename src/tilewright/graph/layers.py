@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from itertools import groupby
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -24,7 +23,7 @@ from tilewright.ir.types import spec_of
 _LAYER = re.compile(r"(.*?\.|)\d+(?=\.|$)")
 #: Fusion folds these into whatever reads them, so each function that needs one gets a copy.
 _FREE = (ttir.Full, ttir.Arange, ttir.Constant, ttir.Reshape, ttir.Broadcast, ttir.Permute, ttir.SliceStatic)
-_FEWEST_LAYERS, _FEWEST_OPS = 3, 8
+_FEWEST_LAYERS, _FEWEST_OPS = 2, 4
 
 
 class _Layer(NamedTuple):
@@ -40,6 +39,15 @@ def _path(op: Operation) -> str:
     """That of the outermost numbered module around it."""
     found = _LAYER.match(module_path(op.location))
     return found[0] if found else ""
+
+
+def _runs(ops: list[Operation]) -> Iterator[tuple[str, list[Operation]]]:
+    """A layer runs from its first op to its last, and so takes in any module that it borrows."""
+    paths, start = list(map(_path, ops)), 0
+    ends = {path: number + 1 for number, path in enumerate(paths) if path}
+    while start < len(ops):
+        yield paths[start], ops[start : (end := ends.get(paths[start], start + 1))]
+        start = end
 
 
 def _users(value: SSAValue) -> Iterator[Operation]:
@@ -98,8 +106,8 @@ class ShareLayers(Pass):
         if not all(isinstance(each, TableOp) for each in ops):
             return
         fixed = fixed_values(function)
-        runs = ((path, list(run)) for path, run in groupby(ops, _path))
-        layers = [_layer(path, run) for path, run in runs if path and len(run) >= _FEWEST_OPS]
+        # The first and the last stay, to be fused with what lies around them.
+        layers = [_layer(path, run) for path, run in _runs(ops) if len(run) >= _FEWEST_OPS][1:-1]
         structures = [_structure(layer, fixed) for layer in layers]
         counts, made = Counter(structures), dict[Hashable, func.FuncOp]()
         shared = [pair for pair in zip(layers, structures, strict=True) if counts[pair[1]] >= _FEWEST_LAYERS]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilewright.errors import require
 from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
 from tilewright.ir.diagnostics import blaming
@@ -43,36 +44,31 @@ class Plan:
     flush_denormals: bool = False
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
-
-
 def _add_tile(tiles: list[tuple[int, int]], around: list[tuple[int, int]], dim: int, size: int) -> None:
     outer = [each for tiled, each in around if tiled == dim]
-    _require(not outer or outer[-1] % size == 0, f"needs a size that divides the tile around it, not {size}")
-    _require(len(around) < _MOST_LOOPS, f"would make more than {_MOST_LOOPS} loops")
+    require(not outer or outer[-1] % size == 0, f"needs a size that divides the tile around it, not {size}")
+    require(len(around) < _MOST_LOOPS, f"would make more than {_MOST_LOOPS} loops")
     tiles.append((dim, size))
 
 
 def _apply_shared(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[str, Any]) -> None:
     if isinstance(op, schedule.Tile):
-        _require(not any(each.tiles for each in plan.stages), "must come before the stages' tiles")
+        require(not any(each.tiles for each in plan.stages), "must come before the stages' tiles")
         _add_tile(plan.tiles, plan.tiles, settings["dim"], settings["size"])
     elif isinstance(op, schedule.Interchange):
         count = len(plan.tiles)
-        _require(sorted(settings["order"]) == list(range(count)), f"must list each of the {count} shared loops once")
-        _require(len(dict(plan.tiles)) == count, "needs loops over distinct dimensions")
-        _require(not plan.parallel, "must come before parallelize")
+        require(sorted(settings["order"]) == list(range(count)), f"must list each of the {count} shared loops once")
+        require(len(dict(plan.tiles)) == count, "needs loops over distinct dimensions")
+        require(not plan.parallel, "must come before parallelize")
         plan.tiles = [plan.tiles[position] for position in settings["order"]]
     elif isinstance(op, schedule.Parallelize):
         plan.parallel = settings["loops"]
         loops = dict(plan.tiles[: plan.parallel])
-        _require(len(loops) == plan.parallel, "needs that many loops, over distinct dimensions")
+        require(len(loops) == plan.parallel, "needs that many loops, over distinct dimensions")
         tasks = math.prod(-(-kernel.rows[dim] // size) for dim, size in loops.items())
-        _require(tasks < _MOST_TASKS, f"would make {tasks:,} tasks, and the most is {_MOST_TASKS - 1:,}")
+        require(tasks < _MOST_TASKS, f"would make {tasks:,} tasks, and the most is {_MOST_TASKS - 1:,}")
     else:
-        _require(any(contraction(stage) for stage in kernel.products), "needs a contraction of floats")
+        require(any(contraction(stage) for stage in kernel.products), "needs a contraction of floats")
         plan.flush_denormals = True
 
 
@@ -81,36 +77,34 @@ def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, setti
     if isinstance(op, schedule.Tile):
         _add_tile(stage.tiles, plan.tiles + stage.tiles, dim, settings["size"])
     elif isinstance(op, schedule.Pack):
-        _require(nest.panel, "needs a contraction whose right operand is packed")
+        require(nest.panel, "needs a contraction whose right operand is packed")
         stage.panel = settings["width"]
     elif isinstance(op, schedule.Interchange):
         stage.order = settings["order"]
         legal = sorted(stage.order[:rank]) + sorted(stage.order[rank:]) == list(range(depth))
-        _require(legal, f"must list each of the {depth} dimensions once, and keep reductions inside")
+        require(legal, f"must list each of the {depth} dimensions once, and keep reductions inside")
     elif isinstance(op, schedule.Vectorize):
-        _require(not stage.widths and dim >= rank - 1, "takes one dimension: the result's last, or a reduced one")
+        require(not stage.widths and dim >= rank - 1, "takes one dimension: the result's last, or a reduced one")
         stage.widths[dim] = settings["width"]
     elif isinstance(op, schedule.Unroll):
         stage.unrolls[dim] = settings["factor"]
     else:
-        _require(contraction(nest), "needs a contraction")
-        _require(0 <= settings["ahead"] <= _MOST_AHEAD, f"can fetch from 0 to {_MOST_AHEAD:,} terms ahead")
+        require(contraction(nest), "needs a contraction")
+        require(0 <= settings["ahead"] <= _MOST_AHEAD, f"can fetch from 0 to {_MOST_AHEAD:,} terms ahead")
         stage.prefetch = tuple(what for what in ("right", "later") if settings[what])
         stage.ahead = settings["ahead"]
     copies = math.prod(stage.unrolls.values())
-    _require(copies <= _MOST_COPIES, f"would make {copies:,} copies of the body, and the most is {_MOST_COPIES}")
-    _require(
-        copies * math.prod(stage.widths.values()) <= _MOST_LANES, f"would hold over {_MOST_LANES:,} values at once"
-    )
+    require(copies <= _MOST_COPIES, f"would make {copies:,} copies of the body, and the most is {_MOST_COPIES}")
+    require(copies * math.prod(stage.widths.values()) <= _MOST_LANES, f"would hold over {_MOST_LANES:,} values at once")
 
 
 def _apply(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[str, Any]) -> None:
     number = settings.get("stage")
-    _require(number is None or 0 <= number < len(kernel.stages), f"has no stage {number}")
+    require(number is None or 0 <= number < len(kernel.stages), f"has no stage {number}")
     depth = kernel.shared if number is None else len(kernel.stages[number].extents)
-    _require("dim" not in settings or 0 <= settings["dim"] < depth, f"has no dimension {settings.get('dim')}")
-    _require(all(settings.get(key, 1) > 0 for key in ("size", "width", "factor")), "needs a positive size")
-    _require(settings.get("width", 1) <= WIDEST, f"takes a width of at most {WIDEST}")
+    require("dim" not in settings or 0 <= settings["dim"] < depth, f"has no dimension {settings.get('dim')}")
+    require(all(settings.get(key, 1) > 0 for key in ("size", "width", "factor")), "needs a positive size")
+    require(settings.get("width", 1) <= WIDEST, f"takes a width of at most {WIDEST}")
     if number is None:
         _apply_shared(plan, kernel, op, settings)
     else:

@@ -150,11 +150,8 @@ class _Lowering:
     def layer(self, function: func.FuncOp) -> func.FuncOp:
         """Each result is an array of its own, so that a caller can name it."""
         flow = self.flow(function.args, list(function.body.block.ops)[:-1], returned(function))
-        made, steps, results = (
-            {storage for step in flow.steps for storage in step.writes},
-            [*flow.steps],
-            [*flow.results],
-        )
+        made = {storage for step in flow.steps for storage in step.writes}
+        steps, results = [*flow.steps], [*flow.results]
         for number, array in enumerate(flow.results):
             if array.storage not in made and array.size:
                 results[number] = new_array((array.size,), array.dtype)

@@ -30,8 +30,6 @@ class Unit(NamedTuple):
     signature: Signature
     #: Gives the same TTIR as a module, which the caller may change. Call it at most once, and not on a cache hit.
     take_module: Callable[[], "ModuleOp"]
-    #: Whether it is one of many shapes of a model, so that the time to compile it counts for more.
-    is_one_of_many: bool = False
 
 
 class Artifact(ABC):

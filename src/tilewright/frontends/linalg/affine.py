@@ -18,9 +18,8 @@ from xdsl.ir.affine import (
 from xdsl.ir.affine import AffineBinaryOpKind as Kind
 
 from tilewright.dtypes import I64, Shape, Size
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.linalg.sizes import as_tensor, known_or_value
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir.parameters.sizes import larger, smaller
 from tilewright.ir.tensor import Tensor, maximum, minimum

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import BOOL, BY_NAME, I8, I64, SIGNED_BY_BITS, DType
+from tilewright.errors import require
 from tilewright.frontends.linalg.folding import folded
 from tilewright.frontends.linalg.sizes import require_shape
 from tilewright.frontends.mlir import structure
-from tilewright.frontends.mlir.attributes import FLOATS, declared_shapes, require, require_kind
+from tilewright.frontends.mlir.attributes import FLOATS, declared_shapes, require_kind
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import elementwise as stablehlo

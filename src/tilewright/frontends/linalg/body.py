@@ -6,8 +6,7 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Operation, Region, SSAValue
 
 from tilewright.dtypes import DType
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.mlir.table import READERS, Source, Walker, op_name, storage_type
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.tensor import Tensor

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.dtypes import BOOL, BY_NAME, I8, DType
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.linalg.arith import SIGNLESS, as_signed, as_unsigned, choice, truncated
-from tilewright.frontends.mlir.attributes import ANY_KIND, FLOATS, INTEGERS, require
+from tilewright.frontends.mlir.attributes import ANY_KIND, FLOATS, INTEGERS
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.special import next_after
 from tilewright.frontends.stablehlo.sizes import known_size

@@ -11,12 +11,13 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Region, SSAValue
 
 from tilewright.dtypes import BOOL, I32, Size, strides_of
+from tilewright.errors import require
 from tilewright.frontends.linalg.arith import SIGNLESS, as_unsigned
 from tilewright.frontends.linalg.body import asserts
 from tilewright.frontends.linalg.lanes import current_lanes, on_lanes
 from tilewright.frontends.linalg.sizes import as_tensor, known, known_or_value, mixed
 from tilewright.frontends.linalg.slices import insert_slice
-from tilewright.frontends.mlir.attributes import require, require_kind
+from tilewright.frontends.mlir.attributes import require_kind
 from tilewright.frontends.mlir.structure import only_tensors
 from tilewright.frontends.mlir.table import Source, op_name, reads
 from tilewright.graph.rewrite import made_by

@@ -9,6 +9,7 @@ from xdsl.ir import Region, SSAValue
 from xdsl.ir.affine import AffineMap
 
 from tilewright.dtypes import strides_of
+from tilewright.errors import require
 from tilewright.frontends.linalg.access import Index
 from tilewright.frontends.linalg.affine import Linear
 from tilewright.frontends.linalg.body import Body
@@ -17,7 +18,6 @@ from tilewright.frontends.linalg.lanes import Lanes, on_lanes
 from tilewright.frontends.linalg.nest import Grid, Nest, make_nest
 from tilewright.frontends.linalg.reductions import Reduction, reduction_in
 from tilewright.frontends.linalg.windows import over_windows
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir.tensor import Tensor

@@ -8,11 +8,12 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
+from tilewright.errors import require
 from tilewright.frontends.linalg.forms import element_of
 from tilewright.frontends.linalg.generic import structured
 from tilewright.frontends.linalg.payloads import UNARY, Payload
 from tilewright.frontends.linalg.sizes import require_shape
-from tilewright.frontends.mlir.attributes import FLOATS, dimension, require, require_dimensions, require_kind
+from tilewright.frontends.mlir.attributes import FLOATS, dimension, require_dimensions, require_kind
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import ttir

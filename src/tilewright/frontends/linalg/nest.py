@@ -9,12 +9,12 @@ import numpy as np
 from xdsl.ir.affine import AffineDimExpr, AffineExpr, AffineMap
 
 from tilewright.dtypes import Shape
+from tilewright.errors import require
 from tilewright.frontends.linalg import affine
 from tilewright.frontends.linalg.access import Index, positions, read, write
 from tilewright.frontends.linalg.affine import Linear
 from tilewright.frontends.linalg.body import Body
 from tilewright.frontends.linalg.sizes import as_tensor, require_at_least, require_shape
-from tilewright.frontends.mlir.attributes import require
 from tilewright.ir.tensor import Tensor
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.dtypes import Shape
+from tilewright.errors import require
 from tilewright.frontends.linalg.forms import DYNAMIC
 from tilewright.frontends.linalg.sizes import known, mixed, require_at_least, require_shape
-from tilewright.frontends.mlir.attributes import ANY_KIND, require, require_dimensions, require_kind
+from tilewright.frontends.mlir.attributes import ANY_KIND, require_dimensions, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.movement import pad_with
 from tilewright.ir.tensor import Tensor

@@ -6,8 +6,8 @@ from xdsl.dialects.builtin import IndexType, TensorType
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from tilewright.dtypes import BOOL
+from tilewright.errors import require
 from tilewright.frontends.linalg.forms import element_of, new_op
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.table import Source, storage_type
 

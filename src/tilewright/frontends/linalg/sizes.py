@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tilewright.dtypes import I64, Shape, Size
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.linalg.forms import DYNAMIC
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.mlir.unknowns import Learnt

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from tilewright.dtypes import I64, Shape
+from tilewright.errors import require
 from tilewright.frontends.linalg.access import Index, element_at, positions, read, write
 from tilewright.frontends.linalg.affine import Linear
 from tilewright.frontends.linalg.forms import DYNAMIC
 from tilewright.frontends.linalg.lanes import current_lanes
 from tilewright.frontends.linalg.sizes import as_tensor, known, known_or_value, mixed, require_at_least, require_shape
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir.tensor import Tensor, full

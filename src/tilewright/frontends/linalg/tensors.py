@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import BOOL, I64, Shape
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.linalg.body import Body
 from tilewright.frontends.linalg.lanes import Lanes, on_lanes
 from tilewright.frontends.linalg.nest import Grid
 from tilewright.frontends.linalg.sizes import as_tensor, known, known_or_value, mixed, require_shape, result_shape
-from tilewright.frontends.mlir.attributes import ANY_KIND, dimension, require, require_kind
+from tilewright.frontends.mlir.attributes import ANY_KIND, dimension, require_kind
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.movement import pad_with

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
+from tilewright.errors import require
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source
 from tilewright.ir.parameters.sizes import Symbolic
@@ -12,11 +13,6 @@ from tilewright.ir.tensor import Tensor
 FLOATS, INTEGERS = ("float",), ("signed", "unsigned")
 BITS, NUMBERS = (*INTEGERS, "bool"), (*FLOATS, *INTEGERS)
 ANY_KIND = (*NUMBERS, "bool")
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
 
 
 def require_kind(kinds: Sequence[str], *operands: Tensor) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.dtypes import Shape
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.ir import mesh, shapes
 from tilewright.ir.tensor import Tensor, concat

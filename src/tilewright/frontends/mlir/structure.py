@@ -3,9 +3,9 @@
 from typing import Any
 
 from tilewright.dtypes import BOOL, I32
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.complex_numbers import Complex
-from tilewright.frontends.mlir.attributes import integer, require
+from tilewright.frontends.mlir.attributes import integer
 from tilewright.frontends.mlir.literals import Literal
 from tilewright.frontends.mlir.table import READERS, Source, reads, require_operands, storage_type
 from tilewright.ir.control import switch, while_loop

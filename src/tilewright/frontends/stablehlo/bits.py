@@ -3,8 +3,9 @@
 import ml_dtypes
 
 from tilewright.dtypes import BOOL, DType
+from tilewright.errors import require
 from tilewright.frontends.bitcasts import reinterpret
-from tilewright.frontends.mlir.attributes import FLOATS, integer, require, require_kind
+from tilewright.frontends.mlir.attributes import FLOATS, integer, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import formulas as f
 from tilewright.ir.tensor import Tensor, full, where

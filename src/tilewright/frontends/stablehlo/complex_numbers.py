@@ -8,11 +8,11 @@ from typing import Any
 
 from xdsl.dialects.builtin import ComplexType
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends import complex_numbers as z
 from tilewright.frontends.complex_numbers import Complex, as_complex, conjugate, each_part, product
 from tilewright.frontends.fourier import half_spectrum, real_signal, transform
-from tilewright.frontends.mlir.attributes import FLOATS, require, require_dimensions, require_kind, word
+from tilewright.frontends.mlir.attributes import FLOATS, require_dimensions, require_kind, word
 from tilewright.frontends.mlir.table import READERS, Source, reads, require_operands
 from tilewright.frontends.stablehlo import elementwise, reductions
 from tilewright.frontends.stablehlo.bodies import Group, simple_kind

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType, Shape
-from tilewright.frontends.mlir.attributes import integer, listed, require, sizes
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import integer, listed, sizes
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.movement import pad_with
 from tilewright.frontends.stablehlo.products import promote_for

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import INTEGERS, require, require_kind, structure
+from tilewright.errors import UnsupportedError, require
+from tilewright.frontends.mlir.attributes import INTEGERS, require_kind, structure
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import movement, random, sort, windows

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.dtypes import BOOL, SIGNED_BY_BITS
+from tilewright.errors import require
 from tilewright.frontends.mlir import attributes
-from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, FLOATS, INTEGERS, NUMBERS, require, require_kind
+from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, FLOATS, INTEGERS, NUMBERS, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo import bits
 from tilewright.graph.simplify import splat

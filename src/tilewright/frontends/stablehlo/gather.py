@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.dtypes import I64, U64, Shape, strides_of
+from tilewright.errors import require
 from tilewright.frontends.mlir.attributes import (
     ANY_KIND,
     INTEGERS,
     listed,
-    require,
     require_dimensions,
     require_kind,
     sizes,

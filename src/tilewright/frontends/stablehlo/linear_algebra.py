@@ -6,7 +6,8 @@ A small matrix is a loop over its columns. A large one is split in two, so that 
 import math
 
 from tilewright.dtypes import I32
-from tilewright.frontends.mlir.attributes import FLOATS, require, require_kind, structure, word
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import FLOATS, require_kind, structure, word
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import formulas as f
 from tilewright.ir import shapes, ttir

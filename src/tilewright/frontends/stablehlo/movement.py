@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from tilewright.dtypes import BOOL, I32, U32, Shape
+from tilewright.errors import require
 from tilewright.frontends.mlir import attributes
-from tilewright.frontends.mlir.attributes import ANY_KIND, require, require_dimensions, require_kind, sizes
+from tilewright.frontends.mlir.attributes import ANY_KIND, require_dimensions, require_kind, sizes
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.graph.simplify import splat
 from tilewright.ir import shapes

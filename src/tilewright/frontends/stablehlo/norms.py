@@ -1,6 +1,7 @@
 """Batch normalization, and its gradient."""
 
-from tilewright.frontends.mlir.attributes import FLOATS, dimension, require, require_kind
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import FLOATS, dimension, require_kind
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir

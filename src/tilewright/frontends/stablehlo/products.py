@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import I64, DType, Shape
+from tilewright.errors import require
 from tilewright.frontends import contraction
-from tilewright.frontends.mlir.attributes import INTEGERS, listed, require, require_dimensions, require_kind, structure
+from tilewright.frontends.mlir.attributes import INTEGERS, listed, require_dimensions, require_kind, structure
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, arange, where

@@ -3,8 +3,8 @@
 import math
 
 from tilewright.dtypes import BY_NAME, U32, U64, Shape
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import require, word
+from tilewright.errors import UnsupportedError, require
+from tilewright.frontends.mlir.attributes import word
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads, storage_type
 from tilewright.ir import formulas as f

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import Shape
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.mlir.meshes import named_meshes
 from tilewright.frontends.mlir.table import Source, reads, text_of
 from tilewright.ir import mesh

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.dtypes import BOOL, I32, I64
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import integer, require, structure
+from tilewright.errors import UnsupportedError, require
+from tilewright.frontends.mlir.attributes import integer, structure
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.stablehlo.bodies import Group, formulas, require_alike

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import BOOL, I64
-from tilewright.frontends.mlir.attributes import FLOATS, require, require_kind
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import FLOATS, require_kind
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, as_float, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir

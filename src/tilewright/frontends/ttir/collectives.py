@@ -3,8 +3,8 @@
 from typing import Any
 
 from tilewright.dtypes import Shape
+from tilewright.errors import require
 from tilewright.frontends.mlir import groups
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, as_float, shape_of, spells
 from tilewright.graph.decompose.collectives import REDUCTIONS

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.dtypes import BOOL, F32, I32, I64, Shape
-from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, INTEGERS, require, require_kind
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import ANY_KIND, BITS, INTEGERS, require_kind
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import as_declared, as_float, for_result, promote, require_indices, spells
 from tilewright.ir import formulas as f

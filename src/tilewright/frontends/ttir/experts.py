@@ -3,7 +3,7 @@
 import math
 
 from tilewright.dtypes import I32, I64
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Maybe, as_declared, as_float, require_indices, shape_of, spells
 from tilewright.ir import mesh, shapes, ttir

@@ -1,7 +1,8 @@
 """The ops of the `host` dialect, which tt-mlir lacks: the steps of text generation, and assertions on values."""
 
 from tilewright.dtypes import BOOL
-from tilewright.frontends.mlir.attributes import require, size
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import size
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.frontends.ttir.table import require_indices
 from tilewright.ir import host

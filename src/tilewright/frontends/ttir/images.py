@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 from tilewright.dtypes import I32, Shape
-from tilewright.frontends.mlir.attributes import integer, require, require_dimensions
+from tilewright.errors import require
+from tilewright.frontends.mlir.attributes import integer, require_dimensions
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import Window, as_declared, for_result, promote, require_indices, shape_of, spells
 from tilewright.ir import shapes, ttir

@@ -4,7 +4,7 @@ import math
 import re
 
 from tilewright.dtypes import I64, Shape
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.table import require_indices, spells
 from tilewright.ir import shapes, ttir

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from tilewright.dtypes import I64, Shape
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import require, sizes, structure, word
+from tilewright.errors import UnsupportedError, require
+from tilewright.frontends.mlir.attributes import sizes, structure, word
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.stablehlo.bodies import formulas
 from tilewright.frontends.stablehlo.convolution import KernelAxis, convolve, named_layout

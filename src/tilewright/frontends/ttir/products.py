@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from tilewright.dtypes import BOOL, I32, Shape
+from tilewright.errors import require
 from tilewright.frontends.contraction import dot_general
-from tilewright.frontends.mlir.attributes import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.elementwise import top
 from tilewright.frontends.ttir.table import as_declared, promote, spells

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import F32, F64
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import Source, quantization, storage_type
 from tilewright.frontends.ttir.table import spells
 from tilewright.ir.formulas import clamp, round_to_even

@@ -3,7 +3,7 @@
 import math
 
 from tilewright.dtypes import F32, I64, DType, Shape
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.random import unit_uniform
 from tilewright.frontends.ttir.elementwise import sort_along

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 from xdsl.ir import Operation
 
 from tilewright.dtypes import F32, I64, DType, Shape
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import require
 from tilewright.frontends.mlir.table import READERS, Source, op_name, storage_type
 from tilewright.ir.parameters.sizes import Symbolic
 from tilewright.ir.tensor import Tensor

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from tilewright.errors import UnsupportedError
-from tilewright.frontends.mlir.attributes import require
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.mlir.table import Source
 from tilewright.frontends.ttir.attention import distances
 from tilewright.frontends.ttir.table import Maybe, as_declared, as_float, shape_of, spells

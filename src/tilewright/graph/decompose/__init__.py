@@ -1,10 +1,11 @@
 """The meaning of TTIR's composite ops, as formulas of simpler ones. Halves are widened, and rounded once."""
 
-from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
+from tilewright.ir.functions import functions
 from tilewright.ir.passes import Pass
 
 from . import activations, attention, caches, collectives, host_ops, images, norms, reductions  # noqa: F401
@@ -17,5 +18,6 @@ class Decompose(Pass):
     #: The ops that the next pass has a better way to do.
     kept: tuple[type[Operation], ...] = ()
 
-    def apply_to(self, function: func.FuncOp) -> None:
-        rewrite(function, DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept))
+    def apply(self, module: ModuleOp) -> None:
+        for function in functions(module):
+            rewrite(function, DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept))

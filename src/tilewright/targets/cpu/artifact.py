@@ -29,14 +29,13 @@ class CpuArtifact(Artifact):
     options: Any
     machine: Machine
     schedules: Schedules
-    shares_layers: bool
     winograd: bool = True
 
     @classmethod
     def of(cls, unit: Unit, options: Any) -> Self:
         machine = machine_for(options.cpu)
         schedules = Schedules.of(options, machine.key(threads_for(options.threads)))
-        made = cls(unit.ttir, options, machine, schedules, unit.is_one_of_many)
+        made = cls(unit.ttir, options, machine, schedules)
         made.image = made._fetch_or_compile(unit.take_module)
         return made
 
@@ -47,7 +46,7 @@ class CpuArtifact(Artifact):
     def recipe(self) -> "Recipe":
         from tilewright.targets.cpu.pipeline import Recipe
 
-        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd, self.shares_layers)
+        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd)
 
     def module(self) -> "ModuleOp":
         from tilewright.ir.text import parse_ttir
@@ -63,7 +62,7 @@ class CpuArtifact(Artifact):
         ttir = without_folders(self.ttir)  # as a saved file has it, so that loading one finds this code
 
         def key(tuned: Mapping[str, str]) -> str:
-            choices = self.winograd, self.shares_layers, self.options.weight_dtype, given, sorted(tuned.items())
+            choices = self.winograd, self.options.weight_dtype, given, sorted(tuned.items())
             return f"{self.machine}\n{choices}\n{ttir}"
 
         def fetch(tuned: Mapping[str, str]) -> Image | None:

@@ -6,6 +6,7 @@ time and no speed.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -44,18 +45,11 @@ def object_code(text: str, machine: Machine) -> bytes:
     return _linkable(_target(machine).emit_object(_parsed(f"{text}\n{_WRITABLE}")), machine)
 
 
-def begin_object_code(text: str, machine: Machine) -> Callable[[], bytes]:
-    """LLVM works on a thread of its own, and needs no lock of Python's. The function waits for it.
-
-    llvmlite takes one call at a time, so this starts only once the piece before it is done.
-    """
-    emit: Callable[[], bytes] = partial(_target(machine).emit_object, _parsed(f"{text}\n{_WRITABLE}"))
-    try:
-        emit = (pool := ThreadPoolExecutor(1)).submit(emit).result
-        pool.shutdown(wait=False)
-    except RuntimeError:  # the system has no more threads, or Python is exiting
-        pass
-    return lambda: _linkable(emit(), machine)
+def begin_object_code(text: str, machine: Machine, worker: ThreadPoolExecutor) -> Callable[[], bytes]:
+    """LLVM works on that thread, and needs no lock of Python's. The function waits for it."""
+    with suppress(RuntimeError):  # the system has no more threads, or Python is exiting
+        return worker.submit(object_code, text, machine).result
+    return partial(object_code, text, machine)
 
 
 def _linkable(code: bytes, machine: Machine) -> bytes:

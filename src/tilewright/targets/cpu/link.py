@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from xdsl.dialects import func, scf
@@ -34,10 +35,8 @@ def _buffer_sizes(function: func.FuncOp, arguments: int) -> tuple[list[int], int
 
 def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results: list[Spec]) -> Image:
     """All but its code."""
-    named, positions = (
-        {each.sym_name.data: each for each in functions(module)},
-        {x: n for n, x in enumerate(llvm.tasks)},
-    )
+    named = {each.sym_name.data: each for each in functions(module)}
+    positions = {name: number for number, name in enumerate(llvm.tasks)}
 
     def kernels_in(name: str) -> list[str]:
         callees = [op.callee.string_value() for op in named[name].walk() if isinstance(op, func.CallOp)]
@@ -71,20 +70,21 @@ class Linker:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._writer = machine, Writer(machine)
         self._pieces: list[Callable[[], bytes]] = []
+        self._worker = ThreadPoolExecutor(1)  # llvmlite takes one call at a time
 
     def add(self, kernel: func.FuncOp) -> None:
         """It empties the kernel. Python gives little memory back, so a process keeps room for all that it ever held."""
         self._writer.add(kernel)
         kernel.body.add_block(Block([func.ReturnOp()], arg_types=kernel.body.detach_block(0).arg_types))
         if text := self._writer.piece(_PIECE_LINES):
-            self._pieces.append(begin_object_code(text, self._machine))
+            self._pieces.append(begin_object_code(text, self._machine, self._worker))
             gc.collect(0)
 
     def link(self, module: ModuleOp, arguments: list[Spec], results: list[Spec]) -> Image:
         """It empties the module. The specs are those of the TTIR function, whose types are only bytes by now."""
         rest = self._writer.finish(module)
         image = _describe(module, self._writer.written, arguments, results)
-        self._pieces.append(begin_object_code(rest, self._machine))
+        self._pieces.append(begin_object_code(rest, self._machine, self._worker))
         if self._pieces[1:]:  # freeing a large program's IR takes about as long as its last piece
             self._writer = Writer(self._machine)
             module.body.detach_block(0)

@@ -53,12 +53,10 @@ class Recipe:
     chosen: Chosen = field(default_factory=dict)
     weight_dtype: ByPath = "f32"
     winograd: bool = False
-    #: Compiles a deep model sooner, and fuses nothing from one layer into the next.
-    shares_layers: bool = False
 
     def pipeline(self, on_kernel: Callable[[func.FuncOp], None] = lambda _: None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
-        lower = Decompose((WeightGradient,)), ShareLayers(enabled=self.shares_layers), ToNests(policy, self.winograd)
+        lower = ShareLayers(), Decompose((WeightGradient,)), ToNests(policy, self.winograd)
         return [
             Stage("ttir"),
             Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),
