@@ -18,6 +18,7 @@ POSITION = "position"  # an Affine
 LOAD = "load"  # an Access; an argument, if any, is added to its offset
 GUARD = "guard"  # an Affine: the first argument where it is not negative, else the second; only one is evaluated
 CHECK = "check"  # a message or a Status: the second argument if the first holds; else zero, and the call fails
+RARELY = "rarely"  # nothing: the second argument if the first holds, else the third; the second is evaluated only then
 VALUE = "value"  # an SSA value that is already built
 
 Operand: TypeAlias = "Expr | Number"
@@ -254,6 +255,11 @@ def guard(margin: Affine, inside: Expr, outside: Expr) -> Expr:
     if low >= 0 or inside is outside:
         return inside
     return outside if high < 0 else make(GUARD, (inside, outside), inside.dtype, margin)
+
+
+def rarely(condition: Expr, costly: Expr, usual: Expr) -> Expr:
+    """As `select`, but a vector none of whose lanes meets the condition does not compute the costly value."""
+    return make(RARELY, (condition, costly, usual), usual.dtype)
 
 
 def check(condition: Expr, value: Expr, failure: str | Status) -> Expr:

@@ -1,6 +1,6 @@
 """Builds expressions over buffers. One that depends on the lane variable becomes a vector; the rest stay scalar."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tilewright.ir.types import dense_attribute, dtype_of, value_type
 from tilewright.ir.upstream import GatherOp, PrefetchOp
 from tilewright.loops.affine import DIV, VAR, Affine, Atom, variable
 from tilewright.loops.code import Code, Values, lanes_of
-from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, Storage, affines, substitute
+from tilewright.loops.expr import GUARD, LOAD, POSITION, RARELY, Array, Expr, Storage, affines, substitute
 
 LANE = 1000  # the lane's variable; the counters of loops come after it
 _KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul", "andi": "and", "ori": "or"}
@@ -97,6 +97,12 @@ class VectorCode(Code):
             return self.index(expr.data)
         if expr.op == LOAD:
             return self.load(expr.data.array, expr.data.offset, *map(self.emit, expr.args))
+        if expr.op == RARELY:
+            condition, usual = self.emit(expr.args[0]), self.emit(expr.args[2])
+            usual = self.spread(usual, max(lanes_of(condition), lanes_of(usual)))
+            chosen = partial(self.apply, "arith.select", expr.dtype, condition)
+            is_needed = self.across_lanes("arith.ori", condition)
+            return self.branch(is_needed, lambda: [chosen(self.emit(expr.args[1]), usual)], lambda: [usual])[0]
         return self._guard(expr) if expr.op == GUARD else super()._build(expr)
 
     def load(self, array: Array, offset: Affine, dynamic: SSAValue | None = None) -> SSAValue:
