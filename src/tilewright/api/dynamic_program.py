@@ -1,11 +1,11 @@
-"""A program for shapes that vary: parametric TTIR, and the few programs for fixed shapes that were used last."""
+"""A program for shapes that vary. One code serves them all where the target can; any other shape is compiled."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 
@@ -19,13 +19,26 @@ from tilewright.frontends.imported import Imported
 from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.ir.passes import Compilation
 from tilewright.ir.spelling import printed
-from tilewright.options import Options, specializing
+from tilewright.options import Options, ScheduleOptions, specializing, tuning_seconds
 from tilewright.runtime import saved
+from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.runtime.weights import Weight
 from tilewright.targets import Device, Target, target_for
 
 _MOST_SHAPES = 256
+
+
+class General(NamedTuple):
+    """Code that takes its sizes at run time."""
+
+    parametric: Parametric
+    program: Program
+
+    def at(self, sizes: Sizes) -> Program | None:
+        if self.parametric.broken_assumption(sizes):
+            return None
+        return self.program._at(self.parametric.signature_at(sizes), dict(sizes))
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,25 @@ class Variants:
         imported = self.again(dict(sizes))
         return replace(imported, weights=tuple(own.get(weight.name, weight) for weight in imported.weights))
 
+    def general(self, fixed: Sizes = (), change: Callable[[ModuleOp], None] = lambda _: None) -> "General | None":
+        """Code for any sizes but those that are ``fixed``, if the target can make it. ``change`` gets its TTIR."""
+        if not self.target.takes_sizes:
+            return None
+        with suppress(UnsupportedError, InvalidIRError), specializing(self.options, is_first=False) as options:
+            if (parametric := self.imported.fixing(fixed)) is None:
+                return None
+            change(parametric.module)
+            example = tuple((name, each.example) for name, each in parametric.assumptions.ranges.items())
+            source = source_of(Imported(parametric.module, parametric.signature_at(example), tuple(parametric.weights)))
+            how: dict[str, Any] = {"from_torch": self.from_torch, "device": self._device}
+            return General(self.imported, build_program(source, options, lambda: parametric.module, **how))
+        return None  # some op needs a size itself; or there is a fault, which a compile for fixed sizes will explain
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether there are schedules other than the defaults. Those are for fixed sizes."""
+        return isinstance(self.options, ScheduleOptions) and bool(self.options.schedule or tuning_seconds(self.options))
+
     def warn_if_saving_narrows(self) -> None:
         if limits := self.imported.narrowing():
             warn(f"the saved program will serve only the sizes where {limits}")
@@ -86,63 +118,108 @@ class Variants:
             return build_program(source_of(imported), options, lambda: imported.module, **how)
 
 
-def _callers(variants: Variants, first: Program, own: Sizes) -> Callable[..., Callable[..., Any]]:
+class _Callers:
     """From the inputs' shapes to what takes their tensors. It does not hold the program, so that has no cycle."""
-    lengths = lengths_of(variants.imported) if variants.target.pads_lengths else []
-    kept = Specializations[Program | None]()
 
-    def make(sizes: Sizes, padded: bool) -> Program | None:
+    def __init__(self, variants: Variants, general: General | None) -> None:
+        self.variants, self.general = variants, general
+        self.sizes = variants.imported.example(can_import_again=bool(variants.again))
+        self._lengths = lengths_of(variants.imported) if variants.target.pads_lengths else []
+        self._compiled, self._turn = Specializations[Program | None](), ForkSafeLock()
+        #: The program for the example's sizes, with kernels of its own.
+        self.first: Program | None = None
+        #: For the shapes that the general code has served lately.
+        self.served: dict[tuple[Shape, ...], Program] = {}
+
+    def _joined(self, program: Program) -> Program:
+        if other := self.general.program if self.general else self.first:
+            program._turn, program._passed = other._turn, other._passed
+        return program
+
+    def make_first(self, example: Example | None = None) -> Program:
+        with self._turn:
+            if self.first is None:
+                program = self.variants.program(self.variants.at(self.sizes), is_first=True, example=example)
+                self.first, self.served = self._joined(program), {}
+            return self.first
+
+    def _compile(self, sizes: Sizes, padded: bool) -> Program | None:
         try:
-            imported = bucketed(variants.imported, lengths, sizes) if padded else variants.at(sizes)
+            imported = bucketed(self.variants.imported, self._lengths, sizes) if padded else self.variants.at(sizes)
         except (UnsupportedError, InvalidIRError):
             if not padded:
                 raise
             return None
-        program = variants.program(imported)
-        program._turn, program._passed = first._turn, first._passed
-        return program
+        return self._joined(self.variants.program(imported))
 
-    def variant(*key: Any) -> Program | None:
-        return kept.get(key, lambda: make(*key))
+    def _variant(self, *key: Any) -> Program | None:
+        return self._compiled.get(key, lambda: self._compile(*key))
 
-    def caller(*shapes: tuple[int, ...]) -> Any:
-        sizes = variants.sizes_for(shapes)
-        padding = Padded(variants.imported, lengths, sizes) if lengths else None
-        if padding and padding.is_sound and (program := variant(padding.bucket, True)):
+    def __call__(self, shapes: tuple[Shape, ...]) -> Any:
+        sizes = self.variants.sizes_for(shapes)
+        padding = Padded(self.variants.imported, self._lengths, sizes) if self._lengths else None
+        if padding and padding.is_sound and (program := self._variant(padding.bucket, True)):
             return padding.around(program)
-        return first if sizes == own else variant(sizes, False)
-
-    return caller
+        if self.first and sizes == self.sizes:
+            return self.first
+        if self.general and (program := self.general.at(sizes)):
+            self.served = (self.served if len(self.served) < _MOST_SHAPES else {}) | {shapes: program}
+            return program
+        return self._variant(sizes, False)
 
 
 class DynamicProgram(Program):
-    """Whatever is about one shape, such as `emit` and `report`, is about the example's."""
+    """Whatever is about one shape, such as `emit` and `report`, is about the example's.
 
-    def __init__(self, variants: Variants, example: Example | None = None, first: Program | None = None) -> None:
-        self._variants, self._sizes = variants, variants.imported.example(can_import_again=bool(variants.again))
-        first = first or variants.program(variants.at(self._sizes), is_first=True, example=example)
-        super().__init__(first._source, first._executable, first._device, from_torch=variants.from_torch)
-        self._turn, self._first, self._caller = first._turn, first, _callers(variants, first, self._sizes)
-        self._passed = first._passed
+    So its private attributes are those of a program for the example, which is compiled when first one is wanted.
+    """
+
+    def __init__(self, variants: Variants, example: Example | None = None, callers: _Callers | None = None) -> None:
+        self._variants, self._callers = variants, callers or _Callers(variants, variants.general())
+        general, self._options = self._callers.general, variants.options
+        if not general or variants.is_scheduled or general.program._executable.has_schedules:
+            self._callers.make_first(example)
+        self._any = general.program if general else self._callers.make_first()
+        self._signature = variants.imported.signature_at(self._callers.sizes)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_callers" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._callers.make_first(), name)
 
     @property
     def inputs(self) -> tuple[Input, ...]:
         return self._variants.source.signature.declared
 
+    def _for(self, shapes: tuple[Shape, ...]) -> Any:
+        return self._callers.served.get(shapes) or self._callers(shapes)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = self._signature.tensors(args, kwargs)
-        return self._caller(*(tuple(x.shape) for x in tensors))(*args, **kwargs)
+        return self._for(tuple([tuple(x.shape) for x in self._signature.tensors(args, kwargs)]))(*args, **kwargs)
 
     def _serves(self, shapes: Sequence[Shape]) -> bool:
         with suppress(CallError):
             return bool(self._variants.sizes_for(tuple(shapes)))
         return False
 
+    def _tune(self, *arguments: Any) -> Any:
+        return self._callers.make_first()._tune(*arguments)
+
     def _with_weights(self, weights: Sequence[Weight]) -> "DynamicProgram":
-        own = {weight.name: weight for weight in weights}
+        def rebound(program: Program) -> Program:
+            return program._with_weights([own.get(each.name, each) for each in program._source.weights])
+
+        own, (general, first) = (
+            {weight.name: weight for weight in weights},
+            (self._callers.general, self._callers.first),
+        )
         variants = replace(self._variants, source=self._variants.source._replace(weights=weights))
-        first = self._first._with_weights([own.get(each.name, each) for each in self._first._source.weights])
-        return DynamicProgram(variants, first=first)
+        callers = _Callers(variants, general and general._replace(program=rebound(general.program)))
+        callers.first = first and callers._joined(rebound(first))
+        return DynamicProgram(variants, callers=callers)
+
+    def refresh(self) -> None:
+        self._any.refresh()
 
     def ir(self, stage: str = "ttir") -> str:
         """``"ttir"`` is parametric, and for some targets so is ``"optimized"``. The others are for the example."""
@@ -152,4 +229,4 @@ class DynamicProgram(Program):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._variants.warn_if_saving_narrows()
-        self._save(path, self._variants.source)
+        (self._callers.first or self._any)._save(path, self._variants.source)

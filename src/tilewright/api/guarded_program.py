@@ -53,6 +53,7 @@ class GuardedProgram(Program):
         self._model, self._example, self._options, self._build = model, example, options, build
         self._programs = Traces[_Trace](_MOST_TRACES, freeze=options.freeze)
         self._has_containers = any(len(form) == 4 for form in example.signature.parameters.values())
+        self._is_dynamic = any(example.dims)
         #: The paths of the modules that it was compiled to train with.
         self._training: set[str] = set()
         self._current()
@@ -99,10 +100,12 @@ class GuardedProgram(Program):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        usual = self._current()
+        guards, usual = self._programs.kept[0]
+        if usual.example is not self._example or not (self._options.freeze or guards.change() is None):
+            usual = self._current()
         program = usual.program
         # Torch takes a dynamic size never to be 0, and leaves no sign of where that has mattered.
-        is_empty = any(self._example.dims) and any(0 in shape for shape in usual.shapes(args, kwargs))
+        is_empty = self._is_dynamic and any(0 in shape for shape in usual.shapes(args, kwargs))
         if is_empty or ((self._has_containers or program._signature.layouts) and not usual.takes(args, kwargs)):
             is_right = program._serves(usual.shapes(args, kwargs))  # or else it is left to its own error
             program = self._particular(args, kwargs, is_fixed=is_empty) if is_right else program

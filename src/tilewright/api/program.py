@@ -3,13 +3,14 @@
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright.api.shortcut import MISSED, Shortcut, shortcut_for
 from tilewright.errors import CallError, OptionError, needing
 from tilewright.runtime import memory, saved, structure
 from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, overlapping, owned_by_torch
@@ -17,7 +18,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import as_path
 from tilewright.runtime.gradients import needs_gradient, torch_results
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.signature import Input
+from tilewright.runtime.signature import Input, Signature
 from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
 from tilewright.targets import Artifact, Device, target_for
@@ -47,6 +48,12 @@ class Program:
         self._weights, self._result_count = weights, structure.count(signature.results)
         #: With ``freeze``, by position: the tensor that the last call passed as a weight, and the copy of it.
         self._passed: dict[int, tuple[Any, FrozenWeight]] = {}
+        extras = signature.writes, signature.seeded, signature.fixed, signature.checks, signature.layouts
+        self._is_plain = not any((*extras, signature.stores, signature.aliases, executable.kept))
+        self._shortcut: Shortcut | None = None
+        is_flat = [*signature.parameters.values()] == [["tensor"]] * signature.positional
+        #: How many arguments there are, if each is one tensor and may be given by position.
+        self._flat_count = signature.positional if is_flat else None
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -64,7 +71,24 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program. Torch tensors in give torch tensors out, and NumPy arrays give NumPy arrays."""
-        return self._run(self._executable, args, kwargs)
+        if shortcut := self._shortcut:
+            is_flat = len(args) == self._flat_count and not kwargs
+            if (result := shortcut(args if is_flat else self._signature.tensors(args, kwargs))) is not MISSED:
+                return result
+        result = self._run(self._executable, args, kwargs)
+        if self._is_plain and (launcher := self._executable.launcher(len(self._signature.inputs), self._weights)):
+            tensors = self._signature.tensors(args, kwargs)
+            self._shortcut = shortcut_for(launcher, self._signature.results, tensors) or shortcut
+        return result
+
+    def _at(self, signature: Signature, sizes: Mapping[str, int]) -> "Program | None":
+        """For code that takes its sizes at run time: the same for others, unless it cannot serve those."""
+        if (executable := self._executable.at(sizes)) is None:
+            return None
+        other = object.__new__(Program)
+        vars(other).update(vars(self))
+        other._signature, other._executable, other._shortcut = signature, executable, None
+        return other
 
     def _serves(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         return all(each.shape == shape for each, shape in zip(self.inputs, shapes, strict=True))
@@ -88,7 +112,7 @@ class Program:
         arguments |= {position: arguments[position].copy() for position in self._timed.written}
         with memory.collecting(True):  # each trial leaves a module
             outcome = Tuner(self._timed, arguments, weights, seconds, *progress).run()
-        self._executable = outcome.executable
+        self._executable, self._shortcut = outcome.executable, None
         return outcome
 
     def _run(self, execute: Callable[..., Sequence[Array]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

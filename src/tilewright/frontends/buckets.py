@@ -55,7 +55,7 @@ def bucketed(parametric: Parametric, lengths: Sequence[str], bucket: Sizes) -> I
         inputs=inputs,
         results=["tuple", "", list(results), [["tensor"] for _ in results]],
     )
-    return replace(parametric, signature=signature).at(bucket, module)
+    return replace(parametric, module=module, signature=signature).at(bucket)
 
 
 def _corner(shape: Shape) -> tuple[Any, ...]:

@@ -12,10 +12,11 @@ from tilewright.errors import CallError, UnsupportedError, broken_condition
 from tilewright.frontends.imported import Imported
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import entries
-from tilewright.ir.parameters.assumptions import Assumptions
-from tilewright.ir.parameters.dialect import assumptions_of
+from tilewright.ir.parameters.assumptions import Assumptions, assuming
+from tilewright.ir.parameters.dialect import assumptions_of, declared
 from tilewright.ir.parameters.evaluator import Evaluator
 from tilewright.ir.parameters.expression import Expression, parse
+from tilewright.ir.parameters.sizes import expression_of
 from tilewright.ir.parameters.specialize import specialized
 from tilewright.ir.types import spec_of
 from tilewright.runtime.signature import Signature
@@ -118,15 +119,33 @@ class Parametric:
                 return sizes
         return tuple((name, each.example) for name, each in self.assumptions.ranges.items())
 
-    def at(self, sizes: Sizes, module: ModuleOp | None = None) -> Imported:
-        """``module`` is one with the same arguments, to use in the place of its own."""
+    def signature_at(self, sizes: Sizes) -> Signature:
         evaluate, signature = self.evaluator(sizes), self.signature
-        fixed = specialized(module or self.module, evaluate)
-        arguments = zip(signature.inputs, entries(fixed)[0].args, strict=False)
-        signature = replace(
+        shapes = (tuple(evaluate(size) for size in shape) for shape in self._shapes)
+        return replace(
             signature,
-            inputs=tuple(replace(each, shape=spec_of(argument).shape) for each, argument in arguments),
+            inputs=tuple(replace(each, shape=shape) for each, shape in zip(signature.inputs, shapes, strict=True)),
             results=with_sizes(signature.results, lambda formula: ["value", evaluate(parse(formula))]),
             shapes=(),
         )
-        return Imported(fixed, signature, tuple(self.weights))
+
+    @cached_property
+    def _shapes(self) -> list[list[Expression]]:
+        """Those of the function's own inputs."""
+        arguments = entries(self.module)[0].args[: len(self.signature.inputs)]
+        return [list(map(expression_of, spec_of(each).shape)) for each in arguments]
+
+    def at(self, sizes: Sizes) -> Imported:
+        return Imported(specialized(self.module, self.evaluator(sizes)), self.signature_at(sizes), tuple(self.weights))
+
+    def fixing(self, sizes: Sizes) -> "Parametric | None":
+        """With some parameters given their values, unless those break what it assumes."""
+        fold, known = self.evaluator(sizes).fold, self.assumptions
+        rest = Assumptions({name: each for name, each in known.ranges.items() if name not in dict(sizes)})
+        conditions = list(map(fold, known.conditions))
+        rest.requirements = {fold(each): why for each, why in known.requirements.items() if fold(each).names()}
+        if not all(map(rest.example, (*conditions, *map(fold, known.requirements)))):
+            return None
+        rest.conditions = dict.fromkeys(each for each in conditions if each.names())
+        with assuming(rest):
+            return replace(self, module=declared(specialized(self.module, self.evaluator(sizes)), rest))

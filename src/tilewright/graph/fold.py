@@ -20,7 +20,9 @@ from tilewright.graph.simplify import splat, true_assertion
 from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import MAIN
-from tilewright.ir.passes import Pass
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, constant, full
 from tilewright.runtime.arrays import Array
 
@@ -28,12 +30,17 @@ _SMALL = 64
 _LARGEST_MASK = 1 << 22
 
 
+def _is_sized(op: Operation) -> bool:
+    is_formula = any(isinstance(each, Expression) for each in op.properties.values())
+    return is_formula or any(is_symbolic(Tensor(result).shape) for result in op.results)
+
+
 def _candidates(function: func.FuncOp) -> tuple[list[Operation], list[SSAValue]]:
     """The ops that depend on no argument, and their results that are worth knowing."""
     fixed: dict[Operation, None] = {}
     for op in function.body.block.ops:
         can_fold = isinstance(op, TableOp) and not isinstance(op, (*ttir.MESH_OPS, host.Assert))
-        if can_fold and all(operand.owner in fixed for operand in op.operands):
+        if can_fold and not _is_sized(op) and all(operand.owner in fixed for operand in op.operands):
             fixed[op] = None
     used = (Tensor(r) for op in fixed for r in op.results if any(use.operation not in fixed for use in r.uses))
     computed = (x for x in used if splat(x) is None and not made_by(x, ttir.Constant, ttir.Arange))
@@ -70,6 +77,7 @@ class FoldConstants(Pass):
     """Evaluates masks and small constants."""
 
     name = "fold-constants"
+    takes = PARAMETRIC_GRAPH
     #: Runs a module whose main function takes no arguments.
     evaluate: Callable[[ModuleOp], Sequence[Array]]
 

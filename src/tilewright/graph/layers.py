@@ -16,7 +16,7 @@ from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import LAYER, argument_tag
 from tilewright.ir.locations import located, module_path, with_path
-from tilewright.ir.passes import Pass
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import spec_of
 
@@ -99,6 +99,7 @@ class ShareLayers(Pass):
     """Makes one function of the layers that are alike."""
 
     name = "share-layers"
+    takes = PARAMETRIC_GRAPH
 
     def apply_to(self, function: func.FuncOp) -> None:
         block = function.body.block

@@ -10,7 +10,7 @@ from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.graph.rewrite import Rules, kind_of, rewrite
 from tilewright.ir import ttir
 from tilewright.ir.formulas import round_to_even
-from tilewright.ir.passes import Pass
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, where
 from tilewright.options import ByPath
 
@@ -25,6 +25,7 @@ class NarrowWeights(Pass):
     """Holds the weights of matrix products in bf16 or int8."""
 
     name = "narrow-weights"
+    takes = PARAMETRIC_GRAPH
     weight_dtype: ByPath
 
     def apply_to(self, function: func.FuncOp) -> None:

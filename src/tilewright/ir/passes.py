@@ -28,6 +28,8 @@ class Level(NamedTuple):
     excludes: Callable[[Operation], bool] = lambda _: False
     #: Whether importing its text again would lose something, so that the text must be read as it stands.
     is_verbatim: bool = False
+    #: Whether any sizes that are not fixed come at run time. See `Assumptions.make_formal`.
+    is_formal: bool = False
 
     def strays(self, module: ModuleOp) -> Iterator[Operation]:
         """The ops that do not belong. Those that do, and that hold a body in a form of their own, verify it."""
@@ -116,13 +118,14 @@ class Compilation:
         with uncollected():
             for each in (each for each in passes if each.enabled):
                 start = time.perf_counter()
-                self._require(each.takes, f"the pass {each.name} does not take")
-                with assuming(assumptions_of(self.module)) as assumed:
+                assumed = assumptions_of(self.module)
+                with assuming(assumed.make_formal() if each.gives.is_formal else assumed):
+                    self._require(each.takes, f"the pass {each.name} does not take")
                     self.level = None
                     each.apply(self.module)
+                    self._require(each.gives, f"the pass {each.name} has left")
                 if assumed.ranges:
                     declared(self.module, assumed)
-                self._require(each.gives, f"the pass {each.name} has left")
                 self.seconds[each.name] += time.perf_counter() - start  # type: ignore[assignment]
                 self.observer(each, self)
         return self

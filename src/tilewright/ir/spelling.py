@@ -123,4 +123,5 @@ def printed(module: ModuleOp, *, generic: bool = False) -> str:
                         respell(op)
             _restore_writes(function)
         _move_mesh_to_module(module)
+    with assuming(assumptions_of(module).make_formal()):
         return to_text(module, generic=generic)

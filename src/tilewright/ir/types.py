@@ -59,6 +59,10 @@ def tensor_type(shape: Shape, dtype: DType) -> TensorType[Any]:
 
 @lru_cache(maxsize=1024)
 def memref_type(size: int, dtype: DType) -> builtin.MemRefType[Any]:
+    """A size that depends on parameters stands in the place of the memory space."""
+    if is_symbolic(size):
+        element = element_type(signless(dtype))
+        return builtin.MemRefType(element, [builtin.DYNAMIC_INDEX], memory_space=expression_of((size,)))
     return builtin.MemRefType(element_type(signless(dtype)), [size])
 
 
@@ -75,7 +79,7 @@ def spec_of(value: SSAValue | Attribute) -> Spec:
     spec: Spec | None = type.__dict__.get("_spec")
     if spec is None:
         shape = type.get_shape()
-        if isinstance(sizes := getattr(type, "encoding", None), Expression):
+        if isinstance(sizes := getattr(type, "encoding", getattr(type, "memory_space", None)), Expression):
             shape = size_of(sizes)
         elif any(size < 0 for size in shape):
             raise UnsupportedError(f"{type} has a dynamic size; give each ? a number")

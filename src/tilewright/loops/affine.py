@@ -1,13 +1,28 @@
-"""Index arithmetic: sums of loop variables, quotients and remainders, simplified with the variables' ranges."""
+"""Index arithmetic: sums of loop variables, quotients and remainders, simplified with the variables' ranges.
+
+Any constant, multiple, divisor or range may be a size that comes at run time.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import Shape, strides_of
+from tilewright.dtypes import Shape, Size, strides_of
+from tilewright.ir.parameters.assumptions import if_any
+from tilewright.ir.parameters.sizes import divided, is_symbolic
+from tilewright.loops.sizes import (
+    at_least,
+    common_factor,
+    divides,
+    exactly,
+    floor_quotient,
+    is_negative,
+    is_several,
+    remembered,
+    typical,
+)
 
 VAR, DIV, MOD = range(3)
 
@@ -27,7 +42,7 @@ class Affine(NamedTuple):
     terms: tuple[tuple[Atom, int], ...] = ()
 
     def __add__(self, other: Affine | int) -> Affine:  # type: ignore[override]
-        if isinstance(other, int):
+        if not isinstance(other, Affine):
             return Affine(self.constant + other, self.terms)
         return _collect(self.constant + other.constant, (*self.terms, *other.terms))
 
@@ -57,8 +72,9 @@ class Affine(NamedTuple):
         """The least and the greatest value that it can take."""
         low = high = self.constant
         for (kind, of, by), k in self.terms:
-            ends = [end // by for end in of.bounds] if kind == DIV else (0, by - 1)
-            low, high = low + k * ends[k < 0], high + k * ends[k > 0]
+            ends = [floor_quotient(end, by) for end in of.bounds] if kind == DIV else (0, by - 1)
+            falls = k < 0 if type(k) is int else is_negative(k)
+            low, high = low + k * ends[falls], high + k * ends[not falls]
         return low, high
 
     def sums(self) -> Iterator[Affine]:
@@ -71,6 +87,14 @@ class Affine(NamedTuple):
     @property
     def variables(self) -> set[int]:
         return {atom.of for each in self.sums() for atom, _ in each.terms if atom.kind == VAR}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether only the ranges of its variables may come at run time."""
+        numbers = (
+            (x.constant, *(k * (atom.by if atom.kind != VAR else 1) for atom, k in x.terms)) for x in self.sums()
+        )
+        return not any(map(is_symbolic, numbers))
 
     @property
     def is_linear(self) -> bool:
@@ -101,6 +125,13 @@ class Affine(NamedTuple):
             terms += [(inner, k * times) for inner, times in value.terms]
         return _recombine(_collect(constant, terms))
 
+    def with_sizes(self, value: Callable[[Size], int]) -> Affine:
+        total = Affine(value(self.constant))
+        for (kind, of, by), k in self.terms:
+            make = variable if kind == VAR else _divide if kind == DIV else _remainder
+            total += make(of if kind == VAR else of.with_sizes(value), max(value(by), 1)) * value(k)
+        return total
+
 
 ZERO = Affine()
 
@@ -117,32 +148,40 @@ def _single(atom: Atom) -> Affine:
     return Affine(0, ((atom, 1),))
 
 
+def _rank(part: Any) -> Any:
+    """Orders terms by their form. Comparing two formulas' values would make an assumption."""
+    if isinstance(part, tuple):
+        return tuple(map(_rank, part))
+    return (1, repr(part)) if is_symbolic(part) else (0, part)
+
+
 def _collect(constant: int, terms: Iterable[tuple[Atom, int]]) -> Affine:
     total: dict[Atom, int] = {}
     for atom, k in terms:
         total[atom] = total.get(atom, 0) + k
-    return Affine(constant, tuple(sorted(term for term in total.items() if term[1])))
+    kept = [term for term in total.items() if term[1]]
+    return Affine(constant, tuple(sorted(kept, key=_rank if len(kept) > 1 and if_any() else None)))
 
 
 def _separate(x: Affine, divisor: int) -> tuple[Affine, Affine]:
     """``(q, r)`` such that ``x = q * divisor + r``, where ``q`` takes the terms that divide evenly."""
-    quotient = Affine(x.constant // divisor, tuple((atom, k // divisor) for atom, k in x.terms if k % divisor == 0))
-    rest = Affine(x.constant % divisor, tuple(term for term in x.terms if term[1] % divisor))
-    if (shift := rest.bounds[0] // divisor) == rest.bounds[1] // divisor:
-        return quotient + shift, rest - shift * divisor
-    return quotient, rest
+    whole, left = divided(x.constant, divisor)
+    even = {atom: times for atom, k in x.terms if (times := exactly(k, divisor)) is not None}
+    quotient, rest = Affine(whole, tuple(even.items())), Affine(left, tuple(t for t in x.terms if t[0] not in even))
+    shift, highest = (floor_quotient(end, divisor) for end in rest.bounds)
+    return (quotient + shift, rest - shift * divisor) if shift == highest else (quotient, rest)
 
 
 def _below(x: Affine, limit: int) -> bool:
     low, high = x.bounds
-    return low >= 0 and high < limit
+    return at_least(low) and at_least(limit - 1, high)
 
 
 def _common_factor(x: Affine, divisor: int) -> tuple[int, Affine, Affine] | None:
     """``(g, q, r)`` such that ``g`` divides the divisor, ``x = q * g + r`` and ``0 <= r < g``."""
     factor = divisor
-    for k in sorted((abs(k) for _, k in x.terms), reverse=True):
-        if (factor := math.gcd(factor, k)) == 1:
+    for k in sorted((-k if is_negative(k) else k for _, k in x.terms), key=typical, reverse=True):
+        if (factor := common_factor(factor, k)) == 1:
             break
         quotient, rest = _separate(x, factor)
         if _below(rest, factor):
@@ -150,32 +189,38 @@ def _common_factor(x: Affine, divisor: int) -> tuple[int, Affine, Affine] | None
     return None
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _divide(x: Affine, divisor: int) -> Affine:
+    if not x.terms:
+        return Affine(floor_quotient(x.constant, divisor))
     quotient, rest = _separate(x, divisor)
     if _below(rest, divisor):
         return quotient
     if found := _common_factor(rest, divisor):
         return quotient + found[1] // (divisor // found[0])
+    if not rest.terms:
+        return quotient + rest // divisor
     (kind, of, by), k = rest.terms[0]
     if len(rest.terms) == 1 and k == 1:
         if kind == DIV:
             return quotient + (of + rest.constant * by) // (by * divisor)  # type: ignore[no-any-return]
-        if kind == MOD and by % divisor == 0 and not rest.constant:
+        if kind == MOD and divides(divisor, by) and not rest.constant:
             return quotient + of // divisor % (by // divisor)  # type: ignore[no-any-return]
     return quotient + _single(Atom(DIV, rest, divisor))
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def _remainder(x: Affine, divisor: int) -> Affine:
     _, rest = _separate(x, divisor)
     if _below(rest, divisor):
         return rest
+    if not rest.terms:
+        return rest - rest // divisor * divisor
     if found := _common_factor(rest, divisor):
         factor, quotient, small = found
         return quotient % (divisor // factor) * factor + small
     for atom, k in rest.terms:
-        if atom.kind == MOD and atom.by * k % divisor == 0:
+        if atom.kind == MOD and divides(divisor, atom.by * k):
             return (rest + (atom.of - _single(atom)) * k) % divisor  # type: ignore[no-any-return]
     return _single(Atom(MOD, rest, divisor))
 
@@ -197,7 +242,7 @@ def _recombine(x: Affine) -> Affine:
     return x
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def flatten(indices: tuple[Affine, ...], shape: Shape) -> Affine:
     """The row-major offset."""
     pairs = list(zip(indices, strides_of(shape), strict=True))
@@ -210,18 +255,21 @@ def unflatten(offset: Affine, shape: Shape) -> tuple[Affine, ...]:
     return tuple(offset // stride % size if dim else offset // stride for dim, (size, stride) in pairs)
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def reindex(indices: tuple[Affine, ...], source: Shape, target: Shape) -> tuple[Affine, ...]:
     """The same element's indices after a reshape. Dimensions that the reshape leaves alone keep their index."""
     if source == target:
         return indices
     result = [ZERO] * len(target)
-    given = [dim for dim, size in enumerate(source) if size > 1]
-    wanted = [dim for dim, size in enumerate(target) if size > 1]
-    while given:
+    given = [dim for dim, size in enumerate(source) if is_several(size)]
+    wanted = [dim for dim, size in enumerate(target) if is_several(size)]
+    while given and wanted:
         ours, theirs = [given.pop(0)], [wanted.pop(0)]
         while (have := math.prod(source[d] for d in ours)) != (need := math.prod(target[d] for d in theirs)):
-            ours.append(given.pop(0)) if have < need else theirs.append(wanted.pop(0))
+            if not given and not wanted:  # the formulas differ, and the sizes are assumed to be equal
+                break
+            takes_ours = given and (not wanted or typical(have) < typical(need))
+            ours.append(given.pop(0)) if takes_ours else theirs.append(wanted.pop(0))
         offset = flatten(tuple(indices[d] for d in ours), tuple(source[d] for d in ours))
         for dim, index in zip(theirs, unflatten(offset, tuple(target[d] for d in theirs)), strict=True):
             result[dim] = index
@@ -232,7 +280,7 @@ def _divisions(*indices: Affine) -> int:
     return sum(atom.kind != VAR for index in indices for atom, _ in index.terms)
 
 
-@lru_cache(maxsize=1 << 14)
+@remembered
 def merge_divided(indices: tuple[Affine, ...], shape: Shape) -> tuple[tuple[Affine, ...], Shape]:
     """The same element in a shape that has one dimension wherever two were indexed as ``n // c`` and ``n % c``."""
     dims = [(index, size) for index, size in zip(indices, shape, strict=True) if size != 1 or index != ZERO]

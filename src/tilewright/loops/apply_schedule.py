@@ -8,16 +8,16 @@ from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
-from tilewright.dtypes import I8, Shape
+from tilewright.dtypes import Shape
 from tilewright.ir import schedule
 from tilewright.ir.definition import TEXT
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.digest import DIGEST, digest
 from tilewright.ir.functions import functions, make_function, replace_function
 from tilewright.ir.passes import Level, Pass
-from tilewright.ir.types import memref_type, value_type
-from tilewright.loops.affine import ZERO, Affine, flatten, variables
-from tilewright.loops.arena import Arena
+from tilewright.ir.types import memref_type
+from tilewright.loops.affine import Affine, flatten, variables
+from tilewright.loops.arena import Arena, Place
 from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.group import within_row
@@ -52,14 +52,17 @@ def _scratch(code: VectorCode, kernel: FusedKernel, tile: Shape) -> dict[Storage
         for stage in kernel.stages[:-1]
     }
     last_reader = {storage: stage for stage in kernel.stages for storage in stage.reads}
-    arena, offsets = Arena(), dict[Storage, int]()
+    arena, places = Arena(), dict[Storage, Place]()
     for stage in kernel.stages[:-1]:
-        offsets[stage.result.storage] = arena.take(bytes_of(held[stage.result.storage].storage))
+        places[stage.result.storage] = arena.take(bytes_of(held[stage.result.storage].storage))
         for storage in (each for each in stage.reads if each in held and last_reader[each] is stage):
-            arena.give_back(offsets[storage], bytes_of(held[storage].storage))
-    memory = code.add(memref.AllocaOp.get(value_type(I8), shape=[arena.size]), 0) if held else []
+            arena.give_back(places[storage])
+    memory = [code.scratch(arena.size)] if held else []
     for storage, array in held.items():
-        type, operands = memref_type(array.size, stored_type(array.dtype)), [*memory, code.constant(offsets[storage])]
+        type, operands = (
+            memref_type(array.size, stored_type(array.dtype)),
+            [*memory, code.constant(arena.offset(places[storage]))],
+        )
         code.buffers[array.storage] = code.add(memref.ViewOp.create(operands=operands, result_types=[type]), 0)[0]
     return held
 
@@ -83,7 +86,7 @@ def _stages(code: VectorCode, kernel: FusedKernel, plan: Plan, tile: Spans, expa
 
     code.scopes[-1].floor = len(code.scopes) - 1  # no load may move ahead of the stage that stores its value
     for nest, stage_plan in zip(kernel.stages, plan.stages, strict=True):
-        spans = (*tile, *(Span(ZERO, extent) for extent in nest.extents[kernel.shared :]))
+        spans = (*tile, *(Span.whole(extent) for extent in nest.extents[kernel.shared :]))
         target = place(nest.result, flatten(variables(nest.shape), nest.shape))
         later = _later(kernel, nest) if "later" in stage_plan.prefetch else ()
         body = expand(rewrite(nest.body, lower), plan.flush_denormals)
@@ -103,11 +106,11 @@ def _loops(name: str, kernel: FusedKernel, plan: Plan, expand: Expand, policy: L
         else:
             _stages(code, kernel, plan, tile, expand)
 
-    spans = [Span(ZERO, extent) for extent in arrays[-1].shape[: kernel.shared]]
+    spans = [Span.whole(extent) for extent in arrays[-1].shape[: kernel.shared]]
     tasks = plan.tiles[: plan.parallel]
     with code.parallel([spans[dim].count(size) for dim, size in tasks] or [1]) as counters:
         for (dim, size), counter in zip(tasks, counters, strict=False):
-            spans[dim] = spans[dim].tile(size, code.counter(counter, spans[dim].count(size)))
+            spans[dim] = spans[dim].tile(code, size, code.counter(counter, spans[dim].count(size)))
         serial(tuple(spans), plan.tiles[plan.parallel :])
     function = make_function(name, block, [])
     function.attributes[DIGEST] = TEXT.encode(digest(f"{fingerprint(kernel, exact=True)} {plan}"))
@@ -121,7 +124,7 @@ class ApplySchedule(Pass):
 
     name = "apply-schedule"
     takes = SCHEDULED_KERNELS
-    gives = Level("vector loops", f"vector {SCHEDULED_KERNELS.dialects}")
+    gives = Level("vector loops", f"vector {SCHEDULED_KERNELS.dialects}", is_formal=True)
     policy: LoopPolicy
     expand: Expand
     #: Is handed each kernel as soon as it is loops, so that machine code can be made while the others are built.

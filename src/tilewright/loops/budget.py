@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from tilewright.errors import UnsupportedError
 from tilewright.graph.recompute import Task, within_budget
+from tilewright.ir.parameters.assumptions import if_any
 from tilewright.loops.expr import Storage
 from tilewright.loops.nest import Call, Flow
-from tilewright.loops.placement import Callee, Placement, bytes_of, place
+from tilewright.loops.placement import Callee, Placement, place, typical_bytes
 
 _PASSES = 2.5  # one to read and one to write, and some small operands
 _LARGE_BYTES = 1 << 18
@@ -53,10 +55,10 @@ def with_cheap_repeats(flow: Flow, updates: Mapping[int, int], callee: Callable[
             continue
         kernel, result = callee(call), call.results[0]
         until[result] = max(uses.get(result, [number]))
-        is_cheap = kernel.is_kernel and not kernel.may_fail and kernel.cost <= _PASSES * bytes_of(result)
-        if is_cheap and result in plan.offsets and bytes_of(result) >= _LARGE_BYTES:
+        is_cheap = kernel.is_kernel and not kernel.may_fail and kernel.cost <= _PASSES * typical_bytes(result)
+        if is_cheap and result in plan.offsets and typical_bytes(result) >= _LARGE_BYTES:
             again = next((late for early, late in pairwise(uses.get(result, ())) if late - early > _LONG_WAIT), None)
-            kept = (x for x in call.reads if x not in plan.offsets or 16 * bytes_of(x) >= bytes_of(result))
+            kept = (x for x in call.reads if x not in plan.offsets or 16 * typical_bytes(x) >= typical_bytes(result))
             if again and all(until.get(x, math.inf) + _LONG_WAIT * (x in plan.offsets) >= again for x in kept):
                 before.setdefault(again, []).append(number)
                 until[result] = -_LONG_WAIT
@@ -67,6 +69,8 @@ def with_cheap_repeats(flow: Flow, updates: Mapping[int, int], callee: Callable[
 def place_within(
     budget: int, flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Callee]
 ) -> tuple[Flow, Placement]:
+    if if_any():
+        raise UnsupportedError("a memory budget is planned for fixed sizes")
     calls, first = [step for step in flow.steps if isinstance(step, Call)], place(flow, updates, callee)
     overwritten = _overwritten(calls, flow, first)
     tasks = [
@@ -78,7 +82,7 @@ def place_within(
         )
         for call in calls
     ]
-    sizes = {x: bytes_of(x) for call in calls for x in call.results if first.root(x) in first.offsets}
+    sizes = {x: typical_bytes(x) for call in calls for x in call.results if first.root(x) in first.offsets}
 
     def place_in(order: Sequence[int]) -> tuple[int, tuple[Flow, Placement]]:
         steps, repeats = _repeated(calls, order)

@@ -6,6 +6,7 @@ Where a result updates an argument in place, the caller passes one buffer for bo
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from tilewright.ir.functions import (
     updates,
 )
 from tilewright.ir.locations import at
+from tilewright.ir.parameters.sizes import larger
 from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
 from tilewright.loops.arena import ALIGNMENT
@@ -37,6 +39,7 @@ from tilewright.loops.kernel import BYTES, CHECKS, FLOPS, OVERWRITES
 from tilewright.loops.launches import plan_launches
 from tilewright.loops.placement import Callee
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.sizes import typical
 from tilewright.loops.vector_code import stored_type
 from tilewright.runtime.arrays import Array
 
@@ -97,7 +100,7 @@ def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: Mo
 def _control(function: func.FuncOp, op: Operation, callees: dict[str, Callee]) -> func.FuncOp:
     """The arena holds a loop's condition, then the arena of whichever subroutine is running."""
     names = [call.callee.string_value() for call in op.walk() if isinstance(call, func.CallOp)]
-    code = _Routine(function, ALIGNMENT + max(callees[name].arena_bytes or 0 for name in names))
+    code = _Routine(function, ALIGNMENT + reduce(larger, (callees[name].arena_bytes or 0 for name in names)))
 
     def call(name: str, results: Sequence[SSAValue]) -> list[SSAValue]:
         arena = code.view((code.arena, ALIGNMENT), memref_type(callees[name].arena_bytes or 0, I8))
@@ -157,7 +160,13 @@ def _leaf(function: func.FuncOp, in_place: dict[int, int], policy: LoopPolicy) -
     may_fail = (
         facts.get(CHECKS, False) if OVERWRITES in facts else any(isinstance(op, cf.AssertOp) for op in function.walk())
     )
-    return Callee(in_place, None, facts.get(OVERWRITES), may_fail, moved + facts.get(FLOPS, 0) / policy.flops_per_byte)
+    return Callee(
+        in_place,
+        None,
+        facts.get(OVERWRITES),
+        may_fail,
+        typical(moved) + typical(facts.get(FLOPS, 0)) / policy.flops_per_byte,
+    )
 
 
 def _is_in_an_arena(op: Operation) -> bool:
@@ -168,7 +177,7 @@ class Bufferize(Pass):
     """Orders the calls, plans the arena, and passes buffers in the place of tensors."""
 
     name = "bufferize"
-    gives = Level("loops over buffers", "param vector arith math cf scf memref")
+    gives = Level("loops over buffers", "param vector arith math cf scf memref", is_formal=True)
     takes = Level("vector loops, called with tensors", f"tensor bufferization {gives.dialects}", _is_in_an_arena)
     policy: LoopPolicy
 

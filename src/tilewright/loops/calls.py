@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import TensorType
+from xdsl.dialects.builtin import UnrealizedConversionCastOp as Cast
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from tilewright.dtypes import I64
 from tilewright.ir.definition import decode
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import make_function
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import dense_attribute, spec_of, tensor_type
 from tilewright.loops.expr import Array, Storage, Window
 from tilewright.loops.nest import Call, Flow, Nest, Step, new_array
@@ -46,7 +48,9 @@ class CallWriter:
     def value(self, array: Array) -> SSAValue:
         if array in self._views:
             return self._views[array]
-        if array.storage in self._defined:
+        if array.storage in self._defined and is_symbolic(array.shape):  # the type has the shape's formula
+            self._views[array] = self._add(Cast.get([self._defined[array.storage]], [array_type(array)]))
+        elif array.storage in self._defined:
             if array.shape not in self._views:
                 sizes = np.array(array.shape, np.int64)
                 self._views[array.shape] = self._constant(sizes, tensor_type(sizes.shape, I64))
@@ -100,8 +104,8 @@ def read_calls(
         with blaming(op.name, op.location):
             if isinstance(op, tensor.EmptyOp):
                 arrays[op.results[0]] = new_array(*spec_of(op.results[0]))
-            elif isinstance(op, tensor.ReshapeOp):
-                arrays[op.result] = arrays[op.source].reshape(*spec_of(op.result).shape)
+            elif isinstance(op, tensor.ReshapeOp | Cast):
+                arrays[op.results[0]] = arrays[op.operands[0]].reshape(*spec_of(op.results[0]).shape)
             elif isinstance(op, tensor.ExtractSliceOp):
                 (start,), (size,), (stride,) = map(decode, (op.static_offsets, op.static_sizes, op.static_strides))
                 if stride != 1:

@@ -1,5 +1,6 @@
 """Builds scalar and structured ops from expressions. Each pure op is built once, as far out as its operands allow."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,16 +12,20 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, INDEX, DType, Number
-from tilewright.ir.definition import INT64
+from tilewright.ir.definition import INT64, TEXT
+from tilewright.ir.parameters import dialect as param
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import scalar_attribute, value_type
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
-from tilewright.loops.expr import CHECK, CONSTANT, VALUE, Expr, constant
+from tilewright.loops.expr import CHECK, CONSTANT, PARAMETER, VALUE, Expr, constant
 from tilewright.runtime.status import Status
 
 #: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
 STATUS = "tilewright.status"
 #: On an assertion that may be dropped with the value that it guards. Any other must hold wherever it stands.
 IF_USED = "tilewright.if_used"
+#: On an ``scf.parallel`` whose bounds come at run time: the formula for their product.
+TASKS = "tilewright.tasks"
 Values: TypeAlias = list[SSAValue]
 
 
@@ -70,6 +75,9 @@ class Code:
         return built[key]
 
     def constant(self, value: Number, dtype: DType = INDEX) -> SSAValue:
+        """Or a size that comes at run time."""
+        if is_symbolic(value):
+            return self.emit(constant(value, dtype))
         return self.pure(arith.ConstantOp, (), value_type(dtype), value=scalar_attribute(value, dtype))
 
     def apply(self, op: str, dtype: DType, *operands: SSAValue, predicate: str | None = None) -> SSAValue:
@@ -90,6 +98,8 @@ class Code:
     def _build(self, expr: Expr) -> SSAValue:
         if expr.op == CONSTANT:
             return self.constant(expr.data, expr.dtype)
+        if expr.op == PARAMETER:
+            return self.pure(param.Value, (), value_type(INDEX), of=TEXT.encode(expr.data))
         if expr.op == VALUE:
             value: SSAValue = expr.data
             return value
@@ -118,7 +128,7 @@ class Code:
         types = [value_type(INDEX), *(value.type for value in carried)]
         with self.scope(types, guarded=not isinstance(count, int) or count < 1) as block:
             self.add(scf.YieldOp(*body(block.args[0], list(block.args[1:]))))
-        bounds = self.constant(0), self.constant(count) if isinstance(count, int) else count, self.constant(1)
+        bounds = self.constant(0), count if isinstance(count, SSAValue) else self.constant(count), self.constant(1)
         results = [value.type for value in carried]
         return self.add(scf.ForOp.create(operands=[*bounds, *carried], result_types=results, regions=[Region(block)]))
 
@@ -137,7 +147,9 @@ class Code:
             yield list(block.args)
             self.add(scf.ReduceOp())
         zeros, ones = [self.constant(0)] * len(counts), [self.constant(1)] * len(counts)
-        self.add(scf.ParallelOp(zeros, [self.constant(count) for count in counts], ones, Region(block)))
+        self.add(op := scf.ParallelOp(zeros, [self.constant(count) for count in counts], ones, Region(block)))
+        if is_symbolic(counts):
+            op.attributes[TASKS] = INT64.of(math.prod(counts))
 
     def not_negative(self, value: SSAValue) -> SSAValue:
         return self.apply("arith.cmpi", BOOL, value, self.constant(0), predicate="sge")

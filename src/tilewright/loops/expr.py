@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from operator import add, mul
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from tilewright.dtypes import BOOL, F32, I32, I64, INDEX, DType, Number, Shape, strides_of
+from tilewright.errors import UnsupportedError
+from tilewright.ir.parameters.expression import Expression
+from tilewright.ir.parameters.sizes import Symbolic, size_of
 from tilewright.loops.affine import Affine, flatten
+from tilewright.loops.sizes import at_least, is_negative, is_several
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.status import Status
 
 # The kinds of expression that are not one MLIR op, and what each holds in `Expr.data`.
 CONSTANT = "constant"  # a number
 POSITION = "position"  # an Affine
+PARAMETER = "parameter"  # the name of a size that comes at run time
 LOAD = "load"  # an Access; an argument, if any, is added to its offset
 GUARD = "guard"  # an Affine: the first argument where it is not negative, else the second; only one is evaluated
 CHECK = "check"  # a message or a Status: the second argument if the first holds; else zero, and the call fails
@@ -72,7 +79,7 @@ class Array(NamedTuple):
     def broadcast_at(self, *indices: Affine) -> Expr:
         """The element that NumPy's broadcasting gives for a larger array's indices."""
         pairs = zip(indices[len(indices) - len(self.shape) :], self.shape, strict=True)
-        return self.at(*(index if size > 1 else Affine() for index, size in pairs))
+        return self.at(*(index if is_several(size) else Affine() for index, size in pairs))
 
     def at_offset(self, offset: Affine, dynamic: Expr | None = None) -> Expr:
         access = Access(self.storage.flat, (offset,))
@@ -231,7 +238,32 @@ def make(op: str, args: tuple[Expr, ...], dtype: DType, data: Any = None) -> Exp
     return expr
 
 
-def constant(value: Number, dtype: DType) -> Expr:
+def _factor(factor: Expression) -> Expr:
+    kind, operands, name = factor.data
+    if not operands:
+        return make(PARAMETER, (), INDEX, name)
+    if kind not in ("min", "max", "//"):
+        raise UnsupportedError(f"a kernel cannot work out the size {factor.text}")
+    top, bottom = map(size_of, operands)
+    a, b = constant(top, INDEX), constant(bottom, INDEX)
+    if kind != "//":
+        return a.minimum(b) if kind == "min" else a.maximum(b)
+    if is_negative(bottom):
+        a, b = -a, -b
+    b = b if at_least(bottom, 1) else b.maximum(1)  # it may be worked out ahead of a loop that never runs
+    return make("arith.divui", (a, b), INDEX) if at_least(top) and at_least(bottom) else select(a < 0, a - b + 1, a) / b
+
+
+def _formula(size: Symbolic) -> Expr:
+    terms = (
+        [*map(_factor, factors), *[constant(k, INDEX)] * (k != 1 or not factors)] for factors, k in size.terms.items()
+    )
+    return reduce(add, (reduce(mul, term) for term in terms))
+
+
+def constant(value: Number | Symbolic, dtype: DType) -> Expr:
+    if isinstance(value, Symbolic):
+        return _formula(value).to(dtype)
     return make(CONSTANT, (), dtype, dtype.convert(value))
 
 
@@ -252,9 +284,9 @@ def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
 
 def guard(margin: Affine, inside: Expr, outside: Expr) -> Expr:
     low, high = margin.bounds
-    if low >= 0 or inside is outside:
+    if at_least(low) or inside is outside:
         return inside
-    return outside if high < 0 else make(GUARD, (inside, outside), inside.dtype, margin)
+    return outside if at_least(-1, high) else make(GUARD, (inside, outside), inside.dtype, margin)
 
 
 def rarely(condition: Expr, costly: Expr, usual: Expr) -> Expr:
@@ -306,15 +338,20 @@ def rewrite(root: Expr, replace: Callable[[Expr], Expr]) -> Expr:
     return visit(root)
 
 
-def substitute(root: Expr, values: Mapping[int, Affine]) -> Expr:
-    """Replaces loop variables, all at once."""
+def with_indices(root: Expr, change: Callable[[Affine], Affine], other: Callable[[Array], Array] = lambda x: x) -> Expr:
+    """With all its index arithmetic changed, and ``other`` arrays in the place of those that it reads."""
 
     def replace(expr: Expr) -> Expr:
         if expr.op == LOAD:
             array, indices, start = expr.data
-            return loading(expr, Access(array, tuple(index.substitute(values) for index in indices), start))
+            return loading(expr, Access(other(array), tuple(map(change, indices)), start))
         if expr.op == GUARD:
-            return guard(expr.data.substitute(values), *expr.args)
-        return position(expr.data.substitute(values)) if expr.op == POSITION else expr
+            return guard(change(expr.data), *expr.args)
+        return position(change(expr.data)) if expr.op == POSITION else expr
 
     return rewrite(root, replace)
+
+
+def substitute(root: Expr, values: Mapping[int, Affine]) -> Expr:
+    """Replaces loop variables, all at once."""
+    return with_indices(root, lambda index: index.substitute(values))

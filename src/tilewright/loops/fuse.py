@@ -1,9 +1,11 @@
 """The pass that fuses nests: each function becomes a list of calls of distinct kernels."""
 
 from dataclasses import field, replace
+from functools import cache
+from itertools import starmap
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, TensorType, UnitAttr
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
@@ -11,11 +13,15 @@ from tilewright.graph.const_eval import ConstEval
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import LAYER, functions, is_entry, is_routine, replace_function, tags_of, updates, weights
 from tilewright.ir.locations import fused
+from tilewright.ir.parameters import dialect as param
+from tilewright.ir.parameters.assumptions import if_any
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.passes import Pass
 from tilewright.ir.schedule import Chosen
+from tilewright.ir.types import spec_of
 from tilewright.loops.calls import CallWriter
 from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, Window, loading, loads, rewrite
-from tilewright.loops.flow_op import KERNELS, NESTS, SCHEDULED_KERNELS, flow_of
+from tilewright.loops.flow_op import KERNELS, NESTS, SCHEDULED_KERNELS, FlowOp, flow_of
 from tilewright.loops.group import Group, group
 from tilewright.loops.inline import inline
 from tilewright.loops.kernel import FusedKernel, fingerprint, kernel_function
@@ -25,19 +31,26 @@ from tilewright.loops.plan import read_plan
 from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.splice import Layer, spliced
 
+#: On a call whose result depends on a size that comes at run time.
+_SIZED = "tilewright.sized"
+
 
 def _windows(stages: list[Nest]) -> list[Window]:
     """The part of each outside storage that the stages read. Kernels that differ only in where it lies are one."""
     inside = {stage.result.storage for stage in stages}
-    spans: dict[Storage, tuple[int, int]] = {}
+    ends: dict[Storage, list[int]] = {}
     for load in (load for stage in stages for load in loads(stage.body)):
         if (storage := load.data.array.storage) not in inside:
-            low, high = (0, storage.size) if load.args else load.data.offset.bounds
-            known = spans.get(storage, (low, high))
-            spans[storage] = min(low, known[0]), max(high, known[1])
-    # A load under a guard may seem to reach outside its storage.
-    clamped = {storage: [min(max(end, 0), storage.size - 1) for end in ends] for storage, ends in spans.items()}
-    return [Window(storage, low, high - low + 1) for storage, (low, high) in clamped.items()]
+            ends.setdefault(storage, []).extend((0, storage.size) if load.args else load.data.offset.bounds)
+
+    def window(storage: Storage, reached: list[int]) -> Window:
+        if is_symbolic([storage.size, *reached]):
+            return storage.whole
+        # A load under a guard may seem to reach outside its storage.
+        low, high = (min(max(end(reached), 0), storage.size - 1) for end in (min, max))
+        return Window(storage, low, high - low + 1)
+
+    return list(starmap(window, ends.items()))
 
 
 def _kind(stages: list[Nest]) -> str:
@@ -123,6 +136,26 @@ class KernelConstEval(ConstEval):
 
     name = "const-eval"
     takes = SCHEDULED_KERNELS
+
+    def apply(self, module: ModuleOp) -> None:
+        named = {function.sym_name.data: function for function in functions(module)}
+
+        @cache
+        def is_sized(op: Operation) -> bool:
+            if isinstance(op, func.CallOp):
+                return any(map(is_sized, named[op.callee.string_value()].body.walk()))
+            return isinstance(op, param.Value) or (
+                isinstance(op, FlowOp) and any(x.is_sized for x in op.flow.data.steps)
+            )
+
+        for op in module.walk() if if_any() else ():
+            if isinstance(op, func.CallOp) and is_sized(op):
+                op.attributes[_SIZED] = UnitAttr()
+        super().apply(module)
+
+    def may_move(self, op: Operation) -> bool:
+        tensors = (result for result in op.results if isinstance(result.type, TensorType))
+        return _SIZED not in op.attributes and not any(is_symbolic(spec_of(x).shape) for x in tensors)
 
     def computes(self, op: Operation) -> bool:
         """A blank that was kept would be copied at each call, which takes longer than filling one."""

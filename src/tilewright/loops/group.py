@@ -8,17 +8,20 @@ passes of a norm, and all of attention, whose scores then exist a few rows at a 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from operator import mul
 
-from tilewright.dtypes import Shape
+from tilewright.dtypes import Shape, Size
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.expr import GUARD, LOAD, Expr, Storage
 from tilewright.loops.nest import Call, Flow, Nest, contraction, new_array, weight_only
 from tilewright.loops.normalize import normalize
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.sizes import at_least, divides, exactly, modest, typical
 
 _MOST_STAGES = 16
+_LONG_ROW = 1 << 15
 
 
 @dataclass
@@ -49,9 +52,16 @@ def _guarded_loads(body: Expr) -> Iterator[tuple[Expr, tuple[Affine, ...]]]:
             yield item
 
 
-def _bounds(offset: Affine, margins: tuple[Affine, ...]) -> tuple[int, int]:
+def _is_within(offset: Affine, size: Size, margins: tuple[Affine, ...]) -> bool:
     known = (Affine(), *margins)
-    return max((offset - each).bounds[0] for each in known), min((offset + each).bounds[1] for each in known)
+    is_above = any(at_least((offset - each).bounds[0]) for each in known)
+    return is_above and any(at_least(size - 1, (offset + each).bounds[1]) for each in known)
+
+
+def _leaves_threads_idle(rows: Size, storage: Storage, policy: LoopPolicy) -> bool:
+    """Rows whose number comes at run time may be few, which matters only if each is long."""
+    is_long = not is_symbolic(rows) or typical(storage.size) > typical(rows) * _LONG_ROW
+    return modest(rows) < policy.fewest_tasks and is_long
 
 
 def _cuts(shape: Shape) -> set[int]:
@@ -60,8 +70,8 @@ def _cuts(shape: Shape) -> set[int]:
 
 def _cut_at(nest: Nest, cuts: set[int]) -> Nest | None:
     """The nest with its loops split so that leading dimensions multiply to each cut, if they can be."""
-    ends = sorted({1} | cuts | _cuts(nest.shape))
-    if ends[-1] != nest.result.size or any(end % start for start, end in pairwise(ends)):
+    ends = sorted({1} | cuts | _cuts(nest.shape), key=typical)
+    if ends[-1] != nest.result.size or not all(starmap(divides, pairwise(ends))):
         return None
     shape = tuple(end // start for start, end in pairwise(ends))
     return None if contraction(nest) and shape[-1] != nest.shape[-1] else nest.reshaped(shape)
@@ -74,7 +84,7 @@ def _needs_panels(nest: Nest, static: set[Storage], policy: LoopPolicy) -> bool:
         return False
     # Weights are worth keeping in the cache a panel at a time, unless there is a small set for each batch or head.
     weights = found.right.data.array.storage in static and not found.rows.start
-    return weights or min(nest.shape[-1], math.prod(nest.reduction)) > policy.longest_streamed_side
+    return weights or min(typical(nest.shape[-1]), typical(math.prod(nest.reduction))) > policy.longest_streamed_side
 
 
 def _is_one_tiling(stages: list[Nest], rows: Shape, static: set[Storage], policy: LoopPolicy) -> bool:
@@ -95,12 +105,13 @@ def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPoli
     for depth in range(len(group.rows), -1, -1):
         rows = group.rows[:depth]
         count = math.prod(rows)
-        if count < policy.fewest_tasks and (depth < len(group.rows) or group.stages[-1].packed_dims):
+        if _leaves_threads_idle(count, storage, policy) and (depth < len(group.rows) or group.stages[-1].packed_dims):
             break
-        bounds = [_bounds(within_row(load.data.offset, rows, storage.size), margins) for load, margins in uses]
-        if storage.size % count or any(low < 0 or high >= storage.size // count for low, high in bounds):
+        if (each := exactly(storage.size, count)) is None or not all(
+            _is_within(within_row(load.data.offset, rows, storage.size), each, margins) for load, margins in uses
+        ):
             continue
-        cuts = _cuts(rows) | {cut for cut in _cuts(producer.shape) if cut <= count}
+        cuts = _cuts(rows) | {cut for cut in _cuts(producer.shape) if typical(cut) <= typical(count)}
         stages = [cut for stage in (producer, *group.stages) if (cut := _cut_at(stage, cuts))]
         if len(stages) > len(group.stages) and _is_one_tiling(
             stages, rows := stages[0].shape[: len(cuts)], static, policy
@@ -124,7 +135,7 @@ def _summed_aside(group: Group, policy: LoopPolicy) -> Group:
     if not (
         contraction(last)
         and last.shape == group.rows
-        and last.shape[-1] > policy.most_columns_in_place
+        and typical(last.shape[-1]) > policy.most_columns_in_place
         and len(last.shape) > 1
     ):
         return group

@@ -8,7 +8,8 @@ from tilewright.ir.locations import fused
 from tilewright.loops.affine import reindex
 from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, rewrite, substitute, walk
 from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only
-from tilewright.loops.placement import bytes_of
+from tilewright.loops.placement import typical_bytes
+from tilewright.loops.sizes import is_several, typical
 
 # These limits bound a kernel's size, and with it the time to compile a long chain of ops.
 _LARGEST_BODY = 96
@@ -97,17 +98,17 @@ def _recomputed(flow: Flow, static: set[Storage]) -> set[Storage]:
         if not isinstance(step, Nest) or contraction(step):
             kept.update(step.reads)
             continue
-        points, loops = step.points, sum(extent > 1 for extent in step.extents)
+        points, loops = step.points, sum(map(is_several, step.extents))
         for load in loads(step.body):
             storage, offset = load.data.array.storage, load.data.offset
             # Under a guard, as in a concatenation, a load runs at only some of the points.
             distinct = not step.combiner and offset.is_linear and len(offset.terms) == loops
-            reads[storage] += min(points, storage.size) if distinct else points
+            reads[storage] += min(points, storage.size, key=typical) if distinct else points
             if load.args or (storage in static and step.result.storage not in static):
                 kept.add(storage)
     # A lookup checks each index that it reads at. Inlined in a reader of only a part, it would pass over the others.
     lookups = {nest.result.storage for nest in flow.nests if any(load.args for load in loads(nest.body))}
-    return kept | {x for x, count in reads.items() if count > x.size or (count < x.size and x in lookups)}
+    return kept | {x for x, count in reads.items() if typical(count - x.size) > 0 or (count != x.size and x in lookups)}
 
 
 def _long_lived(flow: Flow, static: set[Storage]) -> set[Storage]:
@@ -123,18 +124,19 @@ def _long_lived(flow: Flow, static: set[Storage]) -> set[Storage]:
             barred.update(step.reads)
             continue
         reads = ((load, load.data.array.storage) for load in loads(step.body))
-        barred.update(storage for load, storage in reads if load.args or step.points > 2 * storage.size)
-    return {storage for storage in far - barred if bytes_of(storage) >= _LARGE_BYTES}
+        barred.update(storage for load, storage in reads if load.args or typical(step.points - 2 * storage.size) > 0)
+    return {storage for storage in far - barred if typical_bytes(storage) >= _LARGE_BYTES}
 
 
 def _is_cheap(nest: Nest) -> bool:
     """Whether it is a little arithmetic on one large operand. Then each reader may as well read that, and repeat it."""
-    large = [load for load in loads(nest.body) if load.args or 8 * load.data.array.size > nest.result.size]
+    size = typical(nest.result.size)
+    large = [load for load in loads(nest.body) if load.args or 8 * typical(load.data.array.size) > size]
     is_plain = all(expr.op in (LOAD, CONSTANT, *_CHEAP_OPS) for expr in walk(nest.body))
     return (
         is_plain
         and len(large) == 1
-        and large[0].data.array.size <= nest.result.size
+        and typical(large[0].data.array.size) <= size
         and _size(nest.body) <= _LARGEST_REPEAT
     )
 

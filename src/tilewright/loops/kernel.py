@@ -5,16 +5,19 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from xdsl.dialects import func
 
+from tilewright.dtypes import I64
 from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, decode
 from tilewright.loops.affine import flatten, variables
-from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk
+from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk, with_indices
 from tilewright.loops.flow_op import flow_function, flow_of
 from tilewright.loops.nest import Flow, Nest, contraction
+from tilewright.loops.sizes import typical
 
 _SHARED = "tilewright.shared_dims"
 FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
@@ -41,6 +44,25 @@ class FusedKernel:
     def checks(self) -> list[object]:
         """How each may fail."""
         return [expr.data for stage in self.stages for expr in walk(stage.body) if expr.op == CHECK]
+
+    @cached_property
+    def typical(self) -> "FusedKernel":
+        """The same for fixed sizes, to estimate its costs and to choose its schedule."""
+        if not any(stage.is_sized for stage in self.stages):
+            return self
+        storage = cache(lambda old: Storage(fixed(old.size), old.dtype))
+
+        def fixed(size: int) -> int:
+            return max(typical(size), 1)
+
+        def array(old: Array) -> Array:
+            return Array(storage(old.storage), tuple(map(fixed, old.shape)))
+
+        def stage(old: Nest) -> Nest:
+            body = with_indices(old.body, lambda index: index.with_sizes(typical), array)
+            return replace(old, result=array(old.result), body=body, reduction=tuple(map(fixed, old.reduction)))
+
+        return FusedKernel(list(map(array, self.arguments)), list(map(stage, self.stages)), self.shared)
 
     @property
     def products(self) -> list[Nest]:
@@ -100,8 +122,8 @@ def _overwrites(kernel: FusedKernel) -> list[int]:
 def kernel_function(kernel: FusedKernel, name: str) -> func.FuncOp:
     function = flow_function(Flow(kernel.arguments, kernel.stages, [kernel.result.storage.flat]), name)
     function.attributes[_SHARED] = INT64.encode(kernel.shared)
-    function.attributes[FLOPS] = INT64.encode(sum(2 * math.prod(stage.extents) for stage in kernel.products))
-    function.attributes[BYTES] = INT64.encode(_bytes(kernel))
+    function.attributes[FLOPS] = INT64.of(sum(2 * math.prod(stage.extents) for stage in kernel.products))
+    function.attributes[BYTES] = INT64.encode(min(_bytes(kernel.typical), int(I64.highest)))
     function.attributes[FINGERPRINT] = TEXT.encode(fingerprint(kernel))
     function.attributes[EXTENTS] = TEXT.encode(extents(kernel))
     function.attributes[OVERWRITES] = INT64_ARRAY.encode(_overwrites(kernel))

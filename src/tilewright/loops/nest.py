@@ -9,8 +9,25 @@ from typing import NamedTuple, TypeAlias
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
 
 from tilewright.dtypes import DType, Number, Shape
+from tilewright.ir.parameters.assumptions import if_any
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import merge_divided, reindex, variables
-from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, Window, loading, loads, rewrite, substitute
+from tilewright.loops.expr import (
+    LOAD,
+    PARAMETER,
+    Access,
+    Array,
+    Expr,
+    Storage,
+    Window,
+    affines,
+    loading,
+    loads,
+    rewrite,
+    substitute,
+    walk,
+)
+from tilewright.loops.sizes import is_several, typical
 from tilewright.runtime.arrays import Array as Values
 
 _WIDENINGS = ("arith.extf", "arith.sitofp")
@@ -68,8 +85,16 @@ class Nest:
     @property
     def points(self) -> int:
         """How often its body runs. A copy that is yet to be laid out will fill whole panels."""
-        padding = -self.shape[-1] % self.panel if self.packed_dims else 0
+        padding = -typical(self.shape[-1]) % self.panel if self.packed_dims else 0
         return math.prod(self.extents) + padding * math.prod(self.shape[:-1])
+
+    @cached_property
+    def is_sized(self) -> bool:
+        """Whether it depends on a size that comes at run time."""
+        if not if_any():
+            return False
+        uses_one = any(expr.op == PARAMETER for expr in walk(self.body))
+        return uses_one or is_symbolic(self.extents) or not all(index.is_plain for index in affines(self.body))
 
     @cached_property
     def reads(self) -> list[Storage]:
@@ -91,7 +116,7 @@ class Nest:
         return replace(self, result=self.result.reshape(*shape), body=body, reduction=reduction, combiner=combiner)
 
     def squeezed(self) -> "Nest":
-        return self.reshaped(tuple(n for n in self.shape if n > 1), tuple(n for n in self.reduction if n > 1))
+        return self.reshaped(tuple(filter(is_several, self.shape)), tuple(filter(is_several, self.reduction)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +127,10 @@ class Call:
     operands: tuple[Window, ...]
     results: tuple[Storage, ...]
     location: LocationAttr = UNKNOWN_LOC
+
+    @property
+    def is_sized(self) -> bool:
+        return is_symbolic([each.size for each in (*self.operands, *self.results)])
 
     @property
     def reads(self) -> list[Storage]:
@@ -171,6 +200,6 @@ def weight_only(flow: Flow, weights: set[Storage]) -> set[Storage]:
     """The storages that depend on nothing but the weights, which const-eval will compute once."""
     found = weights | set(flow.constants)
     for step in flow.steps:
-        if found.issuperset(step.reads):
+        if found.issuperset(step.reads) and not step.is_sized:
             found.update(step.writes)
     return found

@@ -7,6 +7,7 @@ from tilewright.dtypes import Shape
 from tilewright.loops.affine import VAR, Affine
 from tilewright.loops.expr import LOAD, Expr, affines, loads, rewrite
 from tilewright.loops.nest import Nest, contraction
+from tilewright.loops.sizes import divides, exactly, is_negative
 
 
 def _with_one_load_of_each(body: Expr) -> Expr:
@@ -33,8 +34,8 @@ def _useful_split(nest: Nest) -> tuple[int, int] | None:
     for index in affines(nest.body):
         for quotient in (atom for each in index.sums() for atom, _ in each.terms if atom.kind != VAR):
             for (kind, dim, extent), k in quotient.of.terms:
-                inner, rest = divmod(quotient.by, abs(k))
-                if kind == VAR and dim != columns and not rest and 1 < inner < extent and extent % inner == 0:
+                inner = exactly(quotient.by, -k if is_negative(k) else k)
+                if kind == VAR and dim != columns and inner and inner not in (1, extent) and divides(inner, extent):
                     return dim, inner
     return None
 

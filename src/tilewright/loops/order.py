@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from tilewright.loops.expr import Storage
 from tilewright.loops.nest import Call, Flow
-from tilewright.loops.placement import Callee, bytes_of, overwriters
+from tilewright.loops.placement import Callee, overwriters, typical_bytes
 
 _SMALL_BYTES = 4096
 
@@ -42,7 +42,10 @@ class _Order:
         last = (
             x for x in set(call.reads) if x in self._makers and x not in self._lasting and len(self._unread[x]) == 1
         )
-        return call in self._targets or sum(map(bytes_of, call.results)) <= sum(map(bytes_of, last)) + _SMALL_BYTES
+        return (
+            call in self._targets
+            or sum(map(typical_bytes, call.results)) <= sum(map(typical_bytes, last)) + _SMALL_BYTES
+        )
 
     def _add(self, call: Call) -> list[Call]:
         """Gives the calls whose turn this may have brought."""
@@ -81,7 +84,7 @@ def in_order(flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Ca
     if not targets:
         order.run(calls, eagerly=False)
     # Not yet those that only trade one large value for another: what they read may be cheaper to make again.
-    order.hasten([call for call in calls if sum(map(bytes_of, call.results)) <= _SMALL_BYTES])
+    order.hasten([call for call in calls if sum(map(typical_bytes, call.results)) <= _SMALL_BYTES])
     for call in calls:
         order.run([] if order.is_early(call) else [call], eagerly=True)
     order.run(calls, eagerly=True)

@@ -15,6 +15,7 @@ from tilewright.loops.group import Group
 from tilewright.loops.nest import Call, Flow, Nest, Step, contraction, new_array, weight_only
 from tilewright.loops.normalize import normalize
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.sizes import ceildiv, typical
 
 
 def _batch(nest: Nest, right: Expr) -> list[int]:
@@ -46,9 +47,12 @@ def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow
             and not step.panel
             and (found := contraction(step := step.squeezed()))
         ):
-            varying, width = found.right.data.offset.variables, policy.panel_width(step.shape[-1], found.sum_type)
+            varying, width = (
+                found.right.data.offset.variables,
+                policy.panel_width(typical(step.shape[-1]), found.sum_type),
+            )
             rows = math.prod(size for dim, size in enumerate(step.shape) if dim not in varying)
-            if width and (found.right.data.array.storage in static or rows >= policy.fewest_packed_rows):
+            if width and (found.right.data.array.storage in static or typical(rows) >= policy.fewest_packed_rows):
                 step = with_copy(step, found.right, width)
         steps.append(step)
     return replace(flow, steps=steps)
@@ -59,7 +63,7 @@ def reading_panels(nest: Nest, width: int, storage: Storage | None = None) -> tu
     found, i, last = contraction(nest), variables(nest.extents), len(nest.shape) - 1
     assert found
     batch = _batch(nest, found.right)
-    shape = (*(nest.shape[dim] for dim in batch), -(-nest.shape[last] // width), *nest.reduction, width)
+    shape = (*(nest.shape[dim] for dim in batch), ceildiv(nest.shape[last], width), *nest.reduction, width)
     array = Array(storage, shape) if storage else new_array(shape, found.right.dtype)
     load = array.at(*(i[dim] for dim in batch), i[last] // width, *i[last + 1 :], i[last] % width)
     return _with_right(nest, found.right, load, width), array
@@ -70,7 +74,7 @@ def _writing_panels(group: Group, width: int, storage: Storage) -> Group:
     *earlier, copy = group.stages
     if width:
         first, columns = len(copy.shape) - copy.packed_dims, copy.shape[-1]
-        i = variables(shape := (*copy.shape[:first], -(-columns // width), *copy.shape[first:-1], width))
+        i = variables(shape := (*copy.shape[:first], ceildiv(columns, width), *copy.shape[first:-1], width))
         column = i[first] * width + i[-1]
         element = substitute(copy.body, dict(enumerate((*i[:first], *i[first + 1 : -1], column))))
         copy = replace(

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.loops.arena import Arena
+from tilewright.loops.arena import Arena, Place
 from tilewright.loops.expr import Storage
 from tilewright.loops.nest import Call, Flow
+from tilewright.loops.sizes import typical
 
 
 class Callee(NamedTuple):
@@ -28,6 +29,10 @@ class Callee(NamedTuple):
 
 def bytes_of(storage: Storage) -> int:
     return storage.size * storage.dtype.bytes
+
+
+def typical_bytes(storage: Storage) -> int:
+    return typical(bytes_of(storage))
 
 
 @dataclass
@@ -107,19 +112,20 @@ def place(flow: Flow, updates: Mapping[int, int], callee: Callable[[Call], Calle
             plan.results.setdefault(plan.root(array.storage), number)
     last_use = {plan.root(storage): call for call in calls for storage in (*call.results, *call.reads)}
     lasting = {plan.root(array.storage) for array in flow.results}
+    places: dict[Storage | Call | int, Place] = {}
     for call in calls:
         for storage in call.results:
             if storage in made and storage not in plan.results:
-                plan.offsets[storage] = arena.take(bytes_of(storage))
+                places[storage] = arena.take(bytes_of(storage))
         if (needed := callee(call).arena_bytes) is not None:
-            plan.offsets[call] = arena.take(needed)
-            arena.give_back(plan.offsets[call], needed)
+            places[call] = arena.take(needed)
+            arena.give_back(places[call])
         for root in dict.fromkeys(map(plan.root, (*call.reads, *call.results))):
-            if last_use[root] is call and root in plan.offsets and root not in lasting:
-                arena.give_back(plan.offsets[root], bytes_of(root))
+            if last_use[root] is call and root in places and root not in lasting:
+                arena.give_back(places[root])
     # Where one argument's new value lies in another's buffer, as in a swap, it is set aside before any is overwritten.
     for number in updates:
         if written.get(root := plan.root(flow.results[number].storage), number) != number:
-            plan.offsets[number] = arena.take(bytes_of(root))
-    plan.arena_bytes = arena.size
+            places[number] = arena.take(bytes_of(root))
+    plan.offsets, plan.arena_bytes = {key: arena.offset(each) for key, each in places.items()}, arena.size
     return plan

@@ -11,6 +11,7 @@ from tilewright.ir.diagnostics import blaming
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.knobs import Point, transforms
 from tilewright.loops.nest import Nest, contraction
+from tilewright.loops.sizes import ceildiv, modest
 
 # These limits bound the size of a kernel's code, whatever its schedule's own constraints allow.
 WIDEST = 512
@@ -65,7 +66,7 @@ def _apply_shared(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[s
         plan.parallel = settings["loops"]
         loops = dict(plan.tiles[: plan.parallel])
         require(len(loops) == plan.parallel, "needs that many loops, over distinct dimensions")
-        tasks = math.prod(-(-kernel.rows[dim] // size) for dim, size in loops.items())
+        tasks = math.prod(ceildiv(modest(kernel.rows[dim]), size) for dim, size in loops.items())
         require(tasks < _MOST_TASKS, f"would make {tasks:,} tasks, and the most is {_MOST_TASKS - 1:,}")
     else:
         require(any(contraction(stage) for stage in kernel.products), "needs a contraction of floats")

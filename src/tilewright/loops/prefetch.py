@@ -4,12 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.dtypes import Shape
+from tilewright.ir.parameters.sizes import is_symbolic, smaller
 from tilewright.loops.affine import ZERO, Affine, flatten
 from tilewright.loops.expr import Access, Array
 from tilewright.loops.nest import Contraction
 from tilewright.loops.plan import StagePlan
+from tilewright.loops.sizes import ceildiv
 from tilewright.loops.spans import Span
 
+_FEW_PASSES = 3  # where the rows come at run time, so few can still fetch every line
 #: An offset in an array, and how many elements to fetch from there.
 Fetch = tuple[Array, Affine, int]
 
@@ -26,6 +30,8 @@ class Prefetcher:
     rows: int
     #: What the later stages read and write at a point, outside the kernel's scratch memory.
     later: Sequence[Access]
+    #: That of the result.
+    shape: Shape
 
     @property
     def _rank(self) -> int:
@@ -62,12 +68,13 @@ class Prefetcher:
         passes, done = 1, ZERO
         if self.found.rows:
             rows, step = spans[dim := self.found.rows[-1]], self.plan.step(dim)
-            passes, done = rows.count(step), (self.corner[dim] - rows.start) // step
+            passes = ceildiv(smaller(self.shape[dim], rows.size), step)
+            done = (self.corner[dim] - rows.start) // step
         within = flatten(tuple(at[dim] - spans[dim].start for dim in range(rank, len(spans))), reduced)
-        pace = -(-width // passes)
+        pace = ceildiv(width, passes)
         here = right.offset.substitute({dim: span.start for dim, span in enumerate(spans)} | dict(self.corner))
         return (
             right.array,
             here + (self.plan.ahead or depth) * width + (done * depth + within) * pace,
-            pace * self.piece(),
+            (ceildiv(width, _FEW_PASSES) if is_symbolic(pace) else pace) * self.piece(),
         )

@@ -18,7 +18,7 @@ from tilewright.ir.types import tensor_type, value_type
 from tilewright.loops.affine import DIV, VAR, Affine, variable, variables
 from tilewright.loops.calls import CallWriter
 from tilewright.loops.code import Code
-from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, rewrite
+from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, call, constant, position, rewrite
 from tilewright.loops.nest import Flow, Nest, Step, identity
 
 PINNED, PANEL = "tilewright.pinned", "tilewright.panel"
@@ -64,7 +64,10 @@ def _mapped_loads(nest: Nest) -> list[Expr]:
                 visit(arg)
 
     def fits(array: Array, indices: tuple[Affine, ...], _start: int) -> bool:
-        return all(whole.get(index, size) == size for index, size in zip(indices, array.shape, strict=True))
+        is_affine = all(index.is_plain for index in indices)
+        return is_affine and all(
+            whole.get(index, size) == size for index, size in zip(indices, array.shape, strict=True)
+        )
 
     visit(nest.body)
     return [expr for expr, mapped in found.items() if mapped]
@@ -75,7 +78,18 @@ class _Body(Code):
         super().__init__(block)
         self._writer = writer
 
+    def _spelled(self, index: Affine) -> Expr:
+        """No affine map can hold a multiple or a divisor that comes at run time."""
+        total = constant(index.constant, INDEX)
+        for (kind, of, by), k in index.terms:
+            term = position(variable(of, by) if kind == VAR else of)
+            quotient = call("arith.floordivsi", term, by)
+            total += (term if kind == VAR else quotient if kind == DIV else term - quotient * by) * k
+        return total
+
     def _index(self, index: Affine) -> SSAValue:
+        if not index.is_plain:
+            return self.emit(self._spelled(index))
         used = sorted(index.variables)
         dims = [self.pure(linalg.IndexOp, (), value_type(INDEX), dim=INT64.encode(dim)) for dim in used]
         return self.pure(affine.ApplyOp, dims, value_type(INDEX), map=_map(len(used), (_renumber(index, used),)))

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from tilewright.dtypes import BOOL, INDEX
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO, Affine, variable
 from tilewright.loops.code import Values
 from tilewright.loops.expr import GUARD, Access, Array, Expr, rewrite, substitute, walk
 from tilewright.loops.nest import Nest, contraction, identity
 from tilewright.loops.plan import StagePlan
 from tilewright.loops.prefetch import Prefetcher
-from tilewright.loops.spans import Span, each_step, each_tile
+from tilewright.loops.sizes import at_least
+from tilewright.loops.spans import Body, Span, at_most, each_step, each_tile
 from tilewright.loops.vector_code import LANE, VectorCode
 
 _MOST_TESTS = 2  # each may double the code
@@ -71,14 +73,26 @@ class StageLoops:
         sizes = {first: min(width, size - first) for first in range(0, size, width)}
         return [_Piece(start + first + variable(LANE, n), n if n > 1 else 0) for first, n in sizes.items()]
 
+    def _rows(self, tile: Span) -> list[_Piece]:
+        """A register tile with too few rows repeats its last. That wastes less than a pass for each row would."""
+        last = Affine(tile.size - 1) if tile.length is None else tile.length - 1
+        rows = [ZERO, *(at_most(self.code, Affine(row), last, tile.size) for row in range(1, tile.size))]
+        return [_Piece(tile.start + row, 0) for row in rows]
+
+    def _each_step(self, span: Span, dim: int, body: Body, carried: Values) -> Values:
+        return each_step(self.code, span, self.plan.step(dim), body, carried, self.plan.widths.get(dim, 1))
+
     def _parallel(self, spans: Spans, dims: Sequence[int], points: list[Point]) -> None:
-        def step(start: Affine, size: int, carried: Values) -> Values:
-            pieces = self._pieces(dims[0], start, size)
+        def block(pieces: list[_Piece]) -> Values:
             self._parallel(spans, dims[1:], [point | {dims[0]: piece} for point, piece in product(points, pieces)])
-            return carried
+            return []
 
         if dims:
-            each_step(self.code, spans[dims[0]], self.plan.step(dims[0]), step, [])
+            dim, span = dims[0], spans[dims[0]]
+            if span.length is not None and dim not in self.plan.widths and contraction(self.nest):
+                each_tile(self.code, span, self.plan.step(dim), lambda tile: block(self._rows(tile)))
+            else:
+                self._each_step(span, dim, lambda start, size, _: block(self._pieces(dim, start, size)), [])
             return
         if self.nest.combiner:
             values = self._reduce(spans, points)
@@ -102,7 +116,11 @@ class StageLoops:
         """Each term is a total's position and the indices. A test that is the same for them all is made once."""
         for test in (expr for expr in walk(body) if expr.op == GUARD and len(terms) > 1 and depth < _MOST_TESTS):
             margin, *others = {test.data.substitute(indices) for _, indices in terms}
-            if not others and LANE not in margin.variables and margin.bounds[0] < 0 <= margin.bounds[1]:
+            if (
+                not others
+                and LANE not in margin.variables
+                and not (at_least(margin.bounds[0]) or at_least(-1, margin.bounds[1]))
+            ):
                 inside, outside = (
                     partial(self._add_terms, rewrite(body, partial(_taking, test.data, arm)), terms, totals, depth + 1)
                     for arm in (0, 1)
@@ -118,17 +136,20 @@ class StageLoops:
         for dim in self.plan.widths:
             if dim >= len(self.nest.shape):
                 span, step = spans[dim], self.plan.step(dim)
-                sizes = {step * (span.size >= step), span.size % step, span.last % step}
+                sizes = {step} if span.length else {step * (span.size >= step), span.size % step, span.last % step}
                 return sorted({(n, p.lanes) for size in sizes for n, p in enumerate(self._pieces(dim, ZERO, size))})
         return []
 
     def _prefetcher(self, spans: Spans, points: list[Point]) -> Prefetcher | None:
         found = contraction(self.nest)
-        if not (found and self.plan.prefetch and self.plan.order[-1] == len(spans) - 1):
+        is_fixed = not is_symbolic([span.size for span in spans]) and not any(
+            x.length for x in spans[len(self.nest.shape) :]
+        )
+        if not (found and self.plan.prefetch and self.plan.order[-1] == len(spans) - 1 and is_fixed):
             return None
         corner = {dim: piece.at.substitute({LANE: ZERO}) for dim, piece in points[0].items()}
         rows = len({point[found.rows[-1]] for point in points}) if found.rows else 1
-        return Prefetcher(found, self.plan, spans, corner, rows, self.later)
+        return Prefetcher(found, self.plan, spans, corner, rows, self.later, self.nest.shape)
 
     def _reduce(self, spans: Spans, points: list[Point]) -> Values:
         code, dtype, rank, combiner = self.code, self.target.dtype, len(self.nest.shape), self.nest.combiner
@@ -155,7 +176,7 @@ class StageLoops:
             if ahead and len(dims) == 1:
                 return each_step(code, spans[dims[0]], ahead.piece(), piece, totals)
             if dims:
-                return each_step(code, spans[dims[0]], self.plan.step(dims[0]), step, totals)
+                return self._each_step(spans[dims[0]], dims[0], step, totals)
             pairs = product(taps, enumerate(points))
             return self._add_terms(
                 self.body, [(n * each + slot, _indices(point | tap)) for (tap, slot), (n, point) in pairs], totals

@@ -7,6 +7,7 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from tilewright.dtypes import Spec
 from tilewright.errors import UnsupportedError
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.ir import ttir
@@ -24,7 +25,8 @@ from tilewright.ir.functions import (
     returned,
     updates,
 )
-from tilewright.ir.passes import GRAPH, Level, Pass
+from tilewright.ir.parameters.sizes import same
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Level, Pass
 from tilewright.ir.types import signless, spec_of
 from tilewright.loops.affine import variable
 from tilewright.loops.expr import CONSTANT, LOAD, Array, Expr, Storage, constant, loading, make, rewrite
@@ -33,6 +35,7 @@ from tilewright.loops.lower.control import loop_function, switch_function
 from tilewright.loops.lower.table import LOWERINGS, NestBuilder
 from tilewright.loops.nest import Call, Flow, Nest, Step, new_array
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.sizes import at_least
 from tilewright.runtime.arrays import Array as Values
 
 
@@ -72,6 +75,11 @@ def _signless(flow: Flow) -> Flow:
     return Flow([*map(array, flow.arguments)], [*map(step, flow.steps)], [*map(array, flow.results)], constants)
 
 
+def _has_elements(spec: Spec) -> bool:
+    """For sizes that come at run time, the answer becomes an assumption."""
+    return all(at_least(size, 1) or size > 0 for size in spec.shape)
+
+
 def _called(b: NestBuilder, callee: str, operands: Sequence[Array]) -> list[Array]:
     results = [new_array(*spec_of(result)) for result in b.op.results]
     windows = tuple(each.storage.whole for each in operands)
@@ -87,6 +95,8 @@ class _Lowering:
 
     def flow(self, arguments: Sequence[SSAValue], ops: Sequence[Operation], results: Sequence[SSAValue]) -> Flow:
         arrays = {argument: new_array(*spec_of(argument)) for argument in arguments}
+        for argument in arguments:
+            _has_elements(spec_of(argument))
         given, steps, constants = list(arrays.values()), list[Step](), dict[Storage, Values]()
         for op in ops:
             if not is_plumbing(op):
@@ -97,7 +107,7 @@ class _Lowering:
 
     def _op(self, b: NestBuilder, arrays: dict[SSAValue, Array]) -> Sequence[Array]:
         op, specs = b.op, [spec_of(result) for result in b.op.results]
-        if not any(spec.size for spec in specs):
+        if not any(map(_has_elements, specs)):
             return [new_array(*spec) for spec in specs]
         if isinstance(op, scf.WhileOp | scf.IndexSwitchOp):
             return self._control(b, op, arrays)
@@ -107,9 +117,9 @@ class _Lowering:
             raise UnsupportedError("it has no lowering to loops")
         built = LOWERINGS[type(op)](b, *(value and arrays[value] for value in op.arguments), **op.settings)
         results = [built] if isinstance(built, Array) else built
-        if [array.shape for array in results] != [spec.shape for spec in specs]:
+        if not all(same(array.shape, spec.shape) for array, spec in zip(results, specs, strict=True)):
             raise ValueError(f"gives the shape {list(results[0].shape)}, not {list(specs[0].shape)}")
-        return [b.cast(array, spec.dtype) for array, spec in zip(results, specs, strict=True)]
+        return [b.cast(array.reshape(*spec.shape), spec.dtype) for array, spec in zip(results, specs, strict=True)]
 
     def _add(self, function: func.FuncOp) -> func.FuncOp:
         self.functions[function.sym_name.data] = function
@@ -166,7 +176,9 @@ class ToNests(Pass):
 
     name = "ttir-to-linalg"
     takes = Level(
-        "decomposed TTIR", GRAPH.dialects, lambda op: type(op) in DECOMPOSITIONS and type(op) not in LOWERINGS
+        "decomposed TTIR",
+        PARAMETRIC_GRAPH.dialects,
+        lambda op: type(op) in DECOMPOSITIONS and type(op) not in LOWERINGS,
     )
     gives = NESTS
     policy: LoopPolicy

@@ -1,5 +1,7 @@
 """Builds expressions over buffers. One that depends on the lane variable becomes a vector; the rest stay scalar."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -8,12 +10,14 @@ from xdsl.dialects import arith, builtin, memref, vector
 from xdsl.ir import Attribute, Block, SSAValue
 
 from tilewright.dtypes import BOOL, I8, I32, INDEX, DType
-from tilewright.ir.definition import FLAG, INT32, INT64_ARRAY
-from tilewright.ir.types import dense_attribute, dtype_of, value_type
+from tilewright.ir.definition import FLAG, INT32, INT32_ARRAY, INT64_ARRAY
+from tilewright.ir.parameters.sizes import is_symbolic, larger, smaller
+from tilewright.ir.types import dense_attribute, dtype_of, memref_type, value_type
 from tilewright.ir.upstream import GatherOp, PrefetchOp
 from tilewright.loops.affine import DIV, VAR, Affine, Atom, variable
 from tilewright.loops.code import Code, Values, lanes_of
 from tilewright.loops.expr import GUARD, LOAD, POSITION, RARELY, Array, Expr, Storage, affines, substitute
+from tilewright.loops.sizes import at_least, floor_quotient, is_negative
 
 LANE = 1000  # the lane's variable; the counters of loops come after it
 _KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul", "andi": "and", "ori": "or"}
@@ -45,6 +49,34 @@ class VectorCode(Code):
         self._cache_line_bytes = cache_line_bytes
         self.buffers: dict[Storage, SSAValue] = {}
         self._counters: list[SSAValue] = []
+        #: While a vector is built that may be short: how many of its lanes are in use.
+        self._active: SSAValue | None = None
+
+    @contextmanager
+    def masked(self, active: SSAValue) -> Iterator[None]:
+        """Within this, only so many lanes, and at least one, touch memory or can fail a check."""
+        self._active = active
+        yield
+        self._active = None
+
+    def _iota(self, lanes: int, stride: int = 1) -> SSAValue:
+        return self.pure(arith.ConstantOp, (), value_type(INDEX, lanes), value=_steps(lanes, stride, INDEX))
+
+    def mask(self, lanes: int) -> SSAValue:
+        if self._active is None:
+            return self.spread(self.constant(True, BOOL), lanes)
+        numbers = self.pure(arith.ConstantOp, (), value_type(I32, lanes), value=_steps(lanes, 1, I32))
+        return self.apply(
+            "arith.cmpi", BOOL, numbers, self.apply("arith.index_cast", I32, self._active), predicate="slt"
+        )
+
+    def scratch(self, size: int) -> SSAValue:
+        """So many bytes of the thread's own memory."""
+        sizes = [self.constant(size)] if is_symbolic(size) else []
+        properties = {"operandSegmentSizes": INT32_ARRAY.encode([len(sizes), 0])}
+        return self.add(
+            memref.AllocaOp.create(operands=sizes, result_types=[memref_type(size, I8)], properties=properties), 0
+        )[0]
 
     def counter(self, value: SSAValue, extent: int) -> Affine:
         """A new variable for a loop's counter."""
@@ -67,6 +99,8 @@ class VectorCode(Code):
         return self.pure(vector.ReductionOp, [value], element.element_type, kind=_kind(combiner))
 
     def _all(self, condition: SSAValue) -> SSAValue:
+        if self._active is not None and (lanes := lanes_of(condition)):
+            condition = self.apply("arith.select", BOOL, self.mask(lanes), condition, self.constant(True, BOOL))
         return self.across_lanes("arith.andi", condition)
 
     def index(self, index: Affine) -> SSAValue:
@@ -80,14 +114,19 @@ class VectorCode(Code):
     def _term(self, atom: Atom, k: int) -> SSAValue:
         kind, of, by = atom
         if kind == VAR and of == LANE:
-            return self.pure(arith.ConstantOp, (), value_type(INDEX, by), value=_steps(by, k, INDEX))
-        if kind == VAR:
+            if self._active is None and not is_symbolic(k):
+                return self._iota(by, k)
+            value = self._iota(by)
+            if self._active is not None:  # a lane that is not in use repeats the last that is
+                last = self.apply("arith.subi", INDEX, self._active, self.constant(1))
+                value = self.apply("arith.minsi", INDEX, value, last)
+        elif kind == VAR:
             value = self._counters[of - LANE - 1]
         else:
             # Unsigned division is cheaper, and rounds down once the dividend is moved above zero.
-            shift = min(of.bounds[0] // by, 0)
+            shift = 0 if at_least(low := of.bounds[0]) else smaller(floor_quotient(low, by), 0)
             op = "arith.divui" if kind == DIV else "arith.remui"
-            value = self.apply(op, INDEX, self.index(of - shift * by), self.constant(by))
+            value = self.apply(op, INDEX, self.index(of - shift * by), self.constant(larger(by, 1)))
             if shift and kind == DIV:
                 value = self.apply("arith.addi", INDEX, value, self.constant(shift))
         return value if k == 1 else self.apply("arith.muli", INDEX, value, self.constant(k))
@@ -115,10 +154,14 @@ class VectorCode(Code):
         elif dynamic is not None:
             base = self.apply("arith.addi", INDEX, base, dynamic)
         type = value_type(dtype, lanes)
-        if steps is None and stride in (0, 1):
+        is_masked = bool(lanes) and self._active is not None
+        if steps is None and stride in (0, 1) and is_masked:
+            filler = self.spread(self.constant(0, dtype), lanes)
+            value = self.pure(vector.MaskedLoadOp, [buffer, base, self.mask(lanes), filler], type, floor)
+        elif steps is None and stride in (0, 1):
             value = self.pure(vector.LoadOp if lanes else memref.LoadOp, [buffer, base], type, floor)
         else:
-            if steps is None and stride is not None and abs(stride) * lanes <= I32.highest:
+            if steps is None and isinstance(stride, int) and not is_masked and abs(stride) * lanes <= I32.highest:
                 steps = self.pure(arith.ConstantOp, (), value_type(I32, lanes), value=_steps(lanes, stride, I32))
             mask, filler = self.spread(self.constant(True, BOOL), lanes), self.spread(self.constant(0, dtype), lanes)
             value = self.pure(GatherOp, [buffer, base, steps or self.index(varying), mask, filler], type, floor)
@@ -131,6 +174,9 @@ class VectorCode(Code):
         lanes = _lanes_in(offset)
         value = self.spread(self.apply("arith.extui", I8, value) if array.dtype is BOOL else value, lanes)
         operands = [value, self.buffers[array.storage], self.index(offset.substitute({LANE: Affine()}))]
+        if lanes and self._active is not None:
+            self.add(vector.MaskedStoreOp.create(operands=[*operands[1:], self.mask(lanes), value]))
+            return
         self.add((vector.StoreOp if lanes else memref.StoreOp).create(operands=operands))
 
     def prefetch(self, array: Array, offset: Affine, count: int) -> None:
@@ -152,7 +198,7 @@ class VectorCode(Code):
                     vector.InsertOp.create(operands=operands, result_types=[carried[0].type], properties=where)
                 )
 
-            return self.loop(lanes, insert, [self.spread(self.constant(0, expr.dtype), lanes)])
+            return self.loop(self._active or lanes, insert, [self.spread(self.constant(0, expr.dtype), lanes)])
 
         def holds(index: Affine) -> SSAValue:
             return self.not_negative(self.index(index))
@@ -162,5 +208,7 @@ class VectorCode(Code):
                 return self.branch(holds(same_sign), inside, outside)[0]
         if (stride := margin.stride(LANE)) is None:
             return by_lane()[0]
-        least, most = (margin.substitute({LANE: Affine(lane)}) for lane in (0, lanes - 1)[:: 1 if stride > 0 else -1])
+        least, most = (
+            margin.substitute({LANE: Affine(lane)}) for lane in (0, lanes - 1)[:: -1 if is_negative(stride) else 1]
+        )
         return self.branch(holds(least), inside, lambda: self.branch(holds(most), by_lane, outside))[0]

@@ -1,4 +1,7 @@
-"""The rules that every nest and flow obeys. Code is generated on trust, so a gap in a lowering must stop here."""
+"""The rules that every nest and flow obeys. Code is generated on trust, so a gap in a lowering must stop here.
+
+Where sizes come at run time, it goes by the example's.
+"""
 
 import math
 
@@ -7,12 +10,14 @@ from tilewright.ir.diagnostics import diagnostic
 from tilewright.loops.affine import VAR
 from tilewright.loops.expr import GUARD, LOAD, POSITION, Access, Expr, walk
 from tilewright.loops.nest import COMBINERS, Call, Flow, Nest
+from tilewright.loops.sizes import in_example
 
 
 def _is_within(access: Access) -> bool:
     low, high = access.offset.bounds
     sizes = zip((index.bounds for index in access.indices), access.array.shape, strict=True)
-    return low >= 0 and high < access.array.size and all(least >= 0 and most < n for (least, most), n in sizes)
+    ranges = ((low, high), access.array.size), *sizes
+    return all(in_example(least) >= 0 and in_example(n - most) > 0 for (least, most), n in ranges)
 
 
 def _unguarded_loads(body: Expr) -> list[Expr]:
@@ -25,7 +30,7 @@ def _unguarded_loads(body: Expr) -> list[Expr]:
 
 
 def _nest_problem(nest: Nest) -> str | None:
-    if nest.body.dtype is not nest.result.dtype or math.prod(nest.shape) != nest.result.size:
+    if nest.body.dtype is not nest.result.dtype or in_example(math.prod(nest.shape) - nest.result.size):
         return "has a result that does not fit its body and its loops"
     if nest.combiner not in (COMBINERS if nest.reduction else [None]):
         return f"cannot fold a reduction of {list(nest.reduction)} with {nest.combiner}"
@@ -44,7 +49,7 @@ def _nest_problem(nest: Nest) -> str | None:
 
 
 def _call_problem(call: Call) -> str | None:
-    fits = all(start >= 0 and start + size <= storage.size for storage, start, size in call.operands)
+    fits = all(start >= 0 and in_example(storage.size - start - size) >= 0 for storage, start, size in call.operands)
     return None if fits else "passes more of an operand than there is"
 
 

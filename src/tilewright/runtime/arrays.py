@@ -15,6 +15,7 @@ from tilewright.dtypes import BF16, Shape, strides_of
 Array: TypeAlias = NDArray[Any]
 #: The order of a tensor's dimensions in memory, unless that is row-major; and its strides, if it has gaps or repeats.
 Layout: TypeAlias = tuple[Shape, Shape]
+_pointer_at = ctypes.c_size_t.from_address
 _HARMLESS = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"}
 _HARMLESS |= {"__static_attributes__", "__new__", "__init__", "__repr__", "__str__", "__deepcopy__", "__reduce_ex__"}
 _HARMLESS |= {"__annotate_func__", "__annotations_cache__"}
@@ -127,7 +128,7 @@ def owned_by_torch(array: Array) -> Any:
     if storage is not None and array.flags.c_contiguous and storage.nbytes() == array.nbytes:
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, array.shape)
     tensor = torch.empty(array.shape, dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), (values := dense(array)).__array_interface__["data"][0], values.nbytes)
+    ctypes.memmove(tensor.data_ptr(), address_of(values := dense(array)), values.nbytes)
     return tensor
 
 
@@ -157,9 +158,14 @@ def difference(actual: Sequence[Any], expected: Sequence[Any]) -> float:
     return worst
 
 
+def address_of(array: Array) -> int:
+    """That of its first element. It is the first field of NumPy's ``PyArrayObject``, which is part of its ABI."""
+    return _pointer_at(id(array) + object.__basicsize__).value
+
+
 def bounds(array: Array) -> tuple[int, int]:
     """The first address of its memory, and the one after the last."""
-    start = array.__array_interface__["data"][0]
+    start = address_of(array)
     if array.flags.c_contiguous:
         return start, start + array.nbytes
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]

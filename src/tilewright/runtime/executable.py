@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,11 +18,23 @@ from tilewright.runtime.weights import Weight, read
 Weights = dict[int, Weight]
 
 
+class Launcher(NamedTuple):
+    """A call with nothing around it."""
+
+    #: Takes the addresses of dense inputs and those of the results, and says whether it has succeeded.
+    launch: Callable[[Iterable[int], Iterable[int]], bool]
+    results: Sequence[Spec]
+    #: Where large results are best made.
+    workspace: memory.Workspace
+
+
 class Executable(ABC):
     #: The `Artifact` that it was loaded from.
     artifact: Any
     #: The positions of the written weights that stay on the device. A call gives no new values for those.
     kept: Collection[int] = ()
+    #: Whether its device has any schedules but the defaults, as from tuning.
+    has_schedules = False
 
     @abstractmethod
     def __call__(self, arguments: dict[int, Array], weights: Weights) -> Sequence[Array]:
@@ -36,6 +48,14 @@ class Executable(ABC):
 
     def sync(self) -> None:  # noqa: B027
         """Brings the state that the device keeps back into the weights."""
+
+    def at(self, sizes: Mapping[str, int]) -> "Executable | None":
+        """For code that takes its sizes at run time: the same for others, unless it cannot serve those."""
+        return None
+
+    def launcher(self, inputs: int, weights: Weights) -> "Launcher | None":
+        """For a function that takes so many inputs and then the weights, if its calls are short and use host memory."""
+        return None
 
     def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
         """For a function whose results are the new values of its arguments: a call that writes them there."""

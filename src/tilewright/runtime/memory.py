@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 import mmap
 import sys
 import threading
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -110,39 +109,48 @@ class _Storages:
             return np.asarray(SimpleNamespace(__array_interface__=interface, result=entry[0]))
 
 
+class Arena(NamedTuple):
+    nbytes: int
+    address: int
+    memory: Array
+
+
 class Workspace:
     """The memory that calls use again, since a page's first write faults. A program's variants share one."""
 
     def __init__(self) -> None:
-        self._arenas: list[Array] = []
+        #: Those that no call is using.
+        self.arenas: list[Arena] = []
         #: For each result, the last buffer that its user dropped.
         self._spares: defaultdict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=1))
         self._storages = defaultdict[int, _Storages](_Storages)
 
-    def _taken(self, free: list[Array] | deque[Array], least: int, most: float) -> Array:
-        with suppress(IndexError):
-            if least <= (block := free.pop()).nbytes <= most:
-                return block
-            del block
-        return allocate(least)
-
     def needs(self, arena: int, results: Sequence[int]) -> int:
         """What a call will take from the system, beyond what it gives back."""
-        held = sum(block.nbytes for free in (self._arenas[-1:], *list(self._spares.values())) for block in list(free))
+        held = sum(block.nbytes for free in (self.arenas[-1:], *list(self._spares.values())) for block in list(free))
         return arena + sum(results) - held - sum(each.spare_bytes for each in list(self._storages.values()))
 
-    def arena(self, count: int) -> Array:
-        return self._taken(self._arenas, count, math.inf)
+    def arena(self, count: int) -> Arena:
+        """Append it to `arenas` afterwards."""
+        with suppress(IndexError):
+            if (spare := self.arenas.pop()).nbytes >= count:
+                return spare
+            del spare
+        return Arena(count, (block := allocate(count)).ctypes.data, block)
 
-    def give_back(self, arena: Array) -> None:
-        self._arenas.append(arena)
+    def _spare(self, number: int, count: int) -> Array:
+        with suppress(IndexError):
+            if count <= (block := self._spares[number].pop()).nbytes <= 2 * count:
+                return block
+            del block
+        return allocate(count)
 
     def result(self, number: int, count: int) -> Array:
         if count >= _WORTH_LENDING and sys.modules.get("torch"):
             return self._storages[number].take(count)
         if count < _MAPPED:
             return allocate(count)
-        block = self._taken(self._spares[number], count, 2 * count)
+        block = self._spare(number, count)
         lent = np.frombuffer(block.data, np.uint8, count)  # every view of it keeps it alive
         weakref.finalize(lent, self._spares[number].append, block)
         return lent

@@ -9,7 +9,7 @@ from tilewright.runtime.arrays import bounds, dense_in_place, is_torch, memory_o
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.regions import Regions
 from tilewright.runtime.signature import is_dual_level
-from tilewright.runtime.weights import LiveWeight, Weight, checked
+from tilewright.runtime.weights import ArrayWeight, FrozenWeight, LiveWeight, Weight, checked
 
 _SERIAL = attrgetter("serial")
 
@@ -28,12 +28,16 @@ class Watch:
         self._places: Places | None = None
         self._seen: tuple[object, object] = None, None
         self._stamps: dict[int, Hashable] = {}
+        #: For weights that change only by being refreshed: they, the count of refreshes, and their stamps then.
+        self._settled: tuple[object, int, dict[int, Hashable]] = None, 0, {}
+        self._is_settled = False
 
     def _take(self, weights: Mapping[int, Weight]) -> None:
         live = {position: each for position, each in weights.items() if isinstance(each, LiveWeight)}
         self._places = self._places if live.keys() == self._live.keys() else None
         self._weights, self._live, self._finders = list(weights.values()), live, [each.find for each in live.values()]
         self._own = {position: each for position, each in weights.items() if position not in live}
+        self._is_settled = all(isinstance(each, FrozenWeight | ArrayWeight) for each in self._weights)
 
     def _has_moved(self) -> bool:
         return self._places is None or not self._places.are_of(list(map(call, self._finders))) or is_dual_level()
@@ -48,8 +52,11 @@ class Watch:
         self._places, self._seen = Places(list(tensors.values())), (None, None)
 
     def stamps(self, weights: Mapping[int, Weight]) -> dict[int, Hashable]:
-        """While none changes, it is the same dict. Read a weight only after taking its stamp."""
+        """While none changes, it is the same dict. Read a weight only after taking its stamp, and change no mapping."""
+        if (settled := self._settled)[0] is weights and settled[1] == FrozenWeight.refreshes:
+            return settled[2]
         with self._turn:
+            refreshes = FrozenWeight.refreshes
             if len(weights) != len(self._weights) or not all(map(is_, weights.values(), self._weights)):
                 self._take(weights)
             if self._has_moved():
@@ -59,4 +66,6 @@ class Watch:
                 watched = dict(zip(self._watched, generations, strict=True))
                 stamps: dict[int, Hashable] = {n: (place, watched.get(n)) for n, place in self._located.items()}
                 self._stamps, self._seen = stamps | dict(zip(self._own, serials, strict=True)), seen
+            if self._is_settled:
+                self._settled = weights, refreshes, self._stamps
             return self._stamps

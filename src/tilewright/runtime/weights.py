@@ -71,6 +71,9 @@ class LiveWeight:
 class FrozenWeight:
     """A copy of the user's tensor, as it was when this was made or last refreshed."""
 
+    #: Changes whenever any of them does.
+    refreshes = 0
+
     def __init__(self, source: LiveWeight) -> None:
         self.source, self.name, self.spec = source, source.name, source.spec
         self.refresh()
@@ -81,6 +84,7 @@ class FrozenWeight:
         copy = self.spec.view(memory.allocate(self.spec.bytes))
         np.copyto(copy, values)
         self._copy, self.serial = copy, new_serial_number()
+        FrozenWeight.refreshes = self.serial
 
     def tensor(self) -> Array:
         return self._copy

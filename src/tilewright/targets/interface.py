@@ -24,7 +24,7 @@ TOLERANCE = 1e-3  # of a result's largest value
 
 
 class Unit(NamedTuple):
-    """What a target compiles: one TTIR function of fixed shapes, with no weights."""
+    """One TTIR function to compile, with no weights. Its shapes are fixed, unless the target `takes_sizes`."""
 
     ttir: str
     signature: Signature
@@ -108,6 +108,8 @@ class Target(ABC):
     is_timed: ClassVar[bool] = False
     #: Whether its device reads the caller's tensors where they lie.
     shares_memory: ClassVar[bool] = False
+    #: Whether it can build parametric TTIR, as code that takes its sizes at run time. See `Executable.at`.
+    takes_sizes: ClassVar[bool] = False
     #: Whether compiling takes so long that one program had better serve a range of lengths, by padding.
     pads_lengths: ClassVar[bool] = False
 

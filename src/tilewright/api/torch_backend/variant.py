@@ -68,6 +68,7 @@ class Variant:
             self._first = from_imported(
                 replace(imported, weights=self._bind(imported.weights, args)), options, from_torch=True
             )
+        self._blanks = imported.weights
         self._programs: dict[tuple[int, ...], Program] = {}
         self._remember(args, self._first)
         self._first = self._first._with_weights(imported.weights)  # a copy that holds nothing prepared
@@ -107,7 +108,7 @@ class Variant:
     def __call__(self, *args: Any) -> Any:
         program = self._programs.get(self._identity(args))
         if program is None:
-            program = self._remember(args, self._first._with_weights(self._bind(self._first._source.weights, args)))
+            program = self._remember(args, self._first._with_weights(self._bind(self._blanks, args)))
         layouts = None if self._is_plain else self._layouts_for(args)
         results = program(*self.varying.tensors(args).values())
         if layouts is None:

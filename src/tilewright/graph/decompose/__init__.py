@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir.functions import functions
-from tilewright.ir.passes import Pass
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 
 from . import activations, attention, caches, collectives, host_ops, images, norms, reductions  # noqa: F401
 
@@ -15,6 +15,7 @@ class Decompose(Pass):
     """Spells composite ops out."""
 
     name = "decompose"
+    takes = PARAMETRIC_GRAPH
     #: The ops that the next pass has a better way to do.
     kept: tuple[type[Operation], ...] = ()
 

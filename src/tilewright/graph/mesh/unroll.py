@@ -11,7 +11,7 @@ from tilewright.graph.rewrite import rewrite
 from tilewright.ir import ttir
 from tilewright.ir.control import outside_values
 from tilewright.ir.mesh import WHOLE, mesh_of, shard_dims
-from tilewright.ir.passes import Pass
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, building, concat
 from tilewright.ir.ttcore import ShardDirection
 from tilewright.options import Mesh
@@ -83,6 +83,7 @@ class UnrollMesh(Pass):
     """Does the work of every chip of a mesh, one after another."""
 
     name = "unroll-mesh"
+    takes = PARAMETRIC_GRAPH
 
     def apply_to(self, function: func.FuncOp) -> None:
         if mesh := mesh_of(function):

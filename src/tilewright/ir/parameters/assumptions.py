@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.expression import NUMBER, PARAMETER, Expression, literal, make
+from tilewright.ir.parameters.expression import NUMBER, PARAMETER, Expression, literal, make, parameter
 from tilewright.ir.parameters.operators import OPERATORS
 
 LARGEST_DIMENSION = 2**31 - 1  # TTIR's attributes hold sizes in 32 bits
@@ -58,6 +58,16 @@ class Assumptions:
         #: The model itself is right only for the sizes that meet these, each for a reason.
         self.requirements: dict[Expression, str] = {}
         self._decided: dict[Expression, bool] = {}
+        #: Whether a test for 0 asks about a size's formula, as in the algebra of indices, rather than about its value.
+        self.is_formal = self.has_equations = False
+
+    def make_formal(self) -> "Assumptions":
+        """For the stages whose code takes its sizes at run time. That code is for parameters that are not 0."""
+        for name in self.ranges:
+            self.decide(make("!=", parameter(name), literal(0)))
+        self.is_formal = True
+        self.has_equations = any(each.data.kind == "==" for each in (*self.conditions, *self.requirements))
+        return self
 
     def bounds(self, expression: Expression) -> tuple[float, float]:
         """Terms cancel, even through a quotient: ``n - n // 2`` is known not to be negative."""
@@ -95,6 +105,9 @@ class Assumptions:
         return len({OPERATORS[kind].fold(each, 0) for each in (low, high, min(max(low, 0), high))}) == 1
 
     def decide(self, comparison: Expression) -> bool:
+        if self.is_formal and comparison.data.kind == "!=":
+            equations = (make("==", *comparison.data.operands[::order]) for order in (1, -1))
+            return not any(each in self.conditions or each in self.requirements for each in equations)
         if (holds := self._decided.get(comparison)) is None:
             holds = bool(self.example(comparison))
             self.assume(comparison if holds else make(_OPPOSITES[comparison.data.kind], *comparison.data.operands))
@@ -126,6 +139,12 @@ def in_force() -> Assumptions:
     if (found := _in_force.get()) is None:
         raise ValueError("has a dynamic size, and this needs a fixed one")
     return found
+
+
+def if_any() -> Assumptions | None:
+    """Those in force, unless the program has no parameters."""
+    found = _in_force.get()
+    return found if found and found.ranges else None
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl import irdl
+from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr
 from xdsl.ir import Dialect, Operation
 
 from tilewright.ir.definition import INT64, TEXT, Setting, TableOp
@@ -26,8 +27,19 @@ Require = define_with_keywords("param.require", holds=EXPRESSION, because=TEXT("
 # The module was built for the sizes that make this true. The model may be right for others too.
 Assume = define_with_keywords("param.assume", holds=EXPRESSION)
 
+
+@irdl.irdl_op_definition
+class Value(irdl.IRDLOperation):
+    """In code that takes its sizes at run time: a parameter's value in this call."""
+
+    name = "param.value"
+    of = irdl.prop_def(StringAttr)
+    result = irdl.result_def(IndexType)
+    assembly_format = "$of attr-dict"
+
+
 PARAM_OPS = (Declare, Define, Require, Assume)
-Param = Dialect("param", list(PARAM_OPS), [Expression])
+Param = Dialect("param", [*PARAM_OPS, Value], [Expression])
 
 
 def _settings(op: TableOp) -> dict[str, Any]:

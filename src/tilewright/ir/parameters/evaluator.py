@@ -5,6 +5,7 @@ is still undecided, nothing is *sure* to be evaluated: there a symbol stays as i
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +15,7 @@ from tilewright.ir.parameters.expression import (
     APPLY,
     IF,
     LAMBDA,
+    NUMBER,
     PARAMETER,
     SYMBOL,
     VARIABLE,
@@ -22,7 +24,7 @@ from tilewright.ir.parameters.expression import (
     make,
     value_of,
 )
-from tilewright.ir.parameters.operators import OPERATORS, SHORT_CIRCUITS
+from tilewright.ir.parameters.operators import INT, OPERATORS, SHORT_CIRCUITS
 
 MOST_STEPS = 100_000
 MOST_BITS = 2048
@@ -134,6 +136,7 @@ class Evaluator:
         self._substituted: dict[tuple[Expression, int], Expression] = {}
         self._reduced: dict[tuple[Expression, bool], Expression] = {}
         self._folded: dict[Expression, Expression] = {}
+        self._numbers: dict[Expression, int] = {}
 
     def fold(self, expression: Expression) -> Expression:
         """Evaluates as much as it can. The result has only the parameters that were given no value."""
@@ -148,8 +151,23 @@ class Evaluator:
                 raise ValueError(f"has a formula that is too deep, or does not end in {MOST_STEPS:,} steps") from None
         return self._folded[expression]
 
+    def _arithmetic(self, expression: Expression) -> int:
+        """A short cut for the formula of a size, which a call with new sizes has many of. It raises for any other."""
+        if (number := self._numbers.get(expression)) is None:
+            kind, operands, held = expression.data
+            if kind == PARAMETER and self._parameters[held].data.kind == NUMBER:
+                kind, operands, held = self._parameters[held].data
+            if kind != NUMBER and (OPERATORS[kind].takes != (INT, INT) or len(operands) != 2):
+                raise KeyError(kind)
+            number = held if kind == NUMBER else OPERATORS[kind].fold(*map(self._arithmetic, operands))
+            self._numbers[expression] = number
+        return number
+
     def __call__(self, expression: Expression) -> Any:
         """A number, or a tuple of them."""
+        with suppress(KeyError, ZeroDivisionError, ValueError, RecursionError):
+            if (number := self._arithmetic(expression)).bit_length() <= MOST_BITS:
+                return int(number)
         if (value := value_of(folded := self.fold(expression))) is None:
             if folded.data.kind != LAMBDA and (unknown := folded.names()):
                 raise ValueError(f"uses {unknown[0]}, which nothing before it defines")

@@ -166,8 +166,8 @@ def _from_ast(node: ast.expr, bound: tuple[str, ...]) -> Expression:
 
 
 @lru_cache(maxsize=4096)
-def parse(text: str) -> Expression:
-    if len(text) > LONGEST:
+def parse(text: str, *, is_ours: bool = False) -> Expression:
+    if len(text) > LONGEST and not is_ours:
         raise ValueError(f"has a formula of more than {LONGEST:,} characters")
     try:
         root = parse_python(re.sub(r"@(?=\w)", f" {_SYMBOLS}.", text).strip(), mode="eval").body

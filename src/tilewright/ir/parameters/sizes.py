@@ -39,6 +39,7 @@ def _opaque(kind: str, *operands: Any) -> Any:
     return Symbolic({(make(kind, *map(expression_of, operands)),): 1})
 
 
+@lru_cache(maxsize=1 << 14)
 def _product(a: Any, b: Any) -> Any:
     pairs = ((m + n, j * k) for m, j in _terms(a).items() for n, k in _terms(b).items())
     return _sum_terms((tuple(sorted(monomial, key=lambda factor: factor.text)), k) for monomial, k in pairs)
@@ -53,10 +54,30 @@ def _cancel(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+def divided(a: Any, b: Any) -> tuple[Any, Any]:
+    """``(q, r)`` such that ``a = q * b + r``. Of a formula, ``q`` takes only the terms that divide evenly."""
+    if not is_symbolic((a, b)):
+        return divmod(a, b)
+    factors, by = max(_terms(b).items(), key=lambda term: (len(term[0]), [factor.text for factor in term[0]]))
+    even = [(rest, k // by) for m, k in _terms(a).items() if (rest := _cancel(m, factors)) is not None and not k % by]
+    if not even:
+        constant = 0 if factors else _terms(a).get((), 0) // by
+        return constant, a - constant * b
+    more, left = divided(a - (quotient := _sum_terms(even)) * b, b)
+    return quotient + more, left
+
+
+def content(size: Any) -> int:
+    """The largest number that divides all its terms."""
+    return math.gcd(*_terms(size).values())
+
+
 def _quotient(a: Any, b: Any) -> Any:
     """Floor division, simplified: ``(4 * n + 3) // 2`` is ``2 * n + 1``, and ``n // 2 // 3`` is ``n // 6``."""
     if not (divisor := _terms(b)):
         raise ZeroDivisionError
+    if isinstance(b, Symbolic) and not _terms((exact := divided(a, b))[1]):
+        return exact[0]
     factors, by = max(divisor.items(), key=lambda term: len(term[0]))
     even = _sum_terms((rest, k // by) for m, k in _terms(a).items() if (rest := _cancel(m, factors)) is not None)
     if not _terms(left := a - even * b):
@@ -79,7 +100,7 @@ def _arithmetic(exact: Callable[[Any, Any], Any], plain: Callable[[Any, Any], An
     """The operator and its reflection. A float has no place in a size, so with one the size must be known."""
 
     def apply(a: Any, b: Any) -> Any:
-        if all(isinstance(each, Symbolic | Integral) for each in (a, b)):
+        if isinstance(a, _WHOLE) and isinstance(b, _WHOLE):
             return exact(a, b)
         return plain(*map(_settle, (a, b))) if isinstance(a, float) or isinstance(b, float) else NotImplemented
 
@@ -134,6 +155,8 @@ class Symbolic:
         return self._hash
 
     def __bool__(self) -> bool:
+        if in_force().is_formal and not in_force().has_equations:
+            return True
         (monomial, _), *others = self.terms.items()
         return all(_compare("!=", factor) for factor in ([self] if others else map(size_of, monomial)))
 
@@ -142,6 +165,9 @@ class Symbolic:
 
     def __repr__(self) -> str:
         return expression_of(self).text
+
+
+_WHOLE = Symbolic, int, Integral
 
 
 def _extreme(kind: str, a: Any, b: Any) -> Any:

@@ -5,12 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape, Size
+from tilewright.errors import require
 from tilewright.ir.parameters.sizes import is_symbolic, larger, same, smaller
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
 
 
 def require_rank(rank: int, **shapes: Shape | None) -> None:

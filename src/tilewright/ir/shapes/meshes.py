@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
-from tilewright.ir.shapes.basic import axis, require, require_count, with_size
+from tilewright.errors import require
+from tilewright.ir.shapes.basic import axis, require_count, with_size
 
 
 def chips_along(mesh: Sequence[int], cluster_axis: int) -> int:

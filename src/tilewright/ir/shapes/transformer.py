@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
-from tilewright.ir.shapes.basic import along, axis_from_front, broadcast_together, require, require_rank, require_shape
+from tilewright.errors import require
+from tilewright.ir.shapes.basic import along, axis_from_front, broadcast_together, require_rank, require_shape
 
 TILE = 32
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.dtypes import Shape
+from tilewright.errors import require
 from tilewright.ir.parameters.sizes import Symbolic
-from tilewright.ir.shapes.basic import require, require_rank
+from tilewright.ir.shapes.basic import require_rank
 
 
 def per_dimension(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:

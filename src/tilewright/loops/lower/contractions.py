@@ -10,6 +10,7 @@ from tilewright.loops.expr import Array, Expr
 from tilewright.loops.lower.movement import pad, permute
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.lower.winograd import winograd
+from tilewright.loops.sizes import typical
 
 
 def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
@@ -51,7 +52,7 @@ def convolution(b: NestBuilder, x: Array, weight: Array, bias: Array | None, *, 
     paddings, bias = shapes.paddings(settings["padding"], rank), bias and bias.reshape(bias.size)
     plain = (kernel, {*strides, *dilations, groups}, b.dtype, weight.dtype) == ([3, 3], {1}, F32, F32)
     plain = plain and all(max(pair) < 3 for pair in paddings)  # a window of only padding would always fail its check
-    if b.winograd and plain and x.size and (how := b.policy.winograd(shape[1], shape[2], inputs, outputs)):
+    if b.winograd and plain and x.size and (how := b.policy.winograd(*map(typical, shape[1:3]), inputs, outputs)):
         return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], how), bias).reshape(*b.shape)
     x = pad(b, x, padding=(0, 0, *sum(paddings, ()), 0, 0), value=0)
 
@@ -81,7 +82,7 @@ def weight_gradient(
 ) -> Array:
     """A sum over the pixels, which reads each window where it lies. Small weights get a sum for each image first."""
     x, (*kernel, inputs, outputs), (batch, *pixels) = b.left_operand(x), b.shape, grad.shape[:3]
-    parts = batch if math.prod(kernel) * inputs <= math.prod(pixels) else 1
+    parts = batch if math.prod(kernel) * inputs <= typical(math.prod(pixels)) else 1
 
     def factors(part: Affine, tap: Indices, input: Affine, output: Affine, r: Indices) -> tuple[Expr, Expr]:
         image = part + r[0]

@@ -51,13 +51,13 @@ def permute(b: NestBuilder, x: Array, *, permutation: Sequence[int]) -> Array:
 @lowers(ttir.Reverse)
 def reverse(b: NestBuilder, x: Array, *, dimensions: Sequence[int]) -> Array:
     flipped = shapes.axes(dimensions, len(x.shape))
-    return b.map(b.shape, lambda i: x.at(*(x.shape[d] - 1 - n if d in flipped else n for d, n in enumerate(i))))
+    return b.map(b.shape, lambda i: x.at(*(n * -1 + (x.shape[d] - 1) if d in flipped else n for d, n in enumerate(i))))
 
 
 @lowers(ttir.SliceStatic)
 def slice_static(b: NestBuilder, x: Array, *, begins: Shape, ends: Shape, step: Shape) -> Array:
-    taken = shapes.slice_ranges(x.shape, begins, ends, step)
-    return b.map(b.shape, lambda i: x.at(*(n * each.step + each.start for n, each in zip(i, taken, strict=True))))
+    starts = [begin + size * (begin < 0) for begin, size in zip(begins, x.shape, strict=True)]
+    return b.map(b.shape, lambda i: x.at(*(n * k + start for n, k, start in zip(i, step, starts, strict=True))))
 
 
 def padded_at(x: Array, indices: Indices, outside: Number) -> Expr:

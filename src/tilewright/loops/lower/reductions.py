@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from tilewright.dtypes import BOOL
 from tilewright.ir import shapes, ttir
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.expr import Array, Expr, arithmetic_op, constant, guard
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import identity
+from tilewright.loops.sizes import at_least, ceildiv, typical
 
 OPERATIONS = {
     ttir.Sum: "add",
@@ -21,6 +23,7 @@ OPERATIONS = {
 # contiguous is spread over vector lanes, so it can be longer for the same error.
 _LONGEST_RUN = 256
 _LONGEST_CONTIGUOUS_RUN = 4096
+_PIECES, _STEP = 64, 32  # of a run whose length comes at run time
 
 
 def _at_once(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Array:
@@ -34,19 +37,21 @@ def _at_once(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Array:
     return result.reshape(*shapes.reduction(x.shape, keep_dim=True, dim_arg=dims))
 
 
-def _in_pieces(b: NestBuilder, x: Array, dim: int, longest: int, how: str) -> Array:
-    """Shortens one dimension by reducing each run of it."""
+def _run_length(size: int, longest: int) -> int:
+    even = (n for n in range(min(longest, size), longest // 4, -1) if size % n == 0 and n % 16 == 0)
+    return next(even, min(longest, size))
+
+
+def _in_pieces(b: NestBuilder, x: Array, dim: int, count: int, run: int, how: str) -> Array:
+    """Shortens one dimension to so many elements, by reducing each run of it."""
     size = x.shape[dim]
-    run = next(
-        (n for n in range(min(longest, size), longest // 4, -1) if size % n == 0 and n % 16 == 0), min(longest, size)
-    )
     rest = constant(identity(arithmetic_op(how, x.dtype), x.dtype), x.dtype)
 
     def term(i: Indices, r: Indices) -> Expr:
         index = i[dim] * run + r[0]
         return guard(size - 1 - index, x.at(*i[:dim], index, *i[dim + 1 :]), rest)
 
-    return b.reduce(shapes.with_size(x.shape, dim, -(-size // run)), (run,), how, term)
+    return b.reduce(shapes.with_size(x.shape, dim, count), (run,), how, term)
 
 
 def _merge_neighbours(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]]:
@@ -63,10 +68,18 @@ def reduction(b: NestBuilder, x: Array, *, keep_dim: bool, dim_arg: Sequence[int
     how = OPERATIONS[type(b.op)]  # type: ignore[index]
     dims = list(shapes.axes(dim_arg, len(x.shape)))
     x = b.cast(x, BOOL if how in ("and", "or") else x.dtype.widened)
+    if is_symbolic(count := math.prod(x.shape[dim] for dim in dims)):
+        # Its schedule keeps the sum accurate, so it is cut only to give the threads work.
+        if typical(x.size // count) < b.policy.fewest_tasks and not at_least(_LONGEST_CONTIGUOUS_RUN, count):
+            x, dims = _merge_neighbours(x, dims)
+            dim = max(dims, key=lambda dim: typical(x.shape[dim]))
+            x = _in_pieces(b, x, dim, _PIECES, ceildiv(x.shape[dim], _PIECES * _STEP) * _STEP, how)
+        return b.cast(_at_once(b, x, dims, how), b.dtype).reshape(*b.shape)
     while x.size and math.prod(x.shape[dim] for dim in dims) > _LONGEST_RUN:
         merged, merged_dims = _merge_neighbours(x, dims)
         longest = _LONGEST_CONTIGUOUS_RUN if merged_dims[-1] == len(merged.shape) - 1 else _LONGEST_RUN
         if math.prod(merged.shape[dim] for dim in merged_dims) <= longest:
             break
-        x, dims = _in_pieces(b, merged, merged_dims[-1], longest, how), merged_dims
+        run = _run_length(size := merged.shape[merged_dims[-1]], longest)
+        x, dims = _in_pieces(b, merged, merged_dims[-1], ceildiv(size, run), run, how), merged_dims
     return b.cast(_at_once(b, x, dims, how), b.dtype).reshape(*b.shape)

@@ -21,6 +21,7 @@ from tilewright.loops.expr import Array, Expr, call, check, guard
 from tilewright.loops.lower.movement import padded_at
 from tilewright.loops.lower.table import Indices, NestBuilder
 from tilewright.loops.policy import Winograd
+from tilewright.loops.sizes import ceildiv
 from tilewright.runtime.status import Status
 
 # The positive points for each size of tile. For 4, these keep the factors nearer to 1 than the usual 1 and 2 do.
@@ -97,7 +98,7 @@ def _largest(b: NestBuilder, shape: Shape, extents: Shape, term: Callable[[Indic
 def winograd(b: NestBuilder, x: Array, weight: Array, shape: Shape, corner: Sequence[int], how: Winograd) -> Array:
     """``corner`` is the padding above and to the left of the image, and ``shape`` is the result's."""
     (batch, height, width, outputs), inputs, size = shape, x.shape[-1], how.tile
-    points, span, down, across = _POINTS[size], size + 2, math.ceil(height / size), math.ceil(width / size)
+    points, span, down, across = _POINTS[size], size + 2, ceildiv(height, size), ceildiv(width, size)
     filters = _filters(b, weight, points)
     tiles, uncropped = (batch, down, across), (batch, down * size, across * size)
 

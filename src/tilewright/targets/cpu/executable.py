@@ -1,14 +1,15 @@
 """This machine as a device, and a program on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache
 from typing import TYPE_CHECKING
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.executable import Weights
+from tilewright.runtime.executable import Launcher, Weights
 from tilewright.runtime.memory import Workspace
 from tilewright.runtime.status import InexactError
 from tilewright.targets.cpu import roofline
@@ -43,8 +44,11 @@ class CpuExecutable(Timed):
         self.schedules, image = artifact.schedules, artifact.image
         self.kernels, self.calls, self.flops = image.kernels, image.calls, image.flops
         self.written, self.device_key = [pair[1] for pair in image.updates], artifact.machine.key(self.threads)
+        self.has_schedules = bool(self.schedules.tuned)
         self._missing = lacking(artifact.machine)
         self._code = None if self._missing else LoadedImage(image, self.threads, device.workspace)
+        self._sizes: Mapping[str, int] = {}
+        self._direct = cache(lambda: LoadedImage(artifact.without_winograd().image, device.threads))
 
     def _runnable(self) -> LoadedImage:
         if self._code is None:
@@ -54,6 +58,16 @@ class CpuExecutable(Timed):
             )
         return self._code
 
+    def at(self, sizes: Mapping[str, int]) -> "CpuExecutable | None":
+        if (image := self.artifact.image.at(sizes)) is None:
+            return None
+        other = copy(self)
+        other._code, other._sizes, other.flops = self._code and self._code.at(image), sizes, image.flops
+        return other
+
+    def launcher(self, inputs: int, weights: Weights) -> Launcher | None:
+        return self._code and self._code.launcher(inputs, weights)
+
     def warm_up(self) -> None:
         self._runnable()
 
@@ -62,16 +76,15 @@ class CpuExecutable(Timed):
             with suppress(InexactError):  # a call will turn to the direct sums
                 self._code.bind(weights)
 
-    @cached_property
-    def _direct(self) -> LoadedImage:
-        return LoadedImage(self.artifact.without_winograd().image, self.threads)
-
     def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
         try:
             return self._runnable()(arguments, weights, log)
         except InexactError:
             pass
-        return self._direct(arguments, weights)
+        direct = self._direct()
+        image = direct.image.at(self._sizes) if self._sizes else direct.image
+        assert image
+        return direct.at(image)(arguments, weights)
 
     def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
         return self._runnable().stepper(arguments, weights)

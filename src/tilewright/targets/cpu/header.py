@@ -107,7 +107,7 @@ def header(
 ) -> str:
     """A second variant has direct sums, and runs where the first one's convolutions need those."""
     images = [each.image for each in variants]
-    image, scratch_bytes = images[0], max(each.scratch_bytes for each in images)
+    image, scratch_bytes = images[0], max(each.scratch_bytes[each.main.symbol] for each in images)
     inputs, outputs = (
         _names("in", [each.name for each in signature.inputs]),
         _names("out", list(_paths(signature.results))),

@@ -9,16 +9,19 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 
-from tilewright.dtypes import Spec
+from tilewright.dtypes import Size, Spec
 from tilewright.graph.const_eval import entries_of
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import MAIN, functions, is_entry, updates
 from tilewright.ir.locations import main_path
+from tilewright.ir.parameters.assumptions import Assumptions, if_any, in_force
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic
 from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import BYTES, EXTENTS, FINGERPRINT, FLOPS
+from tilewright.loops.sizes import in_example
 from tilewright.runtime.status import Status
 from tilewright.targets.cpu.codegen import begin_object_code
-from tilewright.targets.cpu.image import Image
+from tilewright.targets.cpu.image import Formulas, Image
 from tilewright.targets.cpu.llvm_function import LLVMModule
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.support import support_code
@@ -30,7 +33,15 @@ _PIECE_LINES = 2500  # each piece costs LLVM a few milliseconds more
 
 def _buffer_sizes(function: func.FuncOp, arguments: int) -> tuple[list[int], int]:
     *sizes, arena = (spec_of(buffer).bytes for buffer in function.args[arguments:])
-    return sizes, arena
+    return list(map(in_example, sizes)), in_example(arena)
+
+
+def _text(size: Size) -> str:
+    return expression_of(size).text
+
+
+def _in_example(specs: list[Spec]) -> list[Spec]:
+    return [Spec(tuple(map(in_example, shape)), dtype) for shape, dtype in specs]
 
 
 def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results: list[Spec]) -> Image:
@@ -45,22 +56,40 @@ def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results
     def facts_of(name: str) -> KernelFacts:
         facts = {key: decode(value) for key, value in named[name].attributes.items()}
         moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in named[name].args)
-        return KernelFacts(name, facts.get(FINGERPRINT, ""), facts.get(EXTENTS, ""), facts.get(FLOPS, 0), moved)
+        numbers = in_example(facts.get(FLOPS, 0)), in_example(moved)
+        return KernelFacts(name, facts.get(FINGERPRINT, ""), facts.get(EXTENTS, ""), *numbers)
+
+    def largest(numbers: dict[str, Size], least: int) -> dict[str, int]:
+        return {name: max([least, *(in_example(numbers[each]) for each in kernels_in(name))]) for name in public}
+
+    def formulas(known: Assumptions) -> Formulas:
+        own = kernels_in(MAIN)
+        flops = (decode(named[name].attributes[FLOPS]) for name in own if FLOPS in named[name].attributes)
+        return Formulas(
+            list(known.ranges),
+            [each.text for each in known.conditions],
+            *([[*map(_text, x.shape)] * is_symbolic(x.shape) for x in specs] for specs in (arguments, results)),
+            _text(spec_of(named[MAIN].args[-1]).bytes),
+            _text(sum(flops)),
+            *(sorted({_text(numbers[name]) for name in own}) for numbers in (llvm.tasks, llvm.scratch_bytes)),
+        )
 
     kernels, public = list(map(facts_of, llvm.tasks)), [name for name, each in named.items() if is_entry(each)]
     return Image(
-        **vars(entries_of(module, arguments, results, _buffer_sizes)),
+        **vars(entries_of(module, _in_example(arguments), _in_example(results), _buffer_sizes)),
         code=(),
         support=support_code(),
-        tasks={name: max(map(llvm.tasks.__getitem__, kernels_in(name)), default=1) for name in public},
+        tasks=largest(llvm.tasks, 1),
         updates=[[result, position] for result, position in updates(named[MAIN]).items()],
-        scratch_bytes=llvm.scratch_bytes,
+        scratch_bytes=largest(llvm.scratch_bytes, 0),
         checks=llvm.checks,
         kernels=kernels,
         calls=[(positions[call.callee.string_value()], main_path(call.location)) for call in llvm.calls],
         flops=sum(kernels[positions[name]].flops for name in kernels_in(MAIN)),
         has_loops=any(isinstance(op, scf.WhileOp) for each in named.values() for op in each.body.block.ops),
         may_be_inexact=Status.INEXACT in llvm.statuses,
+        formulas=(known := if_any()) and formulas(known),
+        sizes=[each.example for each in in_force().ranges.values()],
     )
 
 

@@ -4,22 +4,26 @@ A kernel becomes ``void(ptr arguments, i64 first task, i64 end task, ptr scratch
 ``void(ptr buffers, ptr team)``. The first argument of each is an array of pointers.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilewright.dtypes import BOOL, I8
+from tilewright.dtypes import BOOL, I8, I32, Size
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import is_routine
+from tilewright.ir.parameters.assumptions import in_force
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import spec_of
 from tilewright.loops.apply_schedule import FLUSH_DENORMALS
 from tilewright.loops.arena import aligned
-from tilewright.loops.code import STATUS
+from tilewright.loops.code import STATUS, TASKS, Code
 from tilewright.targets.cpu.image import symbol
 from tilewright.targets.cpu.llvm_values import SPELLINGS, WORD, Instructions, Type, Value, literal, type_of
+from tilewright.targets.cpu.team import Team
 
 
 @dataclass
@@ -29,8 +33,8 @@ class LLVMModule:
     checks: list[str] = field(default_factory=list)
     #: Each `Status` that it may stop with.
     statuses: set[int] = field(default_factory=set)
-    #: The scratch memory that one thread needs.
-    scratch_bytes: int = 0
+    #: The scratch memory that one thread needs for each function.
+    scratch_bytes: dict[str, Size] = field(default_factory=dict)
     #: The tasks of each kernel, and the functions in which a check can fail.
     tasks: dict[str, int] = field(default_factory=dict)
     fallible: set[str] = field(default_factory=set)
@@ -38,9 +42,9 @@ class LLVMModule:
     calls: list[func.CallOp] = field(default_factory=list)
 
 
-def task_counts(loop: scf.ParallelOp) -> list[int]:
+def task_count(loop: scf.ParallelOp) -> Size:
     owners: list[Any] = [bound.owner for bound in loop.upperBound]
-    return [decode(owner.value) for owner in owners]
+    return decode(loop.attributes[TASKS]) if TASKS in loop.attributes else math.prod(decode(x.value) for x in owners)
 
 
 class Function(Instructions):
@@ -68,7 +72,7 @@ class Function(Instructions):
         self.do("br label %return")
         self._label("return")
         self.do("ret void")
-        self._module.scratch_bytes = max(self._module.scratch_bytes, self._scratch)
+        self._module.scratch_bytes[function.sym_name.data] = self._scratch
         return self.lines
 
     def _slot(self, array: str, position: int) -> Value:
@@ -87,6 +91,10 @@ class Function(Instructions):
         """Writes the block's ops, and gives what its terminator yields."""
         self._values.update(zip(block.args, arguments, strict=False))
         *ops, terminator = block.ops
+        self._ops(ops)
+        return [self._values[operand] for operand in terminator.operands]
+
+    def _ops(self, ops: Iterable[Operation]) -> None:
         for op in ops:
             operands = [self._values[operand] for operand in op.operands]
             if op.name in _STATEMENTS:
@@ -94,7 +102,18 @@ class Function(Instructions):
             else:
                 results = [SPELLINGS[op.name.partition(".")[2]](self, op, type_of(op.results[0].type), *operands)]
             self._values.update(zip(op.results, results, strict=True))
-        return [self._values[operand] for operand in terminator.operands]
+
+    def _size(self, size: Size) -> Value:
+        if not is_symbolic(size):
+            return literal(size, WORD)
+        value = Code(block := Block()).constant(size)
+        self._ops(block.ops)
+        return self._values[value]
+
+    def parameter(self, op: Any) -> list[Value]:
+        sizes = self.let(None, f"getelementptr {Type(I8)}, ptr %team, i64 {Team.sizes.offset}")
+        slot = self._slot(self.let(None, f"load ptr, {sizes}").name, list(in_force().ranges).index(op.of.data))
+        return [self.let(WORD, f"load {WORD}, {slot}")]
 
     def _loop(
         self, first: Value, end: Value, carried: Sequence[Value], body: Callable[..., list[Value]]
@@ -121,7 +140,7 @@ class Function(Instructions):
     def parallel(self, op: scf.ParallelOp, *_: Value) -> None:
         def task(number: Value) -> list[Value]:
             counters = []
-            for count in reversed(task_counts(op)[1:]):
+            for count in reversed([self._values[bound] for bound in op.upperBound[1:]]):
                 counters.append(self.binary("urem", number, count))
                 number = self.binary("udiv", number, count)
             return self._block(op.body.block, [number, *counters[::-1]])
@@ -181,6 +200,16 @@ class Function(Instructions):
         assert value.type
         self.do(f"store {value}, {self._address(op.operands[1], index)}, align {value.type.dtype.bytes}")
 
+    def masked_load(self, op: Operation, _buffer: Value, index: Value, mask: Value, filler: Value) -> list[Value]:
+        assert filler.type
+        name, alignment = f"llvm.masked.load.{filler.type.suffix}.p0", literal(filler.type.dtype.bytes, Type(I32))
+        return [self.call(filler.type, name, self._address(op.operands[0], index), alignment, mask, filler)]
+
+    def masked_store(self, op: Operation, _buffer: Value, index: Value, mask: Value, value: Value) -> None:
+        assert value.type
+        name, alignment = f"llvm.masked.store.{value.type.suffix}.p0", literal(value.type.dtype.bytes, Type(I32))
+        self.call(None, name, value, self._address(op.operands[0], index), alignment, mask)
+
     def gather(
         self, op: Operation, _buffer: Value, base: Value, steps: Value, _mask: Value, result: Value
     ) -> list[Value]:
@@ -199,24 +228,25 @@ class Function(Instructions):
             f"call void @llvm.prefetch.p0({self._address(op.memref, index)}, i32 0, i32 {decode(op.locality)}, i32 1)"
         )
 
-    def alloca(self, op: Operation) -> list[Value]:
+    def alloca(self, op: Operation, *_: Value) -> list[Value]:
         """A tile may be larger than a thread's stack, so it goes in the thread's scratch memory."""
         offset, self._scratch = self._scratch, self._scratch + aligned(spec_of(op.results[0]).bytes)
-        return self.view(op, Value("%scratch"), literal(offset, WORD))
+        return self.view(op, Value("%scratch"), self._size(offset))
 
     def view(self, op: Operation, buffer: Value, offset: Value) -> list[Value]:
         return [buffer if offset.name == "0" else self.let(None, f"getelementptr {Type(I8)}, {buffer}, {offset}")]
 
     def copy(self, op: Operation, source: Value, target: Value) -> None:
-        self.do(f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, i64 {spec_of(op.operands[1]).bytes}, i1 false)")
+        count = self._size(spec_of(op.operands[1]).bytes)
+        self.do(f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, {count}, i1 false)")
 
     def call_function(self, op: func.CallOp, *buffers: Value) -> None:
         for position, buffer in enumerate(buffers):
             self.do(f"store {buffer}, {self._slot('%passed', position)}")
         name = op.callee.string_value()
         if name in self._module.tasks:
-            tasks, number = self._module.tasks[name], len(self._module.calls)
-            self.do(f"call void @tw_run(ptr %team, ptr @{symbol(name)}, ptr %passed, i64 {tasks}, i64 {number})")
+            tasks, number = self._size(self._module.tasks[name]), len(self._module.calls)
+            self.do(f"call void @tw_run(ptr %team, ptr @{symbol(name)}, ptr %passed, {tasks}, i64 {number})")
             self._module.calls.append(op)
         else:
             self.do(f"call void @{symbol(name)}(ptr %passed, ptr %team)")
@@ -241,6 +271,9 @@ _STATEMENTS: dict[str, Callable[..., list[Value] | None]] = {
     "memref.store": Function.store,
     "memref.view": Function.view,
     "vector.gather": Function.gather,
+    "param.value": Function.parameter,
+    "vector.maskedload": Function.masked_load,
+    "vector.maskedstore": Function.masked_store,
     "vector.load": Function.load,
     "vector.store": Function.store,
 }

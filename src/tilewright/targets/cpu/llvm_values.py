@@ -109,9 +109,12 @@ class Instructions:
         self.do(f"{(name := self.fresh())} = {text}")
         return Value(name, type)
 
-    def call(self, type: Type, name: str, *args: Value, flags: str = "") -> Value:
-        self._declarations[name] = f"declare {type} @{name}({', '.join(str(arg.type or 'ptr') for arg in args)})"
-        return self.let(type, f"call {flags}{type} @{name}({', '.join(map(str, args))})")
+    def call(self, type: Type | None, name: str, *args: Value, flags: str = "") -> Value:
+        """With no type it has no result."""
+        head = f"{type or 'void'} @{name}"
+        self._declarations[name] = f"declare {head}({', '.join(str(arg.type or 'ptr') for arg in args)})"
+        text = f"call {flags}{head}({', '.join(map(str, args))})"
+        return self.let(type, text) if type else self.do(text) or Value("poison")  # type: ignore[func-returns-value]
 
     def binary(self, name: str, a: Value, b: Value | int) -> Value:
         assert a.type
@@ -119,6 +122,7 @@ class Instructions:
         return self.let(type, f"{name} {a}, {(literal(b, a.type) if isinstance(b, int) else b).name}")
 
     def cast(self, name: str, x: Value, type: Type) -> Value:
+        name = "trunc" if x.type and name == "bitcast" and x.type.dtype.bits > type.dtype.bits else name
         return Value(x.name, type) if str(x.type) == str(type) else self.let(type, f"{name} {x} to {type}")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:

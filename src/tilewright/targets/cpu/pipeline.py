@@ -15,6 +15,8 @@ from tilewright.graph.recognise import Recognise
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.functions import entries, types_of
 from tilewright.ir.host import WeightGradient
+from tilewright.ir.parameters.assumptions import assuming
+from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.passes import Compilation, Pass, Stage
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import printed
@@ -74,10 +76,12 @@ class Recipe:
         """The module is at the stage ``after``."""
         linker, (arguments, results) = Linker(self.machine), types_of(entries(module)[0])
         Compilation(module, self.pipeline(linker.add)).skip_to(after).run_to("vector")
-        return linker.link(module, arguments, results)
+        with assuming(assumptions_of(module).make_formal()):
+            return linker.link(module, arguments, results)
 
     def text(self, module: ModuleOp, stage: str) -> str:
         if stage not in ("llvm", "asm"):
             return printed(self.lower(module, stage))
-        text = to_llvm(self.lower(module, "vector"), self.machine).text
+        with assuming(assumptions_of(self.lower(module, "vector")).make_formal()):
+            text = to_llvm(module, self.machine).text
         return text if stage == "llvm" else assembly(text, self.machine)

@@ -1,64 +1,106 @@
 """Loads an image and calls it. Its launch plans are compiled, so one native call runs a whole function."""
 
+import ctypes
 import math
+import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import partial
 from types import SimpleNamespace
 
 from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
-from tilewright.runtime.arrays import Array
-from tilewright.runtime.executable import Binder, Bound, Entry, Weights
+from tilewright.runtime.arrays import Array, address_of
+from tilewright.runtime.executable import Binder, Bound, Entry, Launcher, Weights
 from tilewright.runtime.status import InexactError, Status
 from tilewright.targets.cpu.image import Image, symbol
-from tilewright.targets.cpu.team import Interruptible, Runner
+from tilewright.targets.cpu.team import Interruptible, Job, Runner
 from tilewright.targets.timing import Log
 
 _LONG_SECONDS = 0.4
-
-
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+_POINTER = struct.calcsize("P")
 
 
 _HOST = SimpleNamespace(allocate=memory.allocate, wrap=lambda array: array)
 
 
+def _packed(addresses: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(addresses)}P", *addresses)
+
+
 class LoadedImage:
     def __init__(self, image: Image, threads: int, workspace: memory.Workspace | None = None) -> None:
-        self.image, self._threads, self._workspace = image, threads, workspace or memory.Workspace()
+        self._threads, self._workspace = threads, workspace or memory.Workspace()
         self._runner, self._binder = Runner(image.support, image.code), Binder(image, _HOST, shares_memory=True)
         self._entries = {name: self._runner.library.address(symbol(name)) for name in image.tasks}
         self._updates = {pair[0]: pair[1] for pair in image.updates}
+        #: The seconds that the last call took, whatever its sizes, for each unit of `_work`.
+        self._pace = [math.inf]
+        self._take(image)
+
+    def _take(self, image: Image) -> None:
+        self.image, self._sizes = image, (ctypes.c_int64 * len(image.sizes))(*image.sizes)
         self._result_bytes = [0 if n in self._updates else count for n, count in enumerate(image.main.result_bytes)]
-        self._arena_bytes = image.main.arena_bytes + self._scratch_bytes(image.main)
-        #: How long the last call took.
-        self._seconds = math.inf
+        self._job = self._job_of(image.main)
+        self._arena_bytes = image.main.arena_bytes + self._job.threads * self._job.scratch_bytes
+        self._work = image.flops + image.tasks[image.main.symbol] + self._arena_bytes + sum(self._result_bytes)
 
-    def _scratch_bytes(self, entry: Entry) -> int:
-        return min(self._threads, self.image.tasks[entry.symbol]) * self.image.scratch_bytes
+    def at(self, image: Image) -> "LoadedImage":
+        """For the same code at other sizes. The two share their weights and their memory."""
+        (other := copy(self))._take(image)
+        return other
 
-    def _call(
-        self, entry: Entry, buffers: list[int], scratch: int, log: Log | None = None, how: Interruptible | None = None
-    ) -> None:
-        function, threads = self._entries[entry.symbol], min(self._threads, self.image.tasks[entry.symbol])
-        if status := self._runner.run(function, buffers, threads, scratch, self.image.scratch_bytes, log, how):
-            if status == Status.INEXACT:
-                raise InexactError("Winograd's method is not accurate for these values")
+    def _job_of(self, entry: Entry) -> Job:
+        name, image = entry.symbol, self.image
+        threads = max(min(self._threads, image.tasks[name]), 1)
+        return Job(self._entries[name], threads, image.scratch_bytes[name], ctypes.addressof(self._sizes))
+
+    def _require_success(self, status: int) -> None:
+        if status == Status.INEXACT:
+            raise InexactError("Winograd's method is not accurate for these values")
+        if status:
             raise ExecutionError(self.image.checks[status - 1])
 
     def _prepare(self, entry: Entry, buffers: Sequence[Array]) -> None:
-        scratch = memory.allocate(self._scratch_bytes(entry))
-        self._call(entry, list(map(_address, buffers)), _address(scratch))
+        job = self._job_of(entry)
+        scratch = memory.allocate(job.threads * job.scratch_bytes)
+        self._require_success(self._runner.run(job, address_of(scratch), _packed([*map(address_of, buffers)])))
 
     def bind(self, weights: Weights) -> Bound:
         bound = self._binder.bind(weights, self._prepare)
         if bound.handles is None:
-            bound.handles = [
-                _address(bound.buffers[n]) if n in bound.buffers else 0 for n in range(len(self.image.used))
-            ]
+            places = range(len(self.image.used))
+            bound.handles = _packed([address_of(bound.buffers[n]) if n in bound.buffers else 0 for n in places])
         return bound
+
+    @property
+    def _is_long(self) -> bool:
+        return self._pace[0] * (self._work + 1) > _LONG_SECONDS
+
+    def launcher(self, inputs: int, weights: Weights) -> Launcher | None:
+        if self.image.has_loops or self._is_long or self._updates:
+            return None
+        job, run, bind, workspace = self._job, self._runner.run, self.bind, self._workspace
+        needed, scratch, skipped = self._arena_bytes, self.image.main.arena_bytes, inputs * _POINTER
+        pack = struct.Struct(
+            f"{inputs}P{(len(self.image.used) - inputs) * _POINTER}s{len(self._result_bytes) + 1}P"
+        ).pack
+        has_weights = bool(weights) or len(self.image.used) > inputs
+
+        def launch(given: Iterable[int], made: Iterable[int]) -> bool:
+            try:
+                held = (_bound := bind(weights)).handles[skipped:] if has_weights else b""
+            except InexactError:
+                return False
+            if not needed:
+                return not run(job, 0, pack(*given, held, *made, 0))
+            arena = workspace.arena(needed)
+            status = run(job, arena.address + scratch, pack(*given, held, *made, arena.address))
+            workspace.arenas.append(arena)
+            return not status
+
+        return Launcher(launch, self.image.results, workspace)
 
     def __call__(self, arguments: dict[int, Array], weights: Weights, log: Log | None = None) -> Sequence[Array]:
         bound, workspace = self.bind(weights), self._workspace
@@ -72,25 +114,23 @@ class LoadedImage:
         return [raw if n in self._updates else spec.view(raw) for n, (raw, spec) in pairs]
 
     def _buffers(self, bound: Bound, arguments: dict[int, Array], results: Sequence[Array]) -> list[int]:
-        buffers = [*bound.handles]
+        buffers = memoryview(bound.handles).cast("P").tolist() if bound.handles else []
         for position, array in arguments.items():
-            buffers[position] = _address(array)
+            buffers[position] = address_of(array)
         return buffers + [
-            buffers[self._updates[n]] if n in self._updates else _address(x) for n, x in enumerate(results)
+            buffers[self._updates[n]] if n in self._updates else address_of(x) for n, x in enumerate(results)
         ]
 
     def _run(self, buffers: list[int], arrays: object, log: Log | None = None) -> None:
         """The arena of a call that was interrupted is not used again, since its threads may not yet have left it."""
-        main, arena, start = self.image.main, self._workspace.arena(self._arena_bytes), time.perf_counter()
-        may_be_long = self.image.has_loops or (self._seconds > _LONG_SECONDS and not self._updates)
-        how = Interruptible((arrays, arena), bool(self._updates)) if may_be_long else None
-        try:
-            self._call(main, [*buffers, first := _address(arena)], first + main.arena_bytes, log, how)
-        except ExecutionError:
-            self._workspace.give_back(arena)
-            raise
-        self._workspace.give_back(arena)
-        self._seconds = time.perf_counter() - start
+        arena, start = self._workspace.arena(self._arena_bytes), time.perf_counter()
+        call = self._job, arena.address + self.image.main.arena_bytes, _packed([*buffers, arena.address])
+        may_be_long = self.image.has_loops or (self._is_long and not self._updates)
+        how = Interruptible((self, arrays, arena), bool(self._updates)) if may_be_long else None
+        status = self._runner.run_watched(*call, log, how) if how or log else self._runner.run(*call)
+        self._workspace.arenas.append(arena)
+        self._require_success(status)
+        self._pace[0] = (time.perf_counter() - start) / (self._work + 1)
 
     def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
         """It looks at the weights now, and not again."""

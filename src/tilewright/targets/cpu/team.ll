@@ -11,8 +11,9 @@
                                       ; 3: its arguments; 4: the number of its call in the program's text
   i64, ptr, i64, ptr, ptr, i64, i64,  ; 6: threads; 7: scratch memory; 8: its size for one thread; 9: the entry;
                                       ; 10: its buffers; 11: the check that failed, or 0; 12: threads that have joined
-  ptr, i64, i64, i64, [5 x i64],      ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far;
-                                      ; 16: 1 if the caller may give the call up, and 2 once it has
+  ptr, i64, i64, i64, [5 x ptr],      ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far;
+                                      ; 16: 1 if the caller may give the call up, and 2 once it has;
+                                      ; 17: the values of the program's parameters, and padding
   [0 x [8 x i64]]                     ; 18: each thread's share: its first task, and in the high half the one past its last
 }
 %record = type {i64, i64, i64, i64}   ; the call; the thread, or -1 for the whole kernel; the ticks at the start and end
@@ -180,8 +181,7 @@ start:
   store i64 %call, ptr %call.p
   %threads = load i64, ptr %threads.p
   %busy = call i64 @llvm.umin.i64(i64 %threads, i64 %tasks)
-  %only = icmp eq i64 %busy, 1
-  br i1 %only, label %alone, label %divide
+  switch i64 %busy, label %divide [i64 0, label %end  i64 1, label %alone]
 alone:
   call void @tw_tasks(ptr %team, i64 0, i64 0, i64 %tasks)
   br label %end
@@ -276,4 +276,40 @@ end:
 define i64 @tw_clock() {
   %ticks = call i64 @tw_ticks()
   ret i64 %ticks
+}
+
+; A whole call, with the team on the stack. The frame has, as a team does from its field 6: the threads, the scratch
+; memory, its size for one thread, and the entry. Then come the parameters' values, OpenMP's function that starts threads
+; and waits for them all, and the buffers.
+define i64 @tw_call(ptr %frame) {
+start:
+  %threads = load i64, ptr %frame, align 1
+  %end = getelementptr %team, ptr null, i32 0, i32 18, i64 %threads
+  %bytes = ptrtoint ptr %end to i64
+  %team = alloca i8, i64 %bytes, align 64
+  call void @llvm.memset.p0.i64(ptr %team, i8 0, i64 %bytes, i1 false)
+  %threads.p = getelementptr %team, ptr %team, i32 0, i32 6
+  %buffers.p = getelementptr %team, ptr %team, i32 0, i32 10
+  %status.p = getelementptr %team, ptr %team, i32 0, i32 11
+  %sizes.p = getelementptr %team, ptr %team, i32 0, i32 17
+  call void @llvm.memcpy.p0.p0.i64(ptr %threads.p, ptr %frame, i64 32, i1 false)
+  %sizes.f = getelementptr ptr, ptr %frame, i64 4
+  %parallel.f = getelementptr ptr, ptr %frame, i64 5
+  %buffers = getelementptr ptr, ptr %frame, i64 6
+  %sizes = load ptr, ptr %sizes.f
+  store ptr %sizes, ptr %sizes.p
+  store ptr %buffers, ptr %buffers.p
+  %only = icmp eq i64 %threads, 1
+  br i1 %only, label %alone, label %together
+alone:
+  call void @tw_lead(ptr %team)
+  br label %done
+together:
+  %parallel = load ptr, ptr %parallel.f
+  %count = trunc i64 %threads to i32
+  call void %parallel(ptr @tw_join, ptr %team, i32 %count, i32 0)
+  br label %done
+done:
+  %status = load i64, ptr %status.p
+  ret i64 %status
 }

@@ -1,7 +1,7 @@
 """Gathers the threads for one native call. team.ll is what they run."""
 
 import ctypes
-import os
+import struct
 import sys
 import threading
 import time
@@ -10,10 +10,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
+from tilewright.runtime.locks import process
 from tilewright.runtime.status import Status
 from tilewright.targets.cpu.native import Library, load_support
 from tilewright.targets.timing import Log
@@ -22,6 +23,8 @@ LINE = 64
 _MAY_GIVE_UP, _GIVEN_UP = 1, 2
 _WAKE_SECONDS = 0.05  # a signal that another thread has taken does not wake the main one
 _Join = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Parallel = ctypes.CFUNCTYPE(None, _Join, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+_FRAME = struct.Struct("6P").pack
 
 
 class Team(ctypes.Structure):
@@ -42,7 +45,8 @@ class Team(ctypes.Structure):
         ("room", ctypes.c_int64),
         ("records", ctypes.c_int64),
         ("patience", ctypes.c_int64),
-        ("padding", ctypes.c_int64 * 5),
+        ("sizes", ctypes.c_void_p),
+        ("padding", ctypes.c_int64 * 4),
     )
 
 
@@ -78,7 +82,7 @@ class _Pool:
 
 
 @cache
-def _pool(process: int, leads: bool = False) -> _Pool:
+def _pool(_process: int, leads: bool = False) -> _Pool:
     return _Pool()  # threads do not survive a fork
 
 
@@ -89,8 +93,8 @@ def _is_forked() -> bool:
 
 
 @cache
-def _torch_threads(process: int) -> Any:
-    """``GOMP_parallel`` of the OpenMP runtime that torch loaded.
+def _torch_threads(_process: int) -> int:
+    """The address of ``GOMP_parallel`` in the OpenMP runtime that torch loaded, or 0.
 
     Its threads spin for a while after each torch op, so threads of our own would have to compete with them. But it
     hangs in a forked child once the parent has used it.
@@ -98,10 +102,8 @@ def _torch_threads(process: int) -> Any:
     with suppress(OSError, AttributeError, psutil.Error):
         for region in [] if _is_forked() else psutil.Process().memory_maps():
             if Path(region.path).name.startswith("libgomp") and "torch" in region.path:
-                parallel = ctypes.CDLL(region.path).GOMP_parallel
-                parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-                return parallel
-    return None
+                return ctypes.cast(ctypes.CDLL(region.path).GOMP_parallel, ctypes.c_void_p).value or 0
+    return 0
 
 
 class Interruptible(NamedTuple):
@@ -113,19 +115,30 @@ class Interruptible(NamedTuple):
     writes: bool
 
 
+class Job(NamedTuple):
+    """What stays the same from one call of an entry to the next."""
+
+    entry: int
+    threads: int
+    #: For each thread.
+    scratch_bytes: int
+    #: The address of the parameters' values.
+    sizes: int
+
+
 class Runner:
     def __init__(self, support: bytes, code: Sequence[bytes]) -> None:
         library = load_support(support)
         self.library = Library(*code)
-        self._address = library.address("tw_join")
-        self._join, self._lead = _Join(self._address), _Join(library.address("tw_lead"))
+        self._join, self._lead = _Join(library.address("tw_join")), _Join(library.address("tw_lead"))
+        self._call = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(library.address("tw_call"))
         self._clock = ctypes.CFUNCTYPE(ctypes.c_int64)(library.address("tw_clock"))
         self._origin = time.perf_counter(), self._clock()
 
     def _lead_here(self, team: Team, join: Callable[[], None]) -> None:
         team.joined = 1  # only the caller may lead: were it interrupted, the buffers would go while another ran
         try:
-            _pool(os.getpid()).lend(team.threads - 1, join)
+            _pool(process()).lend(team.threads - 1, join)
             self._lead(ctypes.addressof(team))
         finally:
             team.offers = -1
@@ -139,7 +152,7 @@ class Runner:
 
         team.patience, ended, is_running = _MAY_GIVE_UP, threading.Semaphore(0), False
         try:
-            if not (is_running := bool(_pool(os.getpid(), leads=True).lend(1, lead, at_once=True))):
+            if not (is_running := bool(_pool(process(), leads=True).lend(1, lead, at_once=True))):
                 lead()
             while not ended.acquire(timeout=_WAKE_SECONDS):
                 pass
@@ -150,20 +163,21 @@ class Runner:
                 time.sleep(_WAKE_SECONDS / 10)
             raise
 
-    def run(
-        self,
-        entry: int,
-        buffers: Sequence[int],
-        threads: int,
-        scratch: int,
-        scratch_bytes: int,
-        log: Log | None = None,
-        interruptible: Interruptible | None = None,
+    def run(self, job: Job, scratch: int, buffers: bytes) -> int:
+        """Gives the status. ``buffers`` has their addresses. Where it can, this is one native call."""
+        entry, threads, scratch_bytes, sizes = job
+        parallel = threads > 1 and "torch" in sys.modules and _torch_threads(process())
+        if threads > 1 and not parallel:
+            return self.run_watched(job, scratch, buffers)
+        return self._call(_FRAME(threads, scratch, scratch_bytes, entry, sizes, parallel) + buffers)  # type: ignore[no-any-return]
+
+    def run_watched(
+        self, job: Job, scratch: int, buffers: bytes, log: Log | None = None, interruptible: Interruptible | None = None
     ) -> int:
-        """Runs the function at ``entry``, and gives its status."""
-        pointers, team = (ctypes.c_void_p * len(buffers))(*buffers), _new_team(threads)
-        team.threads, team.scratch, team.scratch_bytes = threads, scratch, scratch_bytes
-        team.entry, team.buffers = entry, ctypes.addressof(pointers)
+        """With a team that Python can see, and that may outlive the call."""
+        pointers, team = ctypes.create_string_buffer(buffers), _new_team(job.threads)
+        team.entry, team.threads, team.scratch_bytes, team.sizes = job
+        team.scratch, team.buffers = scratch, ctypes.addressof(pointers)
         if log is not None:
             team.log, team.room = log.records.ctypes.data, len(log.records)
 
@@ -172,8 +186,8 @@ class Runner:
 
         if interruptible and threading.current_thread() is threading.main_thread():
             self._lead_elsewhere(team, join, interruptible, pointers)
-        elif parallel := threads > 1 and "torch" in sys.modules and _torch_threads(os.getpid()):
-            parallel(self._address, ctypes.addressof(team), threads, 0)
+        elif parallel := job.threads > 1 and "torch" in sys.modules and _torch_threads(process()):
+            _Parallel(parallel)(self._join, ctypes.addressof(team), job.threads, 0)
         else:
             self._lead_here(team, join)
         if log is not None:

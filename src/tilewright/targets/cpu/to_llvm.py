@@ -1,6 +1,5 @@
 """Writes the vector stage as LLVM text: whole, or in pieces that compile apart."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from tilewright.ir.functions import functions, is_entry, is_routine
 from tilewright.loops.arena import ALIGNMENT
 from tilewright.targets.cpu.image import symbol
-from tilewright.targets.cpu.llvm_function import Function, LLVMModule, task_counts
+from tilewright.targets.cpu.llvm_function import Function, LLVMModule, task_count
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.support import DECLARATIONS
 
@@ -41,7 +40,7 @@ class Writer:
             head = f"define void @{symbol(name)}(ptr %arguments, ptr %team) nounwind noinline optnone"
         else:
             loop = next(op for op in function.body.block.ops if isinstance(op, scf.ParallelOp))
-            result.tasks[name] = math.prod(task_counts(loop))
+            result.tasks[name] = task_count(loop)
             head = f"{_INTERNAL}void @{symbol(name)}({_KERNEL}) nounwind {self._machine.function_attributes}"
         self._definitions[name] = "\n".join([f"{head} {{", *Function(result, self._declarations).body(function), "}"])
 

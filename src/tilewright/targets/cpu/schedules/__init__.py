@@ -12,15 +12,18 @@ from tilewright.ir.passes import Pass
 from tilewright.loops.flow_op import KERNELS, SCHEDULED_KERNELS
 from tilewright.loops.kernel import FusedKernel, extents, fingerprint, kernel_of
 from tilewright.loops.nest import contraction
+from tilewright.loops.sizes import at_least
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula
-from tilewright.targets.cpu.schedules.plain import plain_stage, row_tiles
+from tilewright.targets.cpu.schedules.plain import partial_sums, plain_stage, row_tiles
 from tilewright.targets.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
 from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
 
 
 def _tasks(draft: Draft, kernel: FusedKernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
-    tiles = {dim: size for dim, size in tiles.items() if not isinstance(size, int) or size < kernel.rows[dim]}
+    tiles = {
+        dim: size for dim, size in tiles.items() if not isinstance(size, int) or not at_least(size, kernel.rows[dim])
+    }
     for dim, size in tiles.items():
         draft.add(schedule.Tile, dim=dim, size=size)
     if either_order:
@@ -31,17 +34,18 @@ def _tasks(draft: Draft, kernel: FusedKernel, tiles: dict[int, Formula], *, eith
     draft.add(schedule.Parallelize, loops=len(tiles))
 
 
-def default_schedule(kernel: FusedKernel, machine: Machine) -> Iterable[Operation]:
-    draft = Draft()
+def default_schedule(real: FusedKernel, machine: Machine) -> Iterable[Operation]:
+    """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
+    draft, kernel = Draft(), real.typical
     if strides := crossing_strides(kernel):
-        _tasks(draft, kernel, transpose_tiles(draft, kernel, strides, machine), either_order=False)
+        _tasks(draft, real, transpose_tiles(draft, kernel, strides, machine), either_order=False)
         transpose_stage(draft, kernel, strides, machine)
         return draft.ops
     whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
     shared, tiles = (
         panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, kernel, machine))
     )
-    _tasks(draft, kernel, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
+    _tasks(draft, real, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
     for number, stage in enumerate(kernel.stages):
         tile = tuple(min(draft.value(tiles.get(dim, extent)), extent) for dim, extent in enumerate(stage.extents))
         if found := as_product(stage):
@@ -49,6 +53,7 @@ def default_schedule(kernel: FusedKernel, machine: Machine) -> Iterable[Operatio
             own = shared or registers(draft, stage, rows, machine, f"_{number}")
             product_stage(draft, number, kernel, own, rows, machine)
         else:
+            partial_sums(draft, number, real.stages[number])
             plain_stage(draft, number, kernel, tile, machine)
     if any(map(contraction, kernel.products)):
         draft.add(schedule.FlushDenormals)

@@ -1,0 +1,83 @@
+"""A call that is just like one which has succeeded needs none of that one's checks and conversions again."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import strides_of
+from tilewright.runtime import structure
+from tilewright.runtime.arrays import address_of, dense_in_place, dtype_name, is_torch, owned_by_torch
+from tilewright.runtime.executable import Launcher
+from tilewright.runtime.structure import Structure
+
+#: What a shortcut gives for a call that must go the whole way, which also explains any failure.
+MISSED = object()
+Shortcut = Callable[[Sequence[Any]], Any]
+_RECYCLED_BYTES = 1 << 20  # the allocator keeps smaller blocks by itself
+_KIND = attrgetter("__class__", "shape", "strides", "dtype", "flags.aligned")
+
+
+def _rebuilder(form: Structure) -> Callable[[list[Any]], Any]:
+    if form[0] == "tensor":
+        return list.pop
+    if form[0] == "tuple" and all(child[0] == "tensor" for child in form[3]):
+        return tuple
+    return lambda tensors: structure.rebuild(form, iter(tensors))
+
+
+def _makers(launcher: Launcher, small: Callable[..., Callable[[], Any]], wrap: Callable[[Any], Any]) -> list[Any]:
+    def large(number: int) -> Any:
+        spec = launcher.results[number]
+        return wrap(spec.view(launcher.workspace.result(number, spec.bytes)))
+
+    specs = enumerate(launcher.results)
+    return [partial(large, n) if spec.bytes >= _RECYCLED_BYTES else small(*spec) for n, spec in specs]
+
+
+def _for_torch(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> Shortcut:
+    """Dynamo's guards compare each tensor's class, type, layout and dispatch keys, and torch's modes too."""
+    torch = sys.modules["torch"]
+    guards, address, storage = torch._C._dynamo.guards, torch.Tensor.data_ptr, torch.Tensor.untyped_storage
+    check = guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    forward_ad, size = torch.autograd.forward_ad, torch.UntypedStorage.nbytes
+    needs_gradient = torch.is_grad_enabled if any(x.requires_grad for x in examples) else bool
+
+    def small(shape: Any, dtype: Any) -> Callable[[], Any]:
+        return partial(guards._empty_strided_cpu, shape, strides_of(shape), getattr(torch, dtype_name(dtype.numpy)))
+
+    makers, launch, rebuild = _makers(launcher, small, owned_by_torch), launcher.launch, _rebuilder(form)
+
+    def call(tensors: Sequence[Any]) -> Any:
+        if not check(*tensors) or forward_ad._current_level >= 0 or needs_gradient():
+            return MISSED
+        results = [make() for make in makers]
+        has_values = all(map(size, map(storage, tensors)))
+        return rebuild(results) if has_values and launch(map(address, tensors), map(address, results)) else MISSED
+
+    return call
+
+
+def _for_numpy(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> Shortcut:
+    makers = _makers(launcher, lambda shape, dtype: partial(np.empty, shape, dtype.numpy), lambda array: array)
+    kinds, classes, launch, rebuild = [*map(_KIND, examples)], [*map(type, examples)], launcher.launch, _rebuilder(form)
+
+    def call(arrays: Sequence[Any]) -> Any:
+        if list(map(type, arrays)) != classes or list(map(_KIND, arrays)) != kinds:
+            return MISSED
+        results = [make() for make in makers]
+        return rebuild(results) if launch(map(address_of, arrays), map(address_of, results)) else MISSED
+
+    return call
+
+
+def shortcut_for(launcher: Launcher, form: Structure, tensors: Sequence[Any]) -> Shortcut | None:
+    """For calls whose tensors are like these. ``form`` is that of the results."""
+    if not tensors or not all(map(dense_in_place, tensors)):
+        return None
+    if all(map(is_torch, tensors)):
+        return _for_torch(launcher, form, tensors) if len({*map(id, tensors)}) == len(tensors) else None
+    return _for_numpy(launcher, form, tensors) if all(type(x) is np.ndarray for x in tensors) else None
