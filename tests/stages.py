@@ -4,4 +4,4 @@ STAGES = ("ttir", "optimized", "linalg", "fused", "schedule", "vector", "llvm", 
 CARD_STAGES = ("ttir", "optimized", "hoisted", "unplanned", "ttnn", "python", "simulated", "torch")
 #: From TTIR to the CPU's loops, in order.
 PASSES = ("unroll-mesh", "simplify", "fold-constants", "recognise", "decompose", "ttir-to-linalg", "fuse")
-PASSES += ("const-eval", "choose-schedules", "apply-schedule", "bufferize")
+PASSES += ("hoist-invariants", "const-eval", "choose-schedules", "apply-schedule", "bufferize")

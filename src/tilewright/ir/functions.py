@@ -91,6 +91,11 @@ def in_place_tags(written: int, count: int) -> list[Mapping[str, Attribute]]:
     return [{IN_PLACE: INT64.encode(position)} if position < written else {} for position in range(count)]
 
 
+def loop_body_tags(state: int, count: int) -> list[Mapping[str, Attribute]]:
+    """The state is updated in place. The rest is the same in each iteration, as weights are in each call."""
+    return [tag or {_WEIGHT: UnitAttr()} for tag in in_place_tags(state, count)]
+
+
 def updates(function: func.FuncOp) -> dict[int, int]:
     """For each result that updates an argument in place, that argument's position."""
     return {decode(tag[IN_PLACE]): position for position, tag in enumerate(tags_of(function)) if IN_PLACE in tag}

@@ -19,7 +19,7 @@ from tilewright.ir.functions import (
     as_subroutine,
     entries,
     functions,
-    in_place_tags,
+    loop_body_tags,
     plain_tags,
     replace_function,
     returned,
@@ -142,7 +142,7 @@ class _Lowering:
             flow = self.flow(
                 [*first, *passed], [*fills, *ops], [scalar_source(value) for value in end.operands[:count]]
             )
-            tags = in_place_tags(written, len(flow.arguments))
+            tags = loop_body_tags(written, len(flow.arguments)) if written else []
             return self._add(as_subroutine(flow_function(_flat(flow), f"{kind}_{len(self.functions)}", tags=tags)))
 
         if isinstance(op, scf.WhileOp):

@@ -23,6 +23,7 @@ from tilewright.ir.spelling import printed
 from tilewright.loops.apply_schedule import ApplySchedule
 from tilewright.loops.bufferize import Bufferize
 from tilewright.loops.fuse import Fuse, KernelConstEval
+from tilewright.loops.invariants import HoistInvariants
 from tilewright.loops.to_nests import ToNests
 from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array
@@ -63,7 +64,7 @@ class Recipe:
             Stage("ttir"),
             Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),
             Stage("linalg", lower),
-            Stage("fused", [Fuse(policy, self.chosen), KernelConstEval()]),
+            Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.machine, self.chosen)]),
             Stage("vector", [ApplySchedule(policy, expand, on_kernel), Bufferize(policy)]),
         ]
