@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 from tilewright.graph.const_eval import ConstEval, entries_of
 from tilewright.graph.hoist import Hoist
 from tilewright.graph.mesh.unroll import UnrollMesh
+from tilewright.graph.unroll_scans import UnrollScans
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import MAIN, entries, functions, rebuilt, returned, types_of
 from tilewright.ir.passes import DEVICE_GRAPH, Compilation, Stage
@@ -69,7 +70,7 @@ class OffloadTarget(Target):
         hoist = Hoist(self._refusals, device_fills=False)
         return [
             Stage("ttir"),
-            Stage("optimized", [UnrollMesh(), *graph_passes()]),
+            Stage("optimized", [UnrollScans(), UnrollMesh(), *graph_passes()]),
             Stage("hoisted", [hoist, DeviceConstEval()]),
         ]
 

@@ -9,6 +9,7 @@ from tilewright.graph.const_eval import ConstEval
 from tilewright.graph.hoist import Hoist
 from tilewright.graph.mesh.partition import Partition
 from tilewright.graph.simplify import Simplify
+from tilewright.graph.unroll_scans import UnrollScans
 from tilewright.ir.functions import entries
 from tilewright.ir.passes import Compilation, Pass, Stage
 from tilewright.ir.ttnn import TTNN_CALLS
@@ -60,7 +61,7 @@ def pipeline(options: CardOptions, written: int = 0) -> list[Stage]:
     once, fusion = CardConstEval(options.const_eval == "off"), FuseKernels(options, enabled=options.fuse_kernels)
     return [
         Stage("ttir"),
-        Stage("optimized", [MarkNamed(options), *graph_passes(), *sharing]),
+        Stage("optimized", [UnrollScans(), MarkNamed(options), *graph_passes(), *sharing]),
         Stage("hoisted", [*legal, Hoist(partial(refusals, chip), options.const_eval)]),
         Stage("unplanned", [ToTTNN(options), once, fusion, Recompute(chip)]),
         Stage("ttnn", [PinLayouts(options), PlanMemory(options), Deallocate(), CheckPlan(options)]),
