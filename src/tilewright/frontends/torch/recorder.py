@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.repeats import Layout, call_key, can_repeat, is_plain
+from tilewright.frontends.torch.sequences import RECURRENT, recurrent_results
 from tilewright.frontends.torch.table import aten, named
 from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
 
@@ -164,7 +165,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         args, kwargs = tree.unflatten(leaves)
         if _is_composite(op):
             operands, keywords = tree.unflatten(list(map(self.tracer.unwrap_proxy, leaves)))
-            result = op.decompose(*args, **kwargs)
+            result = recurrent_results(op, *args, **kwargs) if op in RECURRENT else op.decompose(*args, **kwargs)
             self.bind(result, self.tracer.create_proxy("call_function", op, operands, keywords, name).node)
         else:
             result = proxy_tensor.proxy_call(self, op, True, args, kwargs)
