@@ -4,7 +4,7 @@ from xdsl.ir import Dialect, Operation
 from xdsl.irdl import traits_def
 
 from tilewright.ir import shapes
-from tilewright.ir.definition import FLOAT32, INT32_ARRAY, INT64, TEXT, define
+from tilewright.ir.definition import FLAG, FLOAT32, INT32_ARRAY, INT64, TEXT, define
 
 #: The indices as int32. A card reads wherever an index points, so the host fails the call if one is out of range.
 CheckedIndices = define("host.checked_indices", "indices", lambda shape, **_: shape, 1, size=INT64, user=TEXT)
@@ -45,7 +45,21 @@ WeightGradient = define(
     groups=INT64,
 )
 
-Host = Dialect("host", [Assert, TileKernel, WeightGradient, *GENERATION], [])
+#: For each place along a dimension, that of the last maximum or NaN so far.
+RunningArgmax = define("host.running_argmax", "input", shapes.along, 1, dim=INT64)
+# Parts of the two results of a stable ``ttir.sort``: its first places, or one given place in each row.
+FirstSorted = define(
+    "host.first_sorted",
+    "input",
+    lambda shape, *, dim, count, **_: shapes.with_size(shape, dim, count),
+    2,
+    dim=INT64,
+    descending=FLAG,
+    count=INT64,
+)
+AtRank = define("host.at_rank", "input ranks", shapes.gather, 2, dim=INT64, descending=FLAG)
+
+Host = Dialect("host", [Assert, RunningArgmax, FirstSorted, AtRank, TileKernel, WeightGradient, *GENERATION], [])
 
 #: On a TTIR op: its author wants it on the host.
 SHOULD_HOIST = "ttir.should_hoist"

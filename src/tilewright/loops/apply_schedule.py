@@ -124,7 +124,7 @@ class ApplySchedule(Pass):
 
     name = "apply-schedule"
     takes = SCHEDULED_KERNELS
-    gives = Level("vector loops", f"vector {SCHEDULED_KERNELS.dialects}", is_formal=True)
+    gives = Level("vector loops", SCHEDULED_KERNELS.dialects, is_formal=True)
     policy: LoopPolicy
     expand: Expand
     #: Is handed each kernel as soon as it is loops, so that machine code can be made while the others are built.

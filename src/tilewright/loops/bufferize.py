@@ -146,6 +146,7 @@ def _procedure(function: func.FuncOp) -> func.FuncOp:
         op.detach()
         if isinstance(op, bufferization.ToBufferOp | memref.AllocOp):
             op.results[0].replace_all_uses_with(block.insert_arg(op.results[0].type, len(block.args)))
+            op.drop_all_references()
         elif isinstance(op, bufferization.ToTensorOp | func.ReturnOp | memref.CopyOp):
             op.drop_all_references()
         else:

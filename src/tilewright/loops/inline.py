@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.ir.locations import fused
-from tilewright.loops.affine import reindex
-from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, rewrite, substitute, walk
-from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only
+from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, walk
+from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only, with_producers
 from tilewright.loops.placement import typical_bytes
 from tilewright.loops.sizes import is_several, typical
 
@@ -71,19 +70,11 @@ def _inline(flow: Flow, wanted: Callable[[Nest], bool], keep_locations: bool) ->
     producers: dict[Storage, Nest] = {}
     steps: list[Step] = []
 
-    def expand(expr: Expr) -> Expr:
-        producer = producers.get(expr.data.array.storage) if expr.op == LOAD and not expr.args else None
-        if producer is None:
-            return expr
-        return substitute(
-            producer.body, dict(enumerate(reindex(expr.data.indices, expr.data.array.shape, producer.shape)))
-        )
-
     for step in flow.steps:
         if isinstance(step, Nest):
             if merged := [producers[storage].location for storage in step.reads if storage in producers]:
                 location = fused([*merged, step.location]) if keep_locations else step.location
-                step = replace(step, body=rewrite(step.body, expand), location=location)
+                step = replace(step, body=with_producers(step.body, producers), location=location)
             if not (step.combiner or step.pinned) and wanted(step) and _has_simple_indices(step.body):
                 producers[step.result.storage] = step
         steps.append(step)

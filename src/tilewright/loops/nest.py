@@ -169,6 +169,19 @@ class Flow:
         return replace(self, steps=kept[::-1])
 
 
+def with_producers(body: Expr, producers: Mapping[Storage, Nest]) -> Expr:
+    """With each load of what those maps make replaced by their formula."""
+
+    def expand(expr: Expr) -> Expr:
+        producer = producers.get(expr.data.array.storage) if expr.op == LOAD and not expr.args else None
+        if producer is None:
+            return expr
+        indices = reindex(expr.data.indices, expr.data.array.shape, producer.shape)
+        return substitute(producer.body, dict(enumerate(indices)))
+
+    return rewrite(body, expand)
+
+
 class Contraction(NamedTuple):
     """A sum of products in which only ``right`` varies along the result's last dimension."""
 

@@ -1,5 +1,3 @@
 """TTIR ops as loop nests, one module for each family. Importing a module fills its rows of the table."""
 
-from tilewright.loops.lower import contractions, elementwise, indexing, movement, pooling, reductions, serial
-
-__all__ = ["contractions", "elementwise", "indexing", "movement", "pooling", "reductions", "serial"]
+from . import contractions, elementwise, indexing, movement, pooling, reductions, scans, scatters, sorts  # noqa: F401

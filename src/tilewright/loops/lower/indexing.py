@@ -7,7 +7,7 @@ from tilewright.loops.expr import Array, Expr, check, constant
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 
 
-def _checked(b: NestBuilder, index: Expr, size: int, value: Expr) -> Expr:
+def checked(b: NestBuilder, index: Expr, size: int, value: Expr) -> Expr:
     if index.dtype.is_float:
         raise ValueError(f"needs integer indices, not {index.dtype}")
     return check(index.to(I64).to(U64) < size, value, f"{b.place}: an index is out of range for size {size}")
@@ -16,11 +16,11 @@ def _checked(b: NestBuilder, index: Expr, size: int, value: Expr) -> Expr:
 def offset_along(b: NestBuilder, x: Array, dim: int, i: Indices, index: Expr) -> tuple[Affine, Expr]:
     """The offset of the element whose index along ``dim`` is data: its static part, and the part that is not."""
     static = flatten((*i[:dim], ZERO, *i[dim + 1 :]), x.shape)
-    return static, _checked(b, index, x.shape[dim], index.to(I64)).to(INDEX) * strides_of(x.shape)[dim]
+    return static, checked(b, index, x.shape[dim], index.to(I64)).to(INDEX) * strides_of(x.shape)[dim]
 
 
 def read_along(b: NestBuilder, x: Array, dim: int, i: Indices, index: Expr) -> Expr:
-    return x.at_offset(*offset_along(b, x, dim, i, index)) if x.size else _checked(b, index, 0, constant(0, x.dtype))
+    return x.at_offset(*offset_along(b, x, dim, i, index)) if x.size else checked(b, index, 0, constant(0, x.dtype))
 
 
 @lowers(ttir.Gather)

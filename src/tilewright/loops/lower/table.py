@@ -17,13 +17,14 @@ from tilewright.graph.rewrite import OpTable
 from tilewright.ir.locations import at
 from tilewright.ir.types import spec_of
 from tilewright.loops.affine import Affine, variables
-from tilewright.loops.expr import Array, Expr, Storage, arithmetic_op, constant
-from tilewright.loops.nest import Call, Nest, Step, identity, new_array
+from tilewright.loops.expr import Array, Expr, Storage, arithmetic_op, constant, walk
+from tilewright.loops.nest import Call, Nest, Step, identity, new_array, with_producers
 from tilewright.loops.policy import LoopPolicy
 from tilewright.runtime.arrays import Array as Values
 
 Indices = tuple[Affine, ...]
 
+_LONGEST_FORMULA = 32
 LOWERINGS = OpTable[Any]()
 lowers = LOWERINGS.on
 
@@ -59,6 +60,14 @@ class NestBuilder:
         if nest.result.size:
             self.steps.append(nest)
         return nest.result
+
+    def formula(self, array: Array) -> Expr:
+        """Its element, in the variables of its shape. The maps that make it are spelled out, while that stays short."""
+        maps = {step.result.storage: step for step in self.steps if isinstance(step, Nest) and not step.combiner}
+        found = array.at(*variables(array.shape))
+        while (longer := with_producers(found, maps)) is not found and sum(1 for _ in walk(longer)) <= _LONGEST_FORMULA:
+            found = longer
+        return found
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array if array.dtype is dtype else self.map(array.shape, lambda i: array.at(*i).to(dtype))

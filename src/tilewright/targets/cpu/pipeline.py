@@ -12,9 +12,10 @@ from tilewright.graph.layers import ShareLayers
 from tilewright.graph.mesh.unroll import UnrollMesh
 from tilewright.graph.narrow import NarrowWeights
 from tilewright.graph.recognise import Recognise
+from tilewright.graph.selection import SelectRanks
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.functions import entries, types_of
-from tilewright.ir.host import WeightGradient
+from tilewright.ir.host import RunningArgmax, WeightGradient
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.passes import Compilation, Pass, Stage
@@ -59,7 +60,7 @@ class Recipe:
 
     def pipeline(self, on_kernel: Callable[[func.FuncOp], None] = lambda _: None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
-        lower = ShareLayers(), Decompose((WeightGradient,)), ToNests(policy, self.winograd)
+        lower = SelectRanks(), ShareLayers(), Decompose((WeightGradient, RunningArgmax)), ToNests(policy, self.winograd)
         return [
             Stage("ttir"),
             Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),
