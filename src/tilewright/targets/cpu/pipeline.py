@@ -37,7 +37,7 @@ from tilewright.targets.cpu.policy import CpuPolicy
 from tilewright.targets.cpu.runner import LoadedImage
 from tilewright.targets.cpu.schedules import ChooseSchedules
 from tilewright.targets.cpu.to_llvm import to_llvm
-from tilewright.targets.cpu.vector_math import expand
+from tilewright.targets.cpu.vector_math import expand_for
 
 
 def _evaluate(module: ModuleOp) -> Sequence[Array]:
@@ -67,7 +67,7 @@ class Recipe:
             Stage("linalg", lower),
             Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.machine, self.chosen)]),
-            Stage("vector", [ApplySchedule(policy, expand, on_kernel), Bufferize(policy)]),
+            Stage("vector", [ApplySchedule(policy, expand_for(self.machine), on_kernel), Bufferize(policy)]),
         ]
 
     def lower(self, module: ModuleOp, stage: str) -> ModuleOp:
