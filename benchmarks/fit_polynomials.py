@@ -1,6 +1,7 @@
 """Fits the polynomials of targets/cpu/vector_math, and prints its coefficients.py.
 
-The error of each fit goes to stderr, in units of the type's rounding error.
+With the argument `frontends`, it prints the table of frontends/special.py. The error of each fit goes to stderr, in
+units of the type's rounding error.
 """
 
 import sys
@@ -63,7 +64,7 @@ FITS = {
     "ATAN": odd("atan", (8, 20), 1, mp.atan),
     "ERF_NEAR": Fit("erf(x) = x + x P(x²)", (7, 12), 1e-3, 1, mp.erf, lambda x: x, lambda x: x, square),
     "ERF_FAR": Fit(
-        "log2(erfc(x)) = P(x - 1)", (7, 17), 1, (4, 6), log2_erfc,
+        "log2(erfc(x)) = P(x - 1)", (7, 20), 1, (4, 6), log2_erfc,
         variable=lambda x: x - 1, scale=lambda x: 1 / max(mp.erfc(x), 1e-10),  # with no floor, the far end runs wild
     ),
     "ERF_TAIL": Fit(
@@ -73,6 +74,14 @@ FITS = {
         "(1 + 2x) exp(x²) erfc(x) = 1 + t P(t - 1/2), where t = x / (x + 3)", (10, 23), 1e-3, (10.1, 27.3),
         lambda x: (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x), lambda x: 1, lambda x: x / (x + 3),
         lambda x: x / (x + 3) - HALF,
+    ),
+}  # fmt: skip
+#: That of frontends/special.py.
+FRONT_END_FITS = {
+    "_ERF_INV": Fit(
+        "erfinv(y) / y = √π / 2 + w t P(t - 0.33), where w = -log(1 - y²) and t = 1 / √(w + 4)", (12, 38), 1e-3,
+        (16, 36.1), lambda w: mp.erfinv(y := mp.sqrt(-mp.expm1(-w))) / y, lambda w: mp.sqrt(mp.pi) / 2,
+        lambda w: w / mp.sqrt(w + 4), lambda w: 1 / mp.sqrt(w + 4) - 0.33,
     ),
 }  # fmt: skip
 
@@ -107,10 +116,8 @@ def solve(fit, terms, end):
     return coefficients, float(np.abs(residual).max())
 
 
-def main():
-    print('"""Each polynomial P, from the lowest power up. benchmarks/fit_polynomials.py prints this file."""')
-    print("\nfrom tilewright.dtypes import F32, F64\n\n# fmt: off")
-    for name, fit in FITS.items():
+def print_tables(fits):
+    for name, fit in fits.items():
         print(f"#: {fit.formula}\n{name} = {{")
         for (key, type), terms, end in zip(TYPES.items(), fit.terms, np.broadcast_to(fit.end, 2), strict=False):
             coefficients, error = solve(fit, terms, end)
@@ -121,4 +128,9 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["frontends"]:
+        print_tables(FRONT_END_FITS)
+    else:
+        print('"""Each polynomial P, from the lowest power up. benchmarks/fit_polynomials.py prints this file."""')
+        print("\nfrom tilewright.dtypes import F32, F64\n\n# fmt: off")
+        print_tables(FITS)

@@ -1,7 +1,7 @@
 """The largest error of each vector function, in ulp: math_error.py [COUNT [CPU [FUNCTION ...]]].
 
 Each is tried on COUNT seeded arguments of each of several kinds, and on the edges of its type. The exact values come
-from NumPy in the next wider type, or from mpmath, on fewer arguments, for erf and erfc in f64.
+from NumPy in the next wider type, or from mpmath, on fewer arguments, for the error functions in f64.
 """
 
 import math
@@ -23,7 +23,7 @@ def _error_function(name):
     def exact(x):
         result = getattr(torch, name)(torch.from_numpy(x.astype(np.float64))).numpy().astype(x.dtype)
         if x.dtype == np.longdouble:
-            inside = (abs(x) < 30) & (x != 0)
+            inside = (abs(x) < (1 if name == "erfinv" else 30)) & (x != 0)
             with mpmath.workdps(25):
                 result[inside] = [np.longdouble(str(getattr(mpmath, name)(float(each)))) for each in x[inside]]
         return result
@@ -35,7 +35,7 @@ _SAME_NAME = "exp expm1 tanh log log1p asinh sin cos tan asin acos atan atan2 po
 _SAME_NAME += " acosh atanh hypot"
 FUNCTIONS = {
     **{name: (getattr(torch, name), getattr(np, name)) for name in _SAME_NAME.split()},
-    **{name: (getattr(torch, name), _error_function(name)) for name in ("erf", "erfc")},
+    **{name: (getattr(torch, name), _error_function(name)) for name in ("erf", "erfc", "erfinv")},
     "cbrt": (torch.ops.prims.cbrt, np.cbrt),
 }
 

@@ -5,13 +5,28 @@ from collections.abc import Sequence
 
 from numpy.polynomial import Polynomial
 
-from tilewright.dtypes import F64
+from tilewright.dtypes import F32, F64
 from tilewright.ir import formulas as f
 from tilewright.ir import ttir
 from tilewright.ir.tensor import Tensor, apply, full, maximum, where
 
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 _SHIFT = 10  # from here on, the asymptotic series are exact in f64
+# From `benchmarks/fit_polynomials.py frontends`.
+#: erfinv(y) / y = √π / 2 + w t P(t - 0.33), where w = -log(1 - y²) and t = 1 / √(w + 4)
+_ERF_INV = {
+    F32: (0.7205712, -1.3138704, -3.640586, 4.261577, 123.03106, -7.6827245, -4026.1458, 1511.1182, 113519.58,
+          -175599.69, -1.7947726e+06, 5.3184375e+06),
+    F64: (0.7205713354507529, -1.3138649746885473, -3.641129302071004, 4.251482948398568, 123.53184151538348,
+          -3.0410203244230267, -4203.678408695952, 780.291439906502, 144025.36706886365, -155984.07084079518,
+          -4506576.452170987, 10183326.837780364, 123155154.1263111, -427802168.9794615, -3032139712.6045966,
+          13715480548.796265, 77262654414.16002, -394873782974.95465, -2301582447280.088, 12420304270586.59,
+          71599227478119.75, -434380338442908.56, -1927289786965929.8, 1.4189087803522734e+16, 4.081589448609902e+16,
+          -3.794864817215362e+17, -6.646362346879441e+17, 7.859214512840985e+18, 8.602984451626287e+18,
+          -1.2196922101927258e+20, -9.76235530154643e+19, 1.358057175237466e+21, 1.0303223094198982e+21,
+          -1.0007020593685784e+22, -8.481010605860397e+21, 4.105699139512944e+22, 3.5436526964926226e+22,
+          -5.678257918308789e+22),
+}  # fmt: skip
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -46,13 +61,18 @@ def _is_pole(x: Tensor) -> Tensor:
 
 def lgamma(x: Tensor) -> Tensor:
     """Stirling's series, reached by the recurrence, and by reflection from negative numbers."""
-    positive = where(x < 0, 1 - x, x)
+    reflected = x < -1e-100  # nearer to zero the sign makes no difference, and the quotient below would overflow
+    positive = where(reflected, 1 - x, abs(x))
     small = positive < _SHIFT
     z = where(small, positive + _SHIFT, positive)
-    series = polynomial(1 / (z * z), [number / (n * (n - 1)) for n, number in _BERNOULLI.items()]) / z
-    rising = math.prod((positive + k for k in range(1, _SHIFT)), start=positive)
-    value = (z - 0.5) * f.log(z) - z + math.log(math.tau) / 2 + series - f.log(where(small, rising, 1))
-    value = where(x < 0, f.log(math.pi / abs(f.sin(math.pi * (x - f.round_to_even(x))))) - value, value)
+    inverse = 1 / z
+    series = polynomial(inverse * inverse, [number / (n * (n - 1)) for n, number in _BERNOULLI.items()]) * inverse
+    ends = positive * (positive + (_SHIFT - 1))  # the factors of the recurrence, paired from both ends
+    rising = math.prod((ends + k * (_SHIFT - 1 - k) for k in range(1, _SHIFT // 2)), start=ends)
+    sine = abs(f.sin(math.pi * (x - f.floor(x + 0.5)))) * (1 / math.pi)
+    divisor = where(small, rising, 1) / where(reflected, sine, 1)
+    value = (z - 0.5) * f.log(z) - z + math.log(math.tau) / 2 + series - f.log(divisor)
+    value = where(reflected, -value, value)
     return where(_is_pole(x) | f.isinf(x), math.inf, where(x.eq(1) | x.eq(2), 0, value))
 
 
@@ -104,7 +124,13 @@ def _inverse_erf(y: Tensor, tail: Tensor) -> Tensor:
 
 
 def erf_inv(y: Tensor) -> Tensor:
-    return f.copysign(_inverse_erf(abs(y), 1 - abs(y)), y)
+    """In f32 or f64."""
+    w = -f.log((1 - y) * (1 + y))
+    t = f.rsqrt(w + 4)
+    v = t - 0.33
+    # As four polynomials in v⁴, which do not wait for one another.
+    a, b, c, d = (polynomial(v * v * (v * v), _ERF_INV[y.dtype][k::4]) for k in range(4))
+    return y * where(abs(y).eq(1), math.inf, math.sqrt(math.pi) / 2 + w * t * (a + v * (b + v * (c + v * d))))
 
 
 def ndtri(p: Tensor) -> Tensor:

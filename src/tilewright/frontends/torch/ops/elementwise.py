@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tilewright.dtypes import BOOL
 from tilewright.frontends import special
 from tilewright.frontends.torch.ops.promotion import as_type, promote
@@ -25,7 +27,10 @@ def _logarithm(base: int, x: Tensor) -> Tensor:
     """Exact at the powers of the base, since its floor is often taken."""
     estimate = f.log(x) / math.log(base)
     nearest = f.floor(estimate + 0.5)
-    return where(f.power(base, nearest).eq(x), nearest, estimate)
+    is_power = f.power(base, nearest).eq(x)
+    if base != 2:  # a denormal can be far from the power that rounds to it
+        is_power &= x >= float(np.finfo(x.dtype.numpy).smallest_normal)
+    return where(is_power, nearest, estimate)
 
 
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
@@ -79,6 +84,7 @@ FORMULAS: dict[str, Formula] = {
     "ceil": _rounding(f.ceil),
     "copysign": f.copysign,
     "cosh": special.cosh,
+    "erfinv erf_inv": special.erf_inv,
     "exp2": lambda x: f.power(2, x),
     "floor": _rounding(f.floor),
     "fmax": lambda a, b: where(f.isnan(a) | (b > a), b, a),

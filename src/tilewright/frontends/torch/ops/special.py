@@ -14,7 +14,6 @@ from tilewright.ir.tensor import Tensor, where
 SERIES: dict[str, Formula] = {
     "lgamma": special.lgamma,
     "digamma": special.digamma,
-    "erfinv erf_inv": special.erf_inv,
     "special_ndtri ndtri": special.ndtri,
     "special_erfcx erfcx": special.erfcx,
     "special_i0e bessel_i0e": partial(special.scaled_bessel, 0),

@@ -1,4 +1,4 @@
-"""exp, expm1 and tanh. Each writes its argument as n ln 2 + r, and takes exp(r) from a polynomial."""
+"""exp, exp2, expm1 and tanh. Each writes its argument as n ln 2 + r, and takes exp(r) from a polynomial."""
 
 import math
 
@@ -59,6 +59,17 @@ def exp(x: Expr) -> Expr:
     x = select(vanishes, 0, x.minimum(highest))
     n, shifted = nearest_exponent(x, 2 * format_of(x).bias)
     return select(vanishes, 0, scale(exp_near_zero(_rest(x, n)), shifted))
+
+
+def exp2(x: Expr) -> Expr:
+    form = format_of(x)
+    vanishes, rounder = x <= -form.bias - form.mantissa_bits, form.rounder + 2 * form.bias
+    bounded = select(vanishes, 0, x.minimum(form.bias + 1))
+    shifted = bounded + rounder
+    r = bounded - (shifted - rounder)
+    # Of a whole number, r is 0 or NaN.
+    power = r + 1 if x.op == "math.floor" else exp_near_zero(r * math.log(2))
+    return select(vanishes, 0, scale(power, shifted))
 
 
 def normal_exp(x: Expr) -> Expr:

@@ -5,7 +5,7 @@ import math
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import CONSTANT, Expr, call, rarely, select
 from tilewright.targets.cpu.vector_math.coefficients import CBRT
-from tilewright.targets.cpu.vector_math.exponentials import EXP_RANGE, expm1_of_rest, nearest_exponent, scale
+from tilewright.targets.cpu.vector_math.exponentials import EXP_RANGE, exp2, expm1_of_rest, nearest_exponent, scale
 from tilewright.targets.cpu.vector_math.floats import (
     copysign,
     exact_product,
@@ -54,7 +54,9 @@ def _repeated_product(x: Expr, count: int) -> Expr:
 
 
 def constant_power(x: Expr, y: Expr) -> Expr | None:
-    """A cheaper form that is at least as accurate, if y is a constant that has one."""
+    """A cheaper form for some constant operands. It too is exact where the type can hold the result."""
+    if x is x.like(2):
+        return exp2(y)
     if y.op != CONSTANT:
         return None
     if y.data == 0:
