@@ -56,7 +56,9 @@ def arguments(name, dtype, count):
         any_size = random.choice([-1, 1], count) * 2 ** random.uniform(-60, 60, count)
         quarter_turns = np.round(2 ** random.uniform(0, 42, count)) * (np.pi / 2)
         spread = [random.uniform(-limit, limit, count) for limit in (1, 2, 6, 30, 750)]
-        return np.concatenate([np.where(np.isnan(any_bits), 1, any_bits), any_size, quarter_turns, *spread], dtype=dtype)
+        return np.concatenate(
+            [np.where(np.isnan(any_bits), 1, any_bits), any_size, quarter_turns, *spread], dtype=dtype
+        )
 
     x, edge = draw(), edges(dtype)
     if getattr(FUNCTIONS[name][1], "nin", 1) == 1:
@@ -87,7 +89,7 @@ def largest_error(name, dtype, count, cpu="native"):
     return float(found.max()), [float(each[found.argmax()]) for each in args]
 
 
-def main(count="500000", cpu="native", *names):
+def main(count="200000", cpu="native", *names):
     for name in names or FUNCTIONS:
         found = (largest_error(name, dtype, int(count), cpu) for dtype in WIDER)
         print(f"{name:6}", *(f"{error:5.2f} at {where!s:50}" for error, where in found), flush=True)

@@ -1,27 +1,89 @@
-"""The stated error of the vector functions, against float64. benchmarks/math_error.py checks every f32."""
+"""The stated error of the vector functions, on a sample of what benchmarks/math_error.py tries."""
 
 import math
+import re
+import runpy
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import tilewright as tw
+from tilewright.targets.cpu.machine import host
 
+MEASURE = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "math_error.py"))
 EDGES = [0.0, 1e-45, 1e-38, 0.625, 1.0, 4.0, 10.0, 87.4, 88.72, 88.73, 103.9, 104.0, 3e38, math.inf, math.nan]
+BOUNDS = {
+    "fmod": 0,
+    **dict.fromkeys(["log", "log1p", "sin", "cos", "pow", "cbrt"], 1.0),
+    **dict.fromkeys(["exp", "exp2", "erf"], 1.1),
+    **dict.fromkeys(["expm1", "tanh", "tan", "asin", "acos", "atan"], 1.5),
+    **dict.fromkeys(["asinh", "atan2", "erfc"], 2.0),
+    **dict.fromkeys(["log2", "log10"], 2.6),
+    "erfinv": 4.0,
+}
+each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+needs_long_double = pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="the oracle needs more bits than f64")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.mark.parametrize(
-    ("function", "bound"), [(torch.exp, 1.1), (torch.log, 1.0), (torch.tanh, 1.5), (torch.erf, 1.1)]
-)
-def test_error_in_ulp(function, bound):
-    everywhere = torch.arange(0, 1 << 32, 9973).to(torch.int32).view(torch.float32)
-    x = torch.cat([everywhere, torch.linspace(-5, 5, 100_001), torch.tensor(EDGES), -torch.tensor(EDGES)])
-    actual, exact = tw.compile(function, (x,))(x), function(x.double())
-    special = ~exact.float().isfinite() | (exact == 0)
-    torch.testing.assert_close(actual[special], exact.float()[special], rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(actual[exact == 0].signbit(), exact[exact == 0].signbit())
-    ulp = 2.0 ** (torch.frexp(exact).exponent.clamp(min=-125) - 24).double()
-    assert ((actual - exact).abs() / ulp)[~special].max() <= bound
+@needs_long_double
+@each_type
+@pytest.mark.parametrize("name", BOUNDS)
+def test_error_in_ulp(name, dtype):
+    error, where = MEASURE["largest_error"](name, dtype, 3000)
+    assert error <= BOUNDS[name], where
+
+
+@needs_long_double
+@pytest.mark.skipif(host().architecture != "x86_64", reason="runs x86 code")
+@each_type
+@pytest.mark.parametrize("name", BOUNDS)
+def test_error_without_fused_multiply_add(name, dtype):
+    error, where = MEASURE["largest_error"](name, dtype, 1000, "x86-64")
+    assert error <= (4 if name == "erfc" else BOUNDS[name] * 1.5), where  # that erfc is the C library's
+
+
+@pytest.mark.parametrize(("actual", "exact"), [(0.0, -0.0), (math.nan, 1), (1, math.nan), (3e38, math.inf), (1.001, 1)])
+def test_the_measure_finds_wrong_results(actual, exact):
+    assert MEASURE["errors"](np.float32([actual]), np.float64([exact])) > 1000
+
+
+@pytest.mark.skipif("fma" not in host().enabled and host().architecture != "aarch64", reason="needs fused multiply-add")
+@each_type
+def test_no_function_calls_the_c_library(dtype):
+    functions = [MEASURE["FUNCTIONS"][name][0] for name in BOUNDS if name not in ("sin", "cos", "tan", "fmod")]
+    binary, x = (torch.pow, torch.atan2), torch.from_numpy(np.ones(8, dtype))
+    program = tw.compile(lambda x, y: [f(x, y) if f in binary else f(x) for f in functions], (x, x + 1))
+    called = set(re.findall(r"\bmath\.(\w+)", program.ir("vector")))
+    assert called <= {"fma", "absf", "copysign", "sqrt", "floor", "trunc"}
+
+
+@needs_long_double
+@each_type
+def test_constant_exponents(dtype):
+    exponents, (x,) = [0, 0.5, -1, 1, 2, 3, -3, 6, -64, 65, 1.5, math.inf], MEASURE["arguments"]("exp", dtype, 300)
+    tensor = torch.from_numpy(x)
+    program = tw.compile(lambda x: [x ** torch.full_like(x, each) for each in exponents], (tensor,))
+    for exponent, actual in zip(exponents, program(tensor), strict=True):
+        exact = np.power(x.astype(np.longdouble), np.full(len(x), exponent, np.longdouble))
+        assert MEASURE["errors"](actual.numpy(), exact).max() <= 1, exponent
+
+
+@each_type
+def test_powers_and_roots_that_the_type_can_hold_are_exact(dtype):
+    cases = [(x, y, x**y) for x in range(-99, 100) for y in range(53) if abs(x**y) <= 2 ** np.finfo(dtype).nmant]
+    x, y, powers = torch.from_numpy(np.array(cases, dtype).T.copy())
+    actual, roots = tw.compile(lambda x, y: (x**y, torch.ops.prims.cbrt(x * x * x)), (x, y))(x, y)
+    assert torch.equal(actual, powers)
+    assert torch.equal(roots, x)
+
+
+def test_lgamma_on_both_sides_of_zero():
+    sizes = torch.cat([torch.logspace(-320, 300, 2000, dtype=torch.float64), torch.linspace(0.01, 30, 1001).double()])
+    x = torch.cat([sizes, -sizes])
+    torch.testing.assert_close(tw.compile(torch.lgamma, (x,))(x), x.lgamma(), rtol=1e-13, atol=1e-13)
 
 
 @pytest.mark.parametrize(

@@ -73,14 +73,14 @@ def times_sign(x: Expr, sign: Expr) -> Expr:
 
 
 def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
-    """By Horner's rule. A long one would wait on each step, so its higher terms are paired up, as in Estrin's scheme."""
+    """By Horner's rule. A long one would wait on each step, so its higher terms go by Estrin's scheme."""
     terms = [x.like(each) for each in coefficients]
     if len(terms) > _LONGEST_CHAIN:
-        higher, power = terms[3:], x
-        while len(higher) > 4:
+        higher, power = terms[2:], x
+        while len(higher) > 2:
             pairs = [polynomial(power, higher[k : k + 2]) for k in range(0, len(higher), 2)]
             higher, power = pairs, power * power
-        terms = [*terms[:3], polynomial(power, higher)]
+        terms = [*terms[:2], polynomial(power, higher)]
     total = terms.pop()
     for term in reversed(terms):
         total = fma(total, x, term)

@@ -43,7 +43,7 @@ def power(x: Expr, y: Expr) -> Expr:
     size, whole = abs(x), _is_integer(y)
     result = select(y.eq(0) | size.eq(1), 1, _power_of_size(size, y))
     result = copysign(result, select(whole & ~_is_integer(y * 0.5), x, 0))
-    return select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+    return select(x < 0, select(whole | x.eq(-math.inf), result, math.nan), result)
 
 
 def _repeated_product(x: Expr, count: int) -> Expr:
