@@ -79,9 +79,9 @@ FITS = {
 #: That of frontends/special.py.
 FRONT_END_FITS = {
     "_ERF_INV": Fit(
-        "erfinv(y) / y = √π / 2 + w t P(t - 0.33), where w = -log(1 - y²) and t = 1 / √(w + 4)", (12, 38), 1e-3,
+        "erfinv(y) / y = √π / 2 + w t P(8t - 2.625), where w = -log(1 - y²) and t = 1 / √(w + 4)", (12, 38), 1e-3,
         (16, 36.1), lambda w: mp.erfinv(y := mp.sqrt(-mp.expm1(-w))) / y, lambda w: mp.sqrt(mp.pi) / 2,
-        lambda w: w / mp.sqrt(w + 4), lambda w: 1 / mp.sqrt(w + 4) - 0.33,
+        lambda w: w / mp.sqrt(w + 4), lambda w: 8 / mp.sqrt(w + 4) - 2.625,
     ),
 }  # fmt: skip
 
