@@ -5,7 +5,8 @@ from collections.abc import Callable
 from tilewright.dtypes import BOOL, SIGNED_BY_BITS, DType
 from tilewright.ir import host, ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.tensor import Operand, Tensor, apply, elementwise, full, maximum, minimum, where
+from tilewright.ir.parameters.sizes import ceiling
+from tilewright.ir.tensor import Operand, Tensor, apply, arange, elementwise, full, maximum, minimum, where
 
 
 def _unary(op: type[TableOp]) -> Callable[[Tensor], Tensor]:
@@ -76,3 +77,19 @@ def assert_all(condition: Tensor | bool, message: str) -> None:
             apply(host.Assert, full((), False, BOOL), message=message)
     elif condition.size:
         apply(host.Assert, condition.reduce(ttir.ReduceAnd) if condition.rank else condition, message=message)
+
+
+def doubling_steps(size: int) -> list[int]:
+    """For a scan in which each step looks twice as far back."""
+    return [1 << level for level in range((ceiling(size) - 1).bit_length())]
+
+
+def running_argmax(x: Tensor, *, dim: int) -> Tensor:
+    """What `host.RunningArgmax` means."""
+    place = arange(x.shape[dim]).along(dim, x.rank)
+    found = [x, place.expand(*x.shape)]
+    for step in doubling_steps(x.shape[dim]):
+        earlier = [each.pad({dim: (step, -step)}) for each in found]
+        stays = (place < step) | isnan(found[0]) | (found[0] >= earlier[0])
+        found = [where(stays, own, other) for own, other in zip(found, earlier, strict=True)]
+    return found[1]

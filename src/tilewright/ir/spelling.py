@@ -10,10 +10,11 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from tilewright.dtypes import BOOL
 from tilewright.ir import host, shapes, ttir
+from tilewright.ir.formulas import running_argmax
 from tilewright.ir.functions import IN_PLACE, entries, rebuilt, replace_function, returned, tags_of, updates
 from tilewright.ir.meaning import inlined
 from tilewright.ir.parameters.assumptions import assuming
-from tilewright.ir.parameters.dialect import assumptions_of
+from tilewright.ir.parameters.dialect import assumptions_of, declared
 from tilewright.ir.tensor import Tensor, building, full, maximum, where
 from tilewright.ir.text import to_text
 from tilewright.ir.ttcore import MeshesAttr
@@ -43,6 +44,7 @@ def _replace(op: Any, result: Tensor) -> None:
 _RESPELLINGS: dict[type[Operation], Callable[[Any], None]] = {
     host.TileKernel: lambda op: _replace(op, inlined(op.settings["meaning"], list(map(Tensor, op.operands)))),
     host.WeightGradient: lambda op: _replace(op, weight_gradient(*map(Tensor, op.operands), **op.settings)),
+    host.RunningArgmax: lambda op: _replace(op, running_argmax(Tensor(op.operands[0]), **op.settings)),
     ttir.Conv3d: _make_padding_even,
     ttir.Attention: _make_mask_additive,
 }
@@ -115,7 +117,7 @@ def _move_mesh_to_module(module: ModuleOp) -> None:
 
 def printed(module: ModuleOp, *, generic: bool = False) -> str:
     """The module's text, as other tools read it. The module is used up."""
-    with assuming(assumptions_of(module)):
+    with assuming(assumptions_of(module)) as assumed:
         for function in entries(module):
             for kind, respell in _RESPELLINGS.items():
                 for op in [op for op in function.walk() if type(op) is kind]:
@@ -123,5 +125,7 @@ def printed(module: ModuleOp, *, generic: bool = False) -> str:
                         respell(op)
             _restore_writes(function)
         _move_mesh_to_module(module)
+    if assumed.ranges:  # a respelling may have assumed more
+        declared(module, assumed)
     with assuming(assumptions_of(module).make_formal()):
         return to_text(module, generic=generic)

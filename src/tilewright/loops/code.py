@@ -17,7 +17,7 @@ from tilewright.ir.parameters import dialect as param
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import scalar_attribute, value_type
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
-from tilewright.loops.expr import CHECK, CONSTANT, PARAMETER, VALUE, Expr, constant
+from tilewright.loops.expr import CHECK, CONSTANT, GUARD, PARAMETER, RARELY, VALUE, Expr, constant
 from tilewright.runtime.status import Status
 
 #: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
@@ -53,6 +53,8 @@ class Code:
     def __init__(self, block: Block) -> None:
         self.scopes = [Scope(block, 0)]
         self._depths: dict[SSAValue, int] = {}
+        #: No op moves out of this scope.
+        self._pinned = 0
 
     def depth(self, value: SSAValue) -> int:
         return self._depths.get(value, 0)
@@ -67,7 +69,7 @@ class Code:
     def pure(
         self, op: type[Operation], operands: Sequence[SSAValue], type: Attribute, floor: int = 0, **properties: Any
     ) -> SSAValue:
-        depth = max([floor, *map(self.depth, operands)])
+        depth = max([floor, self._pinned, *map(self.depth, operands)])
         key = op, *operands, id(type), *map(id, properties.values())  # the op keeps these attributes alive
         built = self.scopes[depth].built
         if key not in built:
@@ -88,11 +90,27 @@ class Code:
         properties: dict[str, Any] = {"predicate": _predicate(op, predicate)} if predicate else {}
         return self.pure(SCALAR_OPS[op], operands, type, **properties)
 
+    def _built(self, expr: Expr) -> SSAValue | None:
+        return next((scope.built[expr] for scope in reversed(self.scopes) if expr in scope.built), None)
+
     def emit(self, expr: Expr) -> SSAValue:
-        for scope in reversed(self.scopes):
-            if expr in scope.built:
-                return scope.built[expr]
-        value = self.scopes[-1].built[expr] = self._build(expr)
+        """With its math spelled out, an expression can be deeper than Python's stack."""
+        stack = [expr]
+        while (value := self._built(expr)) is None:
+            top = stack[-1]
+            needed = () if top.op == GUARD else top.args[::2] if top.op == RARELY else top.args
+            if waiting := next((arg for arg in needed if self._built(arg) is None), None):
+                stack.append(waiting)
+            else:
+                built = self._build(top)
+                self.scopes[-1].built[stack.pop()] = built
+        return value
+
+    def emit_here(self, expr: Expr) -> SSAValue:
+        """For a costly value that is seldom needed: none of its ops leaves the innermost scope."""
+        before, self._pinned = self._pinned, len(self.scopes) - 1
+        value = self.emit(expr)
+        self._pinned = before
         return value
 
     def _build(self, expr: Expr) -> SSAValue:

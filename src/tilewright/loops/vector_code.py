@@ -141,7 +141,7 @@ class VectorCode(Code):
             usual = self.spread(usual, max(lanes_of(condition), lanes_of(usual)))
             chosen = partial(self.apply, "arith.select", expr.dtype, condition)
             is_needed = self.across_lanes("arith.ori", condition)
-            return self.branch(is_needed, lambda: [chosen(self.emit(expr.args[1]), usual)], lambda: [usual])[0]
+            return self.branch(is_needed, lambda: [chosen(self.emit_here(expr.args[1]), usual)], lambda: [usual])[0]
         return self._guard(expr) if expr.op == GUARD else super()._build(expr)
 
     def load(self, array: Array, offset: Affine, dynamic: SSAValue | None = None) -> SSAValue:

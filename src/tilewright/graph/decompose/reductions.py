@@ -6,7 +6,8 @@ from typing import Any
 
 from tilewright.dtypes import I32, I64
 from tilewright.graph.decompose.table import decomposes
-from tilewright.ir import shapes, ttir
+from tilewright.ir import host, shapes, ttir
+from tilewright.ir.formulas import running_argmax
 from tilewright.ir.tensor import Tensor, apply, arange, where
 
 
@@ -33,3 +34,6 @@ def softmax(out: Tensor, x: Tensor, *, dimension: int, **_: Any) -> Tensor:
     x = x.widen()
     powers = apply(ttir.Exp, x - x.max(dimension, keep=True))
     return (powers * (1 / powers.sum(dimension, keep=True))).to(out.dtype)
+
+
+decomposes(host.RunningArgmax)(lambda out, x, dim: running_argmax(x, dim=dim))

@@ -17,6 +17,7 @@ from tilewright.graph.rewrite import Rules, kind_of, made_by, operand_of, rewrit
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.functions import resident
+from tilewright.ir.host import RunningArgmax
 from tilewright.ir.mesh import all_gather
 from tilewright.ir.passes import DEVICE_GRAPH, Pass
 from tilewright.ir.tensor import Tensor, apply, full, where
@@ -30,7 +31,9 @@ _HIGHEST_RANK = 6
 _LOWEST_SCORE = -(2.0**100)  # far below any score, and still finite once ttnn has divided it by the scale
 _LEAST_SCALE = 2.0**-20
 
-LEGALIZATIONS = DECOMPOSITIONS.only(ttir.BatchNormInference, ttir.GroupNorm, ttir.ConvTranspose2d, ttir.Selu)
+LEGALIZATIONS = DECOMPOSITIONS.only(
+    ttir.BatchNormInference, ttir.GroupNorm, ttir.ConvTranspose2d, ttir.Selu, RunningArgmax
+)
 LEGALIZATIONS |= SIMPLIFICATIONS.only(ttir.Reshape, ttir.Broadcast)
 legalizes = LEGALIZATIONS.on
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from tilewright.dtypes import BOOL, I64, Number
 from tilewright.frontends.torch.table import Call, aten, lowers, lowers_each, prims
-from tilewright.ir import shapes, ttir
+from tilewright.ir import host, shapes, ttir
 from tilewright.ir.definition import TableOp
-from tilewright.ir.formulas import exp, isinf, isnan, log, log1p, power, sqrt
-from tilewright.ir.parameters.sizes import ceiling, is_symbolic
-from tilewright.ir.tensor import Tensor, apply, apply_all, arange, full, maximum, minimum, where
+from tilewright.ir.formulas import doubling_steps, exp, isinf, isnan, log, log1p, power, sqrt
+from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.tensor import Tensor, apply, apply_all, full, maximum, minimum, where
 
 Dims: TypeAlias = int | Sequence[int] | None
 Reduction: TypeAlias = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -27,9 +27,13 @@ def _by(op: type[TableOp]) -> Reduction:
     return lambda x, dims, keep: x.reduce(op, dims, keep)
 
 
+def _reversed(x: Tensor) -> Tensor:
+    """In the opposite order. For integers that is the complement, since negation would overflow."""
+    return -x if x.dtype.is_float else ~x
+
+
 def _argmin(x: Tensor, dims: Sequence[int], keep: bool) -> Tensor:
-    # The complement reverses the order of integers, where negation would overflow.
-    return (-x if x.dtype.is_float else ~x).reduce(ttir.Argmax, dims, keep)
+    return _reversed(x).reduce(ttir.Argmax, dims, keep)
 
 
 def logsumexp(x: Tensor, dims: Sequence[int], keep: bool) -> Tensor:
@@ -123,34 +127,26 @@ lowers(aten.cumsum.default)(partial(scan, ttir.Cumsum))
 lowers(aten.cumprod.default)(partial(scan, ttir.Cumprod))
 
 
-def _doubling_steps(size: int) -> list[int]:
-    return [1 << level for level in range((ceiling(size) - 1).bit_length())]
-
-
 @lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(call: Call, x: Tensor, dim: int) -> Tensor:
     total = as_vector(x).widen()
-    for step in _doubling_steps(total.shape[dim]):
+    for step in doubling_steps(total.shape[dim]):
         earlier = total.pad({dim: (step, -step)}, -math.inf)
         high, low = maximum(total, earlier), minimum(total, earlier)
         total = where(isinf(high), high, high + log1p(exp(low - high)))
     return total.reshape(*x.shape)
 
 
-def running_extreme(beats: Callable[[Tensor, Tensor], Tensor], call: Call, x: Tensor, dim: int) -> list[Tensor]:
-    """A scan by doubling: each step looks twice as far back."""
-    best = as_vector(x)
-    place = arange(best.shape[dim]).along(dim, best.rank)
-    found = [best, place.expand(*best.shape)]
-    for step in _doubling_steps(best.shape[dim]):
-        earlier = [each.pad({dim: (step, -step)}) for each in found]
-        stays = (place < step) | isnan(found[0]) | beats(found[0], earlier[0])
-        found = [where(stays, own, other) for own, other in zip(found, earlier, strict=True)]
-    return [each.reshape(*x.shape) for each in found]
+def running_extreme(is_least: bool, call: Call, x: Tensor, dim: int) -> list[Tensor]:
+    if not (values := as_vector(x)).size:
+        return [x, x.to(I64)]
+    dim %= values.rank
+    places = apply(host.RunningArgmax, _reversed(values) if is_least else values, dtype=I64, dim=dim)
+    return [each.reshape(*x.shape) for each in (apply(ttir.Gather, values, places, dim=dim), places)]
 
 
-lowers(aten.cummax.default)(partial(running_extreme, lambda a, b: a >= b))
-lowers(aten.cummin.default)(partial(running_extreme, lambda a, b: a <= b))
+lowers(aten.cummax.default)(partial(running_extreme, False))
+lowers(aten.cummin.default)(partial(running_extreme, True))
 
 
 def sort_along(x: Tensor, dim: int, descending: bool = False) -> list[Tensor]:
