@@ -248,3 +248,23 @@ def test_saving_keeps_a_link_and_the_permissions(path):
     tw.load(FORMATS / "v1.tw").save(link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
     assert tw.load(path).inputs[0].name == "x"
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
+def test_constants_that_are_printed_as_their_bits_are_read_back_whole(dtype, tmp_path):
+    torch = pytest.importorskip("torch")
+    numbers = [1.4189087803522734e16, 123456792.0, -float("inf"), float("inf"), float("nan"), -0.0, 0.1]
+    x = torch.ones(len(numbers), dtype=getattr(torch, dtype))
+    table = x.new_tensor(numbers)
+    element = {"float64": "f64", "float32": "f32", "bfloat16": "bf16", "float16": "f16"}[dtype]
+    type, data = f"tensor<7x{element}>", table.view(torch.uint8).numpy().tobytes().hex()
+    program = tw.compile(f"""
+        func.func @main(%x: {type}) -> {type} {{
+          %c = stablehlo.constant dense<"0x{data}"> : {type}
+          %y = stablehlo.multiply %x, %c : {type}
+          return %y : {type}
+        }}""")
+    program.save(tmp_path / "constants.tw")
+    for each in tw.compile(program.ir()), tw.load(tmp_path / "constants.tw"):
+        each._artifact.image = each._artifact.recipe.compile(each._artifact.module())
+        torch.testing.assert_close(each._with_weights(each._source.weights)(x), table, rtol=0, atol=0, equal_nan=True)

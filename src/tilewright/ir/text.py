@@ -1,10 +1,11 @@
 """Modules to MLIR text and back."""
 
 from io import StringIO
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func, scf, tensor
-from xdsl.dialects.builtin import Builtin, ModuleOp, VectorType
+from xdsl.dialects.builtin import AnyFloat, Builtin, ModuleOp, VectorType
 from xdsl.ir import Attribute, Operation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -64,6 +65,13 @@ def to_text(op: Operation, *, generic: bool = False) -> str:
 
 class TextParser(Parser):
     """MLIR prints a string that is not ASCII as escaped bytes, which xDSL would not take for a string."""
+
+    class _TensorLiteralElement(Parser._TensorLiteralElement):
+        def to_type(self, parser: Any, type: Any) -> Any:
+            """A float in hexadecimal is its bits. xDSL prints some so, and would read them as an integer."""
+            if isinstance(type, AnyFloat) and isinstance(self.value, int) and self.span.text.lower().startswith("0x"):
+                return type.unpack(self.value.to_bytes(type.compile_time_size, "little"), 1)[0]
+            return super().to_type(parser, type)
 
     def parse_optional_bytes_literal(self) -> bytes | None:
         return None
