@@ -245,6 +245,11 @@ def tuning_seconds(options: Options) -> float:
     return (options.tune or 0) if isinstance(options, ScheduleOptions) else 0
 
 
+def is_scheduled(options: Options) -> bool:
+    """Whether they give schedules or ask for tuning, both of which are for fixed sizes."""
+    return isinstance(options, ScheduleOptions) and bool(options.schedule or options.tune)
+
+
 _is_part = ContextVar("is_part", default=False)
 is_part = _is_part.get
 

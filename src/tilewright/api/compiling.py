@@ -98,7 +98,7 @@ def compile_step(
         clip_grad_norm: The gradients together are scaled to at most this 2-norm.
         clip_grad_value: Each of their elements is first kept within this of 0.
         memory_budget: The most memory for activations and gradients: bytes, or text such as ``"200MiB"``.
-        dynamic_shapes: As for `compile`, with an entry for each item of the example. Each new shape is compiled.
+        dynamic_shapes: As for `compile`, with an entry for each item of the example.
         target: As for `compile`, whose other keywords it takes too.
     """
     with needing("torch", "a step"):

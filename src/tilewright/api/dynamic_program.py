@@ -19,7 +19,7 @@ from tilewright.frontends.imported import Imported
 from tilewright.frontends.specializing import Parametric, Sizes
 from tilewright.ir.passes import Compilation
 from tilewright.ir.spelling import printed
-from tilewright.options import Options, ScheduleOptions, specializing, tuning_seconds
+from tilewright.options import Options, is_scheduled, specializing
 from tilewright.runtime import saved
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
@@ -103,11 +103,6 @@ class Variants:
             return General(self.imported, build_program(source, options, lambda: parametric.module, **how))
         return None  # some op needs a size itself; or there is a fault, which a compile for fixed sizes will explain
 
-    @property
-    def is_scheduled(self) -> bool:
-        """Whether there are schedules other than the defaults. Those are for fixed sizes."""
-        return isinstance(self.options, ScheduleOptions) and bool(self.options.schedule or tuning_seconds(self.options))
-
     def warn_if_saving_narrows(self) -> None:
         if limits := self.imported.narrowing():
             warn(f"the saved program will serve only the sizes where {limits}")
@@ -177,7 +172,7 @@ class DynamicProgram(Program):
     def __init__(self, variants: Variants, example: Example | None = None, callers: _Callers | None = None) -> None:
         self._variants, self._callers = variants, callers or _Callers(variants, variants.general())
         general, self._options = self._callers.general, variants.options
-        if not general or variants.is_scheduled or general.program._executable.has_schedules:
+        if not general or is_scheduled(variants.options) or general.program._executable.has_schedules:
             self._callers.make_first(example)
         self._any = general.program if general else self._callers.make_first()
         self._signature = variants.imported.signature_at(self._callers.sizes)

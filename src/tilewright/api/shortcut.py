@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import strides_of
+from tilewright.dtypes import Spec, strides_of
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import address_of, dense_in_place, dtype_name, is_torch, owned_by_torch
+from tilewright.runtime.arrays import address_of, dense_in_place, dtype_name, is_torch
 from tilewright.runtime.executable import Launcher
 from tilewright.runtime.structure import Structure
 
@@ -29,15 +30,6 @@ def _rebuilder(form: Structure) -> Callable[[list[Any]], Any]:
     return lambda tensors: structure.rebuild(form, iter(tensors))
 
 
-def _makers(launcher: Launcher, small: Callable[..., Callable[[], Any]], wrap: Callable[[Any], Any]) -> list[Any]:
-    def large(number: int) -> Any:
-        spec = launcher.results[number]
-        return wrap(spec.view(launcher.workspace.result(number, spec.bytes)))
-
-    specs = enumerate(launcher.results)
-    return [partial(large, n) if spec.bytes >= _RECYCLED_BYTES else small(*spec) for n, spec in specs]
-
-
 def _for_torch(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> Shortcut:
     """Dynamo's guards compare each tensor's class, type, layout and dispatch keys, and torch's modes too."""
     torch = sys.modules["torch"]
@@ -46,10 +38,14 @@ def _for_torch(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> 
     forward_ad, size = torch.autograd.forward_ad, torch.UntypedStorage.nbytes
     needs_gradient = torch.is_grad_enabled if any(x.requires_grad for x in examples) else bool
 
-    def small(shape: Any, dtype: Any) -> Callable[[], Any]:
-        return partial(guards._empty_strided_cpu, shape, strides_of(shape), getattr(torch, dtype_name(dtype.numpy)))
+    def maker(number: int, spec: Spec) -> Callable[[], Any]:
+        layout, dtype = (spec.shape, strides_of(spec.shape)), getattr(torch, dtype_name(spec.dtype.numpy))
+        if spec.bytes < _RECYCLED_BYTES:
+            return partial(guards._empty_strided_cpu, *layout, dtype)
+        take = partial(launcher.workspace.storages[number].take, spec.bytes)
+        return lambda: guards._empty_strided_cpu((0,), (1,), dtype).set_(take(), 0, *layout)
 
-    makers, launch, rebuild = _makers(launcher, small, owned_by_torch), launcher.launch, _rebuilder(form)
+    makers, launch, rebuild = list(starmap(maker, enumerate(launcher.results))), launcher.launch, _rebuilder(form)
 
     def call(tensors: Sequence[Any]) -> Any:
         if not check(*tensors) or forward_ad._current_level >= 0 or needs_gradient():
@@ -62,7 +58,12 @@ def _for_torch(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> 
 
 
 def _for_numpy(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> Shortcut:
-    makers = _makers(launcher, lambda shape, dtype: partial(np.empty, shape, dtype.numpy), lambda array: array)
+    def maker(number: int, spec: Spec) -> Callable[[], Any]:
+        if spec.bytes < _RECYCLED_BYTES:
+            return partial(np.empty, spec.shape, spec.dtype.numpy)
+        return lambda: spec.view(launcher.workspace.result(number, spec.bytes))
+
+    makers = list(starmap(maker, enumerate(launcher.results)))
     kinds, classes, launch, rebuild = [*map(_KIND, examples)], [*map(type, examples)], launcher.launch, _rebuilder(form)
 
     def call(arrays: Sequence[Any]) -> Any:

@@ -47,6 +47,8 @@ WeightGradient = define(
 
 #: For each place along a dimension, that of the last maximum or NaN so far.
 RunningArgmax = define("host.running_argmax", "input", shapes.along, 1, dim=INT64)
+#: The input up to each row's end, and ``fill`` from there on. A sum of products may leave out the filled terms.
+Within = define("host.within", "input ends", shapes.broadcast_together, 1, fill=FLOAT32)
 # Parts of the two results of a stable ``ttir.sort``: its first places, or one given place in each row.
 FirstSorted = define(
     "host.first_sorted",
@@ -59,7 +61,9 @@ FirstSorted = define(
 )
 AtRank = define("host.at_rank", "input ranks", shapes.gather, 2, dim=INT64, descending=FLAG)
 
-Host = Dialect("host", [Assert, RunningArgmax, FirstSorted, AtRank, TileKernel, WeightGradient, *GENERATION], [])
+Host = Dialect(
+    "host", [Assert, Within, RunningArgmax, FirstSorted, AtRank, TileKernel, WeightGradient, *GENERATION], []
+)
 
 #: On a TTIR op: its author wants it on the host.
 SHOULD_HOIST = "ttir.should_hoist"

@@ -8,7 +8,7 @@ from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
-from tilewright.dtypes import Shape
+from tilewright.dtypes import INDEX, Shape, Size
 from tilewright.ir import schedule
 from tilewright.ir.definition import TEXT
 from tilewright.ir.diagnostics import blaming
@@ -18,7 +18,9 @@ from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import memref_type
 from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.arena import Arena, Place
-from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite
+from tilewright.loops.code import Values
+from tilewright.loops.ends import ends_in
+from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite, substitute
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.group import within_row
 from tilewright.loops.kernel import FusedKernel, fingerprint, kernel_of
@@ -26,10 +28,11 @@ from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import bytes_of
 from tilewright.loops.plan import Plan, is_packed_for, read_plan
 from tilewright.loops.policy import LoopPolicy
-from tilewright.loops.spans import Span, each_tile
+from tilewright.loops.spans import Span, at_most, each_step, each_tile
 from tilewright.loops.stage import Spans, StageLoops
 from tilewright.loops.vector_code import VectorCode, stored_type
 
+_WHOLE_VECTORS = 16
 FLUSH_DENORMALS = "tilewright.flush_denormals"
 #: Spells ops such as ``math.exp`` as arithmetic that vectorizes. It is told whether the kernel flushes denormals.
 Expand = Callable[[Expr, bool], Expr]
@@ -67,6 +70,18 @@ def _scratch(code: VectorCode, kernel: FusedKernel, tile: Shape) -> dict[Storage
     return held
 
 
+def _furthest(code: VectorCode, end: Expr, tile: Spans, size: Size) -> Affine:
+    """The largest end in a tile of rows, as whole vectors, from 1 to the size."""
+
+    def over(dim: int, indices: dict[int, Affine], most: Values) -> Values:
+        if dim == len(tile):
+            return [code.apply("arith.maxsi", INDEX, *most, code.emit(substitute(end, indices).to(INDEX)))]
+        return each_step(code, tile[dim], 1, lambda at, _, most: over(dim + 1, indices | {dim: at}, most), most)
+
+    largest = code.counter(*over(0, {}, [code.constant(1)]), size + 1)
+    return at_most(code, (largest + _WHOLE_VECTORS - 1) // _WHOLE_VECTORS * _WHOLE_VECTORS, Affine(size), size + 1)
+
+
 def _stages(code: VectorCode, kernel: FusedKernel, plan: Plan, tile: Spans, expand: Expand) -> None:
     """Builds every stage for one tile. Each but the last writes to scratch memory of the tile's size."""
     rows, sizes = kernel.stages[-1].shape[: kernel.shared], tuple(span.size for span in tile)
@@ -85,8 +100,12 @@ def _stages(code: VectorCode, kernel: FusedKernel, plan: Plan, tile: Spans, expa
         return expr
 
     code.scopes[-1].floor = len(code.scopes) - 1  # no load may move ahead of the stage that stores its value
-    for nest, stage_plan in zip(kernel.stages, plan.stages, strict=True):
+    ends, length = ends_in(kernel), None
+    for number, (nest, stage_plan) in enumerate(zip(kernel.stages, plan.stages, strict=True)):
         spans = (*tile, *(Span.whole(extent) for extent in nest.extents[kernel.shared :]))
+        if ends and (dim := ends.dims.get(number)) is not None:
+            length = length or _furthest(code, rewrite(ends.end, lower), tile, spans[dim].size)
+            spans = (*spans[:dim], spans[dim]._replace(length=length), *spans[dim + 1 :])
         target = place(nest.result, flatten(variables(nest.shape), nest.shape))
         later = _later(kernel, nest) if "later" in stage_plan.prefetch else ()
         body = expand(rewrite(nest.body, lower), plan.flush_denormals)

@@ -17,7 +17,7 @@ from tilewright.ir.parameters import dialect as param
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import scalar_attribute, value_type
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
-from tilewright.loops.expr import CHECK, CONSTANT, GUARD, PARAMETER, RARELY, VALUE, Expr, constant
+from tilewright.loops.expr import CHECK, CONSTANT, GUARD, PARAMETER, RARELY, VALUE, WITHIN, Expr, constant, select
 from tilewright.runtime.status import Status
 
 #: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
@@ -121,6 +121,9 @@ class Code:
         if expr.op == VALUE:
             value: SSAValue = expr.data
             return value
+        if expr.op == WITHIN:
+            place, end, inside, outside = expr.args
+            return self.emit(select(place < end, inside, outside))
         if expr.op == CHECK:
             condition, value = map(self.emit, expr.args)
             is_status = isinstance(expr.data, Status)

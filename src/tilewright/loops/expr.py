@@ -26,6 +26,7 @@ LOAD = "load"  # an Access; an argument, if any, is added to its offset
 GUARD = "guard"  # an Affine: the first argument where it is not negative, else the second; only one is evaluated
 CHECK = "check"  # a message or a Status: the second argument if the first holds; else zero, and the call fails
 RARELY = "rarely"  # nothing: the second argument if the first holds, else the third; the second is evaluated only then
+WITHIN = "within"  # nothing: of a position, an end and two values, the first before the end; see `loops.ends`
 VALUE = "value"  # an SSA value that is already built
 
 Operand: TypeAlias = "Expr | Number"
@@ -318,6 +319,14 @@ def loads(root: Expr) -> list[Expr]:
     return [expr for expr in walk(root) if expr.op == LOAD]
 
 
+def unguarded_loads(root: Expr) -> list[Expr]:
+    reached, seen = [root], {root}
+    for expr in reached:
+        reached += (fresh := [arg for arg in dict.fromkeys(() if expr.op == GUARD else expr.args) if arg not in seen])
+        seen.update(fresh)
+    return [expr for expr in reached if expr.op == LOAD]
+
+
 def affines(root: Expr) -> Iterator[Affine]:
     """All the index arithmetic in an expression."""
     for expr in walk(root):
@@ -336,6 +345,10 @@ def rewrite(root: Expr, replace: Callable[[Expr], Expr]) -> Expr:
         return done[expr]
 
     return visit(root)
+
+
+def replaced(root: Expr, old: Expr, new: Expr) -> Expr:
+    return rewrite(root, lambda expr: new if expr is old else expr)
 
 
 def with_indices(root: Expr, change: Callable[[Affine], Affine], other: Callable[[Array], Array] = lambda x: x) -> Expr:

@@ -29,6 +29,7 @@ from tilewright.loops.nest import Call, Nest, Step, contraction
 from tilewright.loops.pack import copy_operands, lay_out
 from tilewright.loops.plan import read_plan
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.reorder import reorder
 from tilewright.loops.splice import Layer, spliced
 
 #: On a call whose result depends on a size that comes at run time.
@@ -108,7 +109,7 @@ class Fuse(Pass):
                 continue
             flow, constant = flow_of(function), set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            groups = group(inline(copy_operands(flow, fixed, self.policy), fixed), fixed, self.policy)
+            groups = group(reorder(inline(copy_operands(flow, fixed, self.policy), fixed)), fixed, self.policy)
             groups = lay_out(groups, self._panel_widths)
             steps: list[Step] = [_call(each, kernels, taken) if isinstance(each, Group) else each for each in groups]
             name, flow = function.sym_name.data, spliced(replace(flow, steps=steps), layers)

@@ -22,6 +22,7 @@ from tilewright.loops.sizes import at_least, divides, exactly, modest, typical
 
 _MOST_STAGES = 16
 _LONG_ROW = 1 << 15
+_MUCH_WORK = 1 << 17
 
 
 @dataclass
@@ -62,6 +63,11 @@ def _leaves_threads_idle(rows: Size, storage: Storage, policy: LoopPolicy) -> bo
     """Rows whose number comes at run time may be few, which matters only if each is long."""
     is_long = not is_symbolic(rows) or typical(storage.size) > typical(rows) * _LONG_ROW
     return modest(rows) < policy.fewest_tasks and is_long
+
+
+def _is_worth_sharing(producer: Nest, rows: Size) -> bool:
+    """Whether it is much work, and would have more rows by itself."""
+    return typical(producer.points) >= _MUCH_WORK and typical(producer.result.size) > typical(rows)
 
 
 def _cuts(shape: Shape) -> set[int]:
@@ -105,7 +111,8 @@ def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPoli
     for depth in range(len(group.rows), -1, -1):
         rows = group.rows[:depth]
         count = math.prod(rows)
-        if _leaves_threads_idle(count, storage, policy) and (depth < len(group.rows) or group.stages[-1].packed_dims):
+        is_costly = depth < len(group.rows) or group.stages[-1].packed_dims or _is_worth_sharing(producer, count)
+        if is_costly and _leaves_threads_idle(count, storage, policy):
             break
         if (each := exactly(storage.size, count)) is None or not all(
             _is_within(within_row(load.data.offset, rows, storage.size), each, margins) for load, margins in uses

@@ -144,4 +144,8 @@ def inline(flow: Flow, weights: set[Storage]) -> Flow:
             return nest.result.storage in long_lived and _is_cheap(nest)
         return _size(nest.body) <= _LARGEST_BODY
 
-    return _inline(flow, wanted, keep_locations=True)
+    flow = _inline(flow, wanted, keep_locations=True)
+    # Several uses may have become one. A value with a single reader is left to join that one's kernel as a stage.
+    readers = Counter(storage for step in flow.steps for storage in step.reads)
+    shared = {storage for storage, count in readers.items() if count > 1} - _recomputed(flow, static)
+    return _inline(flow, lambda x: x.result.storage in shared and _size(x.body) <= _LARGEST_BODY, keep_locations=True)

@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from tilewright.dtypes import Shape
 from tilewright.loops.affine import variables
-from tilewright.loops.expr import Array, Expr, Storage, constant, guard, rewrite, substitute
+from tilewright.loops.expr import Array, Expr, Storage, constant, guard, replaced, substitute
 from tilewright.loops.group import Group
 from tilewright.loops.nest import Call, Flow, Nest, Step, contraction, new_array, weight_only
 from tilewright.loops.normalize import normalize
 from tilewright.loops.policy import LoopPolicy
-from tilewright.loops.sizes import ceildiv, typical
+from tilewright.loops.sizes import at_least, ceildiv, typical
+
+_LONG_SUM = 1024
 
 
 def _batch(nest: Nest, right: Expr) -> list[int]:
@@ -24,7 +26,14 @@ def _batch(nest: Nest, right: Expr) -> list[int]:
 
 
 def _with_right(nest: Nest, old: Expr, new: Expr, panel: int) -> Nest:
-    return replace(nest, body=rewrite(nest.body, lambda expr: new if expr is old else expr), panel=panel)
+    return replace(nest, body=replaced(nest.body, old, new), panel=panel)
+
+
+def _is_like_a_panel(nest: Nest, right: Expr, width: int) -> bool:
+    """Whether the operand is a long and narrow matrix, whose rows already follow one another."""
+    last, columns = len(nest.shape) - 1, nest.shape[-1]
+    strides = [right.data.offset.stride(dim) for dim in (last, len(nest.extents) - 1)]
+    return strides == [1, columns] and at_least(2 * width, columns) and at_least(nest.reduction[-1], _LONG_SUM)
 
 
 def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow:
@@ -52,7 +61,8 @@ def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow
                 policy.panel_width(typical(step.shape[-1]), found.sum_type),
             )
             rows = math.prod(size for dim, size in enumerate(step.shape) if dim not in varying)
-            if width and (found.right.data.array.storage in static or typical(rows) >= policy.fewest_packed_rows):
+            is_worth_it = typical(rows) >= policy.fewest_packed_rows and not _is_like_a_panel(step, found.right, width)
+            if width and (found.right.data.array.storage in static or is_worth_it):
                 step = with_copy(step, found.right, width)
         steps.append(step)
     return replace(flow, steps=steps)

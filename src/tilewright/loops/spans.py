@@ -5,6 +5,7 @@ that comes at run time is masked.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -14,9 +15,11 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import dtype_of
 from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.code import Values, lanes_of
+from tilewright.loops.expr import GUARD, Expr, walk
 from tilewright.loops.sizes import at_least, ceildiv
 from tilewright.loops.vector_code import VectorCode
 
+_WIDEST_BORDER, _MOST_PARTS = 6, 5
 #: Is given a step's start, its size and the values that are carried, and gives those to carry on.
 Body = Callable[[Affine, int, Values], Values]
 
@@ -52,6 +55,19 @@ class Span(NamedTuple):
 def at_most(code: VectorCode, index: Affine, limit: Affine, extent: Size) -> Affine:
     """The smaller of the two, which lies from 0 to below the extent."""
     return code.counter(code.apply("arith.minsi", INDEX, code.index(index), code.index(limit)), extent)
+
+
+def cut_at_guards(span: Span, dim: int, body: Expr) -> list[Span]:
+    """The parts of a fixed span between which a guard changes its answer, as at the border of an image."""
+    if span.start.terms or span.end is not None or span.length is not None:
+        return [span]
+    first, cuts = span.start.constant, set[int]()
+    for margin in (expr.data for expr in walk(body) if expr.op == GUARD):
+        low, high = margin.substitute({dim: ZERO}).bounds
+        if (k := margin.stride(dim)) and not is_symbolic((k, low, high)) and high - low <= _WIDEST_BORDER:
+            cuts.add(ceildiv(-low, k) if k > 0 else low // -k + 1)
+    ends = [first, *sorted(cut for cut in cuts if first < cut < first + span.size), first + span.size]
+    return [Span(Affine(a), b - a) for a, b in pairwise(ends)] if len(ends) <= _MOST_PARTS + 1 else [span]
 
 
 def _run_time_loop(

@@ -12,12 +12,12 @@ from tilewright.dtypes import BOOL, INDEX
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO, Affine, variable
 from tilewright.loops.code import Values
-from tilewright.loops.expr import GUARD, Access, Array, Expr, rewrite, substitute, walk
+from tilewright.loops.expr import GUARD, Access, Array, Expr, rewrite, substitute, unguarded_loads, walk
 from tilewright.loops.nest import Nest, contraction, identity
 from tilewright.loops.plan import StagePlan
 from tilewright.loops.prefetch import Prefetcher
 from tilewright.loops.sizes import at_least
-from tilewright.loops.spans import Body, Span, at_most, each_step, each_tile
+from tilewright.loops.spans import Body, Span, at_most, cut_at_guards, each_step, each_tile
 from tilewright.loops.vector_code import LANE, VectorCode
 
 _MOST_TESTS = 2  # each may double the code
@@ -91,15 +91,28 @@ class StageLoops:
             dim, span = dims[0], spans[dims[0]]
             if span.length is not None and dim not in self.plan.widths and contraction(self.nest):
                 each_tile(self.code, span, self.plan.step(dim), lambda tile: block(self._rows(tile)))
-            else:
-                self._each_step(span, dim, lambda start, size, _: block(self._pieces(dim, start, size)), [])
+                return
+            for part in cut_at_guards(span, dim, self.body) if dim in self.plan.widths else [span]:
+                self._each_step(part, dim, lambda start, size, _: block(self._pieces(dim, start, size)), [])
             return
         if self.nest.combiner:
             values = self._reduce(spans, points)
         else:
+            self._load_squares(points)
             values = [self.code.emit(substitute(self.body, _indices(point))) for point in points]
         for point, value in zip(points, values, strict=True):
             self.code.store(self.target, self.offset.substitute(_indices(point)), value)
+
+    def _load_squares(self, points: list[Point]) -> None:
+        """Where the points' vectors are the columns of a square, its rows are loaded and turned in registers."""
+        if len(points) != _lanes(points[0]) or len(points).bit_count() != 1:
+            return
+        for load in (each for each in unguarded_loads(self.body) if not each.args):
+            columns = [substitute(load, _indices(point)) for point in points]
+            corner = columns[0].data.offset
+            is_square = all(column.data.offset == corner + n for n, column in enumerate(columns))
+            if is_square and corner.stride(LANE) not in (None, 0, 1):
+                self.code.load_columns(columns)
 
     def _combine(self, total: SSAValue, value: SSAValue) -> SSAValue:
         assert self.nest.combiner

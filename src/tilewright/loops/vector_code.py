@@ -20,6 +20,8 @@ from tilewright.loops.expr import GUARD, LOAD, POSITION, RARELY, Array, Expr, St
 from tilewright.loops.sizes import at_least, floor_quotient, is_negative
 
 LANE = 1000  # the lane's variable; the counters of loops come after it
+#: Vectors with these strides are loaded whole and shuffled, rather than lane by lane.
+SHORT_STRIDES = (-1, 2, 3, 4)
 _KINDS = {"addf": "add", "addi": "add", "mulf": "mul", "muli": "mul", "andi": "and", "ori": "or"}
 
 
@@ -39,7 +41,7 @@ def _kind(combiner: str) -> Attribute:
     return vector.CombiningKindAttr(vector.CombiningKindFlag(_KINDS.get(name, name)))
 
 
-def _lanes_in(index: Affine) -> int:
+def lanes_in(index: Affine) -> int:
     return next((a.by for each in index.sums() for a, _ in each.terms if a.kind == VAR and a.of == LANE), 0)
 
 
@@ -146,8 +148,10 @@ class VectorCode(Code):
 
     def load(self, array: Array, offset: Affine, dynamic: SSAValue | None = None) -> SSAValue:
         buffer, dtype, floor = self.buffers[array.storage], stored_type(array.dtype), self.scopes[-1].floor
-        varying = Affine(0, tuple(term for term in offset.terms if _lanes_in(Affine(0, (term,)))))
-        base, lanes, stride = self.index(offset - varying), _lanes_in(varying), offset.stride(LANE)
+        varying = Affine(0, tuple(term for term in offset.terms if lanes_in(Affine(0, (term,)))))
+        base, lanes, stride = self.index(offset - varying), lanes_in(varying), offset.stride(LANE)
+        if dynamic is None and self._active is None and stride in SHORT_STRIDES and array.dtype is not BOOL:
+            return self._strided(array, offset, stride, lanes)
         steps = None
         if dynamic is not None and lanes_of(dynamic):
             steps, lanes = self.apply("arith.addi", INDEX, dynamic, self.index(varying)), lanes_of(dynamic)
@@ -169,9 +173,37 @@ class VectorCode(Code):
             return self.apply("arith.cmpi", BOOL, value, self.constant(0, dtype), predicate="ne")
         return value
 
+    def _shuffle(self, a: SSAValue, b: SSAValue, lanes: list[int]) -> SSAValue:
+        return self.pure(vector.ShuffleOp, [a, b], a.type, mask=INT64_ARRAY.encode(lanes))
+
+    def load_columns(self, columns: list[Expr]) -> None:
+        """Builds the loads of a square's columns. Each round swaps the blocks of one size across its diagonal."""
+        array, corner, count = columns[0].data.array, columns[0].data.offset, len(columns)
+        if self._active is not None or array.dtype is BOOL:
+            return
+        rows = [self.load(array, corner.substitute({LANE: Affine(n)}) + variable(LANE, count)) for n in range(count)]
+        for size in (1 << power for power in reversed(range(count.bit_length() - 1))):
+            low = [count + (lane ^ size) if lane & size else lane for lane in range(count)]
+            high = [count + lane if lane & size else lane ^ size for lane in range(count)]
+            rows = [self._shuffle(rows[n & ~size], rows[n | size], high if n & size else low) for n in range(count)]
+        self.scopes[-1].built.update(zip(columns, rows, strict=True))
+
+    def _strided(self, array: Array, offset: Affine, stride: int, lanes: int) -> SSAValue:
+        """Whole vectors that cover the elements, of which the last is moved back so as to end with them."""
+        lowest = min(stride * (lanes - 1), 0)
+        wanted = [stride * lane - lowest for lane in range(lanes)]
+        corner, value, done = offset.substitute({LANE: Affine()}) + lowest + variable(LANE, lanes), None, 0
+        while done <= max(wanted):
+            start = min(done, max(wanted) + 1 - lanes)
+            part, done = self.load(array, corner + start), start + lanes
+            picks = [lanes + at - start if start <= at < done else lane for lane, at in enumerate(wanted)]
+            value = self._shuffle(value or part, part, picks)
+        assert value
+        return value
+
     def store(self, array: Array, offset: Affine, value: SSAValue) -> None:
         """The lanes, if there are any, must be contiguous."""
-        lanes = _lanes_in(offset)
+        lanes = lanes_in(offset)
         value = self.spread(self.apply("arith.extui", I8, value) if array.dtype is BOOL else value, lanes)
         operands = [value, self.buffers[array.storage], self.index(offset.substitute({LANE: Affine()}))]
         if lanes and self._active is not None:
@@ -186,7 +218,7 @@ class VectorCode(Code):
             self.add(PrefetchOp.create(operands=operands, properties=properties))
 
     def _guard(self, expr: Expr) -> SSAValue:
-        margin, lanes = expr.data, max(map(_lanes_in, affines(expr)))
+        margin, lanes = expr.data, max(map(lanes_in, affines(expr)))
         inside, outside = (lambda arm=arm: [self.spread(self.emit(arm), lanes)] for arm in expr.args)
 
         def by_lane() -> Values:
@@ -204,7 +236,7 @@ class VectorCode(Code):
             return self.not_negative(self.index(index))
 
         for same_sign in (margin, margin // max(lanes, 1)):
-            if not _lanes_in(same_sign):
+            if not lanes_in(same_sign):
                 return self.branch(holds(same_sign), inside, outside)[0]
         if (stride := margin.stride(LANE)) is None:
             return by_lane()[0]

@@ -8,7 +8,7 @@ import math
 from tilewright.errors import InvalidIRError
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.loops.affine import VAR
-from tilewright.loops.expr import GUARD, LOAD, POSITION, Access, Expr, walk
+from tilewright.loops.expr import GUARD, LOAD, POSITION, Access, unguarded_loads, walk
 from tilewright.loops.nest import COMBINERS, Call, Flow, Nest
 from tilewright.loops.sizes import in_example
 
@@ -18,15 +18,6 @@ def _is_within(access: Access) -> bool:
     sizes = zip((index.bounds for index in access.indices), access.array.shape, strict=True)
     ranges = ((low, high), access.array.size), *sizes
     return all(in_example(least) >= 0 and in_example(n - most) > 0 for (least, most), n in ranges)
-
-
-def _unguarded_loads(body: Expr) -> list[Expr]:
-    """A guard is the proof that the loads under it are in bounds."""
-    reached, seen = [body], {body}
-    for expr in reached:
-        reached += (fresh := set(() if expr.op == GUARD else expr.args) - seen)
-        seen |= fresh
-    return [expr for expr in reached if expr.op == LOAD]
 
 
 def _nest_problem(nest: Nest) -> str | None:
@@ -42,7 +33,7 @@ def _nest_problem(nest: Nest) -> str | None:
         atoms = (atom for index in indices for each in index.sums() for atom, _ in each.terms)
         if any(kind == VAR and (of, by) not in loops for kind, of, by in atoms):
             return "uses a variable that is not one of its loops"
-    for load in _unguarded_loads(nest.body) if nest.result.size else ():
+    for load in unguarded_loads(nest.body) if nest.result.size else ():  # a guard is the proof for those under it
         if not _is_within(load.data):
             return f"would read outside an operand of shape {list(load.data.array.shape)}"
     return None

@@ -92,21 +92,21 @@ class _Storages:
     def spare_bytes(self) -> int:
         return sum(entry[0].nbytes() for entry in self._spare())
 
-    def take(self, count: int) -> Array:
+    def take(self, count: int) -> Any:
         with self._turn:
-            spare = self._spare()
-            self._lent = [entry for entry in self._lent if not any(entry is each for each in spare)][-1:]
-            spare = [x for x in spare if x[0].nbytes() == count and x[0].resizable() and not x[0].is_shared()]
-            if not spare:
-                try:
-                    spare = [[sys.modules["torch"].UntypedStorage(count, device="cpu")]]
-                except RuntimeError:
-                    raise _refusal(count) from None
-                spare[0].append(_holders(spare[0]))
-                pages.prefer_huge(spare[0][0].data_ptr(), count)
-            self._lent.append(entry := spare[0])
-            interface = {"data": (entry[0].data_ptr(), False), "shape": (count,), "typestr": "|u1"}
-            return np.asarray(SimpleNamespace(__array_interface__=interface, result=entry[0]))
+            for entry in reversed(self._lent):
+                is_free = _holders(entry) == entry[1] and entry[0].nbytes() == count
+                if is_free and entry[0].resizable() and not entry[0].is_shared():
+                    return entry[0]
+            self._lent = [entry for entry in self._lent if _holders(entry) != entry[1]][-1:]
+            try:
+                entry = [sys.modules["torch"].UntypedStorage(count, device="cpu")]
+            except RuntimeError:
+                raise _refusal(count) from None
+            entry.append(_holders(entry))
+            pages.prefer_huge(entry[0].data_ptr(), count)
+            self._lent.append(entry)
+            return entry[0]
 
 
 class Arena(NamedTuple):
@@ -123,12 +123,12 @@ class Workspace:
         self.arenas: list[Arena] = []
         #: For each result, the last buffer that its user dropped.
         self._spares: defaultdict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=1))
-        self._storages = defaultdict[int, _Storages](_Storages)
+        self.storages = defaultdict[int, _Storages](_Storages)
 
     def needs(self, arena: int, results: Sequence[int]) -> int:
         """What a call will take from the system, beyond what it gives back."""
         held = sum(block.nbytes for free in (self.arenas[-1:], *list(self._spares.values())) for block in list(free))
-        return arena + sum(results) - held - sum(each.spare_bytes for each in list(self._storages.values()))
+        return arena + sum(results) - held - sum(each.spare_bytes for each in list(self.storages.values()))
 
     def arena(self, count: int) -> Arena:
         """Append it to `arenas` afterwards."""
@@ -147,7 +147,9 @@ class Workspace:
 
     def result(self, number: int, count: int) -> Array:
         if count >= _WORTH_LENDING and sys.modules.get("torch"):
-            return self._storages[number].take(count)
+            storage = self.storages[number].take(count)
+            interface = {"data": (storage.data_ptr(), False), "shape": (count,), "typestr": "|u1"}
+            return np.asarray(SimpleNamespace(__array_interface__=interface, result=storage))
         if count < _MAPPED:
             return allocate(count)
         block = self._spare(number, count)

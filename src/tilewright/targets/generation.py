@@ -25,7 +25,7 @@ from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.signature import Input
 
 TOKENS, POSITION_IDS, POSITIONS, LOGITS, CACHES = range(5)
-_CHUNK = 32  # tokens of a prompt at a time: enough that arithmetic, and not reading the weights, takes the time
+CHUNK = 32  # tokens of a prompt at a time: enough that arithmetic, and not reading the weights, takes the time
 _AHEAD = 64  # new tokens that the first cache has room for
 
 
@@ -119,12 +119,12 @@ class _HostSession(Session):
         """What the last chunk writes beyond the prompt is overwritten before any token can see it."""
         if not tokens:
             return
-        program = self._steps.loaded(1, _CHUNK, self._capacity)
+        program = self._steps.loaded(1, CHUNK, self._capacity)
         state = [*_zeros(program.inputs[:CACHES]), *(cache[user : user + 1] for cache in self._state[CACHES:])]
         run = _stepper(program, state)
-        for start in range(0, len(tokens), _CHUNK):
-            state[TOKENS][0, : len(tokens) - start] = tokens[start : start + _CHUNK]
-            state[POSITION_IDS][0] = np.minimum(np.arange(start, start + _CHUNK), len(tokens)) + self._first_row
+        for start in range(0, len(tokens), CHUNK):
+            state[TOKENS][0, : len(tokens) - start] = tokens[start : start + CHUNK]
+            state[POSITION_IDS][0] = np.minimum(np.arange(start, start + CHUNK), len(tokens)) + self._first_row
             state[POSITIONS][0] = start
             run()
 

@@ -6,13 +6,14 @@ from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.api.dynamic_program import Variants
+from tilewright.api.dynamic_program import General, Variants
 from tilewright.api.program import Program
 from tilewright.api.specializations import Specializations
 from tilewright.frontends.buckets import bucket_for
 from tilewright.frontends.imported import Imported
 from tilewright.ir.functions import add_tags, entries, in_place_tags, returned
-from tilewright.targets.generation import CACHES, LOGITS, Lengths, LoadedStep, Steps
+from tilewright.options import is_scheduled
+from tilewright.targets.generation import CACHES, CHUNK, LOGITS, Lengths, LoadedStep, Steps
 
 #: The parameters of a step: its users, the tokens that each feeds, and the positions in a cache.
 SIZES = ("batch", "count", "capacity")
@@ -44,23 +45,39 @@ def leave_out_logits(step: ModuleOp) -> None:
     main.body.block.last_op.operands = [*main.args[:CACHES], *returned(main)[CACHES:]]
 
 
+def _loaded(program: Program) -> LoadedStep:
+    return LoadedStep(program.inputs, program._executable, program._weights, program)
+
+
 class StepPrograms(Steps):
     def __init__(self, variants: Variants, lengths: Lengths, specialize: Callable[..., None]) -> None:
         self.variants, self.lengths, self._specialize = variants, lengths, specialize
         self.vocabulary: int = variants.source.signature.inputs[LOGITS].shape[1]
         self._programs = Specializations[tuple[Program, LoadedStep]]()
+        #: By whether it is for one user, and its tokens. One user's decode step has kernels for a single row.
+        self._general: dict[tuple[bool, int], General | None] = {}
+        if variants.target.takes_sizes and not is_scheduled(variants.options):
+            for is_alone, tokens in (True, CHUNK), (True, 1), (False, 1):
+                fixed = ((SIZES[0], 1),) * is_alone + ((SIZES[1], tokens),)
+                self._general[is_alone, tokens] = variants.general(fixed, partial(self._adapt, tokens))
+
+    def _adapt(self, tokens: int, step: ModuleOp) -> None:
+        self._specialize(step, is_prefill=tokens > 1)
+        if tokens > 1:
+            leave_out_logits(step)
 
     def _compile(self, batch: int, tokens: int, capacity: int) -> tuple[Program, LoadedStep]:
         imported = self.variants.at(tuple(zip(SIZES, (batch, tokens, capacity), strict=True)))
         if not imported.signature.writes:  # it was imported again
             imported = in_place(imported)
-        self._specialize(imported.module, is_prefill=tokens > 1)
-        if tokens > 1:
-            leave_out_logits(imported.module)
+        self._adapt(tokens, imported.module)
         program = self.variants.program(imported, is_first=tokens == 1)
-        return program, LoadedStep(program.inputs, program._executable, program._weights, program)
+        return program, _loaded(program)
 
     def loaded(self, batch: int, tokens: int, capacity: int) -> LoadedStep:
+        general = self._general.get((batch == 1, tokens))
+        if general and (program := general.at(tuple(zip(SIZES, (batch, tokens, capacity), strict=True)))):
+            return _loaded(program)
         return self._programs.get(key := (batch, tokens, capacity), partial(self._compile, *key))[1]
 
     def capacity(self, length: int) -> int:

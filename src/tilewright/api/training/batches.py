@@ -16,7 +16,7 @@ class Batches:
         self.example = describe(batch, len(batch), dynamic_shapes)
         self.inputs, self._ranges = self.example.signature.inputs, None
         if any(self.example.dims):
-            # Each shape is traced on its own, so all that is parametric is a function that takes the batch.
+            # The step's own code may serve fewer sizes than were declared, as a function that only takes them does not.
             taker = convert(trace(lambda *_: (), self.example))
             if taker.signature.shapes:
                 self._ranges = Parametric(taker.module, taker.signature, ())

@@ -16,7 +16,7 @@ from tilewright.api.training.state import Staged
 from tilewright.dtypes import F64, Spec
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.imported import Imported
-from tilewright.frontends.torch.convert import Entry, weight_of
+from tilewright.frontends.torch.convert import Entry, weight_of, with_sizes_read
 from tilewright.frontends.torch.joint import WAY_ROUND
 from tilewright.frontends.torch.trace import Held, Traced
 from tilewright.ir import host
@@ -112,7 +112,7 @@ class IterationBuilder:
 
     def _passes(self) -> tuple[Signature, dict[int, tuple[Tensor, Tensor]]]:
         """Builds both passes. Gives the step's signature, and each parameter that has a gradient, with that."""
-        entry, traced, signature = self._entry, self._traced, self._traced.signature
+        entry, traced, signature = self._entry, self._traced, with_sizes_read(self._traced)
         (loss, gradients), *stored = (form[3] if n == 0 else form for n, form in enumerate(signature.forms))
         active = [key for key, form in zip(self._trained, gradients[3], strict=True) if structure.count(form)]
         own = {n: entry.argument(each.name, each._spec, ArgumentType.INPUT) for n, each in enumerate(signature.inputs)}

@@ -5,7 +5,8 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from operator import call
 from typing import Any, NamedTuple
@@ -14,20 +15,24 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.api.assembly import build_program, source_of
+from tilewright.api.dynamic_program import General, Variants
 from tilewright.api.program import Program
 from tilewright.api.specializations import MOST_KEPT
 from tilewright.api.traces import Traces
 from tilewright.api.training.batches import Batches
-from tilewright.api.training.iteration import IterationBuilder
+from tilewright.api.training.iteration import Iteration, IterationBuilder
 from tilewright.api.training.job import Cohort, Job, members_of, without
 from tilewright.api.training.optimizers import rule_for
 from tilewright.api.training.state import Staged
-from tilewright.errors import Error, OptionError
+from tilewright.errors import CallError, Error, ExportError, OptionError, UnsupportedError
+from tilewright.frontends.imported import Imported
+from tilewright.frontends.torch.convert import convert
 from tilewright.frontends.torch.examples import Example
 from tilewright.frontends.torch.joint import trace_joint
 from tilewright.frontends.torch.python.guards import Guards
 from tilewright.frontends.torch.python.observer import unobserved
-from tilewright.options import Options, specializing
+from tilewright.frontends.torch.trace import Traced
+from tilewright.options import Options, is_scheduled, specializing
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
@@ -67,10 +72,19 @@ class _Variant(NamedTuple):
     roles: Hashable
     cohorts: dict[Cohort, dict[str, Array]]
     idle: frozenset[int]
+    #: If its code takes its sizes at run time.
+    general: General | None
 
     def takes(self, batch: Example) -> bool:
-        layouts = self.program._signature.layouts
-        return batch.signature.inputs == self.program.inputs and layouts in ((), batch.layouts)
+        return self.program._signature.layouts in ((), batch.layouts) and self.for_batch(batch) is not None
+
+    def for_batch(self, batch: Example) -> Program | None:
+        inputs = batch.signature.inputs
+        if self.general is None:
+            return self.program if inputs == self.program.inputs else None
+        with suppress(CallError):
+            return self.general.at(self.general.parametric.sizes_for([each.shape for each in inputs]))
+        return None
 
     def is_for(self, trained: Mapping[int, torch.Tensor], cohorts: Sequence[Cohort]) -> bool:
         return _roles(self.finders, trained) == self.roles and self.cohorts.keys() == set(without(cohorts, self.idle))
@@ -102,45 +116,74 @@ class Step:
         )
         self._ahead = list[_Variant]()
         weakref.finalize(self, _bring_back, self._ahead).atexit = False
+        is_plain = target.takes_sizes and job.memory_budget is None and not is_scheduled(options)
+        #: Whether to try for one code that serves all the shapes.
+        self._is_general = is_plain and any(batches.example.dims)
         self._current(batches.example)
 
-    def _compile(self, batch: Example) -> tuple[Guards, _Variant]:
-        job = self._job
+    def _build(self, batch: Example) -> tuple[Guards, _Variant] | None:
+        """None if the batch has sizes that vary, and no one code can be made for those."""
+        job, built = self._job, list[Iteration]()
         if not (trained := job.trained()):
             raise OptionError("the optimizer has no parameter that needs a gradient")
-        traced = trace_joint(job.model, job.loss_fn, batch, list(trained.values()))
-        imported, active, idle = IterationBuilder(job, traced, trained, self._layout, self._variants.freezer).build(
-            job.cohorts()
-        )
-        guards, finders = traced.guards, [each.find for each in traced.held]
+
+        def build(traced: Traced) -> Imported:
+            builder = IterationBuilder(job, traced, trained, self._layout, self._variants.freezer)
+            built.append(builder.build(job.cohorts()))
+            return built[-1].imported
+
+        traced, general = trace_joint(job.model, job.loss_fn, batch, list(trained.values())), None
+        imported, guards = replace(convert(traced, build), again=None), traced.guards
+        finders, source = [each.find for each in traced.held], source_of(imported)
         del traced
-        with specializing(self._options, is_first=not self._variants.kept) as options:
-            program = build_program(
-                source_of(imported), options, lambda: imported.module, from_torch=True, device=self._device
-            )
+        if not imported.signature.shapes:
+            with specializing(self._options, is_first=not self._variants.kept) as options:
+                program = build_program(source, options, lambda: imported.module, from_torch=True, device=self._device)
+        elif general := Variants(source, self._options, imported.module, None, from_torch=True).general():
+            program = general.program
+        else:
+            return None
         if sum(weight.spec.bytes for weight in imported.weights) > _LARGE_BYTES:
             memory.release()
         assert guards is not None
-        return guards, _Variant(program, trained, finders, _roles(finders, trained), active, idle)
+        return guards, _Variant(program, trained, finders, _roles(finders, trained), *built[-1][1:], general)
 
-    def _current(self, batch: Example) -> _Variant:
-        if self._options.freeze and self._variants.kept and self._variants.latest.takes(batch):
+    def _compile(self, batch: Example, *, is_fixed: bool) -> tuple[Guards, _Variant]:
+        """A batch that the general code cannot serve is traced with its own shapes."""
+        has_one = any(
+            each.general and guards.change() is None and self._is_current(each) for guards, each in self._variants.kept
+        )
+        if self._is_general and not is_fixed and not has_one:
+            with suppress(ExportError, UnsupportedError):
+                if (made := self._build(batch)) and made[1].takes(batch):
+                    return made
+            self._is_general = False
+        made = self._build(replace(batch, dims=[{}] * len(batch.dims)))
+        assert made
+        return made
+
+    def _is_current(self, variant: _Variant) -> bool:
+        return variant.is_for(self._job.trained(), self._job.cohorts())
+
+    def _current(self, batch: Example, *, is_fixed: bool = False) -> _Variant:
+        if self._options.freeze and self._variants.kept and self._variants.latest.takes(batch) and not is_fixed:
             return self._variants.latest
-        return self._as_it_is_now(batch)
+        return self._as_it_is_now(batch, is_fixed=is_fixed)
 
-    def _as_it_is_now(self, batch: Example) -> _Variant:
+    def _as_it_is_now(self, batch: Example, *, is_fixed: bool = False) -> _Variant:
         self.sync()  # the cohorts go by counts that a device may have been keeping
         rule_for(self._job.optimizer)
         trained, cohorts = self._job.trained(), self._job.cohorts()
         found = self._variants.current(
-            partial(self._compile, batch), lambda x: x.takes(batch) and x.is_for(trained, cohorts)
+            partial(self._compile, batch, is_fixed=is_fixed),
+            lambda x: not (is_fixed and x.general) and x.takes(batch) and x.is_for(trained, cohorts),
         )
         for weight in found.staged if self._options.freeze else ():
             weight.refresh()
         return found
 
-    def _ready(self, batch: Example) -> _Variant:
-        variant = self._current(batch)
+    def _ready(self, batch: Example, *, is_fixed: bool = False) -> _Variant:
+        variant = self._current(batch, is_fixed=is_fixed)
         for cohort, arrays in variant.cohorts.items():
             for name, number in self._job.numbers(cohort, variant.trained[cohort.members[0]]).items():
                 arrays[name][()] = float(number)
@@ -152,10 +195,12 @@ class Step:
         batch = self._batches.example_for(args, kwargs)
         with self._turn:
             variant = self._ready(batch)
-            variant.program._executable.warm_up()
+            program = variant.for_batch(batch)
+            assert program
+            program._executable.warm_up()
             with _uninterrupted():
                 try:
-                    loss = variant.program(*args, **kwargs)
+                    loss = program(*args, **kwargs)
                 except BaseException as error:
                     if not isinstance(error, Error):  # it may have come just after the update
                         self._stepped(variant)
@@ -181,13 +226,13 @@ class Step:
         with self._turn:
             if self._options.freeze:
                 self.sync()
-                self._variants.refresh(partial(self._compile, self._batches.example))
+                self._variants.refresh(partial(self._compile, self._batches.example, is_fixed=False))
             self._as_it_is_now(self._batches.example)
 
     @property
     def _program(self) -> Program:
         with self._turn:
-            return self._ready(self._batches.example).program
+            return self._ready(self._batches.example, is_fixed=self._is_general).program
 
     @property
     def inputs(self) -> tuple[Input, ...]:

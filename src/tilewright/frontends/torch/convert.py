@@ -126,8 +126,8 @@ def _conditions(parameters: Parameters) -> Iterator[tuple[Any, str]]:
                 yield holds, reason
 
 
-def convert(traced: Traced) -> Imported:
-    """Where the shapes are dynamic, it gives parametric TTIR."""
+def convert(traced: Traced, build: Callable[[Traced], Imported] | None = None) -> Imported:
+    """Where the shapes are dynamic, it gives parametric TTIR. ``build`` takes the place of the usual import."""
     parameters = traced.parameters
 
     def symbols_for(sizes: Mapping[str, Any]) -> dict[Any, Any]:
@@ -137,7 +137,7 @@ def convert(traced: Traced) -> Imported:
         for size in sizes.values():
             bool(size)  # torch has taken it not to be 0, and with that assumed our formulas simplify as its own did
         with TRACING, using_meanings({parameters.environment: symbols_for(sizes)}):
-            return _convert(traced)
+            return (build or _convert)(traced)
 
     def again(sizes: Mapping[str, int]) -> Imported:
         """A condition that has no form among our expressions has only pinned the TTIR to the example."""
@@ -172,12 +172,16 @@ def weight_of(held: Held) -> LiveWeight:
         raise UnsupportedError(f"the weight {held.name} cannot be compiled: {reason}") from None
 
 
-def _convert(traced: Traced) -> Imported:
-    signature, entry = traced.signature, Entry()
-    specs = {name: spec_of_tensor(x) for name, x in traced.inputs.items()}
+def with_sizes_read(traced: Traced) -> Signature:
+    """Its signature, with the sizes that torch's symbols stand for at the time."""
+    signature, specs = traced.signature, {name: spec_of_tensor(x) for name, x in traced.inputs.items()}
     inputs = tuple(replace(each, shape=specs[each.name].shape) for each in signature.inputs)
     form = with_sizes(signature.results, lambda size: ["size" if is_symbolic(n := read_size(size)) else "value", n])
-    signature = replace(signature, inputs=inputs, results=form)
+    return replace(signature, inputs=inputs, results=form)
+
+
+def _convert(traced: Traced) -> Imported:
+    signature, entry = with_sizes_read(traced), Entry()
     values = dict(enumerate(entry.argument(x.name, x._spec, ArgumentType.INPUT) for x in signature.inputs))
     weights = {position: weight_of(held) for position, held in traced.needed.items()}
     for position, weight in weights.items():

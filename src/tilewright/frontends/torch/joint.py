@@ -1,7 +1,6 @@
 """Traces a model, its loss and autograd's backward pass as one graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -123,6 +122,6 @@ def trace_joint(model: torch.nn.Module, loss_fn: Any, example: Example, trained:
 
     The result is the loss, and a list of each trained tensor's gradient or None.
     """
-    traced = _JointTracer(model, loss_fn, replace(example, dims=[{}] * len(example.dims)), trained).trace()
+    traced = _JointTracer(model, loss_fn, example, trained).trace()
     traced.module.graph.eliminate_dead_code()
     return traced

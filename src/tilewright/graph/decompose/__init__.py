@@ -1,10 +1,13 @@
 """The meaning of TTIR's composite ops, as formulas of simpler ones. Halves are widened, and rounded once."""
 
+from functools import partial
+
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
+from tilewright.ir import host, ttir
 from tilewright.ir.functions import functions
 from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 
@@ -20,5 +23,8 @@ class Decompose(Pass):
     kept: tuple[type[Operation], ...] = ()
 
     def apply(self, module: ModuleOp) -> None:
+        rules = DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept)
+        if host.Within in self.kept:
+            rules[ttir.Attention] = [partial(attention.attention, skips=True)]
         for function in functions(module):
-            rewrite(function, DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept))
+            rewrite(function, rules)

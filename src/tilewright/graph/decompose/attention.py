@@ -5,18 +5,29 @@ from typing import Any
 
 from tilewright.dtypes import BOOL, I32
 from tilewright.graph.decompose.table import decomposes
-from tilewright.ir import ttir
+from tilewright.ir import host, ttir
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, where
+
+_SHORT = 256  # keys, among which skipping would save less than it costs
+
+
+def _ends(mask: Tensor | None, length: int, sources: int) -> Tensor:
+    """For each query, the place after the last key that it sees. No mask stands for the causal one."""
+    if mask is None:
+        return arange(length, 1, dtype=I32).unsqueeze(1)
+    seen = mask if mask.dtype is BOOL else mask.ne(-math.inf)
+    return where(seen, arange(sources, 1, dtype=I32), 0).max(-1, keep=True)
 
 
 @decomposes(ttir.Attention)
-def attention(
-    out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sink: Tensor | None, **settings: Any
-) -> Tensor:
+def attention(out: Tensor, *operands: Any, skips: bool = False, **settings: Any) -> Tensor:
     """Scales before the first product and divides after the second, where there is less. A masked row gives zeros.
 
-    A sink is one more score for each head, which takes its share of the softmax and has no value.
+    A sink is one more score for each head, which takes its share of the softmax and has no value. With ``skips``,
+    it says which keys are hidden at the end of each row, so that they can be left out.
     """
+    query, key, value, mask, sink = operands
     batch, heads, length, depth = query.shape
     shared, sources = key.shape[1:3]
 
@@ -26,14 +37,21 @@ def attention(
     scale = 1 / math.sqrt(max(depth, 1)) if settings["scale"] is None else settings["scale"]
     scores = apply(ttir.Matmul, grouped(query.widen() * scale), key.widen().unsqueeze(2), transpose_b=True)
     scores = scores.reshape(batch, heads, length, sources)
-    if settings["is_causal"]:
+    mask, ends = None if settings["is_causal"] else mask, None
+    if skips and (mask or settings["is_causal"]) and (is_symbolic(sources) or sources > _SHORT):
+        ends = _ends(mask, length, sources)
+    elif settings["is_causal"]:
         mask = arange(sources, dtype=I32) <= arange(length, dtype=I32).unsqueeze(1)
+
+    def within(x: Tensor, fill: float) -> Tensor:
+        return apply(host.Within, x, ends, fill=fill) if ends else x
+
     if mask is not None:
         scores = where(mask, scores, -math.inf) if mask.dtype is BOOL else scores + mask.to(scores.dtype)
-    largest = scores.max(-1, keep=True)
+    largest = within(scores, -math.inf).max(-1, keep=True)
     largest = largest if sink is None else maximum(largest, sink.to(scores.dtype))
     largest = where(largest.eq(-math.inf), 0, largest)
-    powers = apply(ttir.Exp, scores - largest)
+    powers = within(apply(ttir.Exp, scores - largest), 0)
     total = powers.sum(-1, keep=True)
     total = total if sink is None else total + apply(ttir.Exp, sink.to(scores.dtype) - largest)
     mixed = matmul(grouped(powers), value.widen().unsqueeze(2)).reshape(*out.shape)

@@ -1,16 +1,21 @@
 """Matrix products and convolutions. Both become a sum of products whose last dimension is the output channel."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from tilewright.dtypes import F32, Shape
+from tilewright.dtypes import F32, Shape, Size
 from tilewright.ir import host, shapes, ttir
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.expr import Array, Expr
 from tilewright.loops.lower.movement import pad, permute
+from tilewright.loops.lower.reductions import reduce_along
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.lower.winograd import winograd
 from tilewright.loops.sizes import typical
+
+_RUN, _FEWEST_RUNS, _FEW_RESULTS = 2048, 8, 64 * 64
 
 
 def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
@@ -19,6 +24,19 @@ def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
         return b.cast(sums, b.dtype)
     shape = shapes.broadcast_together(sums.shape, bias.shape)
     return b.map(shape, lambda i: (sums.broadcast_at(*i) + bias.broadcast_at(*i).to(sums.dtype)).to(b.dtype))
+
+
+def _sums(b: NestBuilder, shape: Shape, terms: Size, factors: Callable[[Indices, Indices], tuple[Expr, Expr]]) -> Array:
+    """A long sum for few results is cut into runs, which gives the threads work, and is read only once."""
+    if is_symbolic((*shape, terms)) or terms < _FEWEST_RUNS * _RUN or math.prod(shape) > _FEW_RESULTS:
+        return b.contract(shape, (terms,), factors)
+    count, left = divmod(terms, _RUN)
+    runs = b.contract((count, *shape), (_RUN,), lambda i, r: factors(i[1:], (i[0] * _RUN + r[0],)))
+    whole = reduce_along(b, runs, [0], "add").reshape(*shape)
+    if not left:
+        return whole
+    rest = b.contract(shape, (left,), lambda i, r: factors(i, (r[0] + count * _RUN,)))
+    return b.map(shape, lambda i: whole.at(*i) + rest.at(*i))
 
 
 @lowers(ttir.Matmul, ttir.Linear)
@@ -38,7 +56,7 @@ def matmul(
         return left, y.broadcast_at(*batch, *((column, r[0]) if transpose_b else (r[0], column)))
 
     shape = shapes.matmul(x.shape, y.shape, transpose_a=transpose_a, transpose_b=transpose_b)
-    return _finish(b, b.contract(shape, (x.shape[-2 if transpose_a else -1],), factors).reshape(*result), bias)
+    return _finish(b, _sums(b, shape, x.shape[-2 if transpose_a else -1], factors).reshape(*result), bias)
 
 
 @lowers(ttir.Conv2d, ttir.Conv3d)

@@ -8,9 +8,9 @@ from functools import partial
 from xdsl.ir import Operation
 
 from tilewright.dtypes import BOOL, BY_NAME
-from tilewright.ir import ttir
-from tilewright.loops.expr import Array, Expr, call, constant, select
-from tilewright.loops.lower.table import NestBuilder, lowers
+from tilewright.ir import host, ttir
+from tilewright.loops.expr import WITHIN, Array, Expr, call, constant, make, position, select
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 
 
 def _without_traps(a: Expr, b: Expr) -> Expr:
@@ -133,3 +133,12 @@ def bitcast(b: NestBuilder, x: Array) -> Array:
     if x.dtype.bits != b.dtype.bits:
         raise ValueError(f"cannot reinterpret {x.dtype} as {b.dtype}")
     return b.map(b.shape, lambda i: x.at(*i).bitcast(b.dtype))
+
+
+@lowers(host.Within)
+def within(b: NestBuilder, x: Array, ends: Array, *, fill: float) -> Array:
+    def element(i: Indices) -> Expr:
+        args = position(i[-1]).to(ends.dtype), ends.broadcast_at(*i), x.broadcast_at(*i), constant(fill, x.dtype)
+        return make(WITHIN, args, x.dtype)
+
+    return b.map(b.shape, element)

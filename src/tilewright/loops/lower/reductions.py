@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import BOOL
 from tilewright.ir import shapes, ttir
 from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.loops.affine import ZERO
 from tilewright.loops.expr import Array, Expr, arithmetic_op, constant, guard
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import identity
@@ -54,6 +55,20 @@ def _in_pieces(b: NestBuilder, x: Array, dim: int, count: int, run: int, how: st
     return b.reduce(shapes.with_size(x.shape, dim, count), (run,), how, term)
 
 
+def _in_runs(b: NestBuilder, x: Array, dim: int, run: int, how: str) -> Array:
+    """For a fixed size. What is left after the whole runs is reduced apart, so that no element needs a test."""
+    count, left = divmod(x.shape[dim], run)
+    whole = _in_pieces(b, x, dim, count, run, how)
+    if not left:
+        return whole
+    shape = shapes.with_size(x.shape, dim, 1)
+    rest = b.reduce(shape, (left,), how, lambda i, r: x.at(*i[:dim], r[0] + count * run, *i[dim + 1 :]))
+    return b.map(
+        shapes.with_size(x.shape, dim, count + 1),
+        lambda i: guard(count - 1 - i[dim], whole.at(*i), rest.at(*i[:dim], ZERO, *i[dim + 1 :])),
+    )
+
+
 def _merge_neighbours(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]]:
     """The array with each run of reduced dimensions, and of kept ones, as one."""
     runs: list[tuple[bool, int]] = []
@@ -63,23 +78,27 @@ def _merge_neighbours(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]]:
     return x.reshape(*(size for _, size in runs)), [dim for dim, (reduced, _) in enumerate(runs) if reduced]
 
 
-@lowers(*OPERATIONS)
-def reduction(b: NestBuilder, x: Array, *, keep_dim: bool, dim_arg: Sequence[int] | None) -> Array:
-    how = OPERATIONS[type(b.op)]  # type: ignore[index]
-    dims = list(shapes.axes(dim_arg, len(x.shape)))
-    x = b.cast(x, BOOL if how in ("and", "or") else x.dtype.widened)
+def reduce_along(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Array:
     if is_symbolic(count := math.prod(x.shape[dim] for dim in dims)):
         # Its schedule keeps the sum accurate, so it is cut only to give the threads work.
         if typical(x.size // count) < b.policy.fewest_tasks and not at_least(_LONGEST_CONTIGUOUS_RUN, count):
             x, dims = _merge_neighbours(x, dims)
             dim = max(dims, key=lambda dim: typical(x.shape[dim]))
             x = _in_pieces(b, x, dim, _PIECES, ceildiv(x.shape[dim], _PIECES * _STEP) * _STEP, how)
-        return b.cast(_at_once(b, x, dims, how), b.dtype).reshape(*b.shape)
+        return _at_once(b, x, dims, how)
     while x.size and math.prod(x.shape[dim] for dim in dims) > _LONGEST_RUN:
         merged, merged_dims = _merge_neighbours(x, dims)
         longest = _LONGEST_CONTIGUOUS_RUN if merged_dims[-1] == len(merged.shape) - 1 else _LONGEST_RUN
         if math.prod(merged.shape[dim] for dim in merged_dims) <= longest:
             break
-        run = _run_length(size := merged.shape[merged_dims[-1]], longest)
-        x, dims = _in_pieces(b, merged, merged_dims[-1], ceildiv(size, run), run, how), merged_dims
-    return b.cast(_at_once(b, x, dims, how), b.dtype).reshape(*b.shape)
+        run = _run_length(merged.shape[merged_dims[-1]], longest)
+        x, dims = _in_runs(b, merged, merged_dims[-1], run, how), merged_dims
+    return _at_once(b, x, dims, how)
+
+
+@lowers(*OPERATIONS)
+def reduction(b: NestBuilder, x: Array, *, keep_dim: bool, dim_arg: Sequence[int] | None) -> Array:
+    how = OPERATIONS[type(b.op)]  # type: ignore[index]
+    dims = list(shapes.axes(dim_arg, len(x.shape)))
+    x = b.cast(x, BOOL if how in ("and", "or") else x.dtype.widened)
+    return b.cast(reduce_along(b, x, dims, how), b.dtype).reshape(*b.shape)

@@ -30,7 +30,7 @@ class Recurrence(NamedTuple):
 def _by_columns(b: NestBuilder, x: Array, how: Recurrence) -> Array:
     """A vector of neighbours at a time, whose state waits in the thread's own memory."""
     (outer, size, inner), result = x.shape, new_array(x.shape, how.dtype)
-    wanted = ceildiv(typical(inner), ceildiv(_ROWS, typical(outer)) * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
+    wanted = ceildiv(typical(inner), ceildiv(2, typical(outer)) * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
     width = min(wanted, _MOST_COLUMNS)
     with procedure(b, how.label, [outer, ceildiv(inner, width)], [x.storage], result) as (code, (row, block)):
         span, held = Span.whole(inner).tile(code, width, block), [code.local(width, each.dtype) for each in how.start]

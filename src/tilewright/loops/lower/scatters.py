@@ -6,7 +6,19 @@ from tilewright.dtypes import BOOL, I32, INDEX, U64, DType, Size
 from tilewright.ir import shapes, ttir
 from tilewright.loops.affine import ZERO, Affine, flatten, unflatten, variables
 from tilewright.loops.code import Values
-from tilewright.loops.expr import CHECK, Array, Expr, affines, arithmetic_op, call, loads, position, substitute, walk
+from tilewright.loops.expr import (
+    CHECK,
+    LOAD,
+    Array,
+    Expr,
+    affines,
+    arithmetic_op,
+    call,
+    loads,
+    position,
+    substitute,
+    walk,
+)
 from tilewright.loops.lower.indexing import checked
 from tilewright.loops.lower.procedure import procedure, working_type
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
@@ -23,7 +35,8 @@ _FEWEST_COLUMNS = 16
 def _values(b: NestBuilder, source: Array, dtype: DType, may_fail: bool) -> Expr:
     """The source's formula, so that a lookup or a broadcast is never stored."""
     formula = b.formula(source).to(dtype)
-    is_unfit = any(load.dtype is BOOL for load in loads(formula))
+    # Only a nest's math is spelled out in vectors.
+    is_unfit = any(x.op.startswith("math.") or (x.op == LOAD and x.dtype is BOOL) for x in walk(formula))
     if is_unfit or (not may_fail and any(expr.op == CHECK for expr in walk(formula))):
         return b.cast(source, dtype).at(*variables(source.shape))
     return formula

@@ -15,6 +15,7 @@ from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import new_array
 from tilewright.loops.sizes import at_least, ceildiv
 from tilewright.loops.spans import Span
+from tilewright.loops.vector_code import LANE, lanes_in
 
 #: The key at a row and a place in it, and so much further on if that is given as data.
 Keys = Callable[[Affine, Affine, Expr | None], Expr]
@@ -58,12 +59,23 @@ def _by_pairs(code: Procedure, keys: Array, row: Affine, order: Array) -> None:
 
     def rank(own: Affine) -> None:
         key, number = keys.at(row, own), position(own).to(keys.dtype)
+        first, past = (
+            own.substitute({LANE: ZERO}),
+            position(own.substitute({LANE: ZERO}) + max(lanes_in(own), 1)).minimum(size),
+        )
 
-        def compare(other: Affine, count: Expr) -> State:
-            rival, is_earlier = keys.at(row, other), position(other).to(keys.dtype) < number
-            return [count + ((rival < key) | (rival.eq(key) & is_earlier)).to(keys.dtype)]
+        def tally(start: Affine, stop: Expr, precedes: Callable[[Affine], Expr], count: Expr) -> Expr:
+            steps = stop - position(start)
+            return code.repeat(steps, lambda n, x: [x + precedes(start + n).to(keys.dtype)], count, most=size)[0]
 
-        code.write(ranks, own, *code.repeat(size, compare, key ^ key))
+        def among_its_own(other: Affine) -> Expr:
+            rival = keys.at(row, other)
+            return (rival < key) | (rival.eq(key) & (position(other).to(keys.dtype) < number))
+
+        count = tally(ZERO, position(first), lambda other: keys.at(row, other) <= key, key ^ key)
+        count = tally(first, past, among_its_own, count)
+        count = tally(code.place(past, size + 1), constant(size, INDEX), lambda other: keys.at(row, other) < key, count)
+        code.write(ranks, own, count)
 
     def put(own: Affine) -> None:
         code.write(order, row * size + code.place(code.read(ranks, own), size), position(own).to(I32))

@@ -238,7 +238,7 @@ class Function(Instructions):
 
     def copy(self, op: Operation, source: Value, target: Value) -> None:
         count = self._size(spec_of(op.operands[1]).bytes)
-        self.do(f"call void @llvm.memcpy.p0.p0.i64({target}, {source}, {count}, i1 false)")
+        self.do(f"call void @tw_copy(ptr %team, {source}, {target}, {count})")
 
     def call_function(self, op: func.CallOp, *buffers: Value) -> None:
         for position, buffer in enumerate(buffers):

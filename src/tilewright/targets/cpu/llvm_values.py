@@ -184,6 +184,11 @@ def _comparison(to: Instructions, op: Operation, type: Type, a: Value, b: Value)
     return to.binary(f"{op.name[-1]}cmp {predicate}", a, b)
 
 
+def _shuffle(to: Instructions, op: Operation, type: Type, a: Value, b: Value) -> Value:
+    lanes = ", ".join(f"i32 {lane}" for lane in decode(op.properties["mask"]))
+    return to.let(type, f"shufflevector {a}, {b}, {type.of(I32)} <{lanes}>")
+
+
 def _row(method: Callable[..., Value], name: str) -> Callable[..., Value]:
     return lambda to, op, type, *args: method(to, name, type, *args)
 
@@ -207,6 +212,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "maximumf": lambda to, op, type, a, b: to.extreme("ogt", a, b),
     "minimumf": lambda to, op, type, a, b: to.extreme("olt", a, b),
     "broadcast": lambda to, op, type, x: to.broadcast(x, type),
+    "shuffle": _shuffle,
     "insert": lambda to, op, type, element, vector, lane: to.let(type, f"insertelement {vector}, {element}, {lane}"),
     "reduction": lambda to, op, type, x: to.across_lanes(op.properties["kind"].data.value, x, type),
 }

@@ -16,6 +16,7 @@ at_fork(before=_lock.__enter__, after_in_parent=_lock.__exit__, after_in_child=_
 #: The functions of the .ll files that a program calls, with the types of their results and arguments.
 SUPPORT = {
     "tw_run": ("void", "ptr, ptr, ptr, i64, i64"),
+    "tw_copy": ("void", "ptr, ptr, ptr, i64"),
     "tw_fail": ("void", "ptr, i64"),
     "tw_failed": ("i1", "ptr"),
     "tw_set_mode": ("void", "i64"),

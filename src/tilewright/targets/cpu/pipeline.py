@@ -15,7 +15,7 @@ from tilewright.graph.recognise import Recognise
 from tilewright.graph.selection import SelectRanks
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.functions import entries, types_of
-from tilewright.ir.host import RunningArgmax, WeightGradient
+from tilewright.ir.host import RunningArgmax, WeightGradient, Within
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.passes import Compilation, Pass, Stage
@@ -60,7 +60,12 @@ class Recipe:
 
     def pipeline(self, on_kernel: Callable[[func.FuncOp], None] = lambda _: None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
-        lower = SelectRanks(), ShareLayers(), Decompose((WeightGradient, RunningArgmax)), ToNests(policy, self.winograd)
+        lower = (
+            SelectRanks(),
+            ShareLayers(),
+            Decompose((WeightGradient, RunningArgmax, Within)),
+            ToNests(policy, self.winograd),
+        )
         return [
             Stage("ttir"),
             Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),

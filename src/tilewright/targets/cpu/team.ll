@@ -8,7 +8,7 @@
 %team = type {
   [8 x i64],                          ; 0: how many of the kernel's tasks are done, on a cache line of its own
   i64, ptr, ptr, i64, [4 x i64],      ; 1: the offers so far, or -1 at the end of the call; 2: the kernel;
-                                      ; 3: its arguments; 4: the number of its call in the program's text
+                                      ; 3: its arguments; 4: the number of its call in the program's text, or -1 for a copy
   i64, ptr, i64, ptr, ptr, i64, i64,  ; 6: threads; 7: scratch memory; 8: its size for one thread; 9: the entry;
                                       ; 10: its buffers; 11: the check that failed, or 0; 12: threads that have joined
   ptr, i64, i64, i64, [5 x ptr],      ; 13: a log to fill, or null; 14: the records that it holds; 15: records so far;
@@ -58,10 +58,13 @@ read:
 define internal void @tw_record(ptr %team, i64 %thread, i64 %start) noinline {
   %log.p = getelementptr %team, ptr %team, i32 0, i32 13
   %log = load ptr, ptr %log.p
-  %off = icmp eq ptr %log, null
-  br i1 %off, label %end, label %count
-count:
   %call.p = getelementptr %team, ptr %team, i32 0, i32 4
+  %call = load i64, ptr %call.p
+  %off = icmp eq ptr %log, null
+  %copy = icmp slt i64 %call, 0
+  %skip = or i1 %off, %copy
+  br i1 %skip, label %end, label %count
+count:
   %room.p = getelementptr %team, ptr %team, i32 0, i32 14
   %used.p = getelementptr %team, ptr %team, i32 0, i32 15
   %now = call i64 @tw_ticks()
@@ -70,7 +73,6 @@ count:
   %fits = icmp ult i64 %place, %room
   br i1 %fits, label %write, label %end
 write:
-  %call = load i64, ptr %call.p
   %a = insertvalue %record poison, i64 %call, 0
   %b = insertvalue %record %a, i64 %thread, 1
   %c = insertvalue %record %b, i64 %start, 2
@@ -312,4 +314,34 @@ together:
 done:
   %status = load i64, ptr %status.p
   ret i64 %status
+}
+
+; A kernel whose arguments are a source, a target and their bytes. Each task copies 256 KiB.
+define internal void @tw_copy_tasks(ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team) {
+  %target.p = getelementptr ptr, ptr %arguments, i64 1
+  %bytes.p = getelementptr ptr, ptr %arguments, i64 2
+  %source = load ptr, ptr %arguments
+  %target = load ptr, ptr %target.p
+  %bytes = load i64, ptr %bytes.p
+  %start = shl i64 %first, 18
+  %past = shl i64 %end, 18
+  %stop = call i64 @llvm.umin.i64(i64 %past, i64 %bytes)
+  %count = sub i64 %stop, %start
+  %from = getelementptr i8, ptr %source, i64 %start
+  %to = getelementptr i8, ptr %target, i64 %start
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %count, i1 false)
+  ret void
+}
+
+define void @tw_copy(ptr %team, ptr %source, ptr %target, i64 %bytes) {
+  %arguments = alloca [3 x ptr]
+  %target.p = getelementptr ptr, ptr %arguments, i64 1
+  %bytes.p = getelementptr ptr, ptr %arguments, i64 2
+  store ptr %source, ptr %arguments
+  store ptr %target, ptr %target.p
+  store i64 %bytes, ptr %bytes.p
+  %rounded = add i64 %bytes, 262143
+  %tasks = lshr i64 %rounded, 18
+  call void @tw_run(ptr %team, ptr @tw_copy_tasks, ptr %arguments, i64 %tasks, i64 -1)
+  ret void
 }

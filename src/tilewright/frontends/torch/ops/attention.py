@@ -1,9 +1,10 @@
 """Scaled dot-product attention, kept whole wherever TTIR's op can express it."""
 
 import math
+from itertools import accumulate
 from typing import Any
 
-from tilewright.dtypes import BOOL, F64, Shape
+from tilewright.dtypes import BOOL, F64, Shape, Size
 from tilewright.frontends.torch.ops.activations import safe_softmax_of
 from tilewright.frontends.torch.ops.layout import diagonals
 from tilewright.frontends.torch.ops.random import drop
@@ -11,7 +12,11 @@ from tilewright.frontends.torch.ops.reductions import logsumexp
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.formulas import exp
-from tilewright.ir.tensor import Tensor, apply, matmul, where
+from tilewright.ir.parameters.assumptions import in_force
+from tilewright.ir.parameters.sizes import expression_of, is_symbolic
+from tilewright.ir.tensor import Tensor, apply, concat, matmul, where
+
+_MOST_STORED_SCORES = 512 * 512  # for each head
 
 
 def _with_causality(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
@@ -30,7 +35,10 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     scores = matmul(query.widen(), _for_each_head(key, query).widen().transpose()) * scale
-    mask = _with_causality(mask, query, key) if causal else mask
+    return _masked(scores, _with_causality(mask, query, key) if causal else mask)
+
+
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return scores
     return where(mask, scores, -math.inf) if mask.dtype is BOOL else scores + mask.to(scores.dtype)
@@ -78,27 +86,46 @@ def flash_attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *sett
     return [attended, where(totals.eq(-math.inf), 0, totals)]
 
 
+def _most(size: Size) -> float:
+    return in_force().bounds(expression_of(size))[1] if is_symbolic(size) else size
+
+
+def _through_one(parts: list[Tensor]) -> list[Tensor]:
+    joined, starts = concat(parts, -1), accumulate((part.shape[-1] for part in parts), initial=0)
+    return [joined.narrow(-1, start, part.shape[-1]) for part, start in zip(parts, starts, strict=False)]
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def flash_attention_backward(
     call: Call, grad: Tensor, *saved: Any, attn_mask: Tensor | None, scale: Any
 ) -> list[Tensor]:
-    """The softmax is computed again whole, so that the forward pass need not give its totals."""
+    """The softmax is computed again whole, so that the forward pass need not give its totals.
+
+    A long sequence's scores are made twice, by queries and by keys. Each gradient then needs only a few rows at a time.
+    """
     query, key, value, attended, _totals, _dropout_rate, causal = saved
     grad, scale = grad.widen(), _scale(query, scale)
     scores = _scores(query, key, attn_mask, causal, scale)
     largest = scores.max(-1, keep=True)
-    powers = exp(scores - where(largest.eq(-math.inf), 0, largest))
-    total = powers.sum(-1, keep=True)
-    weights = powers * where(total.eq(0), 0, 1 / total)
+    largest = where(largest.eq(-math.inf), 0, largest)
+    total = (powers := exp(scores - largest)).sum(-1, keep=True)
+    share, drift = where(total.eq(0), 0, 1 / total), (grad * attended.widen()).sum(-1, keep=True)
     keys, values = (_for_each_head(x, query).widen() for x in (key, value))
-    slopes = weights * (matmul(grad, values.transpose()) - (grad * attended.widen()).sum(-1, keep=True)) * scale
+    slopes = powers * share * (matmul(grad, values.transpose()) - drift) * scale
+    of_query = matmul(slopes, keys)
+    if _most(query.shape[-2]) * _most(key.shape[-2]) <= _MOST_STORED_SCORES:
+        of_key, of_value = matmul(slopes.transpose(), query.widen()), matmul((powers * share).transpose(), grad)
+    else:
+        # A kernel has one result, so what each pass gives is joined.
+        of_query, largest, share = _through_one([of_query, largest, share])
+        mask = _with_causality(attn_mask, query, key) if causal else attn_mask
+        scores = _masked(matmul(keys, query.widen().transpose()) * scale, mask and mask.with_rank(4).transpose())
+        weights = exp(scores - largest.transpose()) * share.transpose()
+        slopes = weights * (matmul(values, grad.transpose()) - drift.transpose()) * scale
+        of_key, of_value = _through_one([matmul(slopes, query.widen()), matmul(weights, grad)])
 
     def shared(each: Tensor, x: Tensor) -> Tensor:
         batch, heads, *rest = x.shape
         return each if each.shape == x.shape else each.reshape(batch, heads, each.shape[1] // heads, *rest).sum(2)
 
-    return [
-        matmul(slopes, keys),
-        shared(matmul(slopes.transpose(), query.widen()), key),
-        shared(matmul(weights.transpose(), grad), value),
-    ]
+    return [of_query, shared(of_key, key), shared(of_value, value)]

@@ -5,12 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.dtypes import BOOL, I64
+from tilewright.dtypes import BOOL, I32, I64
 from tilewright.frontends.torch.ops.resampling import cubic_slopes, cubic_weights
 from tilewright.frontends.torch.ops.scatter import scatter_at
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Operand, Tensor, apply, concat, full, where
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -64,6 +65,7 @@ class _Sampler:
     def __init__(self, x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> None:
         (batch, channels, *self._sizes), points = x.shape, math.prod(grid.shape[1:-1])
         self.planes, self.shape = x.widen().reshape(batch, channels, math.prod(self._sizes)), (batch, channels, points)
+        self._offsets = I32 if not is_symbolic(plane := self.planes.shape[2]) and plane <= I32.highest else I64
         # The grid lists each point's coordinates from the last dimension backwards.
         coordinates = grid.to(self.planes.dtype).reshape(batch, 1, points, len(self._sizes)).flip(-1)
         along = (coordinates.slice(-1, dim, dim + 1).reshape(batch, 1, points) for dim in range(len(self._sizes)))
@@ -73,10 +75,10 @@ class _Sampler:
     def corners(self) -> Iterator[tuple[tuple[_Neighbour, ...], Tensor, Tensor]]:
         """Each with its offset in a plane, and whether it is inside that."""
         for corner in itertools.product(*self._axes):
-            offset, inside = full((), 0, I64), full((), True, BOOL)
+            offset, inside = full((), 0, self._offsets), full((), True, BOOL)
             for each, size in zip(corner, self._sizes, strict=True):
                 valid = (each.pixel >= 0) & (each.pixel < size)
-                offset, inside = offset * size + where(valid, each.pixel, 0).to(I64), inside & valid
+                offset, inside = offset * size + where(valid, each.pixel, 0).to(offset.dtype), inside & valid
             yield corner, offset.expand(*self.shape), inside
 
     def read(self, offset: Tensor, inside: Tensor) -> Tensor:

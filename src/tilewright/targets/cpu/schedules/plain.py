@@ -9,6 +9,7 @@ from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
 from tilewright.loops.sizes import at_least, typical
+from tilewright.loops.vector_code import SHORT_STRIDES
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
 from tilewright.targets.cpu.schedules.products import as_product, register_rows
@@ -30,7 +31,7 @@ def _lanes(nest: Nest, machine: Machine) -> int:
 def _is_contiguous(nest: Nest, dim: int) -> tuple[int, int]:
     """How well a vector along the dimension loads: fewer gathers first, then more whole vectors."""
     strides = [load.data.offset.stride(dim) for load in loads(nest.body)]
-    return -sum(stride not in (0, 1) for stride in strides), strides.count(1)
+    return -sum(stride not in (0, 1, *SHORT_STRIDES) for stride in strides), strides.count(1)
 
 
 def _selector(nest: Nest, shared: int) -> int | None:

@@ -15,6 +15,7 @@ _LONGEST_SUM = 1024  # products added in a row, before the sum is set aside
 _SHORTEST_SUM = 16
 _MOST_VECTORS = 6
 _STREAM_BYTES = 4096
+_STREAMS, _WIDE = 16, 256
 _SHALLOW = 128  # with no more terms than this, moving a product's operands takes about as long as its arithmetic
 
 
@@ -76,6 +77,12 @@ def _sum_in_stretches(draft: Draft, number: int, nest: Nest, tile: Registers, pa
     return depth if inner == 1 else nest.reduction[-1]
 
 
+def _streams(nest: Nest, kernel: FusedKernel) -> bool:
+    """Whether its right operand is large and is not packed. Then it is best read a few long rows at a time."""
+    is_large = len(nest.reduction) == 1 and min(nest.shape[-1], *nest.reduction) >= _WIDE
+    return is_large and not nest.panel and nest.shape == kernel.rows
+
+
 def product_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Registers, rows: int, machine: Machine) -> None:
     """For a task that has so many rows by default."""
     nest = kernel.stages[number]
@@ -83,8 +90,11 @@ def product_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Register
     assert found
     if nest.panel == draft.value(tile.width):
         draft.add(schedule.Pack, stage=number, width=tile.width)
-    draft.add(schedule.Tile, stage=number, dim=last, size=tile.width)
-    depth = _sum_in_stretches(draft, number, nest, tile, ceil(rows, draft.value(tile.rows)), machine)
+    if _streams(nest, kernel):
+        draft.add(schedule.Tile, stage=number, dim=last + 1, size=(depth := _STREAMS))
+    else:
+        draft.add(schedule.Tile, stage=number, dim=last, size=tile.width)
+        depth = _sum_in_stretches(draft, number, nest, tile, ceil(rows, draft.value(tile.rows)), machine)
     draft.add(schedule.Vectorize, stage=number, dim=last, width=tile.lanes)
     draft.add(schedule.Unroll, stage=number, dim=last, factor=tile.vectors)
     if found.rows:
@@ -132,7 +142,8 @@ def panel_schedule(
     if found.rows:
         wanted = draft.knob("block", min(block, rows), tile_sizes(rows, most=4096) - {1, 2, 3})
         tiles[last - 1] = f"ceildiv({wanted}, {tile.rows}) * {tile.rows}"
-    panels = draft.knob("panels", 1, tile_sizes(count, most=16))
+    usual = evenly(count, min(ceil(count, 4), _STREAM_BYTES // (width * size))) if _streams(nest, kernel) else 1
+    panels = draft.knob("panels", usual, tile_sizes(count, most=16))
     tiles[last] = product(tile.vectors, panels, tile.lanes)
     draft.fit(
         product(tiles.get(last - 1, 1), tiles[last], size),

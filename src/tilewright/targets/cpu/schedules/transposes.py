@@ -43,7 +43,10 @@ def transpose_tiles(draft: Draft, kernel: FusedKernel, strides: list[int], machi
 def transpose_stage(draft: Draft, kernel: FusedKernel, strides: list[int], machine: Machine) -> None:
     """One vector's lines are read to their ends before the next's, since lines so far apart evict each other."""
     last = len(strides) - 1
-    draft.add(schedule.Vectorize, stage=0, dim=last, width=min(machine.lanes(kernel.result.dtype), kernel.rows[last]))
+    width = min(machine.lanes(kernel.result.dtype.widened), kernel.rows[last])
+    draft.add(schedule.Vectorize, stage=0, dim=last, width=width)
+    if kernel.rows[along := strides.index(1)] >= width:  # a square of them is turned in registers
+        draft.add(schedule.Unroll, stage=0, dim=along, factor=width)
     draft.add(
         schedule.Interchange, stage=0, order=sorted(range(last + 1), key=lambda dim: (dim != last, -strides[dim]))
     )
