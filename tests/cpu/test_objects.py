@@ -46,10 +46,11 @@ def tool(name):
     return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
-def run_from_c(folder, tensors, emulated=None, extra=()):
+def run_from_c(folder, tensors, emulated=None, extra=(), sizes=()):
     """The tensors afterwards, or the error's text."""
     arguments = ", ".join([*(f"t[{n}]" for n in range(len(tensors))), *extra])
     source = DRIVER.replace("SIZES", ", ".join(str(each.nbytes) for each in tensors)).replace("ARGUMENTS", arguments)
+    source = source.replace("net_run(&net,", f"net_run_sized(&net, {', '.join(map(str, sizes))},") if sizes else source
     (folder / "main.c").write_text(source)
     for number, each in enumerate(tensors):
         each.numpy().tofile(folder / str(number))
@@ -104,6 +105,26 @@ def test_each_cpu_gets_vector_code_and_the_right_values(mixed, tmp_path, cpu, in
     assert_close(run_from_c(tmp_path, tensors, QEMU.get(cpu))[-1], expected, rtol=0, atol=2e-5)
     for other in {"sve": ["cortex-a72", "max,sve512=on"]}.get(cpu, []):
         assert run_from_c(tmp_path, tensors, other) == "this CPU cannot run code for sve"
+
+
+@pytest.mark.parametrize("cpu", ["native", "neon"])
+def test_an_object_takes_its_sizes_at_run_time(tmp_path, cpu):
+    model = nn.TransformerEncoderLayer(32, 2, 40, batch_first=True).eval().requires_grad_(False)
+    dims = {0: torch.export.Dim("batch", min=1, max=4), 1: torch.export.Dim("length", min=1)}
+    tw.compile(model, (randn(1, 5, 32),), dynamic_shapes=(dims,), cpu=cpu).emit(tmp_path / "net.o", "object")
+    for shape, sizes in ((1, 5), ()), ((3, 301), (3, 301)), ((4, 1), (4, 1)):
+        x = randn(*shape, 32)
+        assert_close(run_from_c(tmp_path, [x, x * 0], QEMU.get(cpu), sizes=sizes)[1], model(x), rtol=0, atol=2e-5)
+    assert "outside its range" in run_from_c(tmp_path, [x, x * 0], QEMU.get(cpu), sizes=(5, 1))
+
+
+def test_an_object_refuses_sizes_whose_product_would_wrap(tmp_path):
+    dims = {0: torch.export.Dim.DYNAMIC}
+    program = tw.compile(
+        lambda x, y: (x[:, None] * y).cumsum(0).sum(1), (randn(5), randn(6)), dynamic_shapes=(dims, dims)
+    )
+    program.emit(tmp_path / "net.o", "object")
+    assert run_from_c(tmp_path, [randn(5), randn(6), randn(5)], sizes=(2**31 - 1,) * 2) == "there is not enough memory"
 
 
 def test_code_for_another_cpu_is_refused_before_it_runs():

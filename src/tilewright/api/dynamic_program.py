@@ -164,7 +164,7 @@ class _Callers:
 
 
 class DynamicProgram(Program):
-    """Whatever is about one shape, such as `emit` and `report`, is about the example's.
+    """Whatever is about one shape, such as `report`, is about the example's.
 
     So its private attributes are those of a program for the example, which is compiled when first one is wanted.
     """
@@ -221,6 +221,14 @@ class DynamicProgram(Program):
         if stage == "ttir" or (stage == "optimized" and self._variants.target.passes_for_any_shape()):
             return printed((self._variants.imported if stage == "ttir" else self._variants.optimized).module.clone())
         return super().ir(stage)
+
+    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+        """Code that takes its sizes at run time is written as it is, unless there are schedules for the example."""
+        general, source = self._callers.general, self._variants.source
+        if general and general.at(self._callers.sizes) and not is_scheduled(self._options):
+            general.program._emit(folder, kind, source)
+        else:
+            self._callers.make_first().emit(folder, kind)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._variants.warn_if_saving_narrows()

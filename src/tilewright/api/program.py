@@ -244,12 +244,15 @@ class Program:
         the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o``
         gives them another name.
         """
+        self._emit(folder, kind, self._source)
+
+    def _emit(self, folder: str | os.PathLike[str], kind: str, source: saved.Saved) -> None:
         if kind not in (target := target_for(self._options.target)).emits:
             kinds = " or ".join(map(repr, target.emits)) or "nothing"
             raise OptionError(f"for {target.title}, emit writes {kinds}, and not {kind!r}")
         with self._turn:
             self._sync()
-            target.emit(self._artifact, self._source, as_path(folder), kind)
+            target.emit(self._artifact, source, as_path(folder), kind)
 
     def report(self, profile: str | os.PathLike[str] | None = None) -> Any:
         """For a card: where each op runs, what L1 holds, and the estimated time. It reads no weights.

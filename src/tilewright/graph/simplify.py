@@ -94,6 +94,30 @@ def known_condition(out: Tensor, condition: Tensor, chosen: Tensor, otherwise: T
     return None if known is None else (chosen if known else otherwise).to(out.dtype).expand(*out.shape)
 
 
+@simplifies(ttir.SliceStatic)
+def part_of_product(out: Tensor, x: Tensor, **cut: Any) -> Tensor | None:
+    """Multiplies only the rows and columns that are wanted, as for a language model's last token."""
+    made = made_by(x, ttir.Matmul, ttir.Linear)
+    if not made or not used_once(x) or out.shape[:-2] != x.shape[:-2] or {*cut["step"][:-2]} - {1} or not out.size:
+        return None
+    a, b, bias = *made.operands, *[None] * (3 - len(made.operands))
+    rows, columns = a.shape[-2 + made.settings["transpose_a"] :][:1], b.shape[-1 - made.settings["transpose_b"] :][:1]
+    if min(a.rank, b.rank) < 2 or (bias and bias.rank > 1) or (*rows, *columns) != x.shape[-2:]:
+        return None
+
+    def part(operand: Tensor, dim: int, of: int) -> Tensor:
+        if out.shape[of] == x.shape[of] and cut["step"][of] == 1:
+            return operand
+        whole = {"begins": (0,) * operand.rank, "ends": operand.shape, "step": (1,) * operand.rank}
+        return apply(
+            ttir.SliceStatic, operand, **{key: shapes.with_size(whole[key], dim, cut[key][of]) for key in whole}
+        )
+
+    a, b = part(a, -2 + made.settings["transpose_a"], -2), part(b, -1 - made.settings["transpose_b"], -1)
+    biases = [part(bias, 0, -1) if bias.size != 1 else bias] if bias else []
+    return apply(made.op, a, b, *biases, dtype=out.dtype, **made.settings)
+
+
 @simplifies(host.Assert)
 def true_assertion(out: Tensor, condition: Tensor, **_: Any) -> Tensor | None:
     return condition if splat(condition) else None

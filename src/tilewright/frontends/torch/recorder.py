@@ -95,8 +95,9 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         finally:
             self.tracer.place = before
 
-    def bind(self, value: Any, node: Node) -> Any:
-        if is_plain(value):  # the rest of torch's way is for symbolic sizes, and is slow
+    def bind(self, value: Any, node: Node, *, is_repeat: bool = False) -> Any:
+        """The rest of torch's way is for symbolic sizes that it has not met, and is slow."""
+        if is_repeat or (is_plain(value) and not value._has_symbolic_sizes_strides):
             node.meta["val"] = Layout.of(value).tensor(self.fake_mode, value)
             proxy_tensor.set_proxy_slot(value, self.tracer, proxy_tensor._ProxyTensor(Proxy(node, self.tracer), None))
         else:
@@ -159,9 +160,10 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         key, name = call_key(op, leaves, tree), op.overloadpacket.__name__.strip("_")
         is_view = op.is_view and not _is_composite(op)
         if (known := self._results.get(key)) and all(map(self._is_recorded, leaves)):
-            nodes = [self.node_of(x) if isinstance(x, FakeTensor) else x for x in leaves]
+            nodes = [self.node_of(x) if isinstance(x, FakeTensor) else self.tracer.unwrap_proxy(x) for x in leaves]
+            nodes = [x.node if isinstance(x, Proxy) else x for x in nodes]
             node = self.tracer.create_node("call_function", op, *tree.unflatten(nodes), name)
-            return self.bind(known.tensor(self.fake_mode, leaves[0] if is_view else None), node)
+            return self.bind(known.tensor(self.fake_mode, leaves[0] if is_view else None), node, is_repeat=True)
         args, kwargs = tree.unflatten(leaves)
         if _is_composite(op):
             operands, keywords = tree.unflatten(list(map(self.tracer.unwrap_proxy, leaves)))

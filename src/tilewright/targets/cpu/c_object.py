@@ -10,7 +10,10 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 
 from tilewright.errors import FileError, OptionError, UnmatchedScheduleError, warn
+from tilewright.frontends.specializing import Parametric
 from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
+from tilewright.ir.parameters.assumptions import Assumptions, assuming
+from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.text import to_text
 from tilewright.loops.arena import aligned
 from tilewright.runtime.arrays import Array, bounds
@@ -103,6 +106,10 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
     programs = {variant.symbol: text for variant, text in zip(variants, texts, strict=True)}
     exports = {f"tw_{each}": f"{name}_{each}_{digest}" for each in ("lead", "join")} | _SYSTEM
     code = linkable_object(support, programs, symbol(variants[0].image.main.symbol), machine, exports)
+    module = build.module() if signature.shapes else None
+    with assuming((assumptions_of(module) if module else Assumptions({})).make_formal()):
+        example = dict(Parametric(module, signature, ()).example(can_import_again=False)) if module else {}
+        text = header(name, digest, stamp, machine, variants, signature, end, example)
     paths = path, path.with_suffix(".weights"), path.with_suffix(".h")
     try:
         for each in paths:
@@ -111,7 +118,7 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
         with ExitStack() as stack:
             new_object, new_weights, new_header = (stack.enter_context(replacing(each)) for each in paths)
             new_object.write_bytes(code)
-            new_header.write_text(signed(paths[2], header(name, digest, stamp, machine, variants, signature, end)))
+            new_header.write_text(signed(paths[2], text))
             with new_weights.open("wb") as file:
                 file.write(stamp.encode())
                 for key, offset in offsets.items():

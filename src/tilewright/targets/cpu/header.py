@@ -14,10 +14,12 @@ from tilewright.options import MOST_THREADS
 from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.status import Status
+from tilewright.targets.cpu.header_sizes import SizesInC, memory_of, specs_of
 from tilewright.targets.cpu.image import Image
 from tilewright.targets.cpu.machine import Machine, model_name
-from tilewright.targets.cpu.team import LINE, Team
+from tilewright.targets.cpu.team import Team
 
+_MEMORY = "value_bytes, scratch_bytes, sizes"
 _HWCAP_SVE, _PR_SVE_GET_VL = 1 << 22, 51
 
 
@@ -85,7 +87,7 @@ def _calls(name: str, variants: Sequence[MainFunction], buffers: Sequence[Sequen
         listed = ", ".join(each.replace(" ", "\0") for each in buffers[number])
         listed = textwrap.fill(listed, 120, initial_indent=indent + "    ", subsequent_indent=indent + "    ")
         yield from (f"{indent}void *buffers{number}[] = {{", listed.replace("\0", " "), f"{indent}}};")
-        yield f"{indent}{target} = {name}_call(model, {variants[number].symbol}, buffers{number});"
+        yield f"{indent}{target} = {name}_call(model, {variants[number].symbol}, buffers{number}, {_MEMORY});"
 
     yield from call(0, " " * 4, "int status")
     if len(variants) > 1:
@@ -104,15 +106,20 @@ def header(
     variants: Sequence[MainFunction],
     signature: Signature,
     weight_bytes: int,
+    example: Mapping[str, int],
 ) -> str:
-    """A second variant has direct sums, and runs where the first one's convolutions need those."""
+    """A second variant has direct sums, and runs where the first one's convolutions need those.
+
+    ``example`` has the values of any parameters. Their assumptions must be in force.
+    """
     images = [each.image for each in variants]
-    image, scratch_bytes = images[0], max(each.scratch_bytes[each.main.symbol] for each in images)
+    image, in_c, (arena_bytes, scratch_bytes) = images[0], SizesInC(name, example), memory_of(images)
+    taken, given = specs_of(image)
     inputs, outputs = (
         _names("in", [each.name for each in signature.inputs]),
         _names("out", list(_paths(signature.results))),
     )
-    tensors = dict(zip(inputs, image.arguments, strict=False)) | dict(zip(outputs, image.results, strict=False))
+    tensors = dict(zip(inputs, taken, strict=False)) | dict(zip(outputs, given, strict=False))
     read_only = {each for position, each in enumerate(inputs) if position not in signature.writes}
     parameters = [
         f"{'const ' * (each in read_only)}{_element(spec)} *{each} /* {spec} */" for each, spec in tensors.items()
@@ -128,8 +135,8 @@ def header(
 
     places = arguments(variants[0])
     updates, used, results = {pair[0]: pair[1] for pair in image.updates}, 0, list[str]()
-    for number, size in enumerate(image.main.result_bytes):
-        results.append(places[updates[number]] if number in updates else f"workspace + {used}u")
+    for number, size in enumerate(spec.bytes for spec in given):
+        results.append(places[updates[number]] if number in updates else f"workspace + {in_c(used)}")
         if number < len(outputs) and number not in updates:
             results[-1] = outputs[number]
         elif number not in updates:
@@ -140,12 +147,16 @@ def header(
         *((n, places[position]) for n, position in enumerate(signature.writes, first_write)),
     ]
     copies = [
-        f"    memcpy({target}, {results[n]}, {image.main.result_bytes[n]}u);"
-        for n, target in targets
-        if target != results[n]
+        f"    memcpy({target}, {results[n]}, {in_c(given[n].bytes)});" for n, target in targets if target != results[n]
     ]
-    buffers = [[*arguments(each), *results, f"workspace + {used}u"] for each in variants]
+    buffers = [[*arguments(each), *results, f"workspace + {in_c(used)}"] for each in variants]
     checks = [text for each in images for text in each.checks]
+    totals = {"value_bytes": used + aligned(arena_bytes), "scratch_bytes": scratch_bytes}
+    declared = "".join(f",\n    {each}" for each in (*parameters, *(f"int64_t {seed}" for seed in seeds)))
+    passed = ", ".join(["model", *map(str, example.values()), *tensors, *seeds])
+    head = f"static inline int {name}_run(\n    {name}_instance *model{declared}\n)"
+    fixed = f"\n/* The same for the example's sizes. */\n{head} {{\n    return {name}_run_sized({passed});\n}}\n"
+    counters = in_c.counters({each: spec.size for each, spec in tensors.items()})
     return Template((resources.files("tilewright.targets.cpu") / "header.txt").read_text()).substitute(
         name=name,
         NAME=name.upper(),
@@ -156,18 +167,21 @@ def header(
         cpu_test=_cpu_test(machine),
         usage=", ".join([*tensors, *seeds]),
         sizes="\n".join(
-            f"#define {name}_{each}_SIZE {spec.size}".upper().replace("DEFINE", "define", 1)
+            f"#define {name}_{each}_SIZE {in_c.in_example(spec.size)}".upper().replace("DEFINE", "define", 1)
             for each, spec in tensors.items()
         ),
         team="\n".join(_team()),
         messages="\n".join(f"    case {number}: return {_quoted(text)};" for number, text in enumerate(checks, 1)),
         most_threads=MOST_THREADS,
-        tasks=max(each.tasks[each.main.symbol] for each in images),
+        tasks=MOST_THREADS if example else max(each.tasks[each.main.symbol] for each in images),
         weight_bytes=weight_bytes,
-        fixed_bytes=used + aligned(max(each.main.arena_bytes for each in images)) + ctypes.sizeof(Team),
-        thread_bytes=LINE + scratch_bytes,
-        scratch_bytes=scratch_bytes,
-        parameters="".join(f",\n    {each}" for each in (*parameters, *(f"int64_t {seed}" for seed in seeds))),
+        example_bytes=in_c.in_example(totals["value_bytes"]),
+        example_scratch_bytes=in_c.in_example(scratch_bytes),
+        arithmetic=in_c.arithmetic + "".join(f"{line}\n" for line in counters),
+        run="run_sized" if example else "run",
+        parameters="".join(f",\n    int64_t {each}" for each in in_c.variables.values()) + declared,
+        measures="\n".join(in_c.measures(images, totals, [spec.bytes for spec in (*taken, *given)])),
+        for_the_example=fixed * bool(example),
         entries="\n".join(f"void {each.symbol}(void **buffers, void *team);" for each in variants),
         calls="\n".join(_calls(name, variants, buffers)),
         copies="\n".join(["    (void)weights;", *copies]),
