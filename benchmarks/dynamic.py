@@ -1,14 +1,19 @@
-"""BERT, compiled once for batch 1-8 and length 2-512: what a new shape costs, its speed after that, and memory."""
+"""What shapes that vary cost: sentences of mixed lengths through MiniLM, and run-time sizes against fixed ones.
+
+``traffic`` takes about two minutes, and ``six`` about four. With no argument it runs both.
+"""
 
 import os
 import random
-import statistics
+import re
+import sys
 import time
+from pydoc_data.topics import topics
 
-import psutil
 import torch
+import transformers
 from printing import header, row
-from six import MODELS
+from six import IMAGES, MODELS
 from threads import speeds
 from torch.export import Dim
 
@@ -16,48 +21,66 @@ import tilewright as tw
 from tilewright.cli.hub import load_pretrained
 from tilewright.runtime.arrays import difference
 
-SHAPES = ((1, 2), (1, 77), (1, 128), (3, 200), (8, 33), (1, 512), (8, 512))
-LENGTHS = 200
+SENTENCES, BATCH = 200, 8
 
 
-def example(batch, length):
-    mask = torch.ones(batch, length, dtype=torch.int64)
-    mask[1:, length // 2 + 1 :] = 0
-    return {"input_ids": torch.randint(1000, 20000, (batch, length)), "attention_mask": mask}
+def sentences():
+    """From Python's own manual."""
+    found = re.findall(r"[A-Z][^.]{10,600}\.(?= )", " ".join(" ".join(topics.values()).split()))
+    return random.Random(0).sample(sorted(set(found)), SENTENCES)
 
 
-def extra_seconds(program, inputs):
-    times = [time.perf_counter()]
-    for _ in range(2):
-        program(**inputs)
-        times.append(time.perf_counter())
-    return 2 * times[1] - times[0] - times[2]
-
-
-@torch.no_grad()
-def main():
-    os.environ["TILEWRIGHT_CACHE_MB"] = "0"
-    torch.manual_seed(0)
-    model = load_pretrained(MODELS["BERT-base"])[0].bert
-    sizes = {0: Dim("batch", min=1, max=8), 1: Dim("length", min=2, max=512)}
+def seconds(run, request):
     start = time.perf_counter()
-    program = tw.compile(model, (), example(2, 16), dynamic_shapes=(sizes, sizes), tune=False)
-    print(f"The compile takes {time.perf_counter() - start:.1f} s.\n")
-    header("Shape", "First call's extra, s", "Static compile, s", "Speed against static", "Error")
-    for shape in SHAPES:
-        extra, start = extra_seconds(program, inputs := example(*shape)), time.perf_counter()
-        static = tw.compile(model, (), inputs, tune=False)
-        seconds, speed = time.perf_counter() - start, speeds([static, program], inputs, turns=15)[1]
-        error = difference([program(**inputs)[0]], [model(**inputs)[0]])
-        row("{}×{}".format(*shape), f"{extra:.2f}", f"{seconds:.1f}", f"{speed:.2f}×", f"{error:.0e}")
-    del static
-    extras, memory = [], []
-    for length in random.Random(0).sample(range(3, 512), LENGTHS):
-        extras.append(extra_seconds(program, example(1, length)))
-        memory.append(psutil.Process().memory_info().rss >> 20)
-    print(f"\nOver {LENGTHS} lengths the extra is {statistics.median(extras):.2f} s, and at most {max(extras):.2f} s.")
-    print("Resident MiB after each 25:", *memory[24::25])
+    run(request)
+    return time.perf_counter() - start
+
+
+def first_pass(label, ours, eager, requests):
+    """Each request goes to eager, then to Tilewright for the first time, and then to it again."""
+    times = [[seconds(run, request) for run in (eager, ours, ours)] for request in requests]
+    theirs, first, _ = map(sum, zip(*times, strict=True))
+    stall = max(first - again for _, first, again in times)
+    row(label, f"{first:.2f}", f"{theirs / first:.2f}×", f"{stall * 1e3:.0f}")
+
+
+def traffic():
+    name, texts = MODELS["MiniLM-L6"], sentences()
+    model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+
+    def batches(size):
+        groups = (texts[start : start + size] for start in range(0, len(texts), size))
+        return [dict(tokenizer(group, padding=True, truncation=True, return_tensors="pt")) for group in groups]
+
+    example, dims = batches(2)[0], {0: Dim("batch", min=1, max=64), 1: Dim("length", min=2, max=512)}
+    header("Requests", "First pass, s", "Speed against eager", "Longest stall, ms")
+    for size in 1, BATCH:
+        program = tw.compile(model, (), example, dynamic_shapes=dict.fromkeys(example, dims), tune=False)
+        first_pass(f"{size} at a time", lambda x, p=program: p(**x), lambda x: model(**x), batches(size))
+    eager, compiled = (transformers.pipeline("feature-extraction", name, return_tensors=True) for _ in range(2))
+    compiled.model.forward = torch.compile(compiled.model.forward, backend="tilewright")
+    compiled(["Dynamo traces this.", "It traces this too, for any length."])
+    first_pass("A pipeline under `torch.compile`", compiled, eager, texts)
+
+
+def six():
+    header("Model", "What varies", "Compile, s", "Speed against fixed sizes", "Error")
+    for label, name in MODELS.items():
+        model, inputs = load_pretrained(name)
+        others = {"ResNet-50": {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}, "ViT-base": {}}.get(label, {1: Dim.DYNAMIC})
+        dims, start = dict.fromkeys(inputs, {0: Dim.DYNAMIC} | others), time.perf_counter()
+        general = tw.compile(model, (), inputs, dynamic_shapes=dims, tune=False)
+        took, fixed = time.perf_counter() - start, tw.compile(model, (), inputs, tune=False)
+        speed, error = (
+            speeds([fixed, general], inputs, turns=15)[1],
+            difference(*([each(**inputs)[0]] for each in (general, model))),
+        )
+        varies = "Batch" + (", height and width" if label in IMAGES else ", length") * bool(others)
+        row(label, varies, f"{took:.1f}", f"{speed:.2f}×", f"{error:.0e}")
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["TILEWRIGHT_CACHE_MB"] = "0"
+    with torch.no_grad():
+        for part in sys.argv[1:] or ["traffic", "six"]:
+            {"traffic": traffic, "six": six}[part]()

@@ -29,18 +29,18 @@ class Block(nn.Module):
         return (x + self.down(nn.functional.dropout(self.up(self.norm(x)), 0.1, False).relu())).t().t()
 
 
-def test_variants_share_weights_and_the_oldest_goes(monkeypatch):
+def test_sizes_that_need_code_of_their_own_share_weights_and_the_oldest_goes(monkeypatch):
     monkeypatch.setattr(Specializations.__init__, "__defaults__", (2,))
-    program = tw.compile(model := nn.Linear(8, 40), (torch.randn(2, 8),), dynamic_shapes=ROWS)
+    layer = nn.Linear(8, 40)
+    program = tw.compile(model := lambda x: layer(x) + torch.trace(x @ x.T), (torch.randn(2, 8),), dynamic_shapes=ROWS)
     variants = []
-    for rows in (1, 9, 20):
+    for rows in (3, 9, 20):
         assert_close(program(x := torch.randn(rows, 8)), model(x))
-        variants.append(weakref.ref(program._caller((rows, 8))))
+        variants.append(weakref.ref(program._for(((rows, 8),))))
     gc.collect()
     assert [each() is not None for each in variants] == [False, True, True]
-    first, *others = (
-        [*each._executable._code._binder._held.values()] for each in (program, variants[1](), variants[2]())
-    )
+    programs = program._callers.general.program, variants[1](), variants[2]()
+    first, *others = ([*each._executable._code._binder._held.values()] for each in programs)
     assert first and all(held[0] is first[0] for held in others)
 
 

@@ -9,6 +9,7 @@ import torch
 from processes import output_of, run_python, start_python
 
 import tilewright as tw
+from tilewright.loops import apply_schedule
 from tilewright.runtime import cache
 from tilewright.targets.cpu import pipeline
 from tilewright.targets.cpu.machine import host
@@ -53,6 +54,23 @@ def test_models_share_code_but_not_weights(compiled):
     for model in (torch.nn.Linear(3, 40), torch.nn.Linear(3, 40)):
         torch.testing.assert_close(tw.compile(model, (x,))(x), model(x))
     assert len(compiled) == 1
+
+
+def test_a_kernel_is_built_once_for_all_the_programs_that_have_it(monkeypatch):
+    built, build = [], apply_schedule._loops
+    monkeypatch.setattr(apply_schedule, "_loops", lambda *args: built.append(None) or build(*args))
+    x, ids, rows = torch.randn(9, 33), torch.tensor([3, 1]), ({0: torch.export.Dim.DYNAMIC}, None)
+    functions = lambda x, i: (x.softmax(1), x[i]), lambda x, i: (x[i + 1], x.cumsum(0).sum(0), x.softmax(1))
+    for dims in None, rows:
+        counts = []
+        for function in functions:
+            program, before = tw.compile(function, (x, ids), dynamic_shapes=dims), len(built)
+            torch.testing.assert_close(program(x, ids), function(x, ids))
+            with pytest.raises(tw.Error, match="out of range"):
+                program(x, ids + 9)
+            image = (program._callers.general.program if dims else program)._artifact.image
+            counts.append((before, len([each for each in image.fingerprints if each])))
+        assert counts[1][0] - counts[0][0] == counts[1][1] - 1
 
 
 def test_another_process_is_served(compiled):
@@ -153,12 +171,13 @@ def test_compiling_goes_on_where_the_cache_cannot_be_written(directory, compiled
 def test_writers_and_evictors_that_race(directory, monkeypatch):
     script = """
         import sys, tilewright as tw
-        from tilewright.runtime import cache
+        from tilewright.loops import apply_schedule
+from tilewright.runtime import cache
         image = tw.compile(sys.argv[1])._artifact.image
         expected, served = image.to_bytes(), 0
         for turn in range(300):
-            cache.store(key := str(turn % 20), expected)
-            if (found := cache.fetch(key)) is not None:
+            cache.PROGRAMS.store({key := str(turn % 20): expected})
+            if (found := cache.PROGRAMS.fetch(key)) is not None:
                 assert found == expected
                 served += 1
         print(served)

@@ -87,6 +87,7 @@ def check(model, make, dims, example, others, folder, request):
     loaded = reloaded(program, folder)
     for sizes in others:
         assert_agrees(loaded, model, *make(*sizes))
+    assert loaded._callers.general and not loaded._callers._compiled.kept, "a call compiled"
 
 
 @pytest.mark.sample(*SAMPLE)

@@ -101,7 +101,10 @@ def test_a_huge_value_harms_only_the_windows_that_hold_it(channels, side):
     conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False).requires_grad_(False)
     program, weight = tw.compile(conv, image := randn(1, channels, side, side)), conv.weight.clone()
     program(image), program(image * 1e20), program(image * 1e-20), program(image * 0)
-    assert program._artifact.image.flops < direct_flops(conv, image) and "_direct" not in vars(program._executable)
+    assert (
+        program._artifact.image.flops < direct_flops(conv, image)
+        and not program._executable._direct.cache_info().misses
+    )
     for name, spoil in OUTLIERS.items():
         spoil(x := image.clone(), conv.weight.copy_(weight))
         exact, scale = (F.conv2d(f(x.double()), f(conv.weight.double()), padding=1) for f in (torch.clone, torch.abs))

@@ -51,7 +51,7 @@ def test_a_value_that_is_broadcast_is_not_recomputed():
 def test_attention_never_holds_the_scores():
     q, k, v = randn(3, 1, 2, 600, 8)
     image = assert_matches_torch(F.scaled_dot_product_attention, q, k, v)._artifact.image
-    assert image.main.arena_bytes + image.scratch_bytes < 600 * 600 * 4 / 4
+    assert image.main.arena_bytes + image.scratch_bytes["main"] < 600 * 600 * 4 / 4
 
 
 def test_convolution_has_no_im2col_buffer():

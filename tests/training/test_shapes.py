@@ -28,7 +28,8 @@ def test_a_loaders_last_batch(keywords):
     twins = Twins(mlp(), lambda x: torch.optim.Adam(x, eps=1e-2), dynamic_shapes=(BATCH, BATCH), **keywords)
     assert [each.shape for each in twins.step.inputs] == [("batch", 20), ("batch",)]
     train(twins, rows(16, 16, 1, 16, 1), atol=0.02 if keywords else 1e-5)
-    assert "tensor<16x20xf32>" in twins.step.ir() and len(twins.step._variants.kept) == 2
+    assert len(twins.step._variants.kept) == (2 if keywords else 1)
+    assert "tensor<16x20xf32>" in twins.step.ir()
 
 
 @pytest.mark.sample()
@@ -37,11 +38,11 @@ def test_running_statistics_go_on_across_shapes():
     train(twins, [[each[:count] for each in task.batch()] for count in (8, 3, 8)], atol=1e-4)
 
 
-@pytest.mark.sample()
 def test_lengths():
     sizes = {0: Dim.AUTO, 1: Dim("length")}
     twins = Twins(transformer(), OPTIMIZERS["sgd"], dynamic_shapes=(sizes, sizes))
     train(twins, [(*randint(50, (2, *shape)),) for shape in ((4, 12), (3, 7), (4, 12))], atol=1e-4)
+    assert len(twins.step._variants.kept) == 1
 
 
 @pytest.mark.sample()

@@ -94,7 +94,7 @@ class Variants:
         if not self.target.takes_sizes:
             return None
         with suppress(UnsupportedError, InvalidIRError), specializing(self.options, is_first=False) as options:
-            if (parametric := self.imported.fixing(fixed)) is None:
+            if (parametric := self.imported.fixing(fixed)) is None or not parametric.assumptions.ranges:
                 return None
             change(parametric.module)
             example = tuple((name, each.example) for name, each in parametric.assumptions.ranges.items())

@@ -112,9 +112,8 @@ def _stages(code: VectorCode, kernel: FusedKernel, plan: Plan, tile: Spans, expa
         StageLoops(code, nest, stage_plan, body, *target, later).build(spans, stage_plan.tiles)
 
 
-def _loops(name: str, kernel: FusedKernel, plan: Plan, expand: Expand, policy: LoopPolicy) -> func.FuncOp:
-    arrays = [*kernel.arguments, kernel.stages[-1].result]
-    block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
+def _loops(block: Block, kernel: FusedKernel, plan: Plan, expand: Expand, policy: LoopPolicy) -> None:
+    arrays = [*kernel.arguments, kernel.result]
     code = VectorCode(block, policy.cache_line_bytes)
     code.buffers.update(zip((array.storage for array in arrays), block.args, strict=True))
 
@@ -131,11 +130,17 @@ def _loops(name: str, kernel: FusedKernel, plan: Plan, expand: Expand, policy: L
         for (dim, size), counter in zip(tasks, counters, strict=False):
             spans[dim] = spans[dim].tile(code, size, code.counter(counter, spans[dim].count(size)))
         serial(tuple(spans), plan.tiles[plan.parallel :])
-    function = make_function(name, block, [])
-    function.attributes[DIGEST] = TEXT.encode(digest(f"{fingerprint(kernel, exact=True)} {plan}"))
-    if plan.flush_denormals:
-        function.attributes[FLUSH_DENORMALS] = UnitAttr()
-    return function
+
+
+class Sink:
+    """Takes each kernel as soon as it is loops, so that machine code can be made while the others are built."""
+
+    def reuse(self, name: str, digest: str) -> bool:
+        """Whether it already has the code for a kernel with that digest, which is then left empty."""
+        return False
+
+    def add(self, kernel: func.FuncOp) -> None:
+        pass
 
 
 class ApplySchedule(Pass):
@@ -146,8 +151,20 @@ class ApplySchedule(Pass):
     gives = Level("vector loops", SCHEDULED_KERNELS.dialects, is_formal=True)
     policy: LoopPolicy
     expand: Expand
-    #: Is handed each kernel as soon as it is loops, so that machine code can be made while the others are built.
-    on_kernel: Callable[[func.FuncOp], None] = field(default=lambda _: None)
+    sink: Sink = field(default_factory=Sink)
+
+    def _function(self, name: str, kernel: FusedKernel, plan: Plan) -> func.FuncOp:
+        arrays, key = [*kernel.arguments, kernel.result], digest(f"{fingerprint(kernel, exact=True)} {plan}")
+        block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
+        if is_new := not self.sink.reuse(name, key):
+            _loops(block, kernel, plan, self.expand, self.policy)
+        function = make_function(name, block, [])
+        function.attributes[DIGEST] = TEXT.encode(key)
+        if plan.flush_denormals:
+            function.attributes[FLUSH_DENORMALS] = UnitAttr()
+        if is_new:
+            self.sink.add(function)
+        return function
 
     def apply(self, module: ModuleOp) -> None:
         named = {function.sym_name.data: function for function in functions(module)}
@@ -159,6 +176,5 @@ class ApplySchedule(Pass):
                 plan = read_plan(sequence, kernel)
                 if not is_packed_for(plan, kernel):
                     raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
-            replace_function(named.pop(name), function := _loops(name, kernel, plan, self.expand, self.policy))
-            self.on_kernel(function)
+            replace_function(named.pop(name), self._function(name, kernel, plan))
             module.body.block.detach_op(sequence)

@@ -6,7 +6,9 @@ would trust. The cache is an optimization: when it cannot be read or written, co
 
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -50,39 +52,51 @@ def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
 
-def fetch(identity: str) -> bytes | None:
-    """``identity`` spells out all that decides the code, but for the compiler's version."""
-    path = _directory() / f"{(key := _key(identity))}{_SUFFIX}"
-    try:
-        stored = path.read_bytes() if _limit() > 0 else b""
-    except OSError:
-        return None
-    if stored[:32] != _checksum(key, stored[32:]):
-        return None
-    with suppress(OSError):
-        os.utime(path)  # the time of last use decides what is evicted
-    return stored[32:]
+@dataclass(frozen=True)
+class Shelf:
+    """Entries of one kind."""
+
+    folder: str
+    #: Their limit, as a share of the cache's.
+    share: float
+
+    def fetch(self, identity: str) -> bytes | None:
+        """``identity`` spells out all that decides the code, but for the compiler's version."""
+        path = _directory() / self.folder / f"{(key := _key(identity))}{_SUFFIX}"
+        try:
+            stored = path.read_bytes() if _limit() > 0 else b""
+        except OSError:
+            return None
+        if stored[:32] != _checksum(key, stored[32:]):
+            return None
+        with suppress(OSError):
+            os.utime(path)  # the time of last use decides what is evicted
+        return stored[32:]
+
+    def store(self, entries: Mapping[str, bytes]) -> None:
+        directory, room = _directory() / self.folder, _limit() * self.share
+        if not (fitting := {_key(identity): data for identity, data in entries.items() if len(data) <= room}):
+            return
+        with suppress(OSError):
+            for each in _directory(), directory:
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for key, data in fitting.items():
+                with replacing(directory / f"{key}{_SUFFIX}", durable=False) as temporary:
+                    temporary.write_bytes(_checksum(key, data) + data)
+            _evict(directory, room)
 
 
-def store(identity: str, data: bytes) -> None:
-    key, directory = _key(identity), _directory()
-    if len(data) > _limit():
-        return
-    with suppress(OSError):
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(directory / f"{key}{_SUFFIX}", durable=False) as temporary:
-            temporary.write_bytes(_checksum(key, data) + data)
-        _evict(directory)
+#: Whole programs load with no compiler. Single kernels shorten the compile of a program that has some of them.
+PROGRAMS, KERNELS = Shelf("", 1), Shelf("kernels", 1 / 16)
 
 
-def _evict(directory: Path) -> None:
+def _evict(directory: Path, room: float) -> None:
     remove_abandoned_drafts(directory, f"*{_SUFFIX}")
     found = []
     for item in os.scandir(directory):
         with suppress(OSError):  # another process may be evicting too
             if item.name.endswith(_SUFFIX):
                 found.append((item.stat().st_mtime, item.stat().st_size, item.path))
-    room = _limit()
     for _, size, path in sorted(found, reverse=True):
         room -= size
         if room < 0:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tilewright.errors import UnmatchedScheduleError
+from tilewright.errors import UnmatchedScheduleError, warn
 from tilewright.options import ScheduleOptions
 from tilewright.targets import tuning_file
 
@@ -57,15 +57,19 @@ class Schedules(Mapping[str, "Sequence"]):
     def require_kernels(self, fingerprints: Collection[str]) -> None:
         """A schedule that applies to nothing is a mistake that would otherwise go unseen.
 
-        The exception is a kernel that packs, which becomes another kernel when the width of its panels is changed.
+        Where others do apply, a release may have fused that part differently, which is only worth a warning. A
+        kernel that packs becomes another kernel when the width of its panels is changed.
         """
-        for key, sequence in self.users.items():
-            if key not in fingerprints and not sequence.kernel.string_value().startswith("pack_"):
-                from tilewright.ir.diagnostics import diagnostic
+        wanted = {key: each for key, each in self.users.items() if not each.kernel.string_value().startswith("pack_")}
+        missing = [key for key in wanted if key not in fingerprints]
+        if missing and len(missing) < len(wanted):
+            warn(f"the program does not have the kernels {', '.join(missing)}, so their schedules are not used")
+        elif missing:
+            from tilewright.ir.diagnostics import diagnostic
 
-                hint = "  hint: a schedule is for one model at one shape; print this one's with --emit schedule"
-                message = f"schedule.sequence is for the kernel {key}, which this program does not have\n{hint}"
-                raise diagnostic(UnmatchedScheduleError, sequence.location, message)
+            hint = "  hint: a schedule is for one model at one shape; print this one's with --emit schedule"
+            message = f"schedule.sequence is for the kernel {missing[0]}, which this program does not have\n{hint}"
+            raise diagnostic(UnmatchedScheduleError, wanted[missing[0]].location, message)
 
 
 def _parse(text: str, name: str) -> "Mapping[str, Sequence]":

@@ -66,7 +66,7 @@ class CpuArtifact(Artifact):
             return f"{self.machine}\n{choices}\n{ttir}"
 
         def fetch(tuned: Mapping[str, str]) -> Image | None:
-            return Image.from_bytes(data) if (data := cache.fetch(key(tuned))) else None
+            return Image.from_bytes(data) if (data := cache.PROGRAMS.fetch(key(tuned))) else None
 
         def used(image: Image) -> Mapping[str, str]:
             """Tuning one model must not cost all the others their place in the cache."""
@@ -77,7 +77,7 @@ class CpuArtifact(Artifact):
         if image is not None:
             return image.with_places(folder_restorer(self.ttir))
         image = self.recipe.compile(module())
-        cache.store(key(used(image)), image.with_places(without_folders).to_bytes())
+        cache.PROGRAMS.store({key(used(image)): image.with_places(without_folders).to_bytes()})
         return image
 
     def without_winograd(self) -> Self:

@@ -4,10 +4,11 @@ Only the code generator runs. The kernels arrive vectorized, unrolled and hoiste
 time and no speed.
 """
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -18,8 +19,10 @@ from tilewright.targets.cpu.native import start_llvm
 
 # The loader forgets to reserve room for the addresses of the outside functions that are called. Aligning adds a page.
 _WRITABLE = "@tw_writable = internal global i64 1, align 4096"
+_SWITCH_SECONDS = 2e-4
 
 
+@cache
 def _target(machine: Machine) -> Any:
     start_llvm()
     if machine.architecture != host().architecture:
@@ -43,6 +46,18 @@ def assembly(text: str, machine: Machine) -> str:
 
 def object_code(text: str, machine: Machine) -> bytes:
     return _linkable(_target(machine).emit_object(_parsed(f"{text}\n{_WRITABLE}")), machine)
+
+
+@contextmanager
+def switching_often() -> Iterator[None]:
+    """LLVM's thread needs Python's lock for a moment between its calls, and would wait 5 ms for it each time."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        if before > 2 * _SWITCH_SECONDS:  # or else another compile has set it, and will put it back
+            sys.setswitchinterval(before)
 
 
 def begin_object_code(text: str, machine: Machine, worker: ThreadPoolExecutor) -> Callable[[], bytes]:

@@ -24,7 +24,7 @@ def on_host(module: ModuleOp, threads: int | None) -> LoadedImage:
 
 def cached_for_host(identity: str, module: Callable[[], ModuleOp]) -> Image:
     """The module is made only if the code cache has nothing under that text."""
-    if data := cache.fetch(key := f"{host()}\n{identity}"):
+    if data := cache.PROGRAMS.fetch(key := f"{host()}\n{identity}"):
         return Image.from_bytes(data)
-    cache.store(key, (image := Recipe(host()).compile(module())).to_bytes())
+    cache.PROGRAMS.store({key: (image := Recipe(host()).compile(module())).to_bytes()})
     return image

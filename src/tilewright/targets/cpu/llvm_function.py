@@ -28,11 +28,12 @@ from tilewright.targets.cpu.team import Team
 
 @dataclass
 class LLVMModule:
-    text: str = ""
+    #: The symbols of the kernels that are compiled apart from the rest.
+    apart: dict[str, str] = field(default_factory=dict)
     #: The message of each check; a failure's status is its position, counted from 1.
     checks: list[str] = field(default_factory=list)
-    #: Each `Status` that it may stop with.
-    statuses: set[int] = field(default_factory=set)
+    #: Each `Status` that it may stop with, once for each place.
+    statuses: list[int] = field(default_factory=list)
     #: The scratch memory that one thread needs for each function.
     scratch_bytes: dict[str, Size] = field(default_factory=dict)
     #: The tasks of each kernel, and the functions in which a check can fail.
@@ -40,6 +41,9 @@ class LLVMModule:
     fallible: set[str] = field(default_factory=set)
     #: Each call of a kernel. A log names it by its position here.
     calls: list[func.CallOp] = field(default_factory=list)
+
+    def symbol(self, name: str) -> str:
+        return self.apart.get(name) or symbol(name)
 
 
 def task_count(loop: scf.ParallelOp) -> Size:
@@ -179,7 +183,7 @@ class Function(Instructions):
     def check(self, op: Any, condition: Value) -> None:
         checks, own = self._module.checks, op.attributes.get(STATUS)
         if own is not None:
-            self._module.statuses.add(decode(own))
+            self._module.statuses.append(decode(own))
         elif op.msg.data not in checks:
             checks.append(op.msg.data)
         passed, failed = self.fresh("passed"), self.fresh("failed")
@@ -246,7 +250,9 @@ class Function(Instructions):
         name = op.callee.string_value()
         if name in self._module.tasks:
             tasks, number = self._size(self._module.tasks[name]), len(self._module.calls)
-            self.do(f"call void @tw_run(ptr %team, ptr @{symbol(name)}, ptr %passed, {tasks}, i64 {number})")
+            self.do(
+                f"call void @tw_run(ptr %team, ptr @{self._module.symbol(name)}, ptr %passed, {tasks}, i64 {number})"
+            )
             self._module.calls.append(op)
         else:
             self.do(f"call void @{symbol(name)}(ptr %passed, ptr %team)")

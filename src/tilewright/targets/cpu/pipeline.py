@@ -1,9 +1,8 @@
 """The CPU's pipeline, from TTIR to machine code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from tilewright.graph.decompose import Decompose
@@ -21,7 +20,7 @@ from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.passes import Compilation, Pass, Stage
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import printed
-from tilewright.loops.apply_schedule import ApplySchedule
+from tilewright.loops.apply_schedule import ApplySchedule, Sink
 from tilewright.loops.bufferize import Bufferize
 from tilewright.loops.fuse import Fuse, KernelConstEval
 from tilewright.loops.invariants import HoistInvariants
@@ -29,14 +28,14 @@ from tilewright.loops.to_nests import ToNests
 from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.memory import uncollected
-from tilewright.targets.cpu.codegen import assembly
+from tilewright.targets.cpu.codegen import assembly, switching_often
 from tilewright.targets.cpu.image import Image
 from tilewright.targets.cpu.link import Linker
 from tilewright.targets.cpu.machine import Machine, host
 from tilewright.targets.cpu.policy import CpuPolicy
 from tilewright.targets.cpu.runner import LoadedImage
 from tilewright.targets.cpu.schedules import ChooseSchedules
-from tilewright.targets.cpu.to_llvm import to_llvm
+from tilewright.targets.cpu.to_llvm import Writer
 from tilewright.targets.cpu.vector_math import expand_for
 
 
@@ -58,7 +57,7 @@ class Recipe:
     weight_dtype: ByPath = "f32"
     winograd: bool = False
 
-    def pipeline(self, on_kernel: Callable[[func.FuncOp], None] = lambda _: None) -> list[Stage]:
+    def pipeline(self, sink: Sink | None = None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
         lower = (
             SelectRanks(),
@@ -72,17 +71,18 @@ class Recipe:
             Stage("linalg", lower),
             Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.machine, self.chosen)]),
-            Stage("vector", [ApplySchedule(policy, expand_for(self.machine), on_kernel), Bufferize(policy)]),
+            Stage("vector", [ApplySchedule(policy, expand_for(self.machine), sink or Sink()), Bufferize(policy)]),
         ]
 
     def lower(self, module: ModuleOp, stage: str) -> ModuleOp:
         return Compilation(module, self.pipeline()).run_to(stage).module
 
     @uncollected()
+    @switching_often()
     def compile(self, module: ModuleOp, after: str = "ttir") -> Image:
         """The module is at the stage ``after``."""
         linker, (arguments, results) = Linker(self.machine), types_of(entries(module)[0])
-        Compilation(module, self.pipeline(linker.add)).skip_to(after).run_to("vector")
+        Compilation(module, self.pipeline(linker)).skip_to(after).run_to("vector")
         with assuming(assumptions_of(module).make_formal()):
             return linker.link(module, arguments, results)
 
@@ -90,5 +90,5 @@ class Recipe:
         if stage not in ("llvm", "asm"):
             return printed(self.lower(module, stage))
         with assuming(assumptions_of(self.lower(module, "vector")).make_formal()):
-            text = to_llvm(module, self.machine).text
+            text = Writer(self.machine).rest(module)
         return text if stage == "llvm" else assembly(text, self.machine)

@@ -1,4 +1,4 @@
-"""Writes the vector stage as LLVM text: whole, or in pieces that compile apart."""
+"""Writes the vector stage as LLVM text: whole, or with kernels in modules of their own."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,7 @@ from tilewright.targets.cpu.llvm_function import Function, LLVMModule, task_coun
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.support import DECLARATIONS
 
-_INTERNAL, _KERNEL = "define internal ", "ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team"
+_KERNEL = "ptr %arguments, i64 %first, i64 %end, ptr %scratch, ptr %team"
 
 
 def _global(op: Any) -> str:
@@ -27,11 +27,8 @@ class Writer:
 
     def __init__(self, machine: Machine) -> None:
         self.written, self._machine = LLVMModule(), machine
-        self._declarations: dict[str, str] = {}
-        self._definitions: dict[str, str] = {}
-        self._taken = 0
 
-    def add(self, function: func.FuncOp) -> None:
+    def _definition(self, function: func.FuncOp, declarations: dict[str, str]) -> str:
         name, result = function.sym_name.data, self.written
         if is_routine(function) or any(op.name == "cf.assert" for op in function.walk()):
             result.fallible.add(name)
@@ -40,33 +37,27 @@ class Writer:
             head = f"define void @{symbol(name)}(ptr %arguments, ptr %team) nounwind noinline optnone"
         else:
             loop = next(op for op in function.body.block.ops if isinstance(op, scf.ParallelOp))
-            result.tasks[name] = task_count(loop)
-            head = f"{_INTERNAL}void @{symbol(name)}({_KERNEL}) nounwind {self._machine.function_attributes}"
-        self._definitions[name] = "\n".join([f"{head} {{", *Function(result, self._declarations).body(function), "}"])
+            result.tasks[name], linkage = task_count(loop), "internal " * (name not in result.apart)
+            head = (
+                f"define {linkage}void @{result.symbol(name)}({_KERNEL}) nounwind {self._machine.function_attributes}"
+            )
+        return "\n".join([f"{head} {{", *Function(result, declarations).body(function), "}"])
 
-    def _text(self, parts: Iterable[str]) -> str:
+    def _text(self, functions: Iterable[func.FuncOp], before: Iterable[str] = ()) -> str:
+        declarations: dict[str, str] = {}
+        definitions = [self._definition(function, declarations) for function in functions]
         head = f'target triple = "{self._machine.triple}"'
-        return "\n\n".join([head, *parts, *self._declarations.values(), DECLARATIONS])
+        return "\n\n".join([head, *before, *definitions, *declarations.values(), DECLARATIONS])
 
-    def piece(self, fewest_lines: int) -> str | None:
-        """The kernels since the last piece, as a module of their own, if they have so many lines."""
-        fresh = list(self._definitions.values())[self._taken :]
-        if sum(each.count("\n") for each in fresh) < fewest_lines:
-            return None
-        self._taken = len(self._definitions)
-        return self._text(each.replace(_INTERNAL, "define ", 1) for each in fresh)
+    def kernel(self, function: func.FuncOp, exported: str) -> str:
+        """A module that holds only that kernel, under that symbol."""
+        self.written.apart[function.sym_name.data] = exported
+        return self._text([function])
 
-    def finish(self, module: ModuleOp) -> str:
-        """Writes the rest, and gives what no piece has."""
-        for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
-            if function.sym_name.data not in self._definitions:
-                self.add(function)
+    def rest(self, module: ModuleOp) -> str:
+        """All but the kernels that are apart."""
+        apart = self.written.apart
+        own = (each for each in functions(module) if each.sym_name.data not in apart)
         data = [_global(op) for op in module.ops if isinstance(op, memref.GlobalOp)]
-        self.written.text = self._text([*data, *self._definitions.values()])
-        elsewhere = (f"declare void @{symbol(name)}({_KERNEL})" for name in list(self._definitions)[: self._taken])
-        return self._text([*data, *elsewhere, *list(self._definitions.values())[self._taken :]])
-
-
-def to_llvm(module: ModuleOp, machine: Machine) -> LLVMModule:
-    (writer := Writer(machine)).finish(module)
-    return writer.written
+        elsewhere = [f"declare void @{each}({_KERNEL})" for each in dict.fromkeys(apart.values())]
+        return self._text(sorted(own, key=lambda each: (is_routine(each), is_entry(each))), data + elsewhere)

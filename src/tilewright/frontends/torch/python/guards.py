@@ -82,6 +82,8 @@ class _Tensors:
         return ties
 
     def change(self, *, may_be_others: bool) -> str | None:
+        if not self._finders:
+            return None
         tensors = list(map(call, self._finders)) if may_be_others or self._last is None else self._last
         if self._is_same(tensors):
             self._last = tensors
@@ -176,15 +178,20 @@ class Guards:
         holder.before = now
         return None
 
+    def _is_plainly_unchanged(self) -> bool:
+        self._all.copy()  # the last call has pushed them out of the CPU's cache, and this fetches many at once
+        is_same = list(map(dict_version, self._tables)) == self._versions and self._is_identical()
+        return is_same and (not self._others or all(each.is_unchanged() for each in self._others))
+
     def change(self) -> str | None:
         """The name of something that is not as it was."""
         if _modes() != self._modes:
             return "the autocast mode or the default dtype"
         with self._turn:
+            if self._is_flat and self._is_plainly_unchanged():
+                return self._tensors.change(may_be_others=False)
             if not self._is_flat:
                 self._flatten()
-            # The last call has pushed them out of the CPU's cache. Copying the list fetches many at once.
-            self._all.copy()
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
             moved = () if versions == self._versions else compress(self._dicts, map(ne, versions, self._versions))
             suspects = [*moved, *(each for each in self._others if not each.is_unchanged())]
