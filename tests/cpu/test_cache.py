@@ -98,14 +98,14 @@ def test_the_key_holds_the_cpu_and_the_compiler(directory, monkeypatch):
 def test_the_least_recently_used_entry_goes(directory, compiled, monkeypatch):
     for size in (5, 6):
         use(size)
-    limit = 1.25 * sum(entry.stat().st_size for entry in directory.iterdir())
+    limit = 1.25 * sum(entry.stat().st_size for entry in directory.glob("*.*"))
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", str(limit / 2**20))
-    for entry in directory.iterdir():
+    for entry in directory.glob("*.*"):
         os.utime(entry, (1, 1))
     for size in (5, 7, 5, 7):
         use(size)
     assert len(compiled) == 3
-    assert sum(entry.stat().st_size for entry in directory.iterdir()) <= limit
+    assert sum(entry.stat().st_size for entry in directory.glob("*.*")) <= limit
     use(6)
     assert len(compiled) == 4
 
@@ -128,7 +128,7 @@ def test_other_files_are_not_evicted(directory, monkeypatch):
     os.utime(notes, (1, 1))
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")
     use(3)
-    assert len(list(directory.iterdir())) == 2
+    assert len(list(directory.glob("*.*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_other_files_are_not_evicted(directory, monkeypatch):
 )
 def test_a_damaged_entry_is_replaced(directory, compiled, damage):
     use(3)
-    (entry,) = directory.iterdir()
+    (entry,) = directory.glob("*.*")
     entry.write_bytes(damage(entry.read_bytes()))
     use(3)
     use(3)
@@ -154,7 +154,7 @@ def test_a_damaged_entry_is_replaced(directory, compiled, damage):
 def test_an_entry_under_anothers_name_is_not_trusted(directory, compiled):
     use(3)
     use(4)
-    first, second = directory.iterdir()
+    first, second = directory.glob("*.*")
     first.write_bytes(second.read_bytes())
     use(3)
     use(4)
@@ -171,8 +171,7 @@ def test_compiling_goes_on_where_the_cache_cannot_be_written(directory, compiled
 def test_writers_and_evictors_that_race(directory, monkeypatch):
     script = """
         import sys, tilewright as tw
-        from tilewright.loops import apply_schedule
-from tilewright.runtime import cache
+        from tilewright.runtime import cache
         image = tw.compile(sys.argv[1])._artifact.image
         expected, served = image.to_bytes(), 0
         for turn in range(300):
@@ -183,12 +182,12 @@ from tilewright.runtime import cache
         print(served)
     """
     use(3)
-    limit = 8 * next(directory.iterdir()).stat().st_size
+    limit = 8 * next(directory.glob("*.*")).stat().st_size
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", str(limit / 2**20))
     writers = [start_python(script, negation(3)) for _ in range(3)]
     assert min(int(output_of(writer)) for writer in writers) > 0
     use(4)
-    assert sum(entry.stat().st_size for entry in directory.iterdir()) <= limit
+    assert sum(entry.stat().st_size for entry in directory.glob("*.*")) <= limit
 
 
 def test_a_writer_killed_half_way(directory, compiled):
@@ -203,7 +202,7 @@ def test_a_writer_killed_half_way(directory, compiled):
     """
     with pytest.raises(AssertionError, match="ended with"):
         run_python(script, negation(3))
-    (remains,) = directory.iterdir()
+    (remains,) = directory.rglob("*.*")
     use(3)
     assert len(compiled) == 1
     assert not remains.exists()

@@ -132,12 +132,20 @@ def _is_cheap(nest: Nest) -> bool:
     )
 
 
+def _joins(flow: Flow) -> set[Storage]:
+    """Products that are joined, to be read in parts. While they stay joined, one kernel can make them all."""
+    products = {nest.result.storage for nest in flow.nests if contraction(nest)}
+    readers = Counter(storage for step in flow.steps for storage in step.reads)
+    joined = (x for x in flow.nests if x.body.op == GUARD and not products.isdisjoint(x.reads))
+    return {nest.result.storage for nest in joined if readers[nest.result.storage] > 1}
+
+
 def inline(flow: Flow, weights: set[Storage]) -> Flow:
     flow = _inline(flow, _is_free, keep_locations=False)
     if borders := _borders(flow):
         flow = _inline(flow, lambda nest: nest.result.storage in borders, keep_locations=False)
     static = weight_only(flow, weights)
-    kept, long_lived = _recomputed(flow, static), _long_lived(flow, static)
+    kept, long_lived = _recomputed(flow, static) | _joins(flow), _long_lived(flow, static)
 
     def wanted(nest: Nest) -> bool:
         if nest.result.storage in kept:
@@ -147,5 +155,5 @@ def inline(flow: Flow, weights: set[Storage]) -> Flow:
     flow = _inline(flow, wanted, keep_locations=True)
     # Several uses may have become one. A value with a single reader is left to join that one's kernel as a stage.
     readers = Counter(storage for step in flow.steps for storage in step.reads)
-    shared = {storage for storage, count in readers.items() if count > 1} - _recomputed(flow, static)
+    shared = {storage for storage, count in readers.items() if count > 1} - _recomputed(flow, static) - _joins(flow)
     return _inline(flow, lambda x: x.result.storage in shared and _size(x.body) <= _LARGEST_BODY, keep_locations=True)

@@ -118,17 +118,25 @@ def _repeat(
     return code.loop(trips, lambda counter, values: body(code.counter(counter, count), values), carried)
 
 
-def each_tile(code: VectorCode, span: Span, step: int, body: Callable[[Span], object]) -> None:
-    """Within a span that may be short, ``step`` must divide its size."""
+def fold_tiles(
+    code: VectorCode, span: Span, step: int, body: Callable[[Span, Values], Values], carried: Values
+) -> Values:
+    """Within a fixed span that may be short, ``step`` must divide its size."""
 
-    def run(number: Affine, carried: Values) -> Values:
-        body(span.tile(code, step, number))
-        return carried
+    def run(number: Affine, values: Values) -> Values:
+        return body(span.tile(code, step, number), values)
 
     if span.length is None:
-        _repeat(code, span, span.count(step), ceildiv(span.last, step), run, [])
-    else:
-        _run_time_loop(code, (span.length + step - 1) // step, span.count(step), run, [])
+        return _repeat(code, span, span.count(step), ceildiv(span.last, step), run, carried)
+    return _run_time_loop(code, (span.length + step - 1) // step, span.count(step), run, carried)
+
+
+def each_tile(code: VectorCode, span: Span, step: int, body: Callable[[Span], object]) -> None:
+    def run(tile: Span, carried: Values) -> Values:
+        body(tile)
+        return carried
+
+    fold_tiles(code, span, step, run, [])
 
 
 def each_step(code: VectorCode, span: Span, step: int, body: Body, carried: Values, lanes: int = 1) -> Values:

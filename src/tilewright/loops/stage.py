@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from tilewright.dtypes import BOOL, INDEX
+from tilewright.dtypes import BOOL, F32, F64, INDEX
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO, Affine, variable
 from tilewright.loops.code import Values
@@ -17,10 +17,11 @@ from tilewright.loops.nest import Nest, contraction, identity
 from tilewright.loops.plan import StagePlan
 from tilewright.loops.prefetch import Prefetcher
 from tilewright.loops.sizes import at_least
-from tilewright.loops.spans import Body, Span, at_most, cut_at_guards, each_step, each_tile
+from tilewright.loops.spans import Body, Span, at_most, cut_at_guards, each_step, each_tile, fold_tiles
 from tilewright.loops.vector_code import LANE, VectorCode
 
 _MOST_TESTS = 2  # each may double the code
+_LONGEST_SUM, _MOST_OUTER_STEPS = 128, 8
 Spans = tuple[Span, ...]
 
 
@@ -164,7 +165,40 @@ class StageLoops:
         rows = len({point[found.rows[-1]] for point in points}) if found.rows else 1
         return Prefetcher(found, self.plan, spans, corner, rows, self.later, self.nest.shape)
 
+    def _in_parts(self, spans: Spans, points: list[Point], dims: Sequence[int], totals: Values) -> Values:
+        """A sum whose length comes at run time is set aside in f64 every so often, which keeps it accurate."""
+        if not dims:
+            parts = (self.code.apply("arith.extf", F64, part) for part in self._fold(spans, points))
+            return [self.code.apply("arith.addf", F64, *pair) for pair in zip(totals, parts, strict=True)]
+        dim, *inner = dims
+        size = _LONGEST_SUM * self.plan.step(dim) if dim == self.plan.order[-1] else _MOST_OUTER_STEPS
+
+        def part(tile: Span, carried: Values) -> Values:
+            return self._in_parts((*spans[:dim], tile, *spans[dim + 1 :]), points, inner, carried)
+
+        return fold_tiles(self.code, spans[dim], size, part, totals)
+
     def _reduce(self, spans: Spans, points: list[Point]) -> Values:
+        code, rank = self.code, len(self.nest.shape)
+        dims = [dim for dim in self.plan.order[rank:] if is_symbolic(spans[dim].size)]
+        if dims and self.nest.combiner == "arith.addf" and self.target.dtype is F32:
+            zeros = [code.spread(code.constant(0, F64), _lanes(point)) for point in points]
+            totals = [code.apply("arith.truncf", F32, each) for each in self._in_parts(spans, points, dims, zeros)]
+        else:
+            totals = self._fold(spans, points)
+        earlier = sum((span.start for span in spans[rank:]), ZERO)
+        if earlier == ZERO:
+            return totals
+        # This is one tile of the reduction, so it adds to what the tiles before it stored.
+        is_first = code.apply("arith.cmpi", BOOL, code.index(earlier), code.constant(0, INDEX), predicate="eq")
+        offsets = [self.offset.substitute(_indices(point)) for point in points]
+        return code.branch(
+            is_first,
+            lambda: totals,
+            lambda: [self._combine(code.load(self.target, at), new) for at, new in zip(offsets, totals, strict=True)],
+        )
+
+    def _fold(self, spans: Spans, points: list[Point]) -> Values:
         code, dtype, rank, combiner = self.code, self.target.dtype, len(self.nest.shape), self.nest.combiner
         assert combiner
         start, slots = code.constant(identity(combiner, dtype), dtype), self._slots(spans)
@@ -199,17 +233,7 @@ class StageLoops:
         totals = run(self.plan.order[rank:], [({}, 0)], starts)
         if slots:
             totals = [self._merge(totals[first : first + each], slots) for first in range(0, len(totals), each)]
-        earlier = sum((span.start for span in spans[rank:]), ZERO)
-        if earlier == ZERO:
-            return totals
-        # This is one tile of the reduction, so it adds to what the tiles before it stored.
-        is_first = code.apply("arith.cmpi", BOOL, code.index(earlier), code.constant(0, INDEX), predicate="eq")
-        offsets = [self.offset.substitute(_indices(point)) for point in points]
-        return code.branch(
-            is_first,
-            lambda: totals,
-            lambda: [self._combine(code.load(self.target, at), new) for at, new in zip(offsets, totals, strict=True)],
-        )
+        return totals
 
     def _merge(self, partials: Values, slots: list[tuple[int, int]]) -> SSAValue:
         assert self.nest.combiner

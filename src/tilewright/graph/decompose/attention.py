@@ -34,9 +34,6 @@ def attention(out: Tensor, *operands: Any, skips: bool = False, **settings: Any)
     def grouped(x: Tensor) -> Tensor:
         return x.reshape(batch, shared, heads // shared, *x.shape[2:])
 
-    scale = 1 / math.sqrt(max(depth, 1)) if settings["scale"] is None else settings["scale"]
-    scores = apply(ttir.Matmul, grouped(query.widen() * scale), key.widen().unsqueeze(2), transpose_b=True)
-    scores = scores.reshape(batch, heads, length, sources)
     mask, ends = None if settings["is_causal"] else mask, None
     if skips and (mask or settings["is_causal"]) and (is_symbolic(sources) or sources > _SHORT):
         ends = _ends(mask, length, sources)
@@ -46,6 +43,9 @@ def attention(out: Tensor, *operands: Any, skips: bool = False, **settings: Any)
     def within(x: Tensor, fill: float) -> Tensor:
         return apply(host.Within, x, ends, fill=fill) if ends else x
 
+    scale = 1 / math.sqrt(max(depth, 1)) if settings["scale"] is None else settings["scale"]
+    scores = apply(ttir.Matmul, grouped(query.widen() * scale), key.widen().unsqueeze(2), transpose_b=True)
+    scores = scores.reshape(batch, heads, length, sources)
     if mask is not None:
         scores = where(mask, scores, -math.inf) if mask.dtype is BOOL else scores + mask.to(scores.dtype)
     largest = within(scores, -math.inf).max(-1, keep=True)

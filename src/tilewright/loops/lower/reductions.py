@@ -80,7 +80,7 @@ def _merge_neighbours(x: Array, dims: Sequence[int]) -> tuple[Array, list[int]]:
 
 def reduce_along(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Array:
     if is_symbolic(count := math.prod(x.shape[dim] for dim in dims)):
-        # Its schedule keeps the sum accurate, so it is cut only to give the threads work.
+        # Its loops keep the sum accurate, so it is cut only to give the threads work.
         if typical(x.size // count) < b.policy.fewest_tasks and not at_least(_LONGEST_CONTIGUOUS_RUN, count):
             x, dims = _merge_neighbours(x, dims)
             dim = max(dims, key=lambda dim: typical(x.shape[dim]))

@@ -15,7 +15,7 @@ from tilewright.loops.nest import contraction
 from tilewright.loops.sizes import at_least
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula
-from tilewright.targets.cpu.schedules.plain import partial_sums, plain_stage, row_tiles
+from tilewright.targets.cpu.schedules.plain import plain_stage, row_tiles
 from tilewright.targets.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
 from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
 
@@ -53,7 +53,6 @@ def default_schedule(real: FusedKernel, machine: Machine) -> Iterable[Operation]
             own = shared or registers(draft, stage, rows, machine, f"_{number}")
             product_stage(draft, number, kernel, own, rows, machine)
         else:
-            partial_sums(draft, number, real.stages[number])
             plain_stage(draft, number, kernel, tile, machine)
     if any(map(contraction, kernel.products)):
         draft.add(schedule.FlushDenormals)

@@ -4,11 +4,9 @@ import math
 
 from tilewright.dtypes import BOOL, INDEX, Shape
 from tilewright.ir import schedule
-from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
-from tilewright.loops.sizes import at_least, typical
 from tilewright.loops.vector_code import SHORT_STRIDES
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
@@ -19,7 +17,6 @@ _TASK_ROWS = 24  # of a product
 _ACCUMULATORS = 4  # independent chains that hide the latency of an addition
 _SMALL_BODY = 16
 _SHORT = 8
-_LONGEST_SUM = 256  # in each lane
 
 
 def _lanes(nest: Nest, machine: Machine) -> int:
@@ -50,16 +47,6 @@ def _slides(nest: Nest, dim: int) -> bool:
 
 def _pixels(machine: Machine) -> int:
     return machine.vector_registers // 2 - 2
-
-
-def partial_sums(draft: Draft, number: int, nest: Nest) -> None:
-    """A sum whose length comes at run time is set aside every so often, which keeps it accurate."""
-    if nest.combiner == "arith.addf" and is_symbolic(nest.reduction):
-        room = _LONGEST_SUM * (16 if _is_contiguous(nest, len(nest.extents) - 1)[0] == 0 else 1)
-        for dim in reversed(range(len(nest.shape), len(nest.extents))):
-            if not at_least(room, nest.extents[dim]):
-                draft.add(schedule.Tile, stage=number, dim=dim, size=room)
-            room = max(room // max(typical(nest.extents[dim]), 1), 1)
 
 
 def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, machine: Machine) -> None:
