@@ -175,7 +175,7 @@ def test_writers_and_evictors_that_race(directory, monkeypatch):
         image = tw.compile(sys.argv[1])._artifact.image
         expected, served = image.to_bytes(), 0
         for turn in range(300):
-            cache.PROGRAMS.store({key := str(turn % 20): expected})
+            cache.PROGRAMS.store({(key := str(turn % 20)): expected})
             if (found := cache.PROGRAMS.fetch(key)) is not None:
                 assert found == expected
                 served += 1
@@ -202,7 +202,7 @@ def test_a_writer_killed_half_way(directory, compiled):
     """
     with pytest.raises(AssertionError, match="ended with"):
         run_python(script, negation(3))
-    (remains,) = directory.rglob("*.*")
+    (remains,) = (path for path in directory.rglob("*.*") if path.is_file())
     use(3)
     assert len(compiled) == 1
     assert not remains.exists()

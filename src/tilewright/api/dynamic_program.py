@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -27,6 +28,7 @@ from tilewright.runtime.weights import Weight
 from tilewright.targets import Device, Target, target_for
 
 _MOST_SHAPES = 256
+_SHAPE = attrgetter("shape")
 
 
 class General(NamedTuple):
@@ -190,6 +192,13 @@ class DynamicProgram(Program):
         return self._callers.served.get(shapes) or self._callers(shapes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == self._any._flat_count and not kwargs:
+            try:
+                program = self._callers.served.get(tuple(map(_SHAPE, args)))
+            except (AttributeError, TypeError):  # one is no tensor
+                program = None
+            if program:
+                return program(*args)
         return self._for(tuple([tuple(x.shape) for x in self._signature.tensors(args, kwargs)]))(*args, **kwargs)
 
     def _serves(self, shapes: Sequence[Shape]) -> bool:

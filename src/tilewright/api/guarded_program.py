@@ -40,6 +40,12 @@ class _Trace(NamedTuple):
         return [tuple(x.shape) for x in self.program._signature.tensors(args, kwargs)]
 
 
+def _has_empty(usual: _Trace, args: Any, kwargs: Any) -> bool:
+    if not kwargs and {*map(type, args)} == {torch.Tensor}:
+        return not all(map(torch.Tensor.numel, args))
+    return any(0 in shape for shape in usual.shapes(args, kwargs))
+
+
 class GuardedProgram(Program):
     """It holds no code of its own. Private attributes are those of the latest program for the user's example."""
 
@@ -105,7 +111,7 @@ class GuardedProgram(Program):
             usual = self._current()
         program = usual.program
         # Torch takes a dynamic size never to be 0, and leaves no sign of where that has mattered.
-        is_empty = self._is_dynamic and any(0 in shape for shape in usual.shapes(args, kwargs))
+        is_empty = self._is_dynamic and _has_empty(usual, args, kwargs)
         if is_empty or ((self._has_containers or program._signature.layouts) and not usual.takes(args, kwargs)):
             is_right = program._serves(usual.shapes(args, kwargs))  # or else it is left to its own error
             program = self._particular(args, kwargs, is_fixed=is_empty) if is_right else program

@@ -21,7 +21,7 @@ from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import at_least, divides, exactly, modest, typical
 
 _MOST_STAGES = 16
-_LONG_ROW = 1 << 15
+_LONG_ROW = 1 << 18
 _MUCH_WORK = 1 << 17
 
 
@@ -59,9 +59,9 @@ def _is_within(offset: Affine, size: Size, margins: tuple[Affine, ...]) -> bool:
     return is_above and any(at_least(size - 1, (offset + each).bounds[1]) for each in known)
 
 
-def _leaves_threads_idle(rows: Size, storage: Storage, policy: LoopPolicy) -> bool:
+def _leaves_threads_idle(rows: Size, stages: list[Nest], policy: LoopPolicy) -> bool:
     """Rows whose number comes at run time may be few, which matters only if each is long."""
-    is_long = not is_symbolic(rows) or typical(storage.size) > typical(rows) * _LONG_ROW
+    is_long = not is_symbolic(rows) or sum(typical(stage.points) for stage in stages) > typical(rows) * _LONG_ROW
     return modest(rows) < policy.fewest_tasks and is_long
 
 
@@ -112,7 +112,7 @@ def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPoli
         rows = group.rows[:depth]
         count = math.prod(rows)
         is_costly = depth < len(group.rows) or group.stages[-1].packed_dims or _is_worth_sharing(producer, count)
-        if is_costly and _leaves_threads_idle(count, storage, policy):
+        if is_costly and _leaves_threads_idle(count, [producer, *group.stages], policy):
             break
         if (each := exactly(storage.size, count)) is None or not all(
             _is_within(within_row(load.data.offset, rows, storage.size), each, margins) for load, margins in uses

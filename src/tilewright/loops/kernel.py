@@ -13,6 +13,7 @@ from xdsl.dialects import func
 
 from tilewright.dtypes import I64
 from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, decode
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import flatten, variables
 from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk, with_indices
 from tilewright.loops.flow_op import flow_function, flow_of
@@ -48,7 +49,7 @@ class FusedKernel:
     @cached_property
     def typical(self) -> "FusedKernel":
         """The same for fixed sizes, to estimate its costs and to choose its schedule."""
-        if not any(stage.is_sized for stage in self.stages):
+        if not any(stage.is_sized for stage in self.stages) and not is_symbolic([x.size for x in self.arguments]):
             return self
         storage = cache(lambda old: Storage(fixed(old.size), old.dtype))
 

@@ -6,6 +6,7 @@ comparison is neither: it becomes an assumption, and a call that breaks one has 
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
@@ -85,16 +86,26 @@ def ceildiv(size: Size, step: Size) -> Size:
     return (size + step - 1) // step
 
 
+def _at(point: Evaluator, size: Size) -> int:
+    try:
+        return cast(int, point(expression_of(size)))
+    except ValueError:  # the model does not allow those sizes, and this one divides by zero
+        return in_example(size)
+
+
 @remembered
 def _typical_point() -> Evaluator:
     known = in_force()
     point = Evaluator({name: max(each.example, min(each.most, _TYPICAL)) for name, each in known.ranges.items()})
     equations = [each for each in (*known.conditions, *known.requirements) if each.data.kind == "=="]
-    return point if all(map(point, equations)) else known.example
+    with suppress(ValueError):
+        if all(map(point, equations)):
+            return point
+    return known.example
 
 
 def typical(size: Size) -> int:
-    return _typical_point()(expression_of(size)) if type(size) is Symbolic else size
+    return _at(_typical_point(), size) if type(size) is Symbolic else size
 
 
 def in_example(size: Size) -> int:
@@ -110,4 +121,4 @@ def _modest_point() -> Evaluator:
 
 def modest(size: Size) -> int:
     """As small as it is likely to be: a parameter whose example is as small as a batch may well be 1."""
-    return _modest_point()(expression_of(size)) if type(size) is Symbolic else size
+    return _at(_modest_point(), size) if type(size) is Symbolic else size

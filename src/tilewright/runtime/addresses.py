@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -40,10 +39,12 @@ class Places:
         self._places, self._are_surely_of = list(map(place_of, tensors)), quick_test(tensors)
 
     def are_of(self, tensors: Sequence[Any]) -> bool:
-        with suppress(TypeError, RuntimeError):  # one has no memory
+        try:
             if self._are_surely_of(tensors):
                 return True
             if list(map(place_of, tensors)) == self._places:
                 self._are_surely_of = quick_test(tensors)
                 return True
+        except (TypeError, RuntimeError):  # one has no memory
+            pass
         return False

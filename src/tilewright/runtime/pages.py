@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tilewright.runtime.locks import process
+
 if sys.platform == "linux":
     from fcntl import ioctl
 
@@ -45,7 +47,7 @@ MAPPED = Method(_FILE, _FILE, _PRESENT | _SWAPPED, _FILE)
 
 
 @cache
-def _pagemap(process: int) -> int | None:
+def _pagemap(_process: int) -> int | None:
     with suppress(OSError):
         if sys.platform == "linux":
             return os.open("/proc/self/pagemap", os.O_RDONLY | os.O_CLOEXEC)
@@ -53,9 +55,9 @@ def _pagemap(process: int) -> int | None:
 
 
 @cache
-def _protector(process: int) -> int | None:
+def _protector(_process: int) -> int | None:
     """A forked child needs its own: its parent's would still act on the parent."""
-    if _pagemap(process) is None or platform.machine() not in _USERFAULTFD:
+    if _pagemap(process()) is None or platform.machine() not in _USERFAULTFD:
         return None
     handle: int = ctypes.CDLL(None).syscall(_USERFAULTFD[platform.machine()], os.O_CLOEXEC | _USER_MODE_ONLY)
     if handle < 0:
@@ -79,7 +81,7 @@ class Scan:
     def __call__(self) -> bytes | None:
         """The runs of written pages; or None if there are too many, or the system cannot say."""
         with suppress(OSError):
-            if (pagemap := _pagemap(os.getpid())) is not None:
+            if (pagemap := _pagemap(process())) is not None:
                 count = ioctl(pagemap, _PAGEMAP_SCAN, self._request)
                 return self._runs[: count * _RUN_BYTES] if self._request[4] == self._end else None  # type: ignore[return-value]
         return None
@@ -100,14 +102,14 @@ def prefer_huge(start: int, count: int) -> None:
 
 def populate(start: int, end: int) -> None:
     """Maps a file's pages in bulk. Once they are protected, each would take a fault of its own to read."""
-    if _protector(os.getpid()) is not None:
+    if _protector(process()) is not None:
         _advise(start, end, _POPULATE_READ)
 
 
 def track(start: int, end: int) -> Method | None:
     """The method by which the next write to these pages will show."""
     with suppress(OSError):
-        if (protector := _protector(os.getpid())) is not None:
+        if (protector := _protector(process())) is not None:
             ioctl(protector, _REGISTER, struct.pack("4Q", start, end - start, 2, 0))
             ioctl(protector, _WRITE_PROTECT, struct.pack("3Q", start, end - start, 1))
             return PROTECTED
@@ -116,7 +118,7 @@ def track(start: int, end: int) -> Method | None:
 
 def untrack(start: int, end: int) -> None:
     with suppress(OSError):
-        if (protector := _protector(os.getpid())) is not None:
+        if (protector := _protector(process())) is not None:
             ioctl(protector, _UNREGISTER, struct.pack("2Q", start, end - start))
 
 
@@ -131,7 +133,7 @@ class Mapping(NamedTuple):
 
 def mappings() -> list[Mapping]:
     """Those that are shared or have a file."""
-    if _pagemap(os.getpid()) is None:
+    if _pagemap(process()) is None:
         return []
     found = re.findall(rb"(?m)^(\w+)-(\w+) ...(.) \S+ \S+ \d+ *(/.*)?", Path("/proc/self/maps").read_bytes())
     return [Mapping(int(a, 16), int(b, 16), kind == b"s", file) for a, b, kind, file in found if kind == b"s" or file]

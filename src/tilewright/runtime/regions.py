@@ -122,6 +122,9 @@ class _Scans:
             self._scans += [pages.Scan(method, first, last, 16 * count) for first, last, count in spans]
         self._answers = list(map(call, self._scans))
 
+    def __len__(self) -> int:
+        return len(self._scans)
+
     def unchanged(self) -> bool:
         return None not in self._answers and list(map(call, self._scans)) == self._answers
 
@@ -145,9 +148,9 @@ class Regions:
         """The generations come last: another program changes one before it protects those pages again."""
         is_unchanged = (
             self._scans is not None
-            and self._scans.unchanged()
+            and (not self._scans or self._scans.unchanged())
             and list(map(digest, self._pieces)) == self._digests
-            and all(_file_stamp(file) == stamp for file, stamp in self._files)
+            and (not self._files or all(_file_stamp(file) == stamp for file, stamp in self._files))
         )
         if is_unchanged and (latest := Region.latest) != self._latest:
             is_unchanged = list(map(_GENERATION, self._regions)) == self._generations
@@ -168,7 +171,7 @@ class Regions:
             }
             # The answers are a baseline only if every page was still clean after they were given.
             scans = _Scans(regions) if all(each.is_settled for each in regions) else None
-            self._scans = scans if scans and all(each.is_clean() for each in regions) else None
+            self._scans = scans if scans is not None and all(each.is_clean() for each in regions) else None
         if generations != self._generations:
             self._generations = generations
         self._report_slow()

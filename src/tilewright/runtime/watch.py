@@ -31,6 +31,7 @@ class Watch:
         #: For weights that change only by being refreshed: they, the count of refreshes, and their stamps then.
         self._settled: tuple[object, int, dict[int, Hashable]] = None, 0, {}
         self._is_settled = False
+        self._given: object = None
 
     def _take(self, weights: Mapping[int, Weight]) -> None:
         live = {position: each for position, each in weights.items() if isinstance(each, LiveWeight)}
@@ -57,8 +58,10 @@ class Watch:
             return settled[2]
         with self._turn:
             refreshes = FrozenWeight.refreshes
-            if len(weights) != len(self._weights) or not all(map(is_, weights.values(), self._weights)):
-                self._take(weights)
+            if weights is not self._given:
+                if len(weights) != len(self._weights) or not all(map(is_, weights.values(), self._weights)):
+                    self._take(weights)
+                self._given = weights
             if self._has_moved():
                 self._locate()
             serials, generations = seen = list(map(_SERIAL, self._own.values())), self._regions.generations()

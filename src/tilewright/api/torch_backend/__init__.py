@@ -43,4 +43,4 @@ def backend(
     if needs_gradients(graph, example_inputs):
         return differentiable(graph, example_inputs, chosen, warn)
     compiled = CompiledGraph(graph, chosen, warn)
-    return lambda *args: compiled(*args)
+    return lambda *args: compiled.forward(*args)

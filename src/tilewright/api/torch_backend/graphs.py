@@ -12,7 +12,7 @@ from torch.fx.passes.split_module import split_module
 from torch.utils import _pytree as pytree
 
 from tilewright.api.specializations import Specializations
-from tilewright.api.torch_backend.sizes import Varying, is_weight
+from tilewright.api.torch_backend.sizes import Likeness, Varying, autocast_type, is_weight
 from tilewright.api.torch_backend.variant import ORIGIN, Variant
 from tilewright.errors import CallError, ExportError, UnsupportedError
 from tilewright.frontends.torch.complex_ops import is_complex
@@ -77,9 +77,10 @@ class CompiledGraph(torch.nn.Module):
         self._modes = [node.args[0] for node in graph.graph.nodes if _name(node) == "_set_grad_enabled"][-1:]
         self._variants = Specializations[Callable[..., Any]](_MOST_VARIANTS)
         self._varying: Varying | None = None
+        self._last: tuple[Likeness, Variant] | None = None
 
     def _variant(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
-        cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        cast = autocast_type()
 
         def compile() -> tuple[Hashable, Callable[..., Any]]:
             """It may have had to fix some floats, which are then part of its key."""
@@ -94,6 +95,8 @@ class CompiledGraph(torch.nn.Module):
 
     def forward(self, *args: Any) -> Any:
         args += self._held
+        if (last := self._last) and last[0].holds_for(args) and (not last[1].varying.dims or last[1].serves(args)):
+            return self._call(last[1], args)
         if torch._guards.active_fake_mode():
             return self._graph(*args)
         if any(
@@ -107,6 +110,10 @@ class CompiledGraph(torch.nn.Module):
             variant = self._variant(args, self._varying.fixed())
         if not isinstance(variant, Variant):
             return variant(*args)
+        self._last = Likeness(variant.varying, args), variant
+        return self._call(variant, args)
+
+    def _call(self, variant: Variant, args: tuple[Any, ...]) -> Any:
         try:
             results = variant(*args)
         except CallError as reason:  # raised before anything is written

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
@@ -22,16 +23,55 @@ def are_plain(graph: Graph) -> bool:
     return contiguous and len(set(storages)) == len(storages) and arguments.isdisjoint(storages)
 
 
+def by_running(graph: GraphModule, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The arguments and the results of an eager run, as tensors with no values."""
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), torch.no_grad():
+        arguments = [
+            torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype) if isinstance(arg, torch.Tensor) else arg
+            for arg in args
+        ]
+        return arguments, pytree.tree_leaves(graph(*arguments))
+
+
+def as_traced(graph: GraphModule, args: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    """The same, far sooner, from the graph's own formulas; or None if those are not for such arguments."""
+    ends = graph.graph.find_nodes(op="placeholder"), pytree.tree_leaves(graph.graph.output_node().args)
+    given, made = ([x.meta.get("example_value", ...) if isinstance(x, Node) else x for x in each] for each in ends)
+    symbols, storages, tensors = {}, dict[Any, Any](), dict[int, torch.Tensor]()
+    for example, arg in zip(given, args, strict=True):
+        both = isinstance(example, torch.Tensor) and isinstance(arg, torch.Tensor)
+        pairs = (
+            zip((*example.shape, *example.stride()), (*arg.shape, *arg.stride()), strict=False)
+            if both
+            else [(example, arg)]
+        )
+        symbols |= {size.node.expr: value for size, value in pairs if isinstance(size, torch.SymInt)}
+
+    def value(size: Any) -> int:
+        return size if isinstance(size, int) else int(size.node.expr.xreplace(symbols))
+
+    def concrete(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and id(x) not in tensors:
+            if storage_of(x) not in storages:
+                storages[storage_of(x)] = torch.UntypedStorage(value(x.untyped_storage().nbytes()), device="meta")
+            layout = value(x.storage_offset()), [*map(value, x.shape)], [*map(value, x.stride())]
+            tensors[id(x)] = torch.empty(0, dtype=x.dtype, device="meta").set_(storages[storage_of(x)], *layout)
+        return tensors.get(id(x), x)
+
+    with suppress(TypeError, RuntimeError, AttributeError):  # a size that no argument gives
+        if not any(x is ... or isinstance(x, tuple | list) for x in (*given, *made)):
+            arguments, results = ([*map(concrete, each)] for each in (given, made))
+            pairs = ((x, arg) for x, arg in zip(arguments, args, strict=True) if isinstance(arg, torch.Tensor))
+            if all((x.shape, x.stride(), x.storage_offset()) == (arg.shape, arg.stride(), 0) for x, arg in pairs):
+                return arguments, results
+    return None
+
+
 class Layouts:
     """How the results of an eager run would lie in memory."""
 
-    def __init__(self, graph: GraphModule, args: Sequence[Any]) -> None:
-        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()), torch.no_grad():
-            self._arguments = [
-                torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype) if isinstance(arg, torch.Tensor) else arg
-                for arg in args
-            ]
-            self._results = pytree.tree_leaves(graph(*self._arguments))
+    def __init__(self, arguments: list[Any], results: list[Any]) -> None:
+        self._arguments, self._results = arguments, results
         self._owners = {storage_of(arg): position for position, arg in enumerate(self._arguments)}
         self._sharers = Counter(map(storage_of, self._results))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,11 @@ from torch.fx import GraphModule, Node
 def is_weight(tensor: torch.Tensor) -> bool:
     """Whether it is a module's parameter or buffer, both of which Dynamo marks."""
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def as_tensor(arg: Any) -> torch.Tensor:
+    """A number that is no tensor's size becomes that of an empty one."""
+    return arg if isinstance(arg, torch.Tensor) else torch.empty(arg, 0)
 
 
 def _symbol(size: Any) -> Any:
@@ -67,9 +73,9 @@ class Varying:
         return replace(self, floats=frozenset(position for position, pair in pairs if _is_float(*pair)))
 
     def tensors(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
-        """What a program takes. A number that is no tensor's size becomes that of an empty one."""
+        """What a program takes."""
         return {
-            position: arg if isinstance(arg, torch.Tensor) else torch.empty(arg, 0)
+            position: as_tensor(arg)
             for position, arg in enumerate(args)
             if position in self.dims
             or (isinstance(arg, torch.Tensor) and not is_weight(arg) and position not in self.floats)
@@ -81,9 +87,9 @@ class Varying:
 
     def key(self, args: Sequence[Any]) -> Hashable:
         """Equal for calls that one compiled program may serve."""
-        return tuple(self._key(position, arg) for position, arg in enumerate(args))
+        return tuple(self.key_of(position, arg) for position, arg in enumerate(args))
 
-    def _key(self, position: int, arg: Any) -> Hashable:
+    def key_of(self, position: int, arg: Any) -> Hashable:
         if not isinstance(arg, torch.Tensor):
             return None if position in self.numbers else repr(arg) if isinstance(arg, bool | int | float) else id(arg)
         if position in self.floats:
@@ -94,3 +100,32 @@ class Varying:
             order = sorted(range(arg.ndim), key=lambda dim: -arg.stride()[dim])
             return *sizes, *order, arg.permute(order).is_contiguous() or strides, arg.dtype, arg.device, type(arg)
         return shape, strides, arg.dtype, arg.device, type(arg), is_weight(arg)
+
+
+def autocast_type() -> Any:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+class Likeness:
+    """A quick test that arguments have the key that these had. Only a yes is certain."""
+
+    def __init__(self, varying: Varying, args: Sequence[Any]) -> None:
+        loose = varying.dims.keys() | varying.floats
+        self._are_fixed = [isinstance(arg, torch.Tensor) and n not in loose for n, arg in enumerate(args)]
+        firsts = {id(arg): n for n, arg in reversed(list(enumerate(args))) if self._are_fixed[n]}
+        self._are_fixed = [firsts.get(id(arg)) == n for n, arg in enumerate(args)]  # the guards refuse a tensor twice
+        self._varying, self._others = varying, [n for n, is_fixed in enumerate(self._are_fixed) if not is_fixed]
+        guards = torch._C._dynamo.guards.TensorGuards
+        self._check = guards(*compress(args, self._are_fixed), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._rest = self._describe(args)
+
+    def _describe(self, args: Sequence[Any]) -> Hashable:
+        if not self._others:
+            return autocast_type()
+        tensors = (args[n] for n in self._others if isinstance(args[n], torch.Tensor))
+        modes = autocast_type(), torch._guards.active_fake_mode(), *map(torch._C._has_storage, tensors)
+        is_positive = all(args[position] > 0 for position in self._varying.numbers)
+        return *modes, is_positive, *(self._varying.key_of(n, args[n]) for n in self._others)
+
+    def holds_for(self, args: Sequence[Any]) -> bool:
+        return bool(self._check(*compress(args, self._are_fixed))) and self._describe(args) == self._rest

@@ -18,8 +18,8 @@ from torch.utils import _pytree as pytree
 from tilewright.api.compiling import from_imported
 from tilewright.api.program import Program
 from tilewright.api.specializations import Specializations
-from tilewright.api.torch_backend.layouts import Layouts, are_plain
-from tilewright.api.torch_backend.sizes import Varying, is_weight
+from tilewright.api.torch_backend.layouts import Layouts, are_plain, as_traced, by_running
+from tilewright.api.torch_backend.sizes import Varying, as_tensor, is_weight
 from tilewright.frontends.torch.convert import convert, weight_of
 from tilewright.frontends.torch.examples import describe
 from tilewright.frontends.torch.one_thread import TRACING
@@ -68,7 +68,7 @@ class Variant:
             self._first = from_imported(
                 replace(imported, weights=self._bind(imported.weights, args)), options, from_torch=True
             )
-        self._blanks = imported.weights
+        self._blanks, self._inputs = imported.weights, list(varying.tensors(args))
         self._programs: dict[tuple[int, ...], Program] = {}
         self._remember(args, self._first)
         self._first = self._first._with_weights(imported.weights)  # a copy that holds nothing prepared
@@ -86,7 +86,10 @@ class Variant:
         return Freezer()(live, self._written) if self._is_frozen else live
 
     def _identity(self, args: Sequence[Any]) -> tuple[int, ...]:
-        return tuple(id(args[position]) for position in self._weights.values())
+        return tuple(map(id, map(args.__getitem__, self._weights.values())))
+
+    def _tensors(self, args: Sequence[Any]) -> list[Any]:
+        return [as_tensor(args[position]) for position in self._inputs]
 
     def _remember(self, args: Sequence[Any], program: Program) -> Program:
         identity, owner = self._identity(args), weakref.ref(self)
@@ -96,21 +99,25 @@ class Variant:
         return program
 
     def serves(self, args: Sequence[Any]) -> bool:
-        return self._first._serves([tuple(x.shape) for x in self.varying.tensors(args).values()])
+        return self._first._serves([tuple(x.shape) for x in self._tensors(args)])
 
     def _layouts_for(self, args: Sequence[Any]) -> Layouts:
         def find() -> Layouts:
             with TRACING:
-                return Layouts(self._graph, self.varying.unwrapped(args))
+                given = self.varying.unwrapped(args)
+                return Layouts(
+                    *((self.varying.dims and as_traced(self._graph, given)) or by_running(self._graph, given))
+                )
 
-        return self._layouts.get(self.varying.fixed().key(args), find)
+        strides = ((x.shape, x.stride()) for x in self._tensors(args))
+        return self._layouts.get((*strides, *(args[position] for position in self.varying.numbers)), find)
 
     def __call__(self, *args: Any) -> Any:
         program = self._programs.get(self._identity(args))
         if program is None:
             program = self._remember(args, self._first._with_weights(self._bind(self._blanks, args)))
         layouts = None if self._is_plain else self._layouts_for(args)
-        results = program(*self.varying.tensors(args).values())
+        results = program(*self._tensors(args))
         if layouts is None:
             return results
         leaves, tree = pytree.tree_flatten(results)

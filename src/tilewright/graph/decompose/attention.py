@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.dtypes import BOOL, I32
 from tilewright.graph.decompose.table import decomposes
 from tilewright.ir import host, ttir
-from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.parameters.sizes import most
 from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, where
 
 _SHORT = 256  # keys, among which skipping would save less than it costs
@@ -35,7 +35,7 @@ def attention(out: Tensor, *operands: Any, skips: bool = False, **settings: Any)
         return x.reshape(batch, shared, heads // shared, *x.shape[2:])
 
     mask, ends = None if settings["is_causal"] else mask, None
-    if skips and (mask or settings["is_causal"]) and (is_symbolic(sources) or sources > _SHORT):
+    if skips and (mask or settings["is_causal"]) and most(sources) > _SHORT:
         ends = _ends(mask, length, sources)
     elif settings["is_causal"]:
         mask = arange(sources, dtype=I32) <= arange(length, dtype=I32).unsqueeze(1)

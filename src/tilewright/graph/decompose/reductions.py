@@ -8,6 +8,7 @@ from tilewright.dtypes import I32, I64
 from tilewright.graph.decompose.table import decomposes
 from tilewright.ir import host, shapes, ttir
 from tilewright.ir.formulas import running_argmax
+from tilewright.ir.parameters.sizes import most
 from tilewright.ir.tensor import Tensor, apply, arange, where
 
 
@@ -23,7 +24,7 @@ def argmax(out: Tensor, x: Tensor, *, keep_dim: bool, dim_arg: Sequence[int] | N
     dims = shapes.axes(dim_arg, x.rank)
     shape = tuple(size if dim in dims else 1 for dim, size in enumerate(x.shape))
     count = math.prod(shape)
-    places = arange(count, dtype=I32 if count < I32.highest else I64).reshape(*shape)
+    places = arange(count, dtype=I32 if most(count) <= I32.highest else I64).reshape(*shape)
     wins = x.eq(x.max(dims, keep=True))
     wins = wins | x.ne(x) if x.dtype.is_float else wins
     return where(wins, places, count).reduce(ttir.Min, dims, keep_dim).to(out.dtype)

@@ -81,12 +81,16 @@ class Assumptions:
         return max(math.ceil(low), plain[0]), min(math.floor(high), plain[1])
 
     def _interval(self, expression: Expression) -> tuple[Any, Any]:
+        low, high = self._interval_of_form(expression)
+        is_positive = low == 0 and any(make(kind, expression, literal(0)) in self.conditions for kind in ("!=", ">"))
+        return low + is_positive, high
+
+    def _interval_of_form(self, expression: Expression) -> tuple[Any, Any]:
         kind, operands, held = expression.data
         if kind == NUMBER:
             return held, held
         if kind == PARAMETER and held in self.ranges:
-            least, most, _ = self.ranges[held]
-            return least or int(make("!=", expression, literal(0)) in self.conditions), most
+            return self.ranges[held][:2]
         if kind in _OPPOSITES:
             return 0, 1
         ends = list(map(self._interval, operands))

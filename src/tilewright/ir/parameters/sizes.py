@@ -193,6 +193,11 @@ def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and not any(x - y for x, y in zip(a, b, strict=True))
 
 
+def most(size: Any) -> float:
+    """The largest that it can be, which makes no assumption."""
+    return in_force().bounds(expression_of(size))[1] if isinstance(size, Symbolic) else size
+
+
 def ceiling(size: Any) -> int:
     """An upper bound on the size, which becomes an assumption. It is for code that unrolls log2(size) steps."""
     if not isinstance(size, Symbolic):

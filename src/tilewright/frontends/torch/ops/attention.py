@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 from typing import Any
 
-from tilewright.dtypes import BOOL, F64, Shape, Size
+from tilewright.dtypes import BOOL, F64, Shape
 from tilewright.frontends.torch.ops.activations import safe_softmax_of
 from tilewright.frontends.torch.ops.layout import diagonals
 from tilewright.frontends.torch.ops.random import drop
@@ -12,8 +12,7 @@ from tilewright.frontends.torch.ops.reductions import logsumexp
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.formulas import exp
-from tilewright.ir.parameters.assumptions import in_force
-from tilewright.ir.parameters.sizes import expression_of, is_symbolic
+from tilewright.ir.parameters.sizes import most
 from tilewright.ir.tensor import Tensor, apply, concat, matmul, where
 
 _MOST_STORED_SCORES = 512 * 512  # for each head
@@ -86,10 +85,6 @@ def flash_attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *sett
     return [attended, where(totals.eq(-math.inf), 0, totals)]
 
 
-def _most(size: Size) -> float:
-    return in_force().bounds(expression_of(size))[1] if is_symbolic(size) else size
-
-
 def _through_one(parts: list[Tensor]) -> list[Tensor]:
     joined, starts = concat(parts, -1), accumulate((part.shape[-1] for part in parts), initial=0)
     return [joined.narrow(-1, start, part.shape[-1]) for part, start in zip(parts, starts, strict=False)]
@@ -113,7 +108,7 @@ def flash_attention_backward(
     keys, values = (_for_each_head(x, query).widen() for x in (key, value))
     slopes = powers * share * (matmul(grad, values.transpose()) - drift) * scale
     of_query = matmul(slopes, keys)
-    if _most(query.shape[-2]) * _most(key.shape[-2]) <= _MOST_STORED_SCORES:
+    if most(query.shape[-2]) * most(key.shape[-2]) <= _MOST_STORED_SCORES:
         of_key, of_value = matmul(slopes.transpose(), query.widen()), matmul((powers * share).transpose(), grad)
     else:
         # A kernel has one result, so what each pass gives is joined.

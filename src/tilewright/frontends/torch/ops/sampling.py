@@ -11,7 +11,7 @@ from tilewright.frontends.torch.ops.scatter import scatter_at
 from tilewright.frontends.torch.table import Call, aten, lowers
 from tilewright.ir import ttir
 from tilewright.ir.formulas import clamp, floor, isnan, round_to_even
-from tilewright.ir.parameters.sizes import is_symbolic
+from tilewright.ir.parameters.sizes import most
 from tilewright.ir.tensor import Operand, Tensor, apply, concat, full, where
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -43,7 +43,7 @@ def _fold_inside(position: Tensor, size: int, padding: int, aligns_corners: bool
 
 def _neighbours(grid: Tensor, size: int, mode: int, padding: int, aligns: bool) -> list[_Neighbour]:
     position = (grid + 1) * 0.5 * (size - 1) if aligns else (grid + 1) * 0.5 * size - 0.5
-    scale = 0.5 * (size - aligns)
+    scale = full((), size - aligns, grid.dtype) * 0.5
     if mode == _BICUBIC:
         left = floor(position)
         taps = zip(range(-1, 3), cubic_weights(position - left), cubic_slopes(position - left), strict=True)
@@ -65,7 +65,7 @@ class _Sampler:
     def __init__(self, x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> None:
         (batch, channels, *self._sizes), points = x.shape, math.prod(grid.shape[1:-1])
         self.planes, self.shape = x.widen().reshape(batch, channels, math.prod(self._sizes)), (batch, channels, points)
-        self._offsets = I32 if not is_symbolic(plane := self.planes.shape[2]) and plane <= I32.highest else I64
+        self._offsets = I32 if most(self.planes.shape[2]) <= I32.highest else I64
         # The grid lists each point's coordinates from the last dimension backwards.
         coordinates = grid.to(self.planes.dtype).reshape(batch, 1, points, len(self._sizes)).flip(-1)
         along = (coordinates.slice(-1, dim, dim + 1).reshape(batch, 1, points) for dim in range(len(self._sizes)))
