@@ -64,6 +64,9 @@ RUNTIMES = {
     "torch.compile": lambda model, optimizer, _: by_autograd(
         torch.compile(model, backend="tilewright"), optimizer.step, optimizer
     ),
+    "torch.compile, with the optimizer": lambda model, optimizer, _: by_autograd(
+        *(torch.compile(each, backend="tilewright") for each in (model, optimizer.step)), optimizer
+    ),
     "compile_step": lambda model, optimizer, example: tw.compile_step(model, loss_of, optimizer, example),
 }
 

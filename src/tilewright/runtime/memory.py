@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -74,6 +75,19 @@ def _holders(entry: list[Any]) -> tuple[int, int]:
     return sys.getrefcount(entry[0]), sys.modules["torch"]._C._storage_Use_Count(entry[0]._cdata)
 
 
+_recycles = ContextVar("recycles", default=True)
+
+
+@contextmanager
+def without_recycling() -> Iterator[None]:
+    """Results that are made within this go back to the system once they are dropped, as eager's do."""
+    token = _recycles.set(False)
+    try:
+        yield
+    finally:
+        _recycles.reset(token)
+
+
 class _Storages:
     """One result's memory, from torch, since only that can be resized. A storage is used again once its user drops it.
 
@@ -94,6 +108,7 @@ class _Storages:
 
     def take(self, count: int) -> Any:
         with self._turn:
+            self._lent = self._lent if _recycles.get() else []
             for entry in reversed(self._lent):
                 is_free = _holders(entry) == entry[1] and entry[0].nbytes() == count
                 if is_free and entry[0].resizable() and not entry[0].is_shared():
@@ -105,7 +120,7 @@ class _Storages:
                 raise _refusal(count) from None
             entry.append(_holders(entry))
             pages.prefer_huge(entry[0].data_ptr(), count)
-            self._lent.append(entry)
+            self._lent += [entry] * _recycles.get()
             return entry[0]
 
 

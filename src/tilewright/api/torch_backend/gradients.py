@@ -17,6 +17,7 @@ from tilewright.api.torch_backend.second_order import Traced, with_second_order
 from tilewright.api.torch_backend.unused import Absence, backward_pass
 from tilewright.frontends.torch.geometry import storage_of
 from tilewright.options import Options
+from tilewright.runtime.memory import without_recycling
 from tilewright.targets import target_for
 
 
@@ -49,7 +50,8 @@ def differentiable(
             results = [getattr(node, "meta", {}).get("val") for node in part.graph.output_node().args[0]]  # type: ignore[union-attr]
             memory, count = list(map(storage_of, results)), context.fw_metadata.num_forward
             traced.saves_results = not (set(memory[:count]) - {None}).isdisjoint(memory[count:])
-        return make_boxed_func(compiled(part))
+        # The optimizer needs the memory of the activations next.
+        return make_boxed_func(without_recycling()(compiled(part).forward))
 
     def backward(part: GraphModule, _: Any) -> Any:
         run = backward_pass(part, absence, compiled)
@@ -58,7 +60,8 @@ def differentiable(
         )
 
     def partition(*args: Any, **kwargs: Any) -> Any:
-        parts = min_cut_rematerialization_partition(*args, **kwargs)
+        with torch._functorch.config.patch(recompute_views=True):  # a program would copy a view to save it
+            parts = min_cut_rematerialization_partition(*args, **kwargs)
         if len(gradients := parts[1].graph.output_node().args[0]) == len(examples):  # type: ignore[arg-type]
             pairs = enumerate(zip(examples, gradients, strict=True))  # type: ignore[arg-type]
             traced.unreached += [n for n, (x, each) in pairs if each is None and getattr(x, "requires_grad", False)]

@@ -8,10 +8,34 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 
 from tilewright.frontends.torch.geometry import storage_of
+
+
+def order_in_memory(x: Any) -> tuple[int, ...] | None:
+    """For a tensor that is a permutation of a contiguous one, but is not contiguous: the permutation back to that."""
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided:
+        return None
+    strides = [getattr(getattr(each, "node", None), "hint", each) for each in x.stride()]
+    if None in strides or _is_row_major(x, range(x.ndim)):
+        return None
+    order = tuple(sorted(range(x.ndim), key=lambda dim: -strides[dim]))
+    return order if _is_row_major(x, order) else None
+
+
+def _is_row_major(x: torch.Tensor, order: Sequence[int]) -> bool:
+    wanted: Any = 1
+    for dim in reversed(order):
+        if not statically_known_true(x.shape[dim] == 1) and not statically_known_true(x.stride(dim) == wanted):
+            return False
+        wanted *= x.shape[dim]
+    return True
+
+
+def permuted_back(x: Any, order: Sequence[int] | None) -> Any:
+    return x if order is None else x.permute(*map(order.index, range(len(order))))
 
 
 def are_plain(graph: Graph) -> bool:
@@ -92,7 +116,8 @@ class Layouts:
                 return torch.empty(0, dtype=eager.dtype).set_(
                     source.untyped_storage(), offset, eager.shape, eager.stride()
                 )
-            if self._sharers[storage] == 1 and eager.is_contiguous():
+            is_alike = eager.stride() == result.stride() or (eager.is_contiguous() and result.is_contiguous())
+            if self._sharers[storage] == 1 and is_alike:
                 return result
             memory = shared.setdefault(storage, torch.empty(eager.untyped_storage().nbytes(), dtype=torch.uint8))
             view = memory.view(eager.dtype).as_strided(eager.shape, eager.stride(), eager.storage_offset())
