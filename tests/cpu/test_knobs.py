@@ -143,6 +143,15 @@ def test_a_wrong_edit_is_refused(linear, old, new, reason):
         tw.compile(model, x, schedule=text.replace(old, new))
 
 
+def test_a_sequence_for_a_missing_kernel_warns_where_others_apply(linear):
+    model, x, text = linear
+    sequences = "".join(map(to_text, read_schedules(text, "printed").values()))
+    strays = sequences.replace('{fingerprint = "', '{fingerprint = "0')
+    with pytest.warns(UserWarning, match="does not have the kernels 0"):
+        program = tw.compile(model, x, schedule=sequences + strays)
+    assert_close(program(x), model(x), rtol=1e-4, atol=1e-4)
+
+
 def test_a_schedule_of_the_first_release_still_applies():
     formats = Path(__file__).parent.parent / "tune" / "formats"
     status, out, err = tilewright(f"compile {formats}/product.mlir --schedule {formats}/schedule.mlir --emit schedule")

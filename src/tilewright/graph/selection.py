@@ -38,7 +38,7 @@ def select(out: Tensor, ordered: Tensor, ranks: Tensor | None = None, **settings
     if not all(_selects(use, dim, ordered.shape) for result in op.results for use in result.uses):
         return None
     how = {"dim": dim, "descending": sort.settings["descending"]}
-    dtypes, number = [spec_of(result).dtype for result in op.results], op.results.index(ordered.value)
+    dtypes, number = [spec_of(result).dtype for result in op.results], int(op.results.index(ordered.value))
     if ranks is None:
         first = settings["begins"][dim]
         first += ordered.shape[dim] * (first < 0)

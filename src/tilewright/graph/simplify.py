@@ -100,7 +100,8 @@ def part_of_product(out: Tensor, x: Tensor, **cut: Any) -> Tensor | None:
     made = made_by(x, ttir.Matmul, ttir.Linear)
     if not made or not used_once(x) or out.shape[:-2] != x.shape[:-2] or {*cut["step"][:-2]} - {1} or not out.size:
         return None
-    a, b, bias = *made.operands, *[None] * (3 - len(made.operands))
+    operands: list[Any] = [*made.operands, None]
+    a, b, bias = operands[:3]
     rows, columns = a.shape[-2 + made.settings["transpose_a"] :][:1], b.shape[-1 - made.settings["transpose_b"] :][:1]
     if min(a.rank, b.rank) < 2 or (bias and bias.rank > 1) or (*rows, *columns) != x.shape[-2:]:
         return None
@@ -108,10 +109,9 @@ def part_of_product(out: Tensor, x: Tensor, **cut: Any) -> Tensor | None:
     def part(operand: Tensor, dim: int, of: int) -> Tensor:
         if out.shape[of] == x.shape[of] and cut["step"][of] == 1:
             return operand
-        whole = {"begins": (0,) * operand.rank, "ends": operand.shape, "step": (1,) * operand.rank}
-        return apply(
-            ttir.SliceStatic, operand, **{key: shapes.with_size(whole[key], dim, cut[key][of]) for key in whole}
-        )
+        whole: dict[str, Any] = {"begins": (0,) * operand.rank, "ends": operand.shape, "step": (1,) * operand.rank}
+        whole |= {key: shapes.with_size(each, dim, cut[key][of]) for key, each in whole.items()}
+        return apply(ttir.SliceStatic, operand, **whole)
 
     a, b = part(a, -2 + made.settings["transpose_a"], -2), part(b, -1 - made.settings["transpose_b"], -1)
     biases = [part(bias, 0, -1) if bias.size != 1 else bias] if bias else []

@@ -78,7 +78,7 @@ def _furthest(code: VectorCode, end: Expr, tile: Spans, size: Size) -> Affine:
             return [code.apply("arith.maxsi", INDEX, *most, code.emit(substitute(end, indices).to(INDEX)))]
         return each_step(code, tile[dim], 1, lambda at, _, most: over(dim + 1, indices | {dim: at}, most), most)
 
-    largest = code.counter(*over(0, {}, [code.constant(1)]), size + 1)
+    largest = code.counter(over(0, {}, [code.constant(1)])[0], size + 1)
     return at_most(code, (largest + _WHOLE_VECTORS - 1) // _WHOLE_VECTORS * _WHOLE_VECTORS, Affine(size), size + 1)
 
 

@@ -130,7 +130,7 @@ class Call:
 
     @property
     def is_sized(self) -> bool:
-        return is_symbolic([each.size for each in (*self.operands, *self.results)])
+        return is_symbolic([*(each.size for each in self.operands), *(each.size for each in self.results)])
 
     @property
     def reads(self) -> list[Storage]:

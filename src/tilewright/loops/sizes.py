@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from tilewright.dtypes import Size
 from tilewright.ir.parameters.assumptions import if_any, in_force
 from tilewright.ir.parameters.evaluator import Evaluator
-from tilewright.ir.parameters.sizes import Symbolic, content, divided, expression_of, size_of
+from tilewright.ir.parameters.sizes import content, divided, expression_of, is_symbolic, size_of
 
 _TYPICAL = 256  # tiles suit a size as large as this, and a smaller one just fills fewer of them
 _LARGEST_BATCH = 16
@@ -34,14 +34,16 @@ def _is_never_negative(size: Any) -> bool:
     lows = {factor: in_force().bounds(factor)[0] for monomial in size.terms for factor in monomial}
     if -math.inf in lows.values():
         return False
-    shifted = sum(k * math.prod(size_of(each) + lows[each] for each in monomial) for monomial, k in size.terms.items())
+    shifted: Any = sum(
+        k * math.prod(size_of(each) + lows[each] for each in monomial) for monomial, k in size.terms.items()
+    )
     return all(k >= 0 for k in shifted.terms.values())
 
 
 def at_least(size: Size, least: Size = 0) -> bool:
     """Whether that is so for all sizes in range."""
     margin = size - least
-    return _is_never_negative(margin) if type(margin) is Symbolic else margin >= 0
+    return _is_never_negative(margin) if is_symbolic(margin) else margin >= 0
 
 
 def is_negative(size: Size) -> bool:
@@ -51,13 +53,13 @@ def is_negative(size: Size) -> bool:
 
 def is_several(size: Size) -> bool:
     """Whether it may be more than 1."""
-    return type(size) is Symbolic or size > 1
+    return is_symbolic(size) or size > 1
 
 
 def exactly(size: Size, divisor: Size) -> Size | None:
     """The quotient, if there is never a remainder."""
     quotient, rest = divided(size, divisor)
-    return quotient if type(rest) is not Symbolic and not rest else None
+    return quotient if not is_symbolic(rest) and not rest else None
 
 
 def divides(divisor: Size, size: Size) -> bool:
@@ -66,7 +68,7 @@ def divides(divisor: Size, size: Size) -> bool:
 
 def common_factor(a: Size, b: Size) -> Size:
     """The greatest, for numbers."""
-    if Symbolic not in (type(a), type(b)):
+    if not is_symbolic((a, b)):
         return math.gcd(a, b)
     number, units = math.gcd(content(a), content(b)), [x // content(x) for x in (a, b)]
     return number * next((unit for unit in units if divides(unit, a) and divides(unit, b)), 1)
@@ -74,7 +76,7 @@ def common_factor(a: Size, b: Size) -> Size:
 
 def floor_quotient(size: Size, divisor: Size) -> Size:
     """As ``//``, but it also sees that ``(m * n - 1) // n`` is ``m - 1``."""
-    if type(divisor) is Symbolic:
+    if is_symbolic(divisor):
         quotient, rest = divided(size, divisor)
         for step in (0, -1):
             if at_least(rest, step * divisor) and at_least((step + 1) * divisor - 1, rest):
@@ -105,12 +107,12 @@ def _typical_point() -> Evaluator:
 
 
 def typical(size: Size) -> int:
-    return _at(_typical_point(), size) if type(size) is Symbolic else size
+    return _at(_typical_point(), size) if is_symbolic(size) else size
 
 
 def in_example(size: Size) -> int:
     """The example is the one call that is known to meet every assumption."""
-    return in_force().example(expression_of(size)) if type(size) is Symbolic else size
+    return in_force().example(expression_of(size)) if is_symbolic(size) else size
 
 
 @remembered
@@ -121,4 +123,4 @@ def _modest_point() -> Evaluator:
 
 def modest(size: Size) -> int:
     """As small as it is likely to be: a parameter whose example is as small as a batch may well be 1."""
-    return _at(_modest_point(), size) if type(size) is Symbolic else size
+    return _at(_modest_point(), size) if is_symbolic(size) else size

@@ -142,7 +142,8 @@ class Workspace:
 
     def needs(self, arena: int, results: Sequence[int]) -> int:
         """What a call will take from the system, beyond what it gives back."""
-        held = sum(block.nbytes for free in (self.arenas[-1:], *list(self._spares.values())) for block in list(free))
+        held = sum(block.nbytes for free in list(self._spares.values()) for block in list(free))
+        held += sum(each.nbytes for each in self.arenas[-1:])
         return arena + sum(results) - held - sum(each.spare_bytes for each in list(self.storages.values()))
 
     def arena(self, count: int) -> Arena:

@@ -12,7 +12,6 @@ from tilewright.api.specializations import Specializations
 from tilewright.frontends.buckets import bucket_for
 from tilewright.frontends.imported import Imported
 from tilewright.ir.functions import add_tags, entries, in_place_tags, returned
-from tilewright.options import is_scheduled
 from tilewright.targets.generation import CACHES, CHUNK, LOGITS, Lengths, LoadedStep, Steps
 
 #: The parameters of a step: its users, the tokens that each feeds, and the positions in a cache.
@@ -56,7 +55,7 @@ class StepPrograms(Steps):
         self._programs = Specializations[tuple[Program, LoadedStep]]()
         #: By whether it is for one user, and its tokens. One user's decode step has kernels for a single row.
         self._general: dict[tuple[bool, int], General | None] = {}
-        if variants.target.takes_sizes and not is_scheduled(variants.options):
+        if variants.target.takes_sizes:
             for is_alone, tokens in (True, CHUNK), (True, 1), (False, 1):
                 fixed = ((SIZES[0], 1),) * is_alone + ((SIZES[1], tokens),)
                 self._general[is_alone, tokens] = variants.general(fixed, partial(self._adapt, tokens))

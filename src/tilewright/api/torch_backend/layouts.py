@@ -61,7 +61,7 @@ def as_traced(graph: GraphModule, args: Sequence[Any]) -> tuple[list[Any], list[
     """The same, far sooner, from the graph's own formulas; or None if those are not for such arguments."""
     ends = graph.graph.find_nodes(op="placeholder"), pytree.tree_leaves(graph.graph.output_node().args)
     given, made = ([x.meta.get("example_value", ...) if isinstance(x, Node) else x for x in each] for each in ends)
-    symbols, storages, tensors = {}, dict[Any, Any](), dict[int, torch.Tensor]()
+    symbols, storages, tensors = dict[Any, Any](), dict[Any, Any](), dict[int, torch.Tensor]()
     for example, arg in zip(given, args, strict=True):
         both = isinstance(example, torch.Tensor) and isinstance(arg, torch.Tensor)
         pairs = (
@@ -85,8 +85,8 @@ def as_traced(graph: GraphModule, args: Sequence[Any]) -> tuple[list[Any], list[
     with suppress(TypeError, RuntimeError, AttributeError):  # a size that no argument gives
         if not any(x is ... or isinstance(x, tuple | list) for x in (*given, *made)):
             arguments, results = ([*map(concrete, each)] for each in (given, made))
-            pairs = ((x, arg) for x, arg in zip(arguments, args, strict=True) if isinstance(arg, torch.Tensor))
-            if all((x.shape, x.stride(), x.storage_offset()) == (arg.shape, arg.stride(), 0) for x, arg in pairs):
+            passed = ((x, arg) for x, arg in zip(arguments, args, strict=True) if isinstance(arg, torch.Tensor))
+            if all((x.shape, x.stride(), x.storage_offset()) == (arg.shape, arg.stride(), 0) for x, arg in passed):
                 return arguments, results
     return None
 

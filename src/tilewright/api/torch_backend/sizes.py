@@ -119,7 +119,7 @@ class Likeness:
         self._check = guards(*compress(args, self._are_fixed), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         self._rest = self._describe(args)
 
-    def _describe(self, args: Sequence[Any]) -> Hashable:
+    def _describe(self, args: Sequence[Any]) -> Any:
         if not self._others:
             return autocast_type()
         tensors = (args[n] for n in self._others if isinstance(args[n], torch.Tensor))

@@ -20,7 +20,7 @@ def is_plain(x: Any) -> bool:
     if not x._has_symbolic_sizes_strides:
         return x.numel() > 1
     sizes = *x.shape, *x.stride(), x.storage_offset()
-    return any(type(size) is torch.SymInt for size in x.shape) and all(map(_is_given, sizes))
+    return not all(isinstance(size, int) for size in x.shape) and all(map(_is_given, sizes))
 
 
 def _is_given(size: Any) -> bool:
@@ -28,7 +28,7 @@ def _is_given(size: Any) -> bool:
     return type(size) is int or size.node.hint is not None
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     if type(x) is torch.SymInt:
         return x.node.expr
     if type(x) is not FakeTensor:

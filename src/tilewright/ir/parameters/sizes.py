@@ -57,7 +57,7 @@ def _cancel(monomial: Monomial, factors: Monomial) -> Monomial | None:
 def divided(a: Any, b: Any) -> tuple[Any, Any]:
     """``(q, r)`` such that ``a = q * b + r``. Of a formula, ``q`` takes only the terms that divide evenly."""
     if not is_symbolic((a, b)):
-        return divmod(a, b)
+        return a // b, a % b
     factors, by = max(_terms(b).items(), key=lambda term: (len(term[0]), [factor.text for factor in term[0]]))
     even = [(rest, k // by) for m, k in _terms(a).items() if (rest := _cancel(m, factors)) is not None and not k % by]
     if not even:
@@ -210,7 +210,7 @@ def ceiling(size: Any) -> int:
 
 def is_symbolic(value: Any) -> bool:
     """Whether a size, or any of a sequence of sizes, depends on parameters."""
-    return Symbolic in map(type, value) if isinstance(value, tuple | list) else type(value) is Symbolic
+    return type(value) is Symbolic or (isinstance(value, (tuple, list)) and Symbolic in map(type, value))
 
 
 @lru_cache(maxsize=4096)

@@ -70,7 +70,8 @@ def convolution(b: NestBuilder, x: Array, weight: Array, bias: Array | None, *, 
     paddings, bias = shapes.paddings(settings["padding"], rank), bias and bias.reshape(bias.size)
     plain = (kernel, {*strides, *dilations, groups}, b.dtype, weight.dtype) == ([3, 3], {1}, F32, F32)
     plain = plain and all(max(pair) < 3 for pair in paddings)  # a window of only padding would always fail its check
-    if b.winograd and plain and x.size and (how := b.policy.winograd(*map(typical, shape[1:3]), inputs, outputs)):
+    how = b.winograd and plain and x.size and b.policy.winograd(typical(shape[1]), typical(shape[2]), inputs, outputs)
+    if how:
         return _finish(b, winograd(b, x, weight, shape, [low for low, _ in paddings], how), bias).reshape(*b.shape)
     x = pad(b, x, padding=(0, 0, *sum(paddings, ()), 0, 0), value=0)
 

@@ -14,6 +14,7 @@ from tilewright.ir import host
 from tilewright.ir.digest import digest, digest_of
 from tilewright.ir.functions import in_place_tags, make_function
 from tilewright.ir.locations import at
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import memref_type, signless, spec_of, tensor_type, value_type
 from tilewright.loops.affine import Affine, variable
 from tilewright.loops.code import Code, Values
@@ -120,7 +121,7 @@ def procedure(
     block = Block(arg_types=[tensor_type((each.size,), signless(each.dtype)) for each in operands])
     code = Procedure(block, b.policy.cache_line_bytes)
     buffers = [_buffer(code, each) for each in block.args]
-    sizes = [] if isinstance(result.size, int) else [code.constant(result.size)]
+    sizes = [code.constant(result.size)] if is_symbolic(result.size) else []
     (filled,) = code.add(memref.AllocOp(sizes, [], memref_type(result.size, result.dtype)))
     code.buffers |= dict(zip(operands, buffers, strict=True)) | {result.storage: filled}
     code.written.add(filled)

@@ -58,7 +58,7 @@ def _by_rows(b: NestBuilder, x: Array, how: Recurrence) -> Array:
         own = [at_most(code, task * together + number, Affine(rows - 1), rows) for number in range(together)]
 
         def advance(place: Affine, *state: Expr) -> State:
-            following = []
+            following: list[Expr] = []
             for number, row in enumerate(own):
                 offset = (row // inner * size + place) * inner + row % inner
                 following += how.step(x.at_offset(offset), place, *state[number * count : (number + 1) * count])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tilewright.dtypes import I32, I64, INDEX, SIGNED_BY_BITS, U32, U64, Size
@@ -119,14 +120,14 @@ def _by_digits(code: Procedure, keys: Array, row: Affine, order: Array) -> None:
 
     _clear(code, counts)
     code.repeat(size, take)
-    last = code.place(*code.repeat(passes, one_pass, constant(0, INDEX)), 2) * size
+    last = code.place(code.repeat(passes, one_pass, constant(0, INDEX))[0], 2) * size
     code.vectors(Span.whole(size), I32, lambda at: code.write(order, row * size + at, code.read(places, last + at)))
 
 
 def _order(b: NestBuilder, keys: Array) -> Array:
     (rows, size), order, short = keys.shape, new_array(keys.shape, I32), _SHORT_BYTES // keys.dtype.bytes
     with procedure(b, "sort", [rows], [keys.storage], order) as (code, (row,)):
-        pairs, digits = (lambda way=way: way(code, keys, row, order) for way in (_by_pairs, _by_digits))
+        pairs, digits = (partial(way, code, keys, row, order) for way in (_by_pairs, _by_digits))
         if at_least(short, size) or at_least(size, short):
             (pairs if at_least(short, size) else digits)()
         else:
@@ -135,7 +136,7 @@ def _order(b: NestBuilder, keys: Array) -> Array:
 
 
 def _stored(b: NestBuilder, key: Keys, rows: Size, size: Size) -> Array:
-    return b.map((rows, size), lambda i: key(*i, None))
+    return b.map((rows, size), lambda i: key(i[0], i[1], None))
 
 
 def _keys_in(keys: Array) -> Keys:
@@ -201,9 +202,12 @@ def _at_rank(b: NestBuilder, keys: Array, ranks: Array) -> Array:
                 code.write(places, target, place)
                 return [kept + position(digit(key)).to(I32).eq(wanted).to(I32)]
 
+            def tally(at: Affine) -> None:
+                _count(code, counts, digit(code.read(held, at)))
+
             is_open = left > 1
             _clear(code, counts)
-            code.repeat(left, lambda at: _count(code, counts, digit(code.read(held, at))) and None, most=size)
+            code.repeat(left, tally, most=size)
             _, wanted, before = code.repeat(select(is_open, zero + _DIGITS, 0), search, zero, zero, zero, most=_DIGITS)
             (kept,) = code.repeat(select(is_open, left, 0), keep, zero, most=size)
             return [select(is_open, kept, left), rank - before]

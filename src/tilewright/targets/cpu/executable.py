@@ -66,7 +66,7 @@ class CpuExecutable(Timed):
         return other
 
     def launcher(self, inputs: int, weights: Weights) -> Launcher | None:
-        return self._code and self._code.launcher(inputs, weights)
+        return self._code.launcher(inputs, weights) if self._code else None
 
     def warm_up(self) -> None:
         self._runnable()

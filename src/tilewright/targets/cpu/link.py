@@ -47,6 +47,10 @@ def _text(size: Size) -> str:
     return expression_of(size).text
 
 
+def _formulas_of(spec: Spec) -> list[str]:
+    return list(map(_text, spec.shape)) if is_symbolic(spec.shape) else []
+
+
 def _in_example(specs: list[Spec]) -> list[Spec]:
     return [Spec(tuple(map(in_example, shape)), dtype) for shape, dtype in specs]
 
@@ -73,12 +77,14 @@ def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results
         own = kernels_in(MAIN)
         flops = (decode(named[name].attributes[FLOPS]) for name in own if FLOPS in named[name].attributes)
         return Formulas(
-            list(known.ranges),
-            [each.text for each in known.conditions],
-            *([[*map(_text, x.shape)] * is_symbolic(x.shape) for x in specs] for specs in (arguments, results)),
-            _text(spec_of(named[MAIN].args[-1]).bytes),
-            _text(sum(flops)),
-            *(sorted({_text(numbers[name]) for name in own}) for numbers in (llvm.tasks, llvm.scratch_bytes)),
+            parameters=list(known.ranges),
+            conditions=[each.text for each in known.conditions],
+            arguments=list(map(_formulas_of, arguments)),
+            results=list(map(_formulas_of, results)),
+            arena_bytes=_text(spec_of(named[MAIN].args[-1]).bytes),
+            flops=_text(sum(flops)),
+            tasks=sorted({_text(llvm.tasks[name]) for name in own}),
+            scratch_bytes=sorted({_text(llvm.scratch_bytes[name]) for name in own}),
         )
 
     kernels, public = list(map(facts_of, llvm.tasks)), [name for name, each in named.items() if is_entry(each)]
@@ -95,7 +101,7 @@ def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results
         flops=sum(kernels[positions[name]].flops for name in kernels_in(MAIN)),
         has_loops=any(isinstance(op, scf.WhileOp) for each in named.values() for op in each.body.block.ops),
         may_be_inexact=Status.INEXACT in llvm.statuses,
-        formulas=(known := if_any()) and formulas(known),
+        formulas=formulas(in_force()) if if_any() else None,
         sizes=[each.example for each in in_force().ranges.values()],
     )
 

@@ -42,9 +42,7 @@ def default_schedule(real: FusedKernel, machine: Machine) -> Iterable[Operation]
         transpose_stage(draft, kernel, strides, machine)
         return draft.ops
     whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
-    shared, tiles = (
-        panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, kernel, machine))
-    )
+    shared, tiles = panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, real, machine))
     _tasks(draft, real, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
     for number, stage in enumerate(kernel.stages):
         tile = tuple(min(draft.value(tiles.get(dim, extent)), extent) for dim, extent in enumerate(stage.extents))

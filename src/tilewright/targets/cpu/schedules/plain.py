@@ -7,6 +7,7 @@ from tilewright.ir import schedule
 from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
+from tilewright.loops.sizes import at_least
 from tilewright.loops.vector_code import SHORT_STRIDES
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
@@ -82,8 +83,9 @@ def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, mac
         draft.add(schedule.Interchange, stage=number, order=order)
 
 
-def row_tiles(draft: Draft, kernel: FusedKernel, machine: Machine) -> dict[int, Formula]:
+def row_tiles(draft: Draft, real: FusedKernel, machine: Machine) -> dict[int, Formula]:
     """Enough rows to be worth a task, taken from the innermost dimension out."""
+    kernel = real.typical
     rows = kernel.rows
     products = [stage for stage in kernel.stages if (found := as_product(stage)) and len(rows) - 1 in found.rows[-1:]]
     if products:
@@ -100,8 +102,10 @@ def row_tiles(draft: Draft, kernel: FusedKernel, machine: Machine) -> dict[int, 
             wanted = max(wanted, _pixels(machine))
     sizes = {}
     for dim in reversed(range(len(rows))):
-        size = wanted if products and wanted < rows[dim] else evenly(rows[dim], wanted, multiple)
-        sizes[dim] = min(size, rows[dim]), {min(each, rows[dim]) for each in tile_sizes(rows[dim], multiple, 16 * size)}
+        # A typical call may be less than a task, and a large one should not be cut into such small pieces.
+        most = rows[dim] if dim or products or at_least(rows[dim], real.rows[dim]) else max(rows[dim], wanted)
+        size = wanted if products and wanted < most else evenly(most, wanted, multiple)
+        sizes[dim] = min(size, most), {min(each, most) for each in tile_sizes(most, multiple, 16 * size)}
         wanted, multiple = max(wanted // rows[dim], 1), 1
     tiles = {dim: draft.knob(f"tile_{dim}", *sizes[dim]) for dim in range(len(rows))}
     if held := sum(stage.result.size * stage.result.dtype.bytes for stage in kernel.stages[:-1]) // math.prod(rows):

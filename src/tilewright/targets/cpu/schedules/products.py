@@ -90,8 +90,9 @@ def product_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Register
     assert found
     if nest.panel == draft.value(tile.width):
         draft.add(schedule.Pack, stage=number, width=tile.width)
+    depth: Formula = _STREAMS
     if _streams(nest, kernel):
-        draft.add(schedule.Tile, stage=number, dim=last + 1, size=(depth := _STREAMS))
+        draft.add(schedule.Tile, stage=number, dim=last + 1, size=depth)
     else:
         draft.add(schedule.Tile, stage=number, dim=last, size=tile.width)
         depth = _sum_in_stretches(draft, number, nest, tile, ceil(rows, draft.value(tile.rows)), machine)
