@@ -10,7 +10,7 @@ from torch import randn
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.api import dynamic_program
+from tilewright.api import variants
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.buckets import bucket_for, bucketed
 
@@ -88,14 +88,14 @@ def test_buckets_are_powers_of_two_within_the_range():
 @pytest.fixture
 def built(monkeypatch):
     """The shape of the first input of each program that is made."""
-    shapes, assembled = [], dynamic_program.build_program
+    shapes, assembled = [], variants.build_program
 
     def counted(*args, **kwargs):
         program = assembled(*args, **kwargs)
         shapes.append(program.inputs[0].shape)
         return program
 
-    monkeypatch.setattr(dynamic_program, "build_program", counted)
+    monkeypatch.setattr(variants, "build_program", counted)
     return shapes
 
 

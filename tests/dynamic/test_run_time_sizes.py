@@ -138,3 +138,37 @@ def test_every_stage_prints_with_its_sizes():
     )._callers.general.program._artifact
     for stage, word in ("linalg", "?x"), ("fused", "param.value"), ("vector", "maskedstore"), ("llvm", "masked.load"):
         assert word in artifact.text(stage)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x[:, y.shape[0] - 1 :].sum(-1).flip(1) * 2,
+        lambda x, y: x[:, y.shape[0] :].cumsum(2),
+        lambda x, y: (part := x[:, 2 * y.shape[0] :]).scatter_add(0, (part > 0).long(), part * 2),
+    ],
+)
+def test_a_difference_of_two_sizes(function, monkeypatch):
+    """It is 1, or less, where both sizes are typical."""
+    program = tw.compile(function, (randn(64, 40, 32), randn(4)), dynamic_shapes=({1: Dim.AUTO}, {0: Dim.AUTO}))
+    forbid_compiling(monkeypatch)
+    for args in (randn(64, 40, 32), randn(4)), (randn(64, 300, 32), randn(5)):
+        torch.testing.assert_close(program(*args), function(*args), rtol=1e-4, atol=1e-4)
+
+
+def test_a_sum_over_a_varying_size_and_a_long_fixed_one_is_accurate():
+    x = torch.full((8, 2, 20000, 32), 0.1)
+    program = tw.compile(lambda x: x.sum((0, 2)), x, dynamic_shapes=({0: Dim.AUTO},))
+    torch.testing.assert_close(program(x), x.double().sum((0, 2)).float(), rtol=2e-5, atol=0)
+
+
+def test_a_probe_for_an_attribute_compiles_nothing(monkeypatch):
+    program = tw.compile(torch.sin, randn(5, 4), dynamic_shapes=MATRIX)
+    forbid_compiling(monkeypatch)
+    assert not hasattr(program, "shape") and not hasattr(program, "_repr_html_")
+
+
+def test_a_product_of_sizes_keeps_to_the_limit_on_a_dimension():
+    general = tw.compile(lambda x: x.flatten().argmax(), randn(5, 4), dynamic_shapes=MATRIX)._callers.general
+    assert general.at(general.parametric.sizes_for([(2**15, 2**15)]))
+    assert not general.at(general.parametric.sizes_for([(2**16, 2**15)]))

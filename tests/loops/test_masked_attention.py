@@ -38,6 +38,13 @@ def test_hidden_keys_are_left_out(name):
     assert max(stopping) >= 5  # both products, the maximum, the powers and their sum
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_hidden_value_that_is_not_finite_spoils_every_row(bad):
+    query, key, value = randn(3, 2, 4, LENGTH, 24)
+    value[0, 1, -1, 3] = bad
+    assert_matches_torch(attend, query, key, value, MASKS["window"], rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("is_causal", [True, False])
 def test_the_backward_pass_stores_no_scores(is_causal):
     length, mask = 1500, None if is_causal else torch.rand(1500) < 0.9

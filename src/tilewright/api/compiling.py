@@ -147,7 +147,8 @@ def from_imported(
 ) -> Program:
     source = source_of(imported, freeze=options.freeze)
     if imported.signature.shapes:
-        from tilewright.api.dynamic_program import DynamicProgram, Variants
+        from tilewright.api.dynamic_program import DynamicProgram
+        from tilewright.api.variants import Variants
 
         return DynamicProgram(Variants(source, options, imported.module, imported.again, from_torch), example)
     return build_program(source, options, lambda: imported.module, from_torch=from_torch, example=example)

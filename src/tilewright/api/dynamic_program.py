@@ -1,118 +1,26 @@
 """A program for shapes that vary. One code serves them all where the target can; any other shape is compiled."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
-
-from tilewright.api.assembly import build_program, source_of
 from tilewright.api.program import Example, Program
 from tilewright.api.specializations import Specializations
+from tilewright.api.variants import MOST_SHAPES, General, Variants
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, InvalidIRError, UnsupportedError, warn
+from tilewright.errors import CallError, InvalidIRError, UnsupportedError
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
-from tilewright.frontends.imported import Imported
-from tilewright.frontends.specializing import Parametric, Sizes
-from tilewright.ir.passes import Compilation
+from tilewright.frontends.specializing import Sizes
 from tilewright.ir.spelling import printed
-from tilewright.options import Options, is_scheduled, specializing
-from tilewright.runtime import saved
+from tilewright.options import is_scheduled
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
 from tilewright.runtime.weights import Weight
-from tilewright.targets import Device, Target, target_for
 
-_MOST_SHAPES = 256
 _SHAPE = attrgetter("shape")
-
-
-class General(NamedTuple):
-    """Code that takes its sizes at run time."""
-
-    parametric: Parametric
-    program: Program
-
-    def at(self, sizes: Sizes) -> Program | None:
-        if self.parametric.broken_assumption(sizes):
-            return None
-        return self.program._at(self.parametric.signature_at(sizes), dict(sizes))
-
-
-@dataclass(frozen=True)
-class Variants:
-    """Makes a program for any sizes."""
-
-    source: saved.Saved
-    options: Options
-    module: ModuleOp
-    again: Callable[[Mapping[str, int]], Imported] | None
-    from_torch: bool
-
-    @property
-    def target(self) -> Target:
-        return target_for(self.options.target)
-
-    @cached_property
-    def _device(self) -> Device:
-        return self.target.device(self.options)
-
-    @cached_property
-    def imported(self) -> Parametric:
-        return Parametric(self.module, self.source.signature, self.source.weights)
-
-    @cached_property
-    def sizes_for(self) -> Callable[[tuple[Shape, ...]], Sizes]:
-        return lru_cache(maxsize=_MOST_SHAPES)(self.imported.sizes_for)
-
-    @cached_property
-    def optimized(self) -> Parametric:
-        """After the passes that need no sizes. What those take for granted joins its assumptions."""
-        if not (passes := self.target.passes_for_any_shape()):
-            return self.imported
-        try:
-            return replace(self.imported, module=Compilation(self.module.clone()).run(*passes).module)
-        except InvalidIRError:  # a rewrite needs a size itself, and will run once that is known
-            return self.imported
-
-    def at(self, sizes: Sizes) -> Imported:
-        for parametric in self.optimized, self.imported:
-            if not (broken := parametric.broken_assumption(sizes)):
-                with suppress(InvalidIRError) if self.again else nullcontext():
-                    return parametric.at(sizes)
-        if self.again is None:
-            hint = "compile the model itself, which is then imported again for such sizes"
-            raise CallError(f"the program's TTIR is only for sizes where {broken}\n  hint: {hint}")
-        own = {weight.name: weight for weight in self.source.weights}
-        imported = self.again(dict(sizes))
-        return replace(imported, weights=tuple(own.get(weight.name, weight) for weight in imported.weights))
-
-    def general(self, fixed: Sizes = (), change: Callable[[ModuleOp], None] = lambda _: None) -> "General | None":
-        """Code for any sizes but those that are ``fixed``, if the target can make it. ``change`` gets its TTIR."""
-        if not self.target.takes_sizes:
-            return None
-        with suppress(UnsupportedError, InvalidIRError), specializing(self.options, is_first=False) as options:
-            if (parametric := self.imported.fixing(fixed)) is None or not parametric.assumptions.ranges:
-                return None
-            change(parametric.module)
-            example = tuple((name, each.example) for name, each in parametric.assumptions.ranges.items())
-            source = source_of(Imported(parametric.module, parametric.signature_at(example), tuple(parametric.weights)))
-            how: dict[str, Any] = {"from_torch": self.from_torch, "device": self._device}
-            return General(self.imported, build_program(source, options, lambda: parametric.module, **how))
-        return None  # some op needs a size itself; or there is a fault, which a compile for fixed sizes will explain
-
-    def warn_if_saving_narrows(self) -> None:
-        if limits := self.imported.narrowing():
-            warn(f"the saved program will serve only the sizes where {limits}")
-
-    def program(self, imported: Imported, *, is_first: bool = False, example: Example | None = None) -> Program:
-        how: dict[str, Any] = {"from_torch": self.from_torch, "example": example, "device": self._device}
-        with specializing(self.options, is_first=is_first) as options:
-            return build_program(source_of(imported), options, lambda: imported.module, **how)
 
 
 class _Callers:
@@ -160,7 +68,7 @@ class _Callers:
         if self.first and sizes == self.sizes:
             return self.first
         if self.general and (program := self.general.at(sizes)):
-            self.served = (self.served if len(self.served) < _MOST_SHAPES else {}) | {shapes: program}
+            self.served = (self.served if len(self.served) < MOST_SHAPES else {}) | {shapes: program}
             return program
         return self._variant(sizes, False)
 
@@ -180,7 +88,7 @@ class DynamicProgram(Program):
         self._signature = variants.imported.signature_at(self._callers.sizes)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_callers" not in vars(self):
+        if not name.startswith("_") or name.endswith("_") or "_callers" not in vars(self):  # as a notebook probes
             raise AttributeError(name)
         return getattr(self._callers.make_first(), name)
 

@@ -26,7 +26,8 @@ def _program(source: saved.Saved, options: Options) -> "Program | Generator":
 
     if not source.signature.shapes:
         return build_program(source, options, module, from_torch=False)
-    from tilewright.api.dynamic_program import DynamicProgram, Variants
+    from tilewright.api.dynamic_program import DynamicProgram
+    from tilewright.api.variants import Variants
 
     if source.generator is None:
         return DynamicProgram(Variants(source, options, module(), None, from_torch=False))

@@ -55,8 +55,8 @@ def ends_in(kernel: FusedKernel) -> Ends | None:
     stops = {stage: end for stage in kernel.stages if (end := _stop_of(stage, kernel, made))}
     if not stops:
         return None
-    end = next(iter(stops.values()))
-    along = {stage: len(stage.extents) - 1 for stage in stops if stops[stage] is end}
+    leader, end = next(iter(stops.items()))
+    along = {x: len(x.extents) - 1 for x in stops if stops[x] is end and x.extents[-1] == leader.extents[-1]}
     for stage in reversed(kernel.stages[:-1]):
         uses = [
             (x, each)

@@ -18,7 +18,7 @@ from tilewright.loops.affine import flatten, variables
 from tilewright.loops.expr import CHECK, LOAD, Array, Expr, Storage, loads, walk, with_indices
 from tilewright.loops.flow_op import flow_function, flow_of
 from tilewright.loops.nest import Flow, Nest, contraction
-from tilewright.loops.sizes import typical
+from tilewright.loops.sizes import typical, typical_extent
 
 _SHARED = "tilewright.shared_dims"
 FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
@@ -51,17 +51,16 @@ class FusedKernel:
         """The same for fixed sizes, to estimate its costs and to choose its schedule."""
         if not any(stage.is_sized for stage in self.stages) and not is_symbolic([x.size for x in self.arguments]):
             return self
-        storage = cache(lambda old: Storage(fixed(old.size), old.dtype))
-
-        def fixed(size: int) -> int:
-            return max(typical(size), 1)
+        storage = cache(lambda old: Storage(typical_extent(old.size), old.dtype))
 
         def array(old: Array) -> Array:
-            return Array(storage(old.storage), tuple(map(fixed, old.shape)))
+            return Array(storage(old.storage), tuple(map(typical_extent, old.shape)))
 
         def stage(old: Nest) -> Nest:
             body = with_indices(old.body, lambda index: index.with_sizes(typical), array)
-            return replace(old, result=array(old.result), body=body, reduction=tuple(map(fixed, old.reduction)))
+            return replace(
+                old, result=array(old.result), body=body, reduction=tuple(map(typical_extent, old.reduction))
+            )
 
         return FusedKernel(list(map(array, self.arguments)), list(map(stage, self.stages)), self.shared)
 
@@ -81,8 +80,10 @@ def fingerprint(kernel: FusedKernel, *, exact: bool = False) -> str:
         packed = found.right if stage.panel and not exact and (found := contraction(stage)) else None
         numbers: dict[Expr, int] = {expr: number for number, expr in enumerate(walk(stage.body))}
         for expr in numbers:
-            data: Any = None if expr.op == CHECK else expr.data  # a message has a file's path in it
-            if expr is packed:
+            data: Any = expr.data
+            if expr.op == CHECK:
+                data = data if exact and not isinstance(data, str) else None  # a message has a file's path in it
+            elif expr is packed:
                 data = sorted(data.offset.variables)
             elif expr.op == LOAD:
                 data = storages.setdefault(data.array.storage, len(storages)), data.array.size, data.offset

@@ -110,6 +110,11 @@ def typical(size: Size) -> int:
     return _at(_typical_point(), size) if is_symbolic(size) else size
 
 
+def typical_extent(size: Size) -> int:
+    """A difference of two sizes can be 0 or less where both are typical."""
+    return found if (found := typical(size)) > 0 else max(in_example(size), 1)
+
+
 def in_example(size: Size) -> int:
     """The example is the one call that is known to meet every assumption."""
     return in_force().example(expression_of(size)) if is_symbolic(size) else size
@@ -123,4 +128,4 @@ def _modest_point() -> Evaluator:
 
 def modest(size: Size) -> int:
     """As small as it is likely to be: a parameter whose example is as small as a batch may well be 1."""
-    return _at(_modest_point(), size) if is_symbolic(size) else size
+    return max(_at(_modest_point(), size), 1) if is_symbolic(size) else size

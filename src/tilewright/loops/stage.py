@@ -165,23 +165,26 @@ class StageLoops:
         rows = len({point[found.rows[-1]] for point in points}) if found.rows else 1
         return Prefetcher(found, self.plan, spans, corner, rows, self.later, self.nest.shape)
 
+    def _part_size(self, dim: int) -> int:
+        return _LONGEST_SUM * self.plan.step(dim) if dim == self.plan.order[-1] else _MOST_OUTER_STEPS
+
     def _in_parts(self, spans: Spans, points: list[Point], dims: Sequence[int], totals: Values) -> Values:
         """A sum whose length comes at run time is set aside in f64 every so often, which keeps it accurate."""
         if not dims:
             parts = (self.code.apply("arith.extf", F64, part) for part in self._fold(spans, points))
             return [self.code.apply("arith.addf", F64, *pair) for pair in zip(totals, parts, strict=True)]
         dim, *inner = dims
-        size = _LONGEST_SUM * self.plan.step(dim) if dim == self.plan.order[-1] else _MOST_OUTER_STEPS
 
         def part(tile: Span, carried: Values) -> Values:
             return self._in_parts((*spans[:dim], tile, *spans[dim + 1 :]), points, inner, carried)
 
-        return fold_tiles(self.code, spans[dim], size, part, totals)
+        return fold_tiles(self.code, spans[dim], self._part_size(dim), part, totals)
 
     def _reduce(self, spans: Spans, points: list[Point]) -> Values:
         code, rank = self.code, len(self.nest.shape)
-        dims = [dim for dim in self.plan.order[rank:] if is_symbolic(spans[dim].size)]
-        if dims and self.nest.combiner == "arith.addf" and self.target.dtype is F32:
+        sizes = {dim: spans[dim].size for dim in self.plan.order[rank:]}
+        if is_symbolic([*sizes.values()]) and self.nest.combiner == "arith.addf" and self.target.dtype is F32:
+            dims = [dim for dim, size in sizes.items() if is_symbolic(size) or size > self._part_size(dim)]
             zeros = [code.spread(code.constant(0, F64), _lanes(point)) for point in points]
             totals = [code.apply("arith.truncf", F32, each) for each in self._in_parts(spans, points, dims, zeros)]
         else:

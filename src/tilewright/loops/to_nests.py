@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilewright.dtypes import Spec
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, outside_values, scalar_source
@@ -25,7 +25,8 @@ from tilewright.ir.functions import (
     returned,
     updates,
 )
-from tilewright.ir.parameters.sizes import same
+from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
+from tilewright.ir.parameters.sizes import is_symbolic, same
 from tilewright.ir.passes import PARAMETRIC_GRAPH, Level, Pass
 from tilewright.ir.types import signless, spec_of
 from tilewright.loops.affine import variable
@@ -76,7 +77,9 @@ def _signless(flow: Flow) -> Flow:
 
 
 def _has_elements(spec: Spec) -> bool:
-    """For sizes that come at run time, the answer becomes an assumption."""
+    """For sizes that come at run time, the answer becomes an assumption. So does the limit on a dimension."""
+    for size in filter(is_symbolic, spec.shape):
+        require(size <= LARGEST_DIMENSION, f"has a dimension beyond the limit of {LARGEST_DIMENSION:,}")
     return all(at_least(size, 1) or size > 0 for size in spec.shape)
 
 
@@ -107,7 +110,7 @@ class _Lowering:
 
     def _op(self, b: NestBuilder, arrays: dict[SSAValue, Array]) -> Sequence[Array]:
         op, specs = b.op, [spec_of(result) for result in b.op.results]
-        if not any(map(_has_elements, specs)):
+        if not sum(map(_has_elements, specs)):
             return [new_array(*spec) for spec in specs]
         if isinstance(op, scf.WhileOp | scf.IndexSwitchOp):
             return self._control(b, op, arrays)

@@ -6,10 +6,10 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.api.dynamic_program import Variants
 from tilewright.api.generation.decoding import Decoder
 from tilewright.api.generation.saved_config import config_from_json, config_to_json
 from tilewright.api.generation.steps import StepPrograms
+from tilewright.api.variants import Variants
 from tilewright.errors import OptionError
 from tilewright.frontends.imported import Imported
 from tilewright.ir.spelling import printed

@@ -6,9 +6,9 @@ from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.api.dynamic_program import General, Variants
 from tilewright.api.program import Program
 from tilewright.api.specializations import Specializations
+from tilewright.api.variants import General, Variants
 from tilewright.frontends.buckets import bucket_for
 from tilewright.frontends.imported import Imported
 from tilewright.ir.functions import add_tags, entries, in_place_tags, returned

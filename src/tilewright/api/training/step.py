@@ -15,7 +15,6 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.api.assembly import build_program, source_of
-from tilewright.api.dynamic_program import General, Variants
 from tilewright.api.program import Program
 from tilewright.api.specializations import MOST_KEPT
 from tilewright.api.traces import Traces
@@ -24,6 +23,7 @@ from tilewright.api.training.iteration import Iteration, IterationBuilder
 from tilewright.api.training.job import Cohort, Job, members_of, without
 from tilewright.api.training.optimizers import rule_for
 from tilewright.api.training.state import Staged
+from tilewright.api.variants import General, Variants
 from tilewright.errors import CallError, Error, ExportError, OptionError, UnsupportedError
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.torch.convert import convert

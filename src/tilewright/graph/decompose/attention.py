@@ -12,12 +12,16 @@ from tilewright.ir.tensor import Tensor, apply, arange, matmul, maximum, where
 _SHORT = 256  # keys, among which skipping would save less than it costs
 
 
-def _ends(mask: Tensor | None, length: int, sources: int) -> Tensor:
-    """For each query, the place after the last key that it sees. No mask stands for the causal one."""
+def _ends(mask: Tensor | None, length: int, value: Tensor) -> Tensor:
+    """For each query, the place after the last key that it sees. No mask stands for the causal one.
+
+    Under a given mask, a hidden value that is not finite still spoils every row, as in eager. Then no key is left out.
+    """
     if mask is None:
         return arange(length, 1, dtype=I32).unsqueeze(1)
     seen = mask if mask.dtype is BOOL else mask.ne(-math.inf)
-    return where(seen, arange(sources, 1, dtype=I32), 0).max(-1, keep=True)
+    places, total = arange(value.shape[2], 1, dtype=I32), value.widen().sum()
+    return where(apply(ttir.Isfinite, total), where(seen, places, 0).max(-1, keep=True), places.max())
 
 
 @decomposes(ttir.Attention)
@@ -36,7 +40,7 @@ def attention(out: Tensor, *operands: Any, skips: bool = False, **settings: Any)
 
     mask, ends = None if settings["is_causal"] else mask, None
     if skips and (mask or settings["is_causal"]) and most(sources) > _SHORT:
-        ends = _ends(mask, length, sources)
+        ends = _ends(mask, length, value)
     elif settings["is_causal"]:
         mask = arange(sources, dtype=I32) <= arange(length, dtype=I32).unsqueeze(1)
 

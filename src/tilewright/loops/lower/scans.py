@@ -11,7 +11,7 @@ from tilewright.loops.expr import Array, Expr, arithmetic_op, call, constant, gu
 from tilewright.loops.lower.procedure import State, procedure, working_type
 from tilewright.loops.lower.table import NestBuilder, lowers
 from tilewright.loops.nest import identity, new_array
-from tilewright.loops.sizes import at_least, ceildiv, typical
+from tilewright.loops.sizes import at_least, ceildiv, typical_extent
 from tilewright.loops.spans import Span, at_most
 
 _ROWS = 4  # that a task takes at once, since each step waits for the last one's result
@@ -30,7 +30,7 @@ class Recurrence(NamedTuple):
 def _by_columns(b: NestBuilder, x: Array, how: Recurrence) -> Array:
     """A vector of neighbours at a time, whose state waits in the thread's own memory."""
     (outer, size, inner), result = x.shape, new_array(x.shape, how.dtype)
-    wanted = ceildiv(typical(inner), ceildiv(2, typical(outer)) * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
+    wanted = ceildiv(typical_extent(inner), ceildiv(2, typical_extent(outer)) * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
     width = min(wanted, _MOST_COLUMNS)
     with procedure(b, how.label, [outer, ceildiv(inner, width)], [x.storage], result) as (code, (row, block)):
         span, held = Span.whole(inner).tile(code, width, block), [code.local(width, each.dtype) for each in how.start]
@@ -96,7 +96,7 @@ def _around(x: Array, dim: int) -> Array:
 
 
 def _scan(b: NestBuilder, x: Array, how: Recurrence) -> Array:
-    return (_by_columns if typical(x.shape[2]) >= _ROWS else _by_rows)(b, x, how)
+    return (_by_columns if typical_extent(x.shape[2]) >= _ROWS else _by_rows)(b, x, how)
 
 
 @lowers(ttir.Cumsum, ttir.Cumprod)

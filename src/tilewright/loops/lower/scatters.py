@@ -23,7 +23,7 @@ from tilewright.loops.lower.indexing import checked
 from tilewright.loops.lower.procedure import procedure, working_type
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import new_array
-from tilewright.loops.sizes import ceildiv, modest, typical
+from tilewright.loops.sizes import ceildiv, modest, typical_extent
 from tilewright.loops.spans import Span, each_step
 
 _COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -45,7 +45,7 @@ def _values(b: NestBuilder, source: Array, dtype: DType, may_fail: bool) -> Expr
 def _parts(b: NestBuilder, outer: Size, count: Size, slice_bytes: Size) -> int:
     """Into how many tasks the work for one outer index is worth cutting."""
     wanted = ceildiv(b.policy.fewest_tasks, modest(outer))
-    return max(min(wanted, typical(count * slice_bytes) // _TASK_BYTES), 1)
+    return max(min(wanted, typical_extent(count * slice_bytes) // _TASK_BYTES), 1)
 
 
 @lowers(ttir.Scatter)
@@ -74,9 +74,9 @@ def scatter(b: NestBuilder, x: Array, indices: Array, source: Array, *, dim: int
     values, result = _values(b, source, dtype, may_fail=not loads(b.formula(x))), new_array(x.shape, dtype)
     parts = _parts(b, outer, count, inner * dtype.bytes)
     if by_slices:
-        parts = min(parts, typical(inner) * dtype.bytes // _BYTES_PER_TEST + 1)
+        parts = min(parts, typical_extent(inner) * dtype.bytes // _BYTES_PER_TEST + 1)
     else:
-        width = ceildiv(typical(inner), parts * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
+        width = ceildiv(typical_extent(inner), parts * _FEWEST_COLUMNS) * _FEWEST_COLUMNS
         parts = ceildiv(inner, width)
     label, reads = f"scatter_{scatter_reduce_type}", [targets.storage, *(x.data.array.storage for x in loads(values))]
     with procedure(b, label, [outer, parts], reads, result, b.cast(x, dtype)) as (code, (row, part)):

@@ -14,12 +14,15 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.errors import UnsupportedError
+from tilewright.runtime.locks import ForkSafeLock
 from tilewright.targets.cpu.machine import Machine, host
 from tilewright.targets.cpu.native import start_llvm
 
 # The loader forgets to reserve room for the addresses of the outside functions that are called. Aligning adds a page.
 _WRITABLE = "@tw_writable = internal global i64 1, align 4096"
 _SWITCH_SECONDS = 2e-4
+#: For each compile that is running, the interval to go back to.
+_intervals, _switch_lock = list[float](), ForkSafeLock()
 
 
 @cache
@@ -51,13 +54,16 @@ def object_code(text: str, machine: Machine) -> bytes:
 @contextmanager
 def switching_often() -> Iterator[None]:
     """LLVM's thread needs Python's lock for a moment between its calls, and would wait 5 ms for it each time."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    with _switch_lock:
+        _intervals.append(_intervals[0] if _intervals else sys.getswitchinterval())
+        sys.setswitchinterval(min(_intervals[0], _SWITCH_SECONDS))
     try:
         yield
     finally:
-        if before > 2 * _SWITCH_SECONDS:  # or else another compile has set it, and will put it back
-            sys.setswitchinterval(before)
+        with _switch_lock:
+            before = _intervals.pop()
+            if not _intervals:
+                sys.setswitchinterval(before + 5e-7)  # Python rounds it down to microseconds
 
 
 def begin_object_code(text: str, machine: Machine, worker: ThreadPoolExecutor) -> Callable[[], bytes]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import ExecutionError, UnsupportedError
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Launcher, Weights
 from tilewright.runtime.memory import Workspace
@@ -83,7 +83,8 @@ class CpuExecutable(Timed):
             pass
         direct = self._direct()
         image = direct.image.at(self._sizes) if self._sizes else direct.image
-        assert image
+        if image is None:
+            raise ExecutionError("Winograd's method is not accurate here, and the direct sums need these sizes fixed")
         return direct.at(image)(arguments, weights)
 
     def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
