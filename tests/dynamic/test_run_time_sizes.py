@@ -172,3 +172,29 @@ def test_a_product_of_sizes_keeps_to_the_limit_on_a_dimension():
     general = tw.compile(lambda x: x.flatten().argmax(), randn(5, 4), dynamic_shapes=MATRIX)._callers.general
     assert general.at(general.parametric.sizes_for([(2**15, 2**15)]))
     assert not general.at(general.parametric.sizes_for([(2**16, 2**15)]))
+
+
+def test_a_computed_size_of_one_is_served():
+    model, image = nn.Conv2d(3, 4, 3, 2, 1), {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    program, x = tw.compile(model, randn(2, 3, 16, 16), dynamic_shapes=(image,)), randn(2, 3, 2, 2)
+    torch.testing.assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(4, 8, 3, 1, 1),
+        nn.Conv2d(4, 8, 3, 2, 1),
+        nn.ConvTranspose2d(4, 3, 2, 2),
+        nn.AvgPool2d(3, 2, 1, count_include_pad=False),
+    ],
+    ids=str,
+)
+def test_one_backward_pass_serves_every_image(layer, monkeypatch):
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="tilewright", dynamic=True)
+    for shape in (3, 4, 22, 26), (5, 4, 22, 26), (6, 4, 18, 30):
+        wanted = (x := randn(shape, requires_grad=True)), *layer.parameters()
+        found = (torch.autograd.grad(each(x).square().sum(), wanted) for each in (compiled, layer))
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+        forbid_compiling(monkeypatch)

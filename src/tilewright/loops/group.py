@@ -118,11 +118,12 @@ def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPoli
             _is_within(within_row(load.data.offset, rows, storage.size), each, margins) for load, margins in uses
         ):
             continue
-        cuts = _cuts(rows) | {cut for cut in _cuts(producer.shape) if at_least(count, cut)}
+        cuts = _cuts(rows) | {cut for cut in _cuts(producer.shape) if divides(cut, count)}
         stages = [cut for stage in (producer, *group.stages) if (cut := _cut_at(stage, cuts))]
-        if len(stages) > len(group.stages) and _is_one_tiling(
-            stages, rows := stages[0].shape[: len(cuts)], static, policy
-        ):
+        if len(stages) <= len(group.stages):
+            continue
+        rows, *others = {stage.shape[: len(cuts)] for stage in stages}
+        if not others and math.prod(rows) == count and _is_one_tiling(stages, rows, static, policy):
             return Group(stages, rows)
     return None
 

@@ -12,6 +12,7 @@ from typing import Any
 from xdsl.dialects import func
 
 from tilewright.dtypes import I64
+from tilewright.errors import require
 from tilewright.ir.definition import FLAG, INT64, INT64_ARRAY, TEXT, decode
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import flatten, variables
@@ -122,6 +123,7 @@ def _overwrites(kernel: FusedKernel) -> list[int]:
 
 
 def kernel_function(kernel: FusedKernel, name: str) -> func.FuncOp:
+    require(len({stage.shape[: kernel.shared] for stage in kernel.stages}) == 1, "has stages with different rows")
     function = flow_function(Flow(kernel.arguments, kernel.stages, [kernel.result.storage.flat]), name)
     function.attributes[_SHARED] = INT64.encode(kernel.shared)
     function.attributes[FLOPS] = INT64.of(sum(2 * math.prod(stage.extents) for stage in kernel.products))

@@ -123,7 +123,8 @@ def _conditions(parameters: Parameters) -> Iterator[tuple[Any, str]]:
         for holds in map(environment.replace, expressions):
             if holds.free_symbols <= parameters.symbols.keys() and holds not in seen:
                 seen.add(holds)
-                yield holds, reason
+                is_of_one = isinstance(holds, sympy.Ne) and holds.rhs == 1 and not holds.lhs.is_Symbol
+                yield holds, SmallSizeError.REASON if is_of_one else reason
 
 
 def convert(traced: Traced, build: Callable[[Traced], Imported] | None = None) -> Imported:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.dtypes import Shape
 from tilewright.errors import require
-from tilewright.ir.parameters.sizes import Symbolic
+from tilewright.ir.parameters.sizes import Symbolic, same
 from tilewright.ir.shapes.basic import require_rank
 
 
@@ -104,7 +104,7 @@ def transposed_convolution(shape: Shape, weight: Shape, bias: Shape | None, *, g
 def weight_gradient(image: Shape, grad: Shape, *, kernel: Shape, groups: int, **settings: Any) -> Shape:
     require_groups(groups, input=image[-1], output=grad[-1])
     shape = pool(image, kernel=kernel, padding=0, **settings)
-    require(shape[:-1] == grad[:-1], f"has a gradient of {list(grad)} for windows of {list(shape[:-1])}")
+    require(same(shape[:-1], grad[:-1]), f"has a gradient of {list(grad)} for windows of {list(shape[:-1])}")
     return *kernel, image[-1] // groups, grad[-1]
 
 

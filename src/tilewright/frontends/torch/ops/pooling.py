@@ -19,7 +19,7 @@ from tilewright.ir.definition import TableOp
 from tilewright.ir.formulas import round_to_even
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.shapes import with_size
-from tilewright.ir.tensor import Tensor, apply, apply_all, arange, constant, full, maximum, repeated, where
+from tilewright.ir.tensor import Tensor, apply, apply_all, arange, constant, full, maximum, minimum, repeated, where
 from tilewright.ir.windows import image_of, overlapped, taps
 
 _MOST_TAPS = 64
@@ -107,12 +107,10 @@ def avg_pool_backward(rank: int, call: Call, grad: Tensor, x: Tensor, *settings:
     grad = grad.move(channels := -rank - 1, -1)
     for dim, window in enumerate(_windows(rank, kernel, stride, padding), x.rank - rank - 1):
         size = x.shape[dim + 1]
-        starts = np.arange(grad.shape[dim]) * window.stride - window.padding
-        ends = np.minimum(starts + window.kernel, size + window.padding)
-        first, last = np.maximum(starts, 0), np.minimum(ends, size)
-        counts = (ends - starts if counts_padding else last - first) if divisor is None else np.ones(len(starts))
-        shares = window_taps(first, last, counts).weights.max(1)
-        share = grad * constant(shares.astype(grad.dtype.numpy)).along(dim, grad.rank)
+        starts = arange(grad.shape[dim]) * window.stride - window.padding
+        margin = window.padding if counts_padding else 0
+        counts = minimum(starts + window.kernel, size + margin) - maximum(starts, -margin)
+        share = grad if divisor else grad * (1 / counts.to(grad.dtype)).along(dim, grad.rank)
         grad = overlapped([share] * window.kernel, dim, window.stride, 1, window.padding, size)
     return grad.move(-1, channels)
 
