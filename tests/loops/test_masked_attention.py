@@ -29,9 +29,9 @@ def attend(query, key, value, mask=None):
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
 
 
-@pytest.mark.parametrize("name", MASKS)
-def test_hidden_keys_are_left_out(name):
-    operands = randn(2, 4, LENGTH, 24), randn(2, 2, LENGTH, 24), randn(2, 2, LENGTH, 24), MASKS[name]
+@pytest.mark.parametrize(("name", "length"), [*((name, LENGTH) for name in MASKS), ("causal", 4247)])
+def test_hidden_keys_are_left_out(name, length):
+    operands = randn(2, 4, length, 24), randn(2, 2, length, 24), randn(2, 2, length, 24), MASKS[name]
     artifact = assert_matches_torch(attend, *operands, rtol=1e-4, atol=1e-5)._artifact
     fused = Compilation(artifact.module(), artifact.recipe.pipeline()).run_to("fused").module
     stopping = [len(ends.dims) for op in fused.ops if (kernel := kernel_of(op)) and (ends := ends_in(kernel))]

@@ -68,3 +68,12 @@ def test_a_failure_is_still_explained():
     with pytest.raises(tw.Error, match="out of range"):
         program(x, torch.tensor([5]))
     assert program(x, torch.tensor([4])) == x[4]
+
+
+@torch.no_grad()
+def test_the_back_end_takes_the_short_cut(monkeypatch):
+    compiled, x = torch.compile(lambda x: (x * 2, (x + 1).T), backend="tilewright"), randn(3, 4)
+    for _ in range(3):
+        compiled(x)
+    monkeypatch.setattr(Program, "_run", lambda *_: pytest.fail("it went the whole way"))
+    assert_close(compiled(x := randn(3, 4)), (x * 2, (x + 1).T), check_stride=True)

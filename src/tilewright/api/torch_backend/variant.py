@@ -94,7 +94,8 @@ def _trace(
         given |= own | {position: given[at].shape[dim] for position, (at, dim) in varying.numbers.items()}
         leaves, tree = pytree.tree_flatten(interpret(graph, *(given.get(n, arg) for n, arg in enumerate(others))))
         leaves = [None if n in passing.echoes else x for n, x in enumerate(leaves)]
-        passing.results.update({n: order for n, x in enumerate(leaves) if (order := order_in_memory(x))})
+        with torch._C.DisableTorchFunction():  # or the trace would take it that the model reads strides
+            passing.results.update({n: order for n, x in enumerate(leaves) if (order := order_in_memory(x))})
         return tree.unflatten(
             [x.permute(passing.results[n]) if n in passing.results else x for n, x in enumerate(leaves)]
         )

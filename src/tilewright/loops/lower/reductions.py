@@ -7,7 +7,7 @@ from tilewright.dtypes import BOOL
 from tilewright.ir import shapes, ttir
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO
-from tilewright.loops.expr import Array, Expr, arithmetic_op, constant, guard
+from tilewright.loops.expr import WITHIN, Array, Expr, arithmetic_op, constant, guard
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import identity
 from tilewright.loops.sizes import at_least, ceildiv, typical
@@ -85,6 +85,8 @@ def reduce_along(b: NestBuilder, x: Array, dims: Sequence[int], how: str) -> Arr
             x, dims = _merge_neighbours(x, dims)
             dim = max(dims, key=lambda dim: typical(x.shape[dim]))
             x = _in_pieces(b, x, dim, _PIECES, ceildiv(x.shape[dim], _PIECES * _STEP) * _STEP, how)
+        return _at_once(b, x, dims, how)
+    if x.size and b.formula(x).op == WITHIN:  # in one piece, it can stop where its row ends
         return _at_once(b, x, dims, how)
     while x.size and math.prod(x.shape[dim] for dim in dims) > _LONGEST_RUN:
         merged, merged_dims = _merge_neighbours(x, dims)
