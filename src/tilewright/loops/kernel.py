@@ -73,7 +73,7 @@ class FusedKernel:
 def fingerprint(kernel: FusedKernel, *, exact: bool = False) -> str:
     """Names what the kernel computes, in any program and on any device. Stored schedules go by it, so it cannot change.
 
-    It leaves out the layout of packed operands, unless it is to be ``exact``.
+    It leaves out the order of its arguments and the layout of packed operands, unless it is to be ``exact``.
     """
     storages: dict[Storage, int] = {}
     parts: list[Any] = [kernel.shared]
@@ -93,6 +93,8 @@ def fingerprint(kernel: FusedKernel, *, exact: bool = False) -> str:
             parts.append((expr.op, expr.dtype.name, [numbers[arg] for arg in expr.args], data))
         parts.append((storages.setdefault(stage.result.storage, len(storages)), stage.shape, stage.reduction))
         parts += [stage.combiner, *[stage.panel] * exact]
+    if exact:
+        parts.append([(storages.get(each.storage), each.size) for each in kernel.arguments])
     return hashlib.sha256(repr(parts).encode()).hexdigest()[: 64 if exact else 16]
 
 
