@@ -132,6 +132,19 @@ def _is_cheap(nest: Nest) -> bool:
     )
 
 
+def _only_moves(step: Step) -> bool:
+    is_map = isinstance(step, Nest) and not step.combiner and not step.pinned
+    return is_map and all(x.op in (GUARD, CONSTANT) or (x.op == LOAD and not x.args) for x in walk(step.body))  # type: ignore[union-attr]
+
+
+def _moved_twice(flow: Flow) -> set[Storage]:
+    """What one nest only moves and another moves again, as when an image is padded along each side in turn."""
+    readers = Counter(storage for step in flow.steps for storage in step.reads)
+    movers = list(filter(_only_moves, flow.steps))
+    again = {storage for step in movers for storage in step.reads if readers[storage] == 1}
+    return {storage for step in movers for storage in step.writes} & again - {x.storage for x in flow.results}
+
+
 def _joins(flow: Flow) -> set[Storage]:
     """Products that are joined, to be read in parts. While they stay joined, one kernel can make them all."""
     products = {nest.result.storage for nest in flow.nests if contraction(nest)}
@@ -145,7 +158,8 @@ def inline(flow: Flow, weights: set[Storage]) -> Flow:
     if borders := _borders(flow):
         flow = _inline(flow, lambda nest: nest.result.storage in borders, keep_locations=False)
     static = weight_only(flow, weights)
-    kept, long_lived = _recomputed(flow, static) | _joins(flow), _long_lived(flow, static)
+    kept = _recomputed(flow, static) - (_moved_twice(flow) - static) | _joins(flow)
+    long_lived = _long_lived(flow, static)
 
     def wanted(nest: Nest) -> bool:
         if nest.result.storage in kept:

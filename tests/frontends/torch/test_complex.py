@@ -145,3 +145,14 @@ def test_a_write_through_a_narrower_view():
         return before, (x > 0).view(torch.int32), (x & 1).view(torch.bool)
 
     assert_matches_torch(function, torch.arange(-4, 4, dtype=torch.int32).reshape(2, 4))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 37, 67, 134, 400, 1024, 3 * 4096 * 4, 61 * 61 * 2])
+def test_transforms_of_every_kind_of_length(size):
+    def both_ways(x, y):
+        z = torch.complex(x, y)
+        spectra = torch.fft.rfft(x), torch.fft.fft(z), torch.fft.ifft(z)
+        return *map(torch.view_as_real, spectra), torch.fft.irfft(z, size)
+
+    x, y = torch.randn(2, 3, size, dtype=torch.float64)
+    torch.testing.assert_close(tw.compile(both_ways, (x, y))(x, y), both_ways(x, y), rtol=0, atol=1e-10)

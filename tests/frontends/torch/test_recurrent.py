@@ -9,6 +9,7 @@ from oracle import assert_matches_torch, run_emitted
 from torch import nn, randn
 from torch.export import Dim
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
 
 import tilewright as tw
 
@@ -135,9 +136,56 @@ def test_the_torch_form(dtype):
     assert_close(tuple(map(torch.from_numpy, run_emitted(program.ir("torch"), arrays))), program(x))
 
 
-def test_dropout_in_training_unrolls():
+def test_dropout_in_training():
     program = assert_matches_torch(nn.GRU(5, 7, num_layers=2, dropout=1.0).train(), randn(3, 2, 5))
-    assert "scf.while" not in program.ir()
+    assert program.ir().count("scf.while") == 2
+
+
+def gradients(model, run, x, state):
+    x, state = tree_map(lambda each: each.clone().requires_grad_(), (x, state))
+    results = tree_leaves(run(x, state))
+    loss = sum((each * torch.arange(each.numel()).cos().reshape(each.shape)).sum() for each in results)
+    return results, torch.autograd.grad(loss, [x, *tree_leaves(state), *model.parameters()])
+
+
+@pytest.mark.filterwarnings("error:tilewright runs this eagerly")
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_under_torch_compile(name):
+    model = LAYERS[name]().eval().double()
+    x, state = tree_map(torch.Tensor.double, (randn(4, 3, 5), state_for(model, 4 if model.batch_first else 3)))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(allow_rnn=True):
+        compiled = torch.compile(lambda *args: model(*args), backend="tilewright", fullgraph=True)
+        assert_close(gradients(model, compiled, x, state), gradients(model, model, x, state))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_step_serves_every_length(kind, monkeypatch):
+    model = kind(5, 7, batch_first=True, **DEEP)
+    twin, loss_fn = copy.deepcopy(model), lambda outputs, target: (outputs[0] - target).square().mean()
+    optimizer = torch.optim.SGD(twin.parameters(), 0.5)
+    example, sizes = (randn(3, 6, 5), randn(3, 6, 14)), [{0: Dim("batch"), 1: Dim("length")}] * 2
+    step = tw.compile_step(model, loss_fn, torch.optim.SGD(model.parameters(), 0.5), example, dynamic_shapes=sizes)
+    monkeypatch.setattr("tilewright.targets.cpu.target.Cpu.build", None)
+    for batch, length in (3, 6), (2, 9), (4, 40), (2, 2):
+        x, target = randn(batch, length, 5), randn(batch, length, 14)
+        optimizer.zero_grad()
+        (loss := loss_fn(twin(x), target)).backward()
+        optimizer.step()
+        assert_close(step(x, target), loss.detach())
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_a_second_derivative():
+    model = nn.GRU(2, 3)
+
+    def curvature(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(model(x)[0].square().sum(), x, create_graph=True)
+            return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    assert_matches_torch(curvature, randn(3, 1, 2))
 
 
 @pytest.mark.parametrize("name", ["lstm", "lstm_projected", "gru"])

@@ -1,6 +1,8 @@
 """Both passes of a graph that needs gradients, as AOTAutograd traces and splits them."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from tilewright.api.torch_backend.graphs import CompiledGraph
 from tilewright.api.torch_backend.second_order import Traced, with_second_order
 from tilewright.api.torch_backend.unused import Absence, backward_pass
 from tilewright.frontends.torch.geometry import storage_of
+from tilewright.frontends.torch.sequences import RECURRENT_FUNCTIONS, layer_by_layer
 from tilewright.options import Options
 from tilewright.runtime.memory import without_recycling
 from tilewright.targets import target_for
@@ -31,6 +34,17 @@ def needs_gradients(graph: GraphModule, examples: Sequence[Any]) -> bool:
 def _as_input(x: Any) -> Any:
     """A trained parameter changes between backward passes, so a packed copy of it would be kept for nothing."""
     return x.detach() if isinstance(x, torch.nn.Parameter) and x.requires_grad else x
+
+
+def _with_loops(graph: GraphModule) -> GraphModule:
+    """A copy in which the recurrent layers stay loops, if it has any."""
+    if not any(node.target in RECURRENT_FUNCTIONS for node in graph.graph.nodes):
+        return graph
+    copy = deepcopy(graph.graph)
+    for node in (each for each in copy.nodes if each.target in RECURRENT_FUNCTIONS):
+        node.target = partial(layer_by_layer, node.target)
+        node.target.__name__ = node.name
+    return GraphModule(graph, copy)
 
 
 def differentiable(
@@ -70,7 +84,7 @@ def differentiable(
     split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=partition)
     try:
         with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
-            return with_second_order(split(graph, examples), graph, traced, absence, warn)
+            return with_second_order(split(_with_loops(graph), examples), graph, traced, absence, warn)
     except TorchDynamoException:  # Dynamo's own signals
         raise
     except (

@@ -1,7 +1,7 @@
 """Torch's own decompositions, for the ops that the table lacks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.functionalize import functionalize
 from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.sequences import without_onednn
 from tilewright.frontends.torch.symbols import SYMBOLIC, add_meanings, as_condition, is_size, read_size, read_sizes
 from tilewright.frontends.torch.table import aten, overloads_of
 from tilewright.ir.parameters.assumptions import in_force
@@ -86,17 +87,6 @@ class Decomposer:
                 graph = _trace(_torch_table()[op], leaves, tree, layouts)
             self._graphs[key] = graph
         return self._graphs[key], operands
-
-
-@contextmanager
-def without_onednn() -> Iterator[None]:
-    """Otherwise an LSTM picks an opaque kernel of that library. Meanwhile other threads get torch's plain kernels."""
-    enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(enabled)
 
 
 class _ParameterSymbols:

@@ -11,11 +11,11 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from tilewright.frontends.torch.decompose import without_onednn
 from tilewright.frontends.torch.layouts import Use
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
+from tilewright.frontends.torch.sequences import RECURRENT_FUNCTIONS, layer_by_layer
 from tilewright.frontends.torch.table import aten
 from tilewright.frontends.torch.traceable import arguments_for
 
@@ -66,8 +66,7 @@ class Interception(TorchFunctionMode):
             return args[0]  # as in eager; torch's traced form gives a copy
         self.reads_layout |= func in _READS_LAYOUT
         func, args, kwargs = self._rewrite(func, *arguments_for(func, args, kwargs))
-        with without_onednn() if func is torch.lstm else nullcontext():
-            result = func(*args, **kwargs)
+        result = layer_by_layer(func, *args, **kwargs) if func in RECURRENT_FUNCTIONS else func(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
             self.uses.append(Use(func, tuple(args), kwargs, result))
         return result

@@ -36,6 +36,12 @@ def _bags(count: int, offsets: Tensor) -> Tensor:
     return apply(ttir.Cumsum, put(full((count + 1,), 0, I64), 0, offsets, 1, "sum"), dim=0).slice(0, 0, count) - 1
 
 
+def _are_even(offsets: Tensor, bags: int, count: int) -> bool:
+    """Whether the bags are known to be of one size, as the rows of a matrix of indices are."""
+    made = offsets.value.owner
+    return isinstance(made, ttir.Arange) and made.settings["start"] == 0 and made.settings["step"] * bags == count
+
+
 @lowers(aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(call: Call, table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> list[Tensor | None]:
     """The bags, then what the gradient needs: each index's bag, each bag's size, and which row gave each maximum."""
@@ -52,6 +58,8 @@ def embedding_bag(call: Call, table: Tensor, indices: Tensor, offsets: Tensor, *
     rows = rows if weights is None else rows * weights.widen().reshape(count, 1)
     sizes = put(full((bags + 1, 1), 0, I64), 0, bag, 1, "sum")
     total = put(full((bags + 1, width), -math.inf if reduce == "max" else 0, rows.dtype), 0, bag, rows, reduce)
+    if padding is None and reduce != "max" and _are_even(offsets, bags, count):
+        total = rows.reshape(bags, count // bags, width).sum(1).pad({0: (0, 1)})
     winners = sizes
     if reduce == "max" and count:
         attaining = where(rows.eq(take(total, 0, bag)), arange(count).unsqueeze(1), count - 1)
