@@ -142,7 +142,8 @@ class DynamicProgram(Program):
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         """Code that takes its sizes at run time is written as it is, unless there are schedules for the example."""
         general, source = self._callers.general, self._variants.source
-        if general and general.at(self._callers.sizes) and not is_scheduled(self._options):
+        is_possible = general and self._variants.target.emits_any_sizes and general.at(self._callers.sizes)
+        if general and is_possible and not is_scheduled(self._options):
             general.program._emit(folder, kind, source)
         else:
             self._callers.make_first().emit(folder, kind)

@@ -13,14 +13,14 @@ import numpy as np
 from tilewright.api.shortcut import MISSED, Shortcut, shortcut_for
 from tilewright.errors import CallError, OptionError, needing
 from tilewright.runtime import memory, saved, structure
-from tilewright.runtime.arrays import Array, as_numpy, dense, is_torch, overlapping, owned_by_torch
+from tilewright.runtime.arrays import Array, as_numpy, dense, is_on_gpu, is_torch, overlapping, owned_by_torch, view_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import as_path
 from tilewright.runtime.gradients import needs_gradient, torch_results
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input, Signature
 from tilewright.runtime.state import State, overlap_error, require_writable
-from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, read, refresh
+from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, refresh
 from tilewright.targets import Artifact, Device, target_for
 from tilewright.targets.timing import Log, Timed
 
@@ -109,6 +109,7 @@ class Program:
             from tilewright.tune.tuner import Tuner
         tensors = self._signature.bind(*example) if example else self._seeded()
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
+        arguments = {position: as_numpy(x) for position, x in arguments.items()}
         arguments |= {position: arguments[position].copy() for position in self._timed.written}
         with memory.collecting(True):  # each trial leaves a module
             outcome = Tuner(self._timed, arguments, weights, seconds, *progress).run()
@@ -125,10 +126,10 @@ class Program:
             if signature.checks:
                 sides = results[self._result_count :]
                 for each, actual, expected in zip(signature.checks, sides[::2], sides[1::2], strict=False):
-                    each.require(actual, expected)
+                    each.require(as_numpy(actual), as_numpy(expected))
             self._write_back(tensors, views, results[len(results) - len(self._writes) :])
         returned = results[: self._result_count]
-        given = list(torch_results(returned, inputs) if gives_torch else returned)
+        given = list(torch_results(returned, inputs) if gives_torch else map(as_numpy, returned))
         for assign, index in signature.aliases:
             if is_torch(tensor := [*inputs, *given][index]):
                 assign(tensor)
@@ -141,7 +142,10 @@ class Program:
             if assign := getattr(self._state.weights.get(position), "assign", None):
                 assign(owned_by_torch(value))
                 continue
-            if value is not views[position] and not np.may_share_memory(views[position], value):
+            if is_on_gpu(target := tensors[position]):
+                if value is not target:
+                    target.data.copy_(value)
+            elif value is not views[position] and not np.may_share_memory(views[position], value := as_numpy(value)):
                 np.copyto(views[position], value)
             if is_torch(tensors[position]) and not tensors[position].is_inference():
                 changed.append(tensors[position])
@@ -151,7 +155,7 @@ class Program:
     def _arguments(self, tensors: dict[int, Any]) -> tuple[dict[int, Array], dict[int, Array], dict[int, Weight]]:
         """Adds the program's state to the tensors. Gives them as views and as dense arrays, and then the weights."""
         signature = self._signature
-        views, (state, held) = {position: as_numpy(tensor) for position, tensor in tensors.items()}, self._state.found()
+        views, (state, held) = {position: view_of(tensor) for position, tensor in tensors.items()}, self._state.found()
         self._check_writes(tensors, views)
         tensors |= state
         views |= held
@@ -159,12 +163,16 @@ class Program:
         weights = self._weights | passed if passed else self._weights
         views = {position: view for position, view in views.items() if position not in passed}
         memory.require(sum(view.nbytes for view in views.values() if not view.flags.c_contiguous), "its arguments")
-        arguments = {position: dense(view) for position, view in views.items()}
+        on_gpu = {n: self._executable.gpu_argument(self._name(n), tensors[n]) for n in views if is_on_gpu(tensors[n])}
+        arguments = {position: on_gpu[position] if position in on_gpu else dense(x) for position, x in views.items()}
         if signature.checks:  # they are judged once the code has run, so that must write nothing of the caller's
-            arguments |= {position: arguments[position].copy() for position in self._writes}
+            arguments |= {n: on_gpu[n].clone() if n in on_gpu else arguments[n].copy() for n in self._writes}
         for number, generator in enumerate(signature.generators or [None] * signature.seeded):
             arguments[len(signature.inputs) + len(self._source.weights) + number] = _draw_seed(generator)
         return views, arguments, weights
+
+    def _name(self, position: int) -> str:
+        return (self._state.weights.get(position) or self._signature.inputs[position]).name
 
     def _passed_weight(self, position: int, tensor: Any) -> Weight:
         """One that the caller passes, as to an MLIR function."""
@@ -209,24 +217,14 @@ class Program:
     def ir(self, stage: str = "ttir") -> str:
         """The text of a stage, or with ``"torch"`` a PyTorch module.
 
-        For the CPU the stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. For a card they are
-        ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
+        The CPU's stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. A GPU has blocks and
+        cuda_tile after schedule. A card's are ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
         """
-        from tilewright.graph.to_torch.torch_module import torch_module
-        from tilewright.ir.functions import constants, entries
-        from tilewright.ir.text import parse_ttir
+        from tilewright.graph.to_torch.torch_module import torch_module_of
 
         if stage not in (stages := [*target_for(self._options.target).stages(self._options), "torch"]):
             raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(stages)}")
-        if stage != "torch":
-            return self._artifact.text(stage)
-        module, signature = parse_ttir(self._source.ttir), self._signature
-        held = {
-            position: read(self._weights[position])
-            for position in constants(entries(module)[0])
-            if position >= len(self._signature.inputs)
-        }
-        return torch_module(module, structure.count(signature.results), signature.writes, held)
+        return torch_module_of(self._source) if stage == "torch" else self._artifact.text(stage)
 
     @property
     def _artifact(self) -> Artifact:
@@ -240,9 +238,9 @@ class Program:
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         """Writes a program that needs no Tilewright.
 
-        For a card, ``"python"`` gives ``model.py`` and ``weights.safetensors``, which need only ttnn and torch. For
-        the CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o``
-        gives them another name.
+        For a card or a GPU, ``"python"`` gives ``model.py`` and ``weights.safetensors``, with what they need. For the
+        CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o`` gives them
+        another name.
         """
         self._emit(folder, kind, self._source)
 

@@ -8,7 +8,8 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, I32, I64
-from tilewright.ir.definition import INT64, INT64_ARRAY
+from tilewright.ir.definition import INT64, INT64_ARRAY, decode
+from tilewright.ir.locations import at
 from tilewright.ir.parameters.sizes import same
 from tilewright.ir.tensor import Tensor, building, cursor, full
 from tilewright.ir.types import element_type
@@ -116,6 +117,11 @@ def scalar_source(value: SSAValue) -> SSAValue:
     while isinstance(value.owner, tensor.ExtractOp | arith.IndexCastOp):
         value = value.owner.operands[0]
     return value
+
+
+def endless_loop_message(loop: Operation) -> str:
+    limit = decode(loop.attributes[MAX_ITERATIONS])
+    return f"the loop{at(loop.location)} has not ended after {limit:,} iterations; max_iterations raises the limit"
 
 
 def is_plumbing(op: Operation) -> bool:

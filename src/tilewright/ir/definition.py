@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from xdsl import irdl
 from xdsl.dialects import builtin, func
-from xdsl.ir import Attribute, Data, SSAValue
+from xdsl.ir import Attribute, Data, Operation, SSAValue
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
@@ -154,6 +154,18 @@ class OpaqueBody(irdl.IRDLOperation):
     def as_ops(self) -> func.FuncOp:
         """A copy of its function that has the same meaning, in ordinary ops."""
         raise NotImplementedError
+
+
+def define_loosely(name: str, *settings: str) -> type[irdl.IRDLOperation]:
+    """An op class with any operands, results and regions, for a dialect whose builder and readers know its rules."""
+    fields: dict[str, Any] = {"name": name, "inputs": irdl.var_operand_def(), "outputs": irdl.var_result_def()}
+    fields |= {f"{key}_property": irdl.opt_prop_def(Attribute, prop_name=key) for key in settings}
+    fields["bodies"] = irdl.var_region_def()
+    return irdl.irdl_op_definition(type(name.partition(".")[2].title().replace("_", ""), (irdl.IRDLOperation,), fields))
+
+
+def settings_of(op: Operation) -> dict[str, Any]:
+    return {name: decode(value) for name, value in op.properties.items()}
 
 
 def define(

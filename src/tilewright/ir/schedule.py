@@ -72,8 +72,23 @@ Unroll = _op("unroll", stage=INT64, dim=INT64, factor=FORMULA)
 Prefetch = _op("prefetch", stage=INT64, right=FORMULA(1), later=FORMULA(0), ahead=FORMULA(0))
 # The kernel treats denormal numbers as zero.
 FlushDenormals = _op("flush_denormals")
+# On a GPU: how many of its blocks a multiprocessor should hold at once, and the warps of each. 0 leaves either open.
+Occupy = _op("occupy", blocks=FORMULA(0), warps=FORMULA(0))
 
 Schedule = Dialect(
     "schedule",
-    [Sequence, Knob, Constraint, Pack, Tile, Parallelize, Interchange, Vectorize, Unroll, Prefetch, FlushDenormals],
+    [
+        Sequence,
+        Knob,
+        Constraint,
+        Pack,
+        Tile,
+        Parallelize,
+        Interchange,
+        Vectorize,
+        Unroll,
+        Prefetch,
+        FlushDenormals,
+        Occupy,
+    ],
 )

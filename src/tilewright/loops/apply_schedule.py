@@ -9,25 +9,25 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block
 
 from tilewright.dtypes import INDEX, Shape, Size
-from tilewright.ir import schedule
+from tilewright.errors import require
 from tilewright.ir.definition import TEXT
-from tilewright.ir.diagnostics import blaming
 from tilewright.ir.digest import DIGEST, digest
-from tilewright.ir.functions import functions, make_function, replace_function
+from tilewright.ir.functions import make_function
 from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import memref_type
 from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.arena import Arena, Place
-from tilewright.loops.code import Values
+from tilewright.loops.choose_schedules import apply_schedules
 from tilewright.loops.ends import ends_in
 from tilewright.loops.expr import LOAD, Access, Array, Expr, Storage, loads, rewrite, substitute
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.group import within_row
-from tilewright.loops.kernel import FusedKernel, fingerprint, kernel_of
+from tilewright.loops.kernel import FusedKernel, fingerprint
 from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import bytes_of
-from tilewright.loops.plan import Plan, is_packed_for, read_plan
+from tilewright.loops.plan import Plan
 from tilewright.loops.policy import LoopPolicy
+from tilewright.loops.scopes import Values
 from tilewright.loops.spans import Span, at_most, each_step, each_tile
 from tilewright.loops.stage import Spans, StageLoops
 from tilewright.loops.vector_code import VectorCode, stored_type
@@ -154,6 +154,7 @@ class ApplySchedule(Pass):
     sink: Sink = field(default_factory=Sink)
 
     def _function(self, name: str, kernel: FusedKernel, plan: Plan) -> func.FuncOp:
+        require(not plan.blocks and not plan.warps, "has an occupancy, which is for a GPU")
         arrays, key = [*kernel.arguments, kernel.result], digest(f"{fingerprint(kernel, exact=True)} {plan}")
         block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
         if is_new := not self.sink.reuse(name, key):
@@ -167,14 +168,4 @@ class ApplySchedule(Pass):
         return function
 
     def apply(self, module: ModuleOp) -> None:
-        named = {function.sym_name.data: function for function in functions(module)}
-        for sequence in [each for each in module.ops if isinstance(each, schedule.Sequence)]:
-            name = sequence.kernel.string_value()
-            with blaming(sequence.name, sequence.location):
-                if name not in named or (kernel := kernel_of(named[name])) is None:
-                    raise ValueError(f"is for @{name}, which is not a kernel")
-                plan = read_plan(sequence, kernel)
-                if not is_packed_for(plan, kernel):
-                    raise ValueError("cannot change a panel's width once the kernel is fused; pass it to --schedule")
-            replace_function(named.pop(name), self._function(name, kernel, plan))
-            module.body.block.detach_op(sequence)
+        apply_schedules(module, self._function)

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, I8, I32, INDEX
-from tilewright.ir.control import MAX_ITERATIONS
+from tilewright.ir.control import MAX_ITERATIONS, endless_loop_message
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.functions import (
     MEMORY_BUDGET,
@@ -28,7 +28,6 @@ from tilewright.ir.functions import (
     tags_of,
     updates,
 )
-from tilewright.ir.locations import at
 from tilewright.ir.parameters.sizes import larger
 from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
@@ -126,13 +125,7 @@ def _control(function: func.FuncOp, op: Operation, callees: dict[str, Callee]) -
         if MAX_ITERATIONS in op.attributes:
             limit = decode(op.attributes[MAX_ITERATIONS])
             within = code.apply("arith.cmpi", BOOL, after.args[0], code.constant(limit), predicate="slt")
-            code.add(
-                cf.AssertOp(
-                    within,
-                    f"the loop{at(op.location)} has not ended after {limit:,} iterations; "
-                    "max_iterations raises the limit",
-                )
-            )
+            code.add(cf.AssertOp(within, endless_loop_message(op)))
         call(names[1], code.results)
         code.add(scf.YieldOp(code.apply("arith.addi", INDEX, after.args[0], code.constant(1))))
     code.add(scf.WhileOp([code.constant(0)], counter, Region(before), Region(after)))
@@ -154,12 +147,12 @@ def _procedure(function: func.FuncOp) -> func.FuncOp:
     return make_function(function.sym_name.data, block, [])
 
 
-def _leaf(function: func.FuncOp, in_place: dict[int, int], policy: LoopPolicy) -> Callee:
+def leaf_callee(function: func.FuncOp, in_place: dict[int, int], policy: LoopPolicy) -> Callee:
     """A kernel or a procedure."""
     facts = {key: decode(value) for key, value in function.attributes.items()}
     moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in function.args)
-    may_fail = (
-        facts.get(CHECKS, False) if OVERWRITES in facts else any(isinstance(op, cf.AssertOp) for op in function.walk())
+    may_fail = facts.get(CHECKS) or (
+        OVERWRITES not in facts and any(isinstance(x, cf.AssertOp) for x in function.walk())
     )
     return Callee(
         in_place,
@@ -196,7 +189,7 @@ class Bufferize(Pass):
             callees[function.sym_name.data] = (
                 Callee(in_place, spec_of(new.args[-1]).bytes)
                 if is_routine(function)
-                else _leaf(new, in_place, self.policy)
+                else leaf_callee(new, in_place, self.policy)
             )
             if new is not function:
                 replace_function(function, new)

@@ -1,15 +1,14 @@
-"""Builds scalar and structured ops from expressions. Each pure op is built once, as far out as its operands allow."""
+"""Builds scalar and structured ops from expressions."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from xdsl.dialects import arith, builtin, cf, scf
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Region, SSAValue
 
 from tilewright.dtypes import BOOL, INDEX, DType, Number
 from tilewright.ir.definition import INT64, TEXT
@@ -18,6 +17,7 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import scalar_attribute, value_type
 from tilewright.ir.upstream import PREDICATE_NAMES, SCALAR_OPS
 from tilewright.loops.expr import CHECK, CONSTANT, GUARD, PARAMETER, RARELY, VALUE, WITHIN, Expr, constant, select
+from tilewright.loops.scopes import ScopedBuilder, Values
 from tilewright.runtime.status import Status
 
 #: On a ``cf.assert``: the `Status` that its failure gives, in the place of its message.
@@ -26,15 +26,6 @@ STATUS = "tilewright.status"
 IF_USED = "tilewright.if_used"
 #: On an ``scf.parallel`` whose bounds come at run time: the formula for their product.
 TASKS = "tilewright.tasks"
-Values: TypeAlias = list[SSAValue]
-
-
-@dataclass
-class Scope:
-    block: Block
-    #: The outermost scope that a load may move to: it stays under any condition that guards it.
-    floor: int
-    built: dict[Any, SSAValue] = field(default_factory=dict)
 
 
 @cache
@@ -47,35 +38,7 @@ def lanes_of(value: SSAValue) -> int:
     return value.type.shape.data[0].data if type(value.type) is builtin.VectorType else 0
 
 
-class Code:
-    """An op with regions joins its block only once they are built, so appending to an outer block hoists."""
-
-    def __init__(self, block: Block) -> None:
-        self.scopes = [Scope(block, 0)]
-        self._depths: dict[SSAValue, int] = {}
-        #: No op moves out of this scope.
-        self._pinned = 0
-
-    def depth(self, value: SSAValue) -> int:
-        return self._depths.get(value, 0)
-
-    def add(self, op: Operation, depth: int | None = None) -> Values:
-        """Appends an op, by default to the innermost scope."""
-        depth = len(self.scopes) - 1 if depth is None else depth
-        self.scopes[depth].block.add_op(op)
-        self._depths.update(dict.fromkeys(op.results, depth))
-        return list(op.results)
-
-    def pure(
-        self, op: type[Operation], operands: Sequence[SSAValue], type: Attribute, floor: int = 0, **properties: Any
-    ) -> SSAValue:
-        depth = max([floor, self._pinned, *map(self.depth, operands)])
-        key = op, *operands, id(type), *map(id, properties.values())  # the op keeps these attributes alive
-        built = self.scopes[depth].built
-        if key not in built:
-            built[key] = self.add(op.create(operands=operands, result_types=[type], properties=properties), depth)[0]
-        return built[key]
-
+class Code(ScopedBuilder):
     def constant(self, value: Number, dtype: DType = INDEX) -> SSAValue:
         """Or a size that comes at run time."""
         if is_symbolic(value):
@@ -134,15 +97,6 @@ class Code:
 
     def _all(self, condition: SSAValue) -> SSAValue:
         return condition
-
-    @contextmanager
-    def scope(self, types: Sequence[Attribute] = (), *, guarded: bool) -> Iterator[Block]:
-        """A new innermost block. It is ``guarded`` unless it is sure to run."""
-        block, depth = Block(arg_types=types), len(self.scopes)
-        self._depths.update(dict.fromkeys(block.args, depth))
-        self.scopes.append(Scope(block, depth if guarded else self.scopes[-1].floor))
-        yield block
-        self.scopes.pop()
 
     def loop(self, count: int | SSAValue, body: Callable[[SSAValue, Values], Values], carried: Values) -> Values:
         """Runs ``body(counter, carried)``, which gives the values to carry on."""

@@ -57,6 +57,6 @@ def _is_unfused(op: Operation) -> bool:
 
 
 #: A procedure is written as loops over buffers from the start.
-NESTS = Level("loop nests", "nests param vector tensor bufferization arith math cf scf memref", is_formal=True)
+NESTS = Level("loop nests", "nests param block vector tensor bufferization arith math cf scf memref", is_formal=True)
 KERNELS = Level("fused loop nests", NESTS.dialects, _is_unfused, is_formal=True)
 SCHEDULED_KERNELS = Level(KERNELS.name, f"schedule {NESTS.dialects}", _is_unfused, is_formal=True)

@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
 from tilewright.graph.const_eval import ConstEval
+from tilewright.ir import block
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import LAYER, functions, is_entry, is_routine, replace_function, tags_of, updates, weights
 from tilewright.ir.locations import fused
@@ -36,7 +37,7 @@ from tilewright.loops.splice import Layer, spliced
 _SIZED = "tilewright.sized"
 
 
-def _windows(stages: list[Nest]) -> list[Window]:
+def _windows(stages: list[Nest], alignment: int) -> list[Window]:
     """The part of each outside storage that the stages read. Kernels that differ only in where it lies are one."""
     inside = {stage.result.storage for stage in stages}
     ends: dict[Storage, list[int]] = {}
@@ -49,6 +50,7 @@ def _windows(stages: list[Nest]) -> list[Window]:
             return storage.whole
         # A load under a guard may seem to reach outside its storage.
         low, high = (min(max(end(reached), 0), storage.size - 1) for end in (min, max))
+        low -= low % max(alignment // storage.dtype.bytes, 1)
         return Window(storage, low, high - low + 1)
 
     return list(starmap(window, ends.items()))
@@ -60,9 +62,9 @@ def _kind(stages: list[Nest]) -> str:
     return "contract" if any(map(contraction, stages)) else "reduce" if any(x.combiner for x in stages) else "map"
 
 
-def _outline(group: Group) -> tuple[FusedKernel, list[Window]]:
+def _outline(group: Group, policy: LoopPolicy) -> tuple[FusedKernel, list[Window]]:
     """The group as a kernel with arguments of its own, and what a call passes for those."""
-    windows = _windows(group.stages)
+    windows = _windows(group.stages, policy.operand_alignment)
     own = {storage: (Storage(size, storage.dtype), start) for storage, start, size in windows}
 
     def rename(expr: Expr) -> Expr:
@@ -76,9 +78,9 @@ def _outline(group: Group) -> tuple[FusedKernel, list[Window]]:
     return FusedKernel([storage.flat for storage, _ in own.values()], stages, len(group.rows)), windows
 
 
-def _call(group: Group, kernels: dict[object, func.FuncOp], taken: set[str]) -> Call:
+def _call(group: Group, kernels: dict[object, func.FuncOp], taken: set[str], policy: LoopPolicy) -> Call:
     """``kernels`` has those that have been made so far, and ``taken`` the names of the module's own functions."""
-    kernel, windows = _outline(group)
+    kernel, windows = _outline(group, policy)
     if (key := (fingerprint(kernel, exact=True), *kernel.checks)) not in kernels:
         names = (f"{_kind(group.stages)}_{len(kernels)}{'_' * count}" for count in range(len(taken) + 1))
         kernels[key] = kernel_function(kernel, next(name for name in names if name not in taken))
@@ -97,7 +99,7 @@ class Fuse(Pass):
     chosen: Chosen = field(default_factory=dict)
 
     def _panel_widths(self, group: Group) -> list[int]:
-        if self.chosen and (sequence := self.chosen.get(fingerprint(kernel := _outline(group)[0]))):
+        if self.chosen and (sequence := self.chosen.get(fingerprint(kernel := _outline(group, self.policy)[0]))):
             return [stage.panel for stage in read_plan(sequence, kernel).stages]
         return [stage.panel for stage in group.stages]
 
@@ -109,9 +111,13 @@ class Fuse(Pass):
                 continue
             flow, constant = flow_of(function), set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            groups = group(reorder(inline(copy_operands(flow, fixed, self.policy), fixed)), fixed, self.policy)
+            groups = group(
+                reorder(inline(copy_operands(flow, fixed, self.policy), fixed, self.policy)), fixed, self.policy
+            )
             groups = lay_out(groups, self._panel_widths)
-            steps: list[Step] = [_call(each, kernels, taken) if isinstance(each, Group) else each for each in groups]
+            steps: list[Step] = [
+                _call(each, kernels, taken, self.policy) if isinstance(each, Group) else each for each in groups
+            ]
             name, flow = function.sym_name.data, spliced(replace(flow, steps=steps), layers)
             if LAYER in function.attributes:
                 layers[name] = Layer(decode(function.attributes[LAYER]), flow)
@@ -145,7 +151,7 @@ class KernelConstEval(ConstEval):
         def is_sized(op: Operation) -> bool:
             if isinstance(op, func.CallOp):
                 return any(map(is_sized, named[op.callee.string_value()].body.walk()))
-            return isinstance(op, param.Value) or (
+            return isinstance(op, (param.Value, block.Size)) or (
                 isinstance(op, FlowOp) and any(x.is_sized for x in op.flow.data.steps)
             )
 

@@ -7,7 +7,7 @@ passes of a norm, and all of attention, whose scores then exist a few rows at a 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, pairwise, starmap
 from operator import mul
 
@@ -15,7 +15,7 @@ from tilewright.dtypes import Shape, Size
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import Affine, flatten, variables
 from tilewright.loops.expr import GUARD, LOAD, Expr, Storage
-from tilewright.loops.nest import Call, Flow, Nest, contraction, new_array, weight_only
+from tilewright.loops.nest import Call, Flow, Nest, contraction, weight_only
 from tilewright.loops.normalize import normalize
 from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import at_least, divides, exactly, modest, typical
@@ -61,7 +61,8 @@ def _is_within(offset: Affine, size: Size, margins: tuple[Affine, ...]) -> bool:
 
 def _leaves_threads_idle(rows: Size, stages: list[Nest], policy: LoopPolicy) -> bool:
     """Rows whose number comes at run time may be few, which matters only if each is long."""
-    is_long = not is_symbolic(rows) or sum(typical(stage.points) for stage in stages) > typical(rows) * _LONG_ROW
+    longest = _LONG_ROW if is_symbolic(rows) else policy.longest_lone_row
+    is_long = sum(typical(stage.points) for stage in stages) > typical(rows) * longest
     return modest(rows) < policy.fewest_tasks and is_long
 
 
@@ -124,32 +125,17 @@ def _joined(group: Group, producer: Nest, static: set[Storage], policy: LoopPoli
             continue
         rows, *others = {stage.shape[: len(cuts)] for stage in stages}
         if not others and math.prod(rows) == count and _is_one_tiling(stages, rows, static, policy):
-            return Group(stages, rows)
+            return joined if policy.can_fuse(joined := Group(stages, rows)) else None
     return None
 
 
-def _with_one_row_dimension(group: Group) -> Group:
+def with_one_row_dimension(group: Group) -> Group:
     """Merges a contraction's row dimensions, so that a register tile can run across the edge of an image."""
     found = next(filter(None, (contraction(stage) for stage in group.stages if stage.shape == group.rows)), None)
     if found is None or len(found.rows) < 2:
         return group
     shape = (*group.rows[: found.rows.start], math.prod(group.rows[found.rows.start : -1]), group.rows[-1])
     return Group([stage.reshaped(shape) for stage in group.stages], shape)
-
-
-def _summed_aside(group: Group, policy: LoopPolicy) -> Group:
-    """A wide product's partial sums go to scratch memory, since the result's rows lie too far apart for the cache."""
-    *earlier, last = group.stages
-    if not (
-        contraction(last)
-        and last.shape == group.rows
-        and typical(last.shape[-1]) > policy.most_columns_in_place
-        and len(last.shape) > 1
-    ):
-        return group
-    sums = replace(last, result=new_array(last.shape, last.result.dtype))
-    copy = Nest(last.result, sums.result.at(*variables(last.shape)), location=last.location)
-    return Group([*earlier, sums, copy], group.rows)
 
 
 def group(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> list[Group | Call]:
@@ -176,7 +162,4 @@ def group(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> list[Group |
             found.append(step)
         for storage in step.reads:
             readers.setdefault(storage, set()).add(home)
-    return [
-        _summed_aside(_with_one_row_dimension(each), policy) if isinstance(each, Group) else each
-        for each in reversed(found)
-    ]
+    return policy.arrange(found[::-1], flow)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from tilewright.ir.locations import fused
 from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage, affines, loads, walk
-from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only, with_producers
+from tilewright.loops.nest import Flow, Nest, Step, contraction, weight_only, with_producers, within_border
 from tilewright.loops.placement import typical_bytes
+from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import is_several, typical
 
 # These limits bound a kernel's size, and with it the time to compile a long chain of ops.
@@ -46,13 +47,16 @@ def _is_free(nest: Nest) -> bool:
 
 def _is_padding(body: Expr) -> bool:
     """Whether it is a view within a border of one constant."""
-    inner = body
-    while inner.op == GUARD and inner.args[1].op == CONSTANT and inner.data.is_linear:
-        inner = inner.args[0]
-    return inner is not body and inner.op == LOAD and not inner.args
+    return (inner := within_border(body)) is not body and inner.op == LOAD and not inner.args
 
 
-def _borders(flow: Flow) -> set[Storage]:
+def _slides(step: Step, image: Storage, *, may_contract: bool) -> bool:
+    if not (isinstance(step, Nest) and step.combiner and step.body.op == "arith.mulf"):
+        return False
+    return not (found := contraction(step)) or (may_contract and found.right.data.array.storage is not image)
+
+
+def _borders(flow: Flow, policy: LoopPolicy) -> set[Storage]:
     """Padded images that only sliding windows read, a vector of channels at a time. A test is cheaper than the copy."""
     padded = {nest.result.storage: nest for nest in flow.nests if _is_padding(nest.body) and len(nest.shape) > 2}
     found = {
@@ -61,8 +65,7 @@ def _borders(flow: Flow) -> set[Storage]:
         if not any(expr.op == GUARD and len(nest.shape) - 1 in expr.data.variables for expr in walk(nest.body))
     }
     for step in flow.steps:
-        if not (isinstance(step, Nest) and step.combiner and step.body.op == "arith.mulf" and not contraction(step)):
-            found -= set(step.reads)
+        found -= {x for x in found & {*step.reads} if not _slides(step, x, may_contract=policy.reads_through_padding)}
     return found - {result.storage for result in flow.results}
 
 
@@ -153,9 +156,9 @@ def _joins(flow: Flow) -> set[Storage]:
     return {nest.result.storage for nest in joined if readers[nest.result.storage] > 1}
 
 
-def inline(flow: Flow, weights: set[Storage]) -> Flow:
+def inline(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow:
     flow = _inline(flow, _is_free, keep_locations=False)
-    if borders := _borders(flow):
+    if borders := _borders(flow, policy):
         flow = _inline(flow, lambda nest: nest.result.storage in borders, keep_locations=False)
     static = weight_only(flow, weights)
     kept = _recomputed(flow, static) - (_moved_twice(flow) - static) | _joins(flow)

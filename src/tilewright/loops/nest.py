@@ -13,6 +13,8 @@ from tilewright.ir.parameters.assumptions import if_any
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import merge_divided, reindex, variables
 from tilewright.loops.expr import (
+    CONSTANT,
+    GUARD,
     LOAD,
     PARAMETER,
     Access,
@@ -30,7 +32,7 @@ from tilewright.loops.expr import (
 from tilewright.loops.sizes import is_several, typical
 from tilewright.runtime.arrays import Array as Values
 
-_WIDENINGS = ("arith.extf", "arith.sitofp")
+WIDENINGS = ("arith.extf", "arith.sitofp")
 _COMBINERS = "addf addi mulf muli maximumf maxsi maxui minimumf minsi minui andi ori"
 COMBINERS = tuple(f"arith.{name}" for name in _COMBINERS.split())
 
@@ -193,10 +195,18 @@ class Contraction(NamedTuple):
     sum_type: DType
 
 
+def within_border(expr: Expr) -> Expr:
+    """What is left of it without any constants that pad it."""
+    while expr.op == GUARD and expr.args[1].op == CONSTANT and expr.data.is_linear:
+        expr = expr.args[0]
+    return expr
+
+
 def contraction(nest: Nest) -> Contraction | None:
     if nest.combiner not in ("arith.addf", "arith.addi") or nest.body.op not in ("arith.mulf", "arith.muli"):
         return None
-    factors = [arg.args[0] if arg.op in _WIDENINGS else arg for arg in nest.body.args]
+    factors = [arg.args[0] if arg.op in WIDENINGS else arg for arg in nest.body.args]
+    factors[0] = within_border(factors[0])
     if not nest.shape or any(factor.op != LOAD or factor.args for factor in factors):
         return None
     last = len(nest.shape) - 1

@@ -43,6 +43,9 @@ class Plan:
     tiles: list[tuple[int, int]] = field(default_factory=list)
     parallel: int = 0
     flush_denormals: bool = False
+    #: As in ``schedule.occupy``.
+    blocks: int = 0
+    warps: int = 0
 
 
 def _add_tile(tiles: list[tuple[int, int]], around: list[tuple[int, int]], dim: int, size: int) -> None:
@@ -68,6 +71,9 @@ def _apply_shared(plan: Plan, kernel: FusedKernel, op: TableOp, settings: dict[s
         require(len(loops) == plan.parallel, "needs that many loops, over distinct dimensions")
         tasks = math.prod(ceildiv(modest(kernel.rows[dim]), size) for dim, size in loops.items())
         require(tasks < _MOST_TASKS, f"would make {tasks:,} tasks, and the most is {_MOST_TASKS - 1:,}")
+    elif isinstance(op, schedule.Occupy):
+        plan.blocks, plan.warps = settings["blocks"], settings["warps"]
+        require(0 <= plan.blocks <= 32 and plan.warps in (0, 4, 8), "takes up to 32 blocks, of 4 or 8 warps")
     else:
         require(any(contraction(stage) for stage in kernel.products), "needs a contraction of floats")
         plan.flush_denormals = True

@@ -14,8 +14,9 @@ from tilewright.dtypes import INDEX, Size
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import dtype_of
 from tilewright.loops.affine import ZERO, Affine
-from tilewright.loops.code import Values, lanes_of
+from tilewright.loops.code import lanes_of
 from tilewright.loops.expr import GUARD, Expr, walk
+from tilewright.loops.scopes import Values
 from tilewright.loops.sizes import at_least, ceildiv
 from tilewright.loops.vector_code import VectorCode
 

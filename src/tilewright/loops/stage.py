@@ -11,11 +11,11 @@ from xdsl.ir import SSAValue
 from tilewright.dtypes import BOOL, F32, F64, INDEX
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import ZERO, Affine, variable
-from tilewright.loops.code import Values
 from tilewright.loops.expr import GUARD, Access, Array, Expr, rewrite, substitute, unguarded_loads, walk
 from tilewright.loops.nest import Nest, contraction, identity
 from tilewright.loops.plan import StagePlan
 from tilewright.loops.prefetch import Prefetcher
+from tilewright.loops.scopes import Values
 from tilewright.loops.sizes import at_least
 from tilewright.loops.spans import Body, Span, at_most, cut_at_guards, each_step, each_tile, fold_tiles
 from tilewright.loops.vector_code import LANE, VectorCode

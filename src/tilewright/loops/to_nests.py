@@ -118,7 +118,8 @@ class _Lowering:
             return _called(b, op.callee.string_value(), [arrays[value] for value in op.operands])
         if not isinstance(op, TableOp) or type(op) not in LOWERINGS:
             raise UnsupportedError("it has no lowering to loops")
-        built = LOWERINGS[type(op)](b, *(value and arrays[value] for value in op.arguments), **op.settings)
+        lower = self._policy.lowerings.get(type(op), LOWERINGS[type(op)])
+        built = lower(b, *(value and arrays[value] for value in op.arguments), **op.settings)
         results = [built] if isinstance(built, Array) else built
         if not all(same(array.shape, spec.shape) for array, spec in zip(results, specs, strict=True)):
             raise ValueError(f"gives the shape {list(results[0].shape)}, not {list(specs[0].shape)}")

@@ -15,8 +15,9 @@ from tilewright.ir.parameters.sizes import is_symbolic, larger, smaller
 from tilewright.ir.types import dense_attribute, dtype_of, memref_type, value_type
 from tilewright.ir.upstream import GatherOp, PrefetchOp
 from tilewright.loops.affine import DIV, VAR, Affine, Atom, variable
-from tilewright.loops.code import Code, Values, lanes_of
+from tilewright.loops.code import Code, lanes_of
 from tilewright.loops.expr import GUARD, LOAD, POSITION, RARELY, Array, Expr, Storage, affines, substitute
+from tilewright.loops.scopes import Values
 from tilewright.loops.sizes import at_least, floor_quotient, is_negative
 
 LANE = 1000  # the lane's variable; the counters of loops come after it

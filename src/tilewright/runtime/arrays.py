@@ -15,6 +15,7 @@ from tilewright.dtypes import BF16, Shape, strides_of
 Array: TypeAlias = NDArray[Any]
 #: The order of a tensor's dimensions in memory, unless that is row-major; and its strides, if it has gaps or repeats.
 Layout: TypeAlias = tuple[Shape, Shape]
+_DLPACK_CUDA = 2
 _pointer_at = ctypes.c_size_t.from_address
 _HARMLESS = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__slots__", "__firstlineno__"}
 _HARMLESS |= {"__static_attributes__", "__new__", "__init__", "__repr__", "__str__", "__deepcopy__", "__reduce_ex__"}
@@ -24,6 +25,19 @@ _HARMLESS |= {"__annotate_func__", "__annotations_cache__"}
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_on_gpu(value: Any) -> bool:
+    return is_torch(value) and bool(value.is_cuda)
+
+
+def _is_foreign_to_gpu(value: Any) -> bool:
+    """Whether it is another library's tensor on a GPU, which torch can take by DLPack."""
+    torch = sys.modules.get("torch")
+    is_foreign = (
+        torch and hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray | torch.Tensor)
+    )
+    return bool(torch and is_foreign and torch.cuda.is_available() and value.__dlpack_device__()[0] == _DLPACK_CUDA)
 
 
 def _is_jax(value: object) -> bool:
@@ -41,14 +55,14 @@ def is_ordinary(kind: Any) -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or is_torch(value) or _is_jax(value)
+    return isinstance(value, np.ndarray | np.generic) or is_torch(value) or _is_jax(value) or _is_foreign_to_gpu(value)
 
 
-def key_data(tensor: Any) -> Any:
-    """A typed key of JAX's as the integers that its lowered functions take. Any other tensor stays as it is."""
+def plain_tensor(tensor: Any) -> Any:
+    """A typed key of JAX's becomes the integers that its lowered functions take, and a tensor on a GPU torch's."""
     if _is_jax(tensor) and (jax := sys.modules["jax"]).dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key):
-        return jax.random.key_data(tensor)
-    return tensor
+        tensor = jax.random.key_data(tensor)
+    return sys.modules["torch"].from_dlpack(tensor) if _is_foreign_to_gpu(tensor) else tensor
 
 
 def real_pairs(tensor: Any) -> Any:
@@ -69,8 +83,15 @@ def type_name(tensor: Any) -> str:
 
 
 def as_numpy(tensor: Any) -> Array:
-    """The tensor's own memory as an array, whatever its strides."""
+    """The tensor's own memory as an array, whatever its strides. One on a GPU is copied to the host."""
+    if is_on_gpu(tensor):
+        tensor = tensor.detach().cpu()
     return memory_of(tensor.detach().clone() if is_lazy(tensor) else tensor)
+
+
+def view_of(tensor: Any) -> Array:
+    """As `as_numpy`; but for a tensor on a GPU, only where it lies."""
+    return memory_of(tensor) if is_on_gpu(tensor) else as_numpy(tensor)
 
 
 def is_lazy(tensor: Any) -> bool:
@@ -79,7 +100,10 @@ def is_lazy(tensor: Any) -> bool:
 
 
 def memory_of(tensor: Any) -> Array:
-    """The tensor's memory as an array, never a copy. If `is_lazy`, that does not hold the tensor's values."""
+    """The tensor's memory as an array, never a copy. If `is_lazy`, that does not hold its values.
+
+    For a tensor on a GPU it has the addresses, to compare with others, and must never be read.
+    """
     if not is_torch(tensor):
         return np.asarray(tensor)
     dtype = np.dtype(type_name(tensor))
@@ -120,6 +144,8 @@ def as_torch(array: Array) -> Any:
 
 def owned_by_torch(array: Array) -> Any:
     """A tensor that can be resized, as eager's results can. It is a copy, unless the array is a whole torch storage."""
+    if is_torch(array):
+        return array
     torch, owner = sys.modules["torch"], array.base
     while isinstance(owner, np.ndarray):
         owner = owner.base

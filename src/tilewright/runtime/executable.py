@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tilewright.dtypes import Spec
+from tilewright.dtypes import BY_NAME, Spec
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.locks import ForkSafeLock
-from tilewright.runtime.watch import Watch
-from tilewright.runtime.weights import Weight, read
+from tilewright.runtime.watch import Watch, WatchGpu, wrong_device_error
+from tilewright.runtime.weights import Weight, read_in_place
 
 Weights = dict[int, Weight]
+_SPECS = ("arguments", "results")
 
 
 class Launcher(NamedTuple):
@@ -57,7 +58,18 @@ class Executable(ABC):
         """For a function that takes so many inputs and then the weights, if its calls are short and use host memory."""
         return None
 
-    def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], None]:
+    def gpu_argument(self, name: str, tensor: Any) -> Any:
+        """For a device that takes torch's tensors on a GPU: what stands for one among the arguments.
+
+        The results may then be such tensors too.
+        """
+        raise wrong_device_error(name, tensor)
+
+    def zeros(self, spec: Spec) -> Any:
+        """An argument that calls update again and again, wherever the device has it nearest."""
+        return memory.zeros(spec)
+
+    def stepper(self, arguments: dict[int, Array], weights: Weights) -> Callable[[], object]:
         """For a function whose results are the new values of its arguments: a call that writes them there."""
 
         def step() -> None:
@@ -107,6 +119,16 @@ class Entries:
     arguments: list[Spec]
     results: list[Spec]
 
+    def to_json(self) -> dict[str, Any]:
+        """All its fields, those of a subclass as they are."""
+        return vars(self) | {key: [[x.shape, x.dtype.name] for x in getattr(self, key)] for key in _SPECS}
+
+    @staticmethod
+    def read_fields(data: dict[str, Any]) -> dict[str, Any]:
+        specs = {key: [Spec(tuple(shape), BY_NAME[dtype]) for shape, dtype in data[key]] for key in _SPECS}
+        preparations = [Preparation(Entry(*entry), *rest) for entry, *rest in data["preparations"]]
+        return data | specs | {"main": Entry(*data["main"]), "preparations": preparations}
+
 
 class _Prepared(list[Any]):
     """The results of one preparation."""
@@ -121,7 +143,7 @@ class Bound:
     handles: Any = None
 
 
-# Programs over one model and one device share what they prepare, for as long as any of them holds it.
+# Programs over one model and one device share what they prepare or copy, for as long as any of them holds it.
 _shared: weakref.WeakValueDictionary[Hashable, _Prepared] = weakref.WeakValueDictionary()
 _preparing = ForkSafeLock()
 
@@ -129,11 +151,18 @@ _preparing = ForkSafeLock()
 class Binder:
     """Keeps the weights on a device, and runs const-eval again for those that have changed."""
 
-    def __init__(self, entries: Entries, device: Memory, *, shares_memory: bool) -> None:
-        self._entries, self._device = entries, device
+    def __init__(
+        self, entries: Entries, device: Memory, *, shares_memory: bool, watch_gpu: WatchGpu | None = None
+    ) -> None:
+        self._entries, self._device, self._shares_memory = entries, device, shares_memory
         self._held: dict[Hashable, _Prepared] = {}
         self._bound: Bound | None = None
-        self._watch = Watch({n for each in entries.preparations for n in each.sources} if shares_memory else None)
+        self._watch = Watch(
+            {n for each in entries.preparations for n in each.sources} if shares_memory else None, watch_gpu
+        )
+
+    def _wrap(self, weight: Weight) -> Any:
+        return self._device.wrap(read_in_place(weight))
 
     def _prepare(self, weights: Weights, pending: dict[Hashable, Preparation], run: "Run") -> dict[Hashable, _Prepared]:
         arena_bytes = max((each.entry.arena_bytes for each in pending.values()), default=0)
@@ -142,19 +171,24 @@ class Binder:
         made = {key: _Prepared(map(self._device.allocate, each.entry.result_bytes)) for key, each in pending.items()}
         arena = self._device.allocate(arena_bytes)
         for key, (entry, sources, _) in pending.items():
-            run(entry, [*(self._device.wrap(read(weights[source])) for source in sources), *made[key], arena])
+            run(entry, [*(self._wrap(weights[source]) for source in sources), *made[key], arena])
         return made
 
     def _bind(self, weights: Weights, stamps: dict[int, Hashable], run: "Run") -> Bound:
         preparations = self._entries.preparations
         keys = [(id(self._device), each.entry.digest, *(stamps[n] for n in each.sources)) for each in preparations]
-        found: dict[Hashable, _Prepared] = {key: held for key in keys if (held := _shared.get(key)) is not None}
+        used = [n for n in weights if self._entries.used[n]]
+        copied = {} if self._shares_memory else {n: (id(self._device), stamps[n]) for n in used}
+        wanted = (*keys, *copied.values())
+        found: dict[Hashable, _Prepared] = {key: held for key in wanted if (held := _shared.get(key)) is not None}
         self._bound, self._held = None, {}  # what is stale goes before its replacement is made
         pairs = list(zip(keys, preparations, strict=True))
         found |= self._prepare(weights, {key: each for key, each in pairs if key not in found}, run)
+        for n, key in copied.items():
+            found[key] = found.get(key) or _Prepared([self._wrap(weights[n])])
         _shared.update(found)
         self._held = found
-        buffers = {n: self._device.wrap(read(weight)) for n, weight in weights.items() if self._entries.used[n]}
+        buffers = {n: found[copied[n]][0] if n in copied else self._wrap(weights[n]) for n in used}
         return Bound(stamps, buffers | {n: found[key][result] for key, each in pairs for n, result in each.targets})
 
     def bind(self, weights: Weights, run: "Run") -> Bound:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
+from tilewright.dtypes import Spec
 from tilewright.errors import ResourceError
 from tilewright.runtime import pages
 from tilewright.runtime.arrays import Array
@@ -60,6 +61,12 @@ def allocate(count: int) -> Array:
     except (MemoryError, OSError, OverflowError, ValueError):
         raise _refusal(count) from None
     pages.prefer_huge((array := np.frombuffer(mapped, np.uint8)).ctypes.data, count)
+    return array
+
+
+def zeros(spec: Spec) -> Array:
+    require(spec.bytes, "its state")
+    (array := spec.view(allocate(spec.bytes))).fill(0)
     return array
 
 

@@ -47,8 +47,8 @@ def _problem(tensor: Any) -> str | None:
     torch = sys.modules["torch"]
     if not is_ordinary(tensor.__class__):
         return f"is a {type(tensor).__name__}, a kind of tensor that changes ops, which a program would ignore"
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return f"must be a dense tensor on the CPU, not {tensor.layout} on {tensor.device}"
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided or tensor.is_nested:
+        return f"must be a dense tensor on the CPU or a GPU, not {tensor.layout} on {tensor.device}"
     if not torch._C._has_storage(tensor):
         return "has no memory of its own, as under vmap or grad, which a program cannot be part of"
     if tensor.numel() and not tensor._is_zerotensor() and not tensor.untyped_storage().nbytes():

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import CallError
 from tilewright.runtime.addresses import Places
-from tilewright.runtime.arrays import Array, as_numpy, bounds, memory_of, overlapping
+from tilewright.runtime.arrays import Array, bounds, memory_of, overlapping, view_of
 from tilewright.runtime.weights import LiveWeight, Weight, checked
 
 
@@ -67,4 +67,4 @@ class State:
         """The tensors as they are now, and views of them."""
         written = self.written.find(self._require_apart) if self.written.weights else {}
         assigned = {position: checked(each) for position, each in self._assigned.items()}
-        return written | assigned, self.written.views | {n: as_numpy(x) for n, x in assigned.items()}
+        return written | assigned, self.written.views | {n: view_of(x) for n, x in assigned.items()}

@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 from tilewright.errors import CallError, UnsupportedError
-from tilewright.runtime.arrays import is_tensor, key_data
+from tilewright.runtime.arrays import is_tensor, plain_tensor
 
 Structure: TypeAlias = list[Any]
 
@@ -124,7 +124,7 @@ def match(structure: Structure, value: Any, path: str) -> list[Any]:
     if structure[0] == "tensor":
         if not is_tensor(value):
             raise CallError(f"{path} must be a tensor, not {type(value).__name__}")
-        return [key_data(value)]
+        return [plain_tensor(value)]
     if len(structure) < 4:
         if is_tensor(value) or _container(value) or repr(flatten(value, path)[0]) != repr(structure):
             raise CallError(f"{path} was {structure[-1]!r} when the program was compiled, and cannot change")

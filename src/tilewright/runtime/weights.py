@@ -11,7 +11,7 @@ from tilewright.dtypes import Spec
 from tilewright.errors import CallError
 from tilewright.runtime import memory
 from tilewright.runtime.addresses import place_of
-from tilewright.runtime.arrays import Array, as_numpy, dense
+from tilewright.runtime.arrays import Array, as_numpy, dense, is_on_gpu
 from tilewright.runtime.signature import check
 
 new_serial_number = itertools.count().__next__
@@ -39,6 +39,11 @@ def checked(weight: Weight) -> Any:
 
 def read(weight: Weight) -> Array:
     return dense(as_numpy(checked(weight)))
+
+
+def read_in_place(weight: Weight) -> Any:
+    """As `read`, but one on a GPU stays there."""
+    return tensor if is_on_gpu(tensor := checked(weight)) else dense(as_numpy(tensor))
 
 
 @dataclass(frozen=True)

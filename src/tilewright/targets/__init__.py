@@ -14,6 +14,7 @@ __all__ = ["Artifact", "Device", "Target", "every_option", "options_from", "targ
 _GROUP = "tilewright.targets"
 _BUILT_IN = {"cpu": "tilewright.targets.cpu.target:Cpu"}
 _BUILT_IN |= dict.fromkeys(("n150", "p150", "n300"), "tilewright.targets.tenstorrent.target:Tenstorrent")
+_BUILT_IN["cuda"] = "tilewright.targets.cuda.target:Cuda"
 
 
 @cache

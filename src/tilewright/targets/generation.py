@@ -12,6 +12,7 @@ A step takes the state and overwrites it. The state is, for each user:
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -79,18 +80,18 @@ class Session(Protocol):
 
     def tokens(self) -> Array: ...
 
-    def logits(self) -> Array: ...
+    def logits(self) -> Any:
+        """An array, or a torch tensor on a GPU."""
 
 
-def _zeros(inputs: Sequence[Input]) -> list[Array]:
-    memory.require(sum(each._spec.bytes for each in inputs), "its key-value cache")
-    arrays = [each._spec.view(memory.allocate(each._spec.bytes)) for each in inputs]
-    for array in arrays:
-        array.fill(0)
-    return arrays
+def _zeros(program: LoadedStep, count: int | None = None) -> list[Any]:
+    """The loop itself reads and writes what comes before the logits."""
+    specs = [each._spec for each in program.inputs[:count]]
+    memory.require(sum(each.bytes for each in specs), "its key-value cache")
+    return [*map(memory.zeros, specs[:LOGITS]), *map(program.executable.zeros, specs[LOGITS:])]
 
 
-def _stepper(program: LoadedStep, state: Sequence[Array]) -> Callable[[], None]:
+def _stepper(program: LoadedStep, state: Sequence[Array]) -> Callable[[], object]:
     return program.executable.stepper(dict(enumerate(state)), program.weights)
 
 
@@ -110,7 +111,7 @@ class _HostSession(Session):
     def _make_room(self, length: int, batch: int) -> None:
         self._capacity = self._steps.capacity(length)
         program = self._steps.loaded(batch, 1, self._capacity)
-        before, self._state = self._state, _zeros(program.inputs)
+        before, self._state = self._state, _zeros(program)
         for old, new in zip(before, self._state, strict=False):
             new[tuple(map(slice, old.shape))] = old
         self._decode = _stepper(program, self._state)
@@ -120,7 +121,7 @@ class _HostSession(Session):
         if not tokens:
             return
         program = self._steps.loaded(1, CHUNK, self._capacity)
-        state = [*_zeros(program.inputs[:CACHES]), *(cache[user : user + 1] for cache in self._state[CACHES:])]
+        state = [*_zeros(program, CACHES), *(cache[user : user + 1] for cache in self._state[CACHES:])]
         run = _stepper(program, state)
         for start in range(0, len(tokens), CHUNK):
             state[TOKENS][0, : len(tokens) - start] = tokens[start : start + CHUNK]
@@ -140,8 +141,8 @@ class _HostSession(Session):
     def tokens(self) -> Array:
         return self._state[TOKENS][:, 0].astype(np.int64)
 
-    def logits(self) -> Array:
-        return self._state[LOGITS].copy()
+    def logits(self) -> Any:
+        return deepcopy(self._state[LOGITS])
 
 
 class GenerationLoop:

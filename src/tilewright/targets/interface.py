@@ -110,6 +110,10 @@ class Target(ABC):
     shares_memory: ClassVar[bool] = False
     #: Whether it can build parametric TTIR, as code that takes its sizes at run time. See `Executable.at`.
     takes_sizes: ClassVar[bool] = False
+    #: Whether what it emits takes them at run time too.
+    emits_any_sizes: ClassVar[bool] = False
+    #: The type of torch device whose tensors it takes where they lie, if that is not the CPU.
+    tensor_device: ClassVar[str] = "cpu"
     #: Whether compiling takes so long that one program had better serve a range of lengths, by padding.
     pads_lengths: ClassVar[bool] = False
 

@@ -52,6 +52,8 @@ class Roofline(NamedTuple):
 
 
 class Timed(Executable):
+    """Its artifact is a `ScheduledArtifact`."""
+
     threads: int
     kernels: Sequence[KernelFacts]
     #: For each call of a kernel in the program's text: the kernel's position, and the module that it came from.
@@ -77,13 +79,18 @@ class Timed(Executable):
     @abstractmethod
     def with_schedules(self, schedules: Schedules) -> "Timed": ...
 
-    @abstractmethod
+    def wait(self) -> None:
+        """Until the device has done all that calls have asked of it."""
+
     def scheduled_module(self) -> "ModuleOp":
         """The program at the stage ``schedule``."""
+        return self.artifact.recipe.lower(self.artifact.module(), "schedule")  # type: ignore[no-any-return]
 
-    @abstractmethod
-    def default_schedule(self, name: str, kernel: "FusedKernel") -> "schedule.Sequence": ...
+    def default_schedule(self, name: str, kernel: "FusedKernel") -> "schedule.Sequence":
+        from tilewright.loops.choose_schedules import sequence_of
+
+        return sequence_of(name, kernel, self.artifact.recipe.default_schedule(kernel))
 
     @abstractmethod
     def load_scheduled(self, module: "ModuleOp") -> Callable[[dict[int, Array], Weights, Log | None], Sequence[Array]]:
-        """Compiles another module of that stage, for the same device."""
+        """Compiles another module of that stage, for the same device. It may refuse a schedule as unsupported."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import optuna
 
-from tilewright.errors import InvalidIRError
+from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.ir import schedule
 from tilewright.ir.text import to_text
 from tilewright.loops.kernel import FusedKernel
@@ -156,8 +156,11 @@ class Search:
             self.finished = True
             return False
         champion = self._champion = self._champion or self._rig.build(self.sequence, self.best)
-        candidate = self._rig.build(self.sequence, point)
         self.trials += 1
+        try:
+            candidate = self._rig.build(self.sequence, point)
+        except (UnsupportedError, InvalidIRError):  # only its code shows that the device cannot hold it
+            return False
         if not agree([candidate.result], [champion.result]):
             self.wrong += 1
             return False

@@ -58,8 +58,9 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
             input_ids = keywords.pop("inputs", None) if input_ids is None else input_ids
             if input_ids is not None:
                 input_ids = self._checked(input_ids)
+                self.device = input_ids.device  # tokens are chosen there
             if (mask := keywords.get("attention_mask")) is not None:
-                keywords["attention_mask"] = mask = torch.as_tensor(mask)
+                keywords["attention_mask"] = mask = torch.as_tensor(mask, device=self.device)
             if input_ids is not None:  # before `generate` words the refusal in terms of its own default length
                 self._prompts(input_ids, mask, 0)
             return self.generate(input_ids, config, **keywords)
@@ -78,12 +79,14 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
             or tokens.ndim != 2
             or not tokens.numel()
             or tokens.dtype not in _INTEGERS
-            or not tokens.is_cpu
+            or not (tokens.is_cpu or tokens.is_cuda)
         ):
             found = (
                 type(given).__name__ if tokens is None else f"{tokens.dtype} {list(tokens.shape)} on {tokens.device}"
             )
-            raise CallError(f"input_ids must be integers on the CPU, [batch, length] and not empty; it is {found}")
+            raise CallError(
+                f"input_ids must be integers on the CPU or a GPU, [batch, length] and not empty; it is {found}"
+            )
         return tokens
 
     def _prompts(self, tokens: torch.Tensor, mask: torch.Tensor | None, most_new: int) -> list[list[int]]:
@@ -149,7 +152,7 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
         }
         is_plain = not (config.do_sample or logits_processor or any(each is not None for each in kept.values()))
         pads = any(hasattr(each, "eos_token_id") for each in stopping_criteria)
-        going, chosen, self._is_looping = torch.ones(len(prompts), dtype=torch.bool), None, True
+        going, chosen, self._is_looping = torch.ones(len(prompts), dtype=torch.bool, device=self.device), None, True
         with ExitStack() as stack:
             for done in range(most_new):
                 if not done or width + done in restarts:
@@ -159,14 +162,14 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
                     session = stack.enter_context(self._start(texts, most_new - done))
                 session.step(chosen)
                 if is_plain:
-                    tokens = torch.from_numpy(session.tokens())
+                    tokens = torch.as_tensor(session.tokens(), device=self.device)
                 else:
                     tokens = self._chosen(session, input_ids, logits_processor, config, kept)
                 tokens = torch.where(going, tokens, config._pad_token_tensor) if pads else tokens
-                chosen = None if is_plain else tokens.clamp(0, self.config.vocab_size - 1).numpy()
+                chosen = None if is_plain else tokens.clamp(0, self.config.vocab_size - 1).cpu().numpy()
                 input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
                 if streamer is not None:
-                    streamer.put(tokens)
+                    streamer.put(tokens.cpu())
                 going &= ~stopping_criteria(input_ids, kept["scores"])
                 if not going.any():
                     break
@@ -178,7 +181,7 @@ class Decoder(transformers.PreTrainedModel, transformers.GenerationMixin):  # ty
         return GenerateDecoderOnlyOutput(sequences=input_ids, **kept) if config.return_dict_in_generate else input_ids
 
     def _chosen(self, session: Session, before: torch.Tensor, process: Any, config: Any, kept: dict[str, Any]) -> Any:
-        logits = torch.from_numpy(session.logits())
+        logits = torch.as_tensor(session.logits(), device=self.device)
         scores = process(before, logits)
         for name, value in ("scores", scores), ("logits", logits):
             kept[name] = None if kept[name] is None else (*kept[name], value)

@@ -7,7 +7,7 @@ from torch._guards import CompileContext
 from torch.fx import GraphModule
 
 from tilewright.api.torch_backend.gradients import differentiable, needs_gradients
-from tilewright.api.torch_backend.graphs import CompiledGraph
+from tilewright.api.torch_backend.graphs import CompiledGraph, device_types
 from tilewright.errors import warn
 from tilewright.targets import options_from
 
@@ -38,7 +38,8 @@ def backend(
     graph: GraphModule, example_inputs: list[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """``options`` takes the keywords of `tilewright.compile`. ``mode`` is Inductor's, and has no effect."""
-    chosen, warn = options_from(options or {}), _warning_for_this_frame()
+    usual = {"target": "cuda"} if "cuda" in device_types(graph) else {}
+    chosen, warn = options_from({**usual, **(options or {})}), _warning_for_this_frame()
     chosen.check_traced()
     if needs_gradients(graph, example_inputs):
         return differentiable(graph, example_inputs, chosen, warn)

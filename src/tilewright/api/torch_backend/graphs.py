@@ -21,6 +21,7 @@ from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.table import from_torch
 from tilewright.ir.locations import at
 from tilewright.options import Options
+from tilewright.targets import target_for
 
 _MOST_VARIANTS = 64
 _MODE_SWITCHES = (
@@ -38,11 +39,21 @@ def _passes_complex(graph: GraphModule, args: tuple[Any, ...]) -> bool:
     return any(map(is_complex, pytree.tree_leaves([results, [x for x in args if not is_weight(x)]])))
 
 
-def _obstacle(node: Node, takes_complex: bool) -> str | None:
+def _device_of(graph: GraphModule, wanted: str) -> str:
+    """A target for a GPU takes a graph that is all on the CPU too."""
+    return wanted if wanted in device_types(graph) else "cpu"
+
+
+def device_types(graph: GraphModule) -> set[str]:
+    examples = pytree.tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+    return {x.device.type for x in examples if isinstance(x, torch.Tensor)}
+
+
+def _obstacle(node: Node, takes_complex: bool, device: str) -> str | None:
     """What is wrong with the tensors that a node takes or gives."""
     for example in pytree.tree_leaves([each.meta.get("example_value") for each in (node, *node.all_input_nodes)]):
         if isinstance(example, torch.Tensor):
-            if example.device.type != "cpu" or example.layout != torch.strided:
+            if example.device.type != device or example.layout != torch.strided:
                 return f"it works on a {example.layout} tensor on {example.device}"
             try:
                 from_torch(example.dtype.to_real() if takes_complex else example.dtype)
@@ -134,8 +145,13 @@ class CompiledGraph(torch.nn.Module):
 
     def _compile(self, args: tuple[Any, ...], varying: Varying) -> Callable[..., Any]:
         calls = [node for node in self._graph.graph.nodes if node.op.startswith("call_")]
+        device = _device_of(self._graph, target_for(self._options.target).tensor_device)
         takes_complex = not _passes_complex(self._graph, args)
-        eager = {node.name: f"{_name(node)} ({reason})" for node in calls if (reason := _obstacle(node, takes_complex))}
+        eager = {
+            node.name: f"{_name(node)} ({reason})"
+            for node in calls
+            if (reason := _obstacle(node, takes_complex, device))
+        }
         if transform := next(
             (node for node in calls if "_functorch" in str(getattr(node.target, "__module__", ""))), None
         ):

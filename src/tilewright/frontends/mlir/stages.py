@@ -12,7 +12,7 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from tilewright.errors import InvalidIRError
 from tilewright.frontends.mlir.parser import Part, Places, parsed, without_comments
-from tilewright.ir import host, schedule, ttkernel, upstream
+from tilewright.ir import block, host, schedule, ttkernel, upstream
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.functions import functions
 from tilewright.ir.parameters.dialect import Param
@@ -74,7 +74,7 @@ def _verify(module: ModuleOp) -> None:
 
 def parse_stage(part: Part) -> ModuleOp:
     context, dialects, parsers = Context(), get_all_dialects(), list[Parser]()
-    own = schedule.Schedule, Param, TTIR, TTCore, host.Host, TTNN, ttkernel.dialect()
+    own = schedule.Schedule, block.BLOCK, Param, TTIR, TTCore, host.Host, TTNN, ttkernel.dialect()
     others = Dialect("others", [*upstream.MISSING, host.CheckedIndices, host.DecodeAttention])
     for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), *own, others):
         context.load_dialect(dialect)

@@ -11,6 +11,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.layouts import Use
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.python.refusals import refusal
@@ -64,6 +65,10 @@ class Interception(TorchFunctionMode):
             return args[0].detach()
         if func in _DROPOUTS and args and not all([*args[1:], *kwargs.values()][:2]):
             return args[0]  # as in eager; torch's traced form gives a copy
+        if torch.is_autocast_enabled("cuda"):
+            raise UnsupportedError(
+                "autocast for a GPU cannot be traced\n  hint: convert the model, as with .bfloat16()"
+            )
         self.reads_layout |= func in _READS_LAYOUT
         func, args, kwargs = self._rewrite(func, *arguments_for(func, args, kwargs))
         result = layer_by_layer(func, *args, **kwargs) if func in RECURRENT_FUNCTIONS else func(*args, **kwargs)

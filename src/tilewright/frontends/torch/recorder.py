@@ -27,6 +27,8 @@ from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
 GENERATOR = "tilewright.generator"
 #: The parts of the metadata that an op passes on to those that it becomes.
 PLACE = ("nn_module_stack", "stack_trace", "custom", GENERATOR)
+#: Every trace is made here, so that a model on a GPU has the same ops as on the CPU.
+_CPU = torch.device("cpu")
 _ONE_TYPE = frozenset(named("linear matmul mm bmm mv dot addmm addmv baddbmm conv1d conv2d conv3d convolution"))
 
 
@@ -117,7 +119,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
     def blank(self, like: torch.Tensor) -> torch.Tensor:
         """A tensor with memory of its own, which is in no graph. One for a weight on ``meta`` is on the CPU too."""
         with torch._C.DisableTorchFunction(), torch.inference_mode(False):
-            return Layout(like.shape, like.stride(), 0, like.dtype, torch.device("cpu")).tensor(self.fake_mode)
+            return Layout(like.shape, like.stride(), 0, like.dtype, _CPU).tensor(self.fake_mode)
 
     def placeholder(self, x: Any) -> Any:
         return self.bind(x, self.graph.placeholder("x"))
@@ -183,6 +185,7 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
             if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
                 return self._lift(args[0])
             leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
+            leaves = [_CPU if isinstance(x, torch.device) and x.type == "cuda" else x for x in leaves]
             if func.overloadpacket in _ONE_TYPE:
                 _require_one_type(func, leaves)
             drawn: list[Any] = [each for each in leaves if isinstance(each, torch.Generator)]

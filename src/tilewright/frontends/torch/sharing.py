@@ -9,7 +9,7 @@ import torch
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.geometry import storage_of
 from tilewright.frontends.torch.recorder import Recorder
-from tilewright.runtime.arrays import as_numpy, bounds, overlapping
+from tilewright.runtime.arrays import bounds, overlapping, view_of
 
 
 class SharedMemoryError(Exception):
@@ -21,7 +21,7 @@ class SharedMemoryError(Exception):
 
 def require_separate(tensors: Sequence[torch.Tensor], written: Collection[int]) -> None:
     """``written`` has positions among the tensors."""
-    arrays = {position: as_numpy(x) for position, x in enumerate(tensors) if written and x.is_cpu}
+    arrays = {position: view_of(x) for position, x in enumerate(tensors) if written and not x.is_meta}
     pairs = [pair for pair in overlapping(arrays) if pair[0] in written or pair[1] in written]
     if any(storage_of(tensors[a]) != storage_of(tensors[b]) for a, b in pairs):
         raise UnsupportedError("the model writes memory that two tensors reach through separate storages")
@@ -35,7 +35,7 @@ class Shared:
         if any(x.dtype != members[0].dtype for x in members):
             raise UnsupportedError("the model writes memory that it also holds as another type")
         self.members, self.first, size = members, members[0], members[0].itemsize
-        starts, ends = zip(*(bounds(as_numpy(x)) for x in members), strict=True)
+        starts, ends = zip(*(bounds(view_of(x)) for x in members), strict=True)
         self._lead, self._count = (self.first.data_ptr() - min(starts)) // size, (max(ends) - min(starts)) // size
         self.whole = self.around(lambda: self.first)
 

@@ -37,7 +37,7 @@ from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sharing import Shared, SharedMemoryError, require_separate
 from tilewright.frontends.torch.traceable import traceable
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import as_numpy
+from tilewright.runtime.arrays import view_of
 from tilewright.runtime.memory import uncollected
 from tilewright.runtime.signature import Signature
 
@@ -135,7 +135,7 @@ class Tracer:
         require_separate([each.tensor for each in held], in_place)
         arrays = [each for each in self.observer.reach.objects.values() if isinstance(each, np.ndarray)]
         for real, copy in self.recorder.lifted:
-            if storage_of(copy) in pure.storages and any(np.shares_memory(as_numpy(real), each) for each in arrays):
+            if storage_of(copy) in pure.storages and any(np.shares_memory(view_of(real), each) for each in arrays):
                 raise refusal("writes a NumPy array")
 
     def _attempt(self, fakes: Sequence[torch.Tensor]) -> Traced:

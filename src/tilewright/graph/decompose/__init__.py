@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from tilewright.graph.decompose.table import DECOMPOSITIONS as DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
-from tilewright.ir import host, ttir
+from tilewright.ir import ttir
 from tilewright.ir.functions import functions
 from tilewright.ir.passes import PARAMETRIC_GRAPH, Pass
 
@@ -21,10 +21,11 @@ class Decompose(Pass):
     takes = PARAMETRIC_GRAPH
     #: The ops that the next pass has a better way to do.
     kept: tuple[type[Operation], ...] = ()
+    attending: attention.Attending = attention.PLAINLY
 
     def apply(self, module: ModuleOp) -> None:
         rules = DECOMPOSITIONS.only(*DECOMPOSITIONS.keys() - self.kept)
-        if host.Within in self.kept:
-            rules[ttir.Attention] = [partial(attention.attention, skips=True)]
+        if ttir.Attention in rules:
+            rules[ttir.Attention] = [partial(attention.attention, how=self.attending)]
         for function in functions(module):
             rewrite(function, rules)

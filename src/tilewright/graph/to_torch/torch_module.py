@@ -21,13 +21,17 @@ from tilewright.ir import host, ttir
 from tilewright.ir.control import is_plumbing, scalar_source
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.diagnostics import blaming
-from tilewright.ir.functions import NAME, entries, returned, tags_of
+from tilewright.ir.functions import NAME, constants, entries, returned, tags_of
 from tilewright.ir.locations import at
 from tilewright.ir.passes import Compilation
 from tilewright.ir.tensor import Tensor
+from tilewright.ir.text import parse_ttir
 from tilewright.ir.types import spec_of
+from tilewright.runtime import structure
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.places import without_folders
+from tilewright.runtime.saved import Saved
+from tilewright.runtime.weights import read
 
 _LONGEST_INLINED = 48
 _LONGEST_NAME = 48
@@ -234,3 +238,11 @@ def torch_function(function: func.FuncOp, names: Names, notes: Sequence[str]) ->
     lines = [line for note in notes for line in textwrap.wrap(note, WIDTH - len(INDENT), subsequent_indent=INDENT)]
     docstring = [f'"""{lines[0]}"""'] if len(lines) == 1 and len(lines[0]) < WIDTH - 10 else ['"""', *lines, '"""']
     return "\n".join([*head, *(INDENT + line for line in docstring if notes), *body.lines])
+
+
+def torch_module_of(source: Saved) -> str:
+    """For a program. The weights that are constants are written into it."""
+    module, signature = parse_ttir(source.ttir), source.signature
+    first = len(signature.inputs)
+    held = {n: read(source.weights[n - first]) for n in constants(entries(module)[0]) if n >= first}
+    return torch_module(module, structure.count(signature.results), signature.writes, held)

@@ -15,8 +15,6 @@ from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.lower.winograd import winograd
 from tilewright.loops.sizes import typical
 
-_RUN, _FEWEST_RUNS, _FEW_RESULTS = 2048, 8, 64 * 64
-
 
 def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
     """Adds the bias before rounding to the result's type."""
@@ -28,14 +26,14 @@ def _finish(b: NestBuilder, sums: Array, bias: Array | None) -> Array:
 
 def _sums(b: NestBuilder, shape: Shape, terms: Size, factors: Callable[[Indices, Indices], tuple[Expr, Expr]]) -> Array:
     """A long sum for few results is cut into runs, which gives the threads work, and is read only once."""
-    if is_symbolic((*shape, terms)) or terms < _FEWEST_RUNS * _RUN or math.prod(shape) > _FEW_RESULTS:
+    if is_symbolic((*shape, terms)) or not (run := b.policy.sum_run(math.prod(shape), terms)):
         return b.contract(shape, (terms,), factors)
-    count, left = divmod(terms, _RUN)
-    runs = b.contract((count, *shape), (_RUN,), lambda i, r: factors(i[1:], (i[0] * _RUN + r[0],)))
+    count, left = divmod(terms, run)
+    runs = b.contract((count, *shape), (run,), lambda i, r: factors(i[1:], (i[0] * run + r[0],)))
     whole = reduce_along(b, runs, [0], "add").reshape(*shape)
     if not left:
         return whole
-    rest = b.contract(shape, (left,), lambda i, r: factors(i, (r[0] + count * _RUN,)))
+    rest = b.contract(shape, (left,), lambda i, r: factors(i, (r[0] + count * run,)))
     return b.map(shape, lambda i: whole.at(*i) + rest.at(*i))
 
 
@@ -83,6 +81,9 @@ def convolution(b: NestBuilder, x: Array, weight: Array, bias: Array | None, *, 
         sums = b.contract(shape, tuple(kernel), lambda i, r: (x.at(*window(i[:-1], r), i[-1]), taps.at(*r, i[-1])))
     else:
         each = outputs // groups
+        if b.policy.reads_through_padding and math.prod(kernel) > 1:  # it reads a window's channels side by side
+            weight = b.map((outputs, *kernel, inputs), lambda i: weight.at(i[0], i[-1], *i[1:-1]), pinned=True)
+            weight = permute(b, weight, permutation=(0, rank + 1, *range(1, rank + 1)))
 
         def factors(i: Indices, r: Indices) -> tuple[Expr, Expr]:
             group, pixel, output = i[0], i[1:-1], i[-1]

@@ -17,10 +17,11 @@ from tilewright.ir.locations import at
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import memref_type, signless, spec_of, tensor_type, value_type
 from tilewright.loops.affine import Affine, variable
-from tilewright.loops.code import Code, Values
+from tilewright.loops.code import Code
 from tilewright.loops.expr import VALUE, Array, Expr, Storage, make
 from tilewright.loops.lower.table import NestBuilder, lowers
 from tilewright.loops.nest import new_array
+from tilewright.loops.scopes import Values
 from tilewright.loops.spans import Span, each_step
 from tilewright.loops.vector_code import LANE, VectorCode
 

@@ -90,7 +90,7 @@ def _sums_in_pieces(b: NestBuilder, x: Array, how: Recurrence) -> Array:
     return result
 
 
-def _around(x: Array, dim: int) -> Array:
+def around(x: Array, dim: int) -> Array:
     dim = shapes.axis(dim, len(x.shape))
     return x.reshape(math.prod(x.shape[:dim]), x.shape[dim], math.prod(x.shape[dim + 1 :]))
 
@@ -101,7 +101,7 @@ def _scan(b: NestBuilder, x: Array, how: Recurrence) -> Array:
 
 @lowers(ttir.Cumsum, ttir.Cumprod)
 def running_total(b: NestBuilder, x: Array, *, dim: int) -> Array:
-    name, x = "add" if isinstance(b.op, ttir.Cumsum) else "mul", _around(x, dim)
+    name, x = "add" if isinstance(b.op, ttir.Cumsum) else "mul", around(x, dim)
     x = b.cast(x, working_type(x.dtype)) if x.dtype.kind == "bool" else x
     running = F64 if x.dtype.is_float else x.dtype
     combiner = arithmetic_op(name, running)
@@ -116,7 +116,7 @@ def running_total(b: NestBuilder, x: Array, *, dim: int) -> Array:
 
 @lowers(host.RunningArgmax)
 def running_argmax(b: NestBuilder, x: Array, *, dim: int) -> Array:
-    x = _around(b.cast(x, working_type(x.dtype)), dim)
+    x = around(b.cast(x, working_type(x.dtype)), dim)
 
     def step(element: Expr, place: Affine, where: Expr, best: Expr) -> State:
         wins = (element >= best) | element.ne(element) if x.dtype.is_float else element >= best

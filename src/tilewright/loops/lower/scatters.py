@@ -5,7 +5,6 @@ import math
 from tilewright.dtypes import BOOL, I32, INDEX, U64, DType, Size
 from tilewright.ir import shapes, ttir
 from tilewright.loops.affine import ZERO, Affine, flatten, unflatten, variables
-from tilewright.loops.code import Values
 from tilewright.loops.expr import (
     CHECK,
     LOAD,
@@ -23,10 +22,11 @@ from tilewright.loops.lower.indexing import checked
 from tilewright.loops.lower.procedure import procedure, working_type
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import new_array
+from tilewright.loops.scopes import Values
 from tilewright.loops.sizes import ceildiv, modest, typical_extent
 from tilewright.loops.spans import Span, each_step
 
-_COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+COMBINES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _TASK_BYTES = 1 << 16
 _BYTES_PER_TEST = 128  # of a slice, that pay for one more task to look at its index
 _FEWEST_COLUMNS = 16
@@ -56,7 +56,7 @@ def scatter(b: NestBuilder, x: Array, indices: Array, source: Array, *, dim: int
     """
     if not indices.size:
         return x
-    dim, how = shapes.axis(dim, len(x.shape)), _COMBINES.get(scatter_reduce_type)
+    dim, how = shapes.axis(dim, len(x.shape)), COMBINES.get(scatter_reduce_type)
     dtype = working_type(x.dtype) if how or x.dtype is BOOL else x.dtype
     combiner = how and arithmetic_op("max" if x.dtype is BOOL and how == "add" else how, dtype)
     before, count, after, size = indices.shape[:dim], indices.shape[dim], indices.shape[dim + 1 :], x.shape[dim]

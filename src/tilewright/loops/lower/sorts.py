@@ -20,12 +20,14 @@ from tilewright.loops.vector_code import LANE, lanes_in
 
 #: The key at a row and a place in it, and so much further on if that is given as data.
 Keys = Callable[[Affine, Affine, Expr | None], Expr]
+#: For rows of keys: the places in each, in order.
+Order = Callable[[NestBuilder, Array], Array]
 _SHORT_BYTES = 512  # of a row's keys, up to which comparing all pairs is quickest
 _DIGIT_BITS, _DIGITS = 8, 256
 _SMALLEST_BLOCK, _USUAL_BLOCK = 8, 32
 
 
-def _key(x: Expr) -> Expr:
+def sort_key(x: Expr) -> Expr:
     """A signed integer of 32 or 64 bits in the same order, with NaN largest and the two zeros equal."""
     x = x.to(working_type(x.dtype))
     if x.dtype.bits < I32.bits:
@@ -143,14 +145,14 @@ def _keys_in(keys: Array) -> Keys:
     return lambda row, at, further: keys.at_offset(row * keys.shape[1] + at, further)
 
 
-def _first(b: NestBuilder, key: Keys, rows: Size, size: Size, count: Size) -> Array:
+def _first(b: NestBuilder, key: Keys, rows: Size, size: Size, count: Size, order: Order) -> Array:
     """An array whose rows start with the places of so many of the smallest keys.
 
     Those all lie in as many blocks: the ones whose own smallest keys come first.
     """
     highest = (sample := key(ZERO, ZERO, None)).like(sample.dtype.highest)
     if is_symbolic(count) or at_least(max(_SHORT_BYTES // sample.dtype.bytes, 4 * _SMALLEST_BLOCK * count), size):
-        return _order(b, _stored(b, key, rows, size))
+        return order(b, _stored(b, key, rows, size))
     width = _USUAL_BLOCK if is_symbolic(size) else max(1 << math.isqrt(size // count).bit_length(), _SMALLEST_BLOCK)
     blocks = larger(ceildiv(size, width), count)
 
@@ -158,11 +160,11 @@ def _first(b: NestBuilder, key: Keys, rows: Size, size: Size, count: Size) -> Ar
         return guard(size - 1 - (at := i[1] * width + r[0]), key(i[0], at, None), highest)
 
     def narrowed(keys: Array) -> Array:
-        return _order(b, keys) if is_symbolic(size) else _first(b, _keys_in(keys), rows, keys.shape[1], count)
+        return order(b, keys) if is_symbolic(size) else _first(b, _keys_in(keys), rows, keys.shape[1], count, order)
 
     best = narrowed(b.reduce((rows, blocks), (width,), "min", in_block))
     numbers = b.map((rows, count), lambda i: best.at(*i))
-    ascending = _order(b, numbers)
+    ascending = order(b, numbers)
     starts = b.map((rows, count), lambda i: numbers.at_offset(i[0] * count, ascending.at(*i)).to(I64) * width)
 
     def candidate(i: Indices) -> Expr:
@@ -240,7 +242,7 @@ class _Rows:
         return x.at_offset(flatten(i, x.shape), further.to(INDEX) * math.prod(x.shape[self._dim + 1 :]))
 
     def key(self, row: Affine, at: Affine, further: Expr | None) -> Expr:
-        key = _key(self.element(row, at, further))
+        key = sort_key(self.element(row, at, further))
         return ~key if self._descending else key
 
     def results(self, b: NestBuilder, order: Array) -> tuple[Array, Array]:
@@ -256,24 +258,30 @@ class _Rows:
 
 
 @lowers(ttir.Sort)
-def sort(b: NestBuilder, x: Array, *, dim: int, descending: bool, stable: bool) -> tuple[Array, Array]:
+def sort(
+    b: NestBuilder, x: Array, *, dim: int, descending: bool, stable: bool, order: Order = _order
+) -> tuple[Array, Array]:
     rows = _Rows(x, dim, descending)
-    return rows.results(b, _order(b, _stored(b, rows.key, rows.count, rows.size)))
+    return rows.results(b, order(b, _stored(b, rows.key, rows.count, rows.size)))
 
 
 @lowers(host.FirstSorted)
-def first_sorted(b: NestBuilder, x: Array, *, dim: int, descending: bool, count: Size) -> tuple[Array, Array]:
+def first_sorted(
+    b: NestBuilder, x: Array, *, dim: int, descending: bool, count: Size, order: Order = _order
+) -> tuple[Array, Array]:
     rows = _Rows(x, dim, descending)
-    return rows.results(b, _first(b, rows.key, rows.count, rows.size, count))
+    return rows.results(b, _first(b, rows.key, rows.count, rows.size, count, order))
 
 
 @lowers(host.AtRank)
-def at_rank(b: NestBuilder, x: Array, ranks: Array, *, dim: int, descending: bool) -> tuple[Array, Array]:
+def at_rank(
+    b: NestBuilder, x: Array, ranks: Array, *, dim: int, descending: bool, find: Callable[..., Array] = _at_rank
+) -> tuple[Array, Array]:
     rows = _Rows(x, dim, descending)
 
     def rank(i: Indices) -> Expr:
         given = ranks.at(*rows.indices(i[0], ZERO))
         return checked(b, given, rows.size, given.to(I32))
 
-    found = _at_rank(b, _stored(b, rows.key, rows.count, rows.size), b.map((rows.count,), rank))
+    found = find(b, _stored(b, rows.key, rows.count, rows.size), b.map((rows.count,), rank))
     return rows.results(b, found.reshape(rows.count, 1))

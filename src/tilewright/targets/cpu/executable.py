@@ -23,9 +23,6 @@ from tilewright.targets.timing import Log, Timed
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
-    from tilewright.ir import schedule
-    from tilewright.loops.kernel import FusedKernel
-
 
 @dataclass(frozen=True)
 class CpuDevice(Device):
@@ -98,14 +95,6 @@ class CpuExecutable(Timed):
 
     def with_schedules(self, schedules: Schedules) -> "CpuExecutable":
         return CpuDevice(self.threads).load(replace(self.artifact, schedules=schedules))
-
-    def scheduled_module(self) -> "ModuleOp":
-        return self.artifact.recipe.lower(self.artifact.module(), "schedule")
-
-    def default_schedule(self, name: str, kernel: "FusedKernel") -> "schedule.Sequence":
-        from tilewright.targets.cpu.schedules import schedule_for
-
-        return schedule_for(name, kernel, self.artifact.machine, {})
 
     def load_scheduled(self, module: "ModuleOp") -> LoadedImage:
         return LoadedImage(self.artifact.recipe.compile(module, after="schedule"), self.threads)

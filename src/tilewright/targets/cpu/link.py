@@ -16,13 +16,13 @@ from tilewright.ir.definition import decode
 from tilewright.ir.digest import DIGEST
 from tilewright.ir.functions import MAIN, functions, is_entry, updates
 from tilewright.ir.locations import main_path
-from tilewright.ir.parameters.assumptions import Assumptions, if_any, in_force
+from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.expression import parse
-from tilewright.ir.parameters.sizes import expression_of, is_symbolic, size_of
+from tilewright.ir.parameters.sizes import size_of
 from tilewright.ir.types import spec_of
 from tilewright.loops.apply_schedule import Sink
 from tilewright.loops.code import STATUS
-from tilewright.loops.kernel import BYTES, EXTENTS, FINGERPRINT, FLOPS
+from tilewright.loops.kernel import FLOPS
 from tilewright.loops.sizes import in_example
 from tilewright.runtime import cache
 from tilewright.runtime.status import Status
@@ -32,7 +32,8 @@ from tilewright.targets.cpu.llvm_function import LLVMModule
 from tilewright.targets.cpu.machine import Machine
 from tilewright.targets.cpu.support import support_code
 from tilewright.targets.cpu.to_llvm import Writer
-from tilewright.targets.timing import KernelFacts
+from tilewright.targets.describe import facts_of, formula_text, in_example_specs, shapes_of
+from tilewright.targets.sizes import Shapes
 
 _LINES_PER_COLLECTION, _MANY_CALLS = 2500, 32
 _SYMBOL_DIGITS = 32
@@ -41,18 +42,6 @@ _SYMBOL_DIGITS = 32
 def _buffer_sizes(function: func.FuncOp, arguments: int) -> tuple[list[int], int]:
     *sizes, arena = (spec_of(buffer).bytes for buffer in function.args[arguments:])
     return list(map(in_example, sizes)), in_example(arena)
-
-
-def _text(size: Size) -> str:
-    return expression_of(size).text
-
-
-def _formulas_of(spec: Spec) -> list[str]:
-    return list(map(_text, spec.shape)) if is_symbolic(spec.shape) else []
-
-
-def _in_example(specs: list[Spec]) -> list[Spec]:
-    return [Spec(tuple(map(in_example, shape)), dtype) for shape, dtype in specs]
 
 
 def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results: list[Spec]) -> Image:
@@ -64,32 +53,26 @@ def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results
         callees = [op.callee.string_value() for op in named[name].walk() if isinstance(op, func.CallOp)]
         return [kernel for callee in callees for kernel in ([callee] if callee in llvm.tasks else kernels_in(callee))]
 
-    def facts_of(name: str) -> KernelFacts:
-        facts = {key: decode(value) for key, value in named[name].attributes.items()}
-        moved = facts.get(BYTES) or sum(spec_of(argument).bytes for argument in named[name].args)
-        numbers = in_example(facts.get(FLOPS, 0)), in_example(moved)
-        return KernelFacts(name, facts.get(FINGERPRINT, ""), facts.get(EXTENTS, ""), *numbers)
-
     def largest(numbers: dict[str, Size], least: int) -> dict[str, int]:
         return {name: max([least, *(in_example(numbers[each]) for each in kernels_in(name))]) for name in public}
 
-    def formulas(known: Assumptions) -> Formulas:
+    def formulas(shapes: Shapes) -> Formulas:
         own = kernels_in(MAIN)
         flops = (decode(named[name].attributes[FLOPS]) for name in own if FLOPS in named[name].attributes)
         return Formulas(
-            parameters=list(known.ranges),
-            conditions=[each.text for each in known.conditions],
-            arguments=list(map(_formulas_of, arguments)),
-            results=list(map(_formulas_of, results)),
-            arena_bytes=_text(spec_of(named[MAIN].args[-1]).bytes),
-            flops=_text(sum(flops)),
-            tasks=sorted({_text(llvm.tasks[name]) for name in own}),
-            scratch_bytes=sorted({_text(llvm.scratch_bytes[name]) for name in own}),
+            **vars(shapes),
+            arena_bytes=formula_text(spec_of(named[MAIN].args[-1]).bytes),
+            flops=formula_text(sum(flops)),
+            tasks=sorted({formula_text(llvm.tasks[name]) for name in own}),
+            scratch_bytes=sorted({formula_text(llvm.scratch_bytes[name]) for name in own}),
         )
 
-    kernels, public = list(map(facts_of, llvm.tasks)), [name for name, each in named.items() if is_entry(each)]
+    kernels, public = (
+        [facts_of(named[name]) for name in llvm.tasks],
+        [name for name, each in named.items() if is_entry(each)],
+    )
     return Image(
-        **vars(entries_of(module, _in_example(arguments), _in_example(results), _buffer_sizes)),
+        **vars(entries_of(module, in_example_specs(arguments), in_example_specs(results), _buffer_sizes)),
         code=(),
         support=support_code(),
         tasks=largest(llvm.tasks, 1),
@@ -101,7 +84,7 @@ def _describe(module: ModuleOp, llvm: LLVMModule, arguments: list[Spec], results
         flops=sum(kernels[positions[name]].flops for name in kernels_in(MAIN)),
         has_loops=any(isinstance(op, scf.WhileOp) for each in named.values() for op in each.body.block.ops),
         may_be_inexact=Status.INEXACT in llvm.statuses,
-        formulas=formulas(in_force()) if if_any() else None,
+        formulas=formulas(shapes) if (shapes := shapes_of(arguments, results)) else None,
         sizes=[each.example for each in in_force().ranges.values()],
     )
 
@@ -146,7 +129,11 @@ class Linker(Sink):
         text = self._writer.kernel(kernel, exported := symbol(key[:_SYMBOL_DIGITS] if is_shared else name))
         self._objects[exported] = begin_object_code(text, self._machine, self._worker)
         if is_shared:
-            facts = [_text(written.tasks[name]), _text(written.scratch_bytes[name]), written.statuses[count:]]
+            facts = [
+                formula_text(written.tasks[name]),
+                formula_text(written.scratch_bytes[name]),
+                written.statuses[count:],
+            ]
             self._fresh[self._identity] = exported, json.dumps(facts).encode()
         kernel.body.add_block(Block([func.ReturnOp()], arg_types=kernel.body.detach_block(0).arg_types))
         self._lines += text.count("\n")

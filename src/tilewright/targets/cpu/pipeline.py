@@ -1,11 +1,13 @@
 """The CPU's pipeline, from TTIR to machine code."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 
 from tilewright.graph.decompose import Decompose
+from tilewright.graph.decompose.attention import Attending
 from tilewright.graph.fold import FoldConstants
 from tilewright.graph.layers import ShareLayers
 from tilewright.graph.mesh.unroll import UnrollMesh
@@ -14,7 +16,7 @@ from tilewright.graph.recognise import Recognise
 from tilewright.graph.selection import SelectRanks
 from tilewright.graph.simplify import Simplify
 from tilewright.ir.functions import entries, types_of
-from tilewright.ir.host import RunningArgmax, WeightGradient, Within
+from tilewright.ir.host import RunningArgmax, WeightGradient
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.passes import Compilation, Pass, Stage
@@ -22,8 +24,10 @@ from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import printed
 from tilewright.loops.apply_schedule import ApplySchedule, Sink
 from tilewright.loops.bufferize import Bufferize
+from tilewright.loops.choose_schedules import ChooseSchedules
 from tilewright.loops.fuse import Fuse, KernelConstEval
 from tilewright.loops.invariants import HoistInvariants
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.to_nests import ToNests
 from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array
@@ -34,7 +38,7 @@ from tilewright.targets.cpu.link import Linker
 from tilewright.targets.cpu.machine import Machine, host
 from tilewright.targets.cpu.policy import CpuPolicy
 from tilewright.targets.cpu.runner import LoadedImage
-from tilewright.targets.cpu.schedules import ChooseSchedules
+from tilewright.targets.cpu.schedules import default_schedule
 from tilewright.targets.cpu.to_llvm import Writer
 from tilewright.targets.cpu.vector_math import expand_for
 
@@ -57,12 +61,15 @@ class Recipe:
     weight_dtype: ByPath = "f32"
     winograd: bool = False
 
+    def default_schedule(self, kernel: FusedKernel) -> Iterable[Operation]:
+        return default_schedule(kernel, self.machine)
+
     def pipeline(self, sink: Sink | None = None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
         lower = (
             SelectRanks(),
             ShareLayers(),
-            Decompose((WeightGradient, RunningArgmax, Within)),
+            Decompose((WeightGradient, RunningArgmax), Attending(skips_masked=True, skips_causal=True)),
             ToNests(policy, self.winograd),
         )
         return [
@@ -70,7 +77,7 @@ class Recipe:
             Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),
             Stage("linalg", lower),
             Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
-            Stage("schedule", [ChooseSchedules(self.machine, self.chosen)]),
+            Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen)]),
             Stage("vector", [ApplySchedule(policy, expand_for(self.machine), sink or Sink()), Bufferize(policy)]),
         ]
 

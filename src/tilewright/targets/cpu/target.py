@@ -29,7 +29,7 @@ class Cpu(Target):
     options = CpuOptions
     translations = ("llvm", "asm")
     emits = ("object",)
-    is_timed = shares_memory = takes_sizes = True
+    is_timed = shares_memory = takes_sizes = emits_any_sizes = True
 
     def pipeline(self, options: CpuOptions) -> "list[Stage]":
         from tilewright.targets.cpu.machine import machine_for

@@ -21,10 +21,10 @@ from tilewright.runtime.executable import Executable, Weights
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.weights import read
 from tilewright.targets.cpu.host import Image, cached_for_host, load, on_host
+from tilewright.targets.folder import write_folder
 from tilewright.targets.interface import Artifact, Device, Unit
 from tilewright.targets.tenstorrent import accuracy
 from tilewright.targets.tenstorrent.card import OnCard, has_card, require_ttnn
-from tilewright.targets.tenstorrent.emit.folder import write_folder
 from tilewright.targets.tenstorrent.emit.source import ModelFile, model_source
 from tilewright.targets.tenstorrent.memory.lifetimes import shortfall
 from tilewright.targets.tenstorrent.mock.judge import Judge, Rejection

@@ -20,9 +20,9 @@ from tilewright.runtime.arrays import Array, as_numpy
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import read
+from tilewright.targets.folder import write_folder
 from tilewright.targets.generation import POSITION_IDS, POSITIONS, TOKENS, GenerationLoop, LoadedStep, Session, Steps
 from tilewright.targets.tenstorrent import card
-from tilewright.targets.tenstorrent.emit.folder import write_folder
 from tilewright.targets.tenstorrent.emit.loop import loop_text, prepared_alike
 from tilewright.targets.tenstorrent.emit.source import ModelFile
 from tilewright.targets.tenstorrent.mock.judge import Judge, Rejection

@@ -36,7 +36,8 @@ _TYPE = attrgetter("shape", "dtype")
 
 
 def _modes() -> tuple[Any, ...]:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"), torch.get_default_dtype()
+    cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return cast, torch.is_autocast_enabled("cuda"), torch.get_default_dtype()
 
 
 def _is_tensor(value: Any) -> bool:

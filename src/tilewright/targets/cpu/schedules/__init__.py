@@ -1,20 +1,15 @@
-"""The pass that gives each kernel a schedule: a user's, a tuned one, or the default for the machine."""
+"""The default schedule of a kernel on a CPU."""
 
 from collections.abc import Iterable
-from dataclasses import field
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from tilewright.ir import schedule
-from tilewright.ir.functions import functions
-from tilewright.ir.passes import Pass
-from tilewright.loops.flow_op import KERNELS, SCHEDULED_KERNELS
-from tilewright.loops.kernel import FusedKernel, extents, fingerprint, kernel_of
+from tilewright.loops.draft import Draft, Formula
+from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import contraction
 from tilewright.loops.sizes import at_least
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.schedules.draft import Draft, Formula
 from tilewright.targets.cpu.schedules.plain import plain_stage, row_tiles
 from tilewright.targets.cpu.schedules.products import as_product, panel_schedule, product_stage, registers
 from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
@@ -55,25 +50,3 @@ def default_schedule(real: FusedKernel, machine: Machine) -> Iterable[Operation]
     if any(map(contraction, kernel.products)):
         draft.add(schedule.FlushDenormals)
     return draft.ops
-
-
-def schedule_for(name: str, kernel: FusedKernel, machine: Machine, chosen: schedule.Chosen) -> schedule.Sequence:
-    given = chosen.get(key := fingerprint(kernel))
-    ops = [op.clone() for op in given.body.block.ops] if given else default_schedule(kernel, machine)
-    return schedule.Sequence.of(name, ops, fingerprint=key, extents=extents(kernel))
-
-
-class ChooseSchedules(Pass):
-    """Gives each kernel its schedule: by default, the one for this CPU."""
-
-    name = "choose-schedules"
-    takes = KERNELS
-    gives = SCHEDULED_KERNELS
-    machine: Machine
-    chosen: schedule.Chosen = field(default_factory=dict)
-
-    def apply(self, module: ModuleOp) -> None:
-        for function in functions(module):
-            if kernel := kernel_of(function):
-                sequence = schedule_for(function.sym_name.data, kernel, self.machine, self.chosen)
-                module.body.block.insert_op_after(sequence, function)

@@ -4,13 +4,13 @@ import math
 
 from tilewright.dtypes import BOOL, INDEX, Shape
 from tilewright.ir import schedule
+from tilewright.loops.draft import Draft, Formula, ceil, evenly, tile_sizes
 from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
 from tilewright.loops.sizes import at_least
 from tilewright.loops.vector_code import SHORT_STRIDES
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, tile_sizes
 from tilewright.targets.cpu.schedules.products import as_product, register_rows
 
 _TASK_POINTS = 1 << 14  # loop iterations that make a task worth handing to another thread

@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from tilewright.ir import schedule
+from tilewright.loops.draft import Draft, Formula, ceil, evenly, product, tile_sizes
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Contraction, Nest, contraction
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.schedules.draft import Draft, Formula, ceil, evenly, product, tile_sizes
 
 _ENOUGH_TASKS = 16
 _TASK_PRODUCTS = 1 << 18

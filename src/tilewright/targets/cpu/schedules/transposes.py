@@ -1,10 +1,10 @@
 """Default schedules for maps that read across the rows that they write, as the packing of a weight does."""
 
 from tilewright.ir import schedule
+from tilewright.loops.draft import Draft, Formula, evenly, tile_sizes
 from tilewright.loops.expr import loads
 from tilewright.loops.kernel import FusedKernel
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.schedules.draft import Draft, Formula, evenly, tile_sizes
 
 _RUN = 128  # elements in a row that a tile reads, and that it writes
 _FEWEST_COLUMNS = 8

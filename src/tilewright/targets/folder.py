@@ -23,8 +23,10 @@ def _is_our_weights(path: Path) -> bool:
         return False
 
 
-def write_folder(folder: Path, texts: Mapping[str, str], weights: Mapping[str, Array]) -> None:
-    """``texts`` has each Python file, by its name."""
+def write_folder(
+    folder: Path, texts: Mapping[str, str], weights: Mapping[str, Array], data: Mapping[str, bytes] = {}
+) -> None:
+    """``texts`` has each Python file, and ``data`` files whose names are hashes of what they hold."""
     sources, tensors = {folder / name: text for name, text in texts.items()}, folder / "weights.safetensors"
     try:
         for source in sources:
@@ -34,6 +36,10 @@ def write_folder(folder: Path, texts: Mapping[str, str], weights: Mapping[str, A
         with ExitStack() as stack:
             for source, text in sources.items():
                 stack.enter_context(replacing(source)).write_text(signed(source, text), encoding="utf-8")
+            for name, contents in data.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                with replacing(folder / name, durable=False) as temporary:
+                    temporary.write_bytes(contents)
             write_tensors(stack.enter_context(replacing(tensors)), weights, _WRITER)
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot write to {folder}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,0 +1,1 @@
+"""From nests to the block dialect: all that the GPU targets share."""

@@ -1,0 +1,192 @@
+"""Default schedules, from a model of a GPU: its multiprocessors, their registers and their shared memory."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from tilewright.dtypes import F32, DType
+from tilewright.ir import schedule
+from tilewright.ir.parameters.sizes import most
+from tilewright.loops.blocks.folds import Product, product_in
+from tilewright.loops.blocks.formula import FOLD, READ, FreeLoops, formula_of
+from tilewright.loops.draft import Draft, Formula, product
+from tilewright.loops.expr import Expr, walk
+from tilewright.loops.kernel import FusedKernel
+from tilewright.loops.sizes import ceildiv, typical_extent
+
+Sizes = Mapping[int, int]
+# In elements: the tile of a map; of a reduction; the least worth a block; and a run that memory delivers at full speed.
+_MAP_TILE, _FOLD_TILE, _SMALLEST_TILE, _RUN = 1024, 4096, 256, 32
+_WINDOW = 8  # a reduction this short is a plain loop
+_FULL_ROWS, _FEWEST_LANES, _WIDEST = 64, 16, 256  # a matrix unit needs the first to run at its full rate
+_SUMS_PER_WARP, _STAGES = 4096, 4.5  # f32 sums in a warp's registers; tiles of operands in shared memory at once
+# In cycles, for one multiprocessor.
+_BYTES_PER_CYCLE, _STEP_CYCLES, _START_CYCLES, _RESULTS_PER_CYCLE = 40, 60, 2000, 16
+_PLAIN_FLOPS = 128
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    #: For one multiprocessor: its shared memory, and its operations on halves in a cycle.
+    shared_bytes: int
+    half_flops: int
+    #: The most warps that can share one product's tile.
+    warps: int
+
+
+def _padded(extent: int) -> int:
+    return 1 << (extent - 1).bit_length()
+
+
+class _Problem:
+    """A kernel's loops at their typical extents. Each ``strain`` halves what a block may hold in registers."""
+
+    def __init__(self, kernel: FusedKernel, gpu: Gpu, tf32: bool, strain: int) -> None:
+        self.gpu, self._tf32, self._strain, self.free = gpu, tf32, strain, FreeLoops()
+        body, loops, self.origins = formula_of(kernel)
+        self.nodes, self.rank, self.grid = list(walk(body)), len(kernel.result.shape), range(kernel.shared)
+        self.extents = [typical_extent(loop.extent) for loop in loops]
+        self.widest = [
+            _padded(int(min(most(loop.extent), 2 * extent))) for loop, extent in zip(loops, self.extents, strict=True)
+        ]
+        self.folds = [x for x in self.nodes if x.op == FOLD]
+        self.products = {x: found for x in self.folds if (found := product_in(x, self.free))}
+        tiles = (self.free[x] for x in self.nodes if not any(x is fold.args[0] for fold in self.products))
+        #: The loops of each value that a block holds.
+        self.tiles = {*tiles, frozenset(range(self.rank))}
+
+    def steps(self, loops: Iterable[int], sizes: Sizes) -> int:
+        return math.prod(ceildiv(self.extents[number], sizes.get(number, 1)) for number in loops)
+
+    def largest(self, sizes: Sizes) -> int:
+        return max(math.prod(sizes.get(number, 1) for number in loops) for loops in self.tiles)
+
+    def _contiguous(self) -> list[int]:
+        """The loops that walk the larger operands, and the result, element by element."""
+        reads = [x for x in self.nodes if x.op == READ]
+        sizes = [self.steps(self.free[x], {}) for x in reads]
+        large = [x.data.offset for x, size in zip(reads, sizes, strict=True) if 4 * size >= max(sizes)]
+        found = [n for offset in large for n in sorted(offset.variables) if offset.stride(n) in (1, -1)]
+        is_large = 4 * self.steps(range(self.rank), {}) >= max(sizes, default=0)
+        return list(dict.fromkeys([*found, *[self.rank - 1] * (self.rank > 0 and is_large)]))
+
+    def plain_sizes(self) -> Sizes:
+        """Runs of memory first, then all of a block's own loops, and then as many rows as leave enough blocks."""
+        sizes, contiguous = dict.fromkeys(range(len(self.extents)), 1), self._contiguous()
+        room = max((_FOLD_TILE if self.folds else _MAP_TILE) >> self._strain, 1)
+
+        def grow(number: int, widest: float = math.inf) -> None:
+            while sizes[number] < min(widest, self.widest[number]):
+                wider = sizes | {number: 2 * sizes[number]}
+                leaves_few = self.steps(self.grid, wider) < 2 * self.gpu.multiprocessors and number in self.grid
+                if self.largest(wider) > room or (
+                    leaves_few and widest > _RUN and self.largest(sizes) >= _SMALLEST_TILE
+                ):
+                    return
+                sizes.update(wider)
+
+        for number in contiguous:
+            grow(number, _RUN)
+        inner = [n for n in reversed(sizes) if n not in self.grid and (n < self.rank or self.extents[n] > _WINDOW)]
+        for number in *(n for n in contiguous if n not in self.grid), *inner, *reversed(self.grid):
+            grow(number)
+        return sizes
+
+    def _rate(self, dtype: DType) -> float:
+        if dtype.bits == 16 or (dtype is F32 and self._tf32):
+            return self.gpu.half_flops * 16 / dtype.bits
+        return _PLAIN_FLOPS * 32 / dtype.bits
+
+    def roles(self, fold: Expr) -> tuple[int, int, int]:
+        """The loops of a product's rows, columns and terms that a tile spans."""
+        rows, columns = (
+            max(loops, key=lambda n: (min(self.extents[n], _FULL_ROWS), n)) for loops in self.products[fold][2:]
+        )
+        return rows, columns, fold.data.loops[-1]
+
+    def _tiles(self, sizes: Sizes) -> Iterator[tuple[Expr, Product, int, int, int]]:
+        for fold, found in self.products.items():
+            rows, columns, terms = (sizes[number] for number in self.roles(fold))
+            yield fold, found, rows, columns, terms
+
+    def sums(self, sizes: Sizes) -> int:
+        return sum(m * n * fold.dtype.bytes // F32.bytes for fold, _, m, n, _ in self._tiles(sizes))
+
+    def _fits(self, sizes: Sizes) -> bool:
+        """Without matrix units, the operands pass through registers too."""
+        is_plain = any(self._rate(x.dtype) <= _PLAIN_FLOPS for x in self.products.values())
+        warps = 1 if is_plain else self.gpu.warps if len(self.products) == 1 else 4
+        staged = sum((m + n) * k * found.dtype.bytes for _, found, m, n, k in self._tiles(sizes))
+        room = self.gpu.shared_bytes / _STAGES * min(len(self.products), 2) / (3 if is_plain else 1)
+        return self.sums(sizes) << self._strain <= warps * _SUMS_PER_WARP and staged << self._strain <= room
+
+    def _cycles(self, sizes: Sizes) -> float:
+        cycles = _START_CYCLES + self.sums(sizes) / _RESULTS_PER_CYCLE
+        for fold, found, m, n, k in self._tiles(sizes):
+            rate = self._rate(found.dtype)
+            rows = max(m, _FULL_ROWS) if rate > _PLAIN_FLOPS else m
+            step = max(2 * rows * n * k / rate, (m + n) * k * found.dtype.bytes / _BYTES_PER_CYCLE) + _STEP_CYCLES
+            around = {
+                n for outer in self.folds if not self.free[fold].isdisjoint(outer.data.loops) for n in self.free[outer]
+            }
+            cycles += step * self.steps({*self.free[fold], *fold.data.loops, *around} - {*self.grid}, sizes)
+        return cycles * ceildiv(self.steps(self.grid, sizes), self.gpu.multiprocessors)
+
+    def choices(self, number: int, least: int = _FEWEST_LANES, widest: int = _WIDEST) -> list[int]:
+        top = min(self.widest[number], widest)
+        return [1 << power for power in range(min(least, top).bit_length() - 1, top.bit_length())]
+
+    def product_sizes(self) -> Sizes:
+        """The quickest by estimate that fits. Rows go below a matrix unit's only if nothing else does."""
+        roles = list(map(self.roles, self.products))
+        numbers = sorted({number for each in roles for number in each})
+        has_units = all(self._rate(x.dtype) > _PLAIN_FLOPS for x in self.products.values())
+        for fewest_rows in _FULL_ROWS if has_units else _FEWEST_LANES, _FEWEST_LANES:
+            options = [self.choices(n, fewest_rows if n in (x[0] for x in roles) else _FEWEST_LANES) for n in numbers]
+            candidates = [dict(zip(numbers, each, strict=True)) for each in itertools.product(*options)]
+            if fitting := list(filter(self._fits, candidates)):
+                return min(fitting, key=self._cycles)
+        return candidates[0]
+
+
+def default_schedule(kernel: FusedKernel, gpu: Gpu, *, tf32: bool = False, strain: int = 0) -> Iterable[Operation]:
+    """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
+    problem, draft = _Problem(kernel, gpu, tf32, strain), Draft()
+    has_products = bool(problem.products) and len({n for x in problem.products for n in problem.roles(x)}) <= 5
+    sizes = problem.product_sizes() if has_products else problem.plain_sizes()
+    names = {
+        n: role
+        for fold in reversed(problem.products)
+        for n, role in zip(problem.roles(fold), ("rows", "columns", "terms"), strict=True)
+    }
+    tiles: dict[int, Formula] = {}
+    for number, size in sizes.items():
+        if size > 1:
+            is_named = list(names.values()).count(names.get(number)) == 1  # type: ignore[arg-type]
+            choices = problem.choices(number) if has_products else problem.choices(number, max(size // 8, 1), 8 * size)
+            tiles[number] = draft.knob(names[number] if is_named else f"tile_{number}", size, choices)
+    for loops in sorted(map(sorted, problem.tiles)):
+        if sum(isinstance(tiles.get(number), str) for number in loops) > 1:
+            elements = product(*(tiles.get(number, 1) for number in loops))
+            draft.fit(
+                elements, gpu.warps * _SUMS_PER_WARP if has_products else 4 * _FOLD_TILE, "a tile fits the registers"
+            )
+    grid = [number for number in problem.grid if number in tiles]
+    # Blocks that run together then share the larger operand of a product.
+    for number in sorted(grid, key=lambda n: -problem.steps([n], sizes)) if has_products else grid:
+        draft.add(schedule.Tile, dim=number, size=tiles[number])
+    draft.add(schedule.Parallelize, loops=len(grid))
+    for (stage, dim), number in sorted(problem.origins.items()):
+        if number in tiles and number not in problem.grid:
+            draft.add(schedule.Tile, stage=stage, dim=dim, size=tiles[number])
+    if has_products:
+        is_large, is_many = (
+            problem.sums(sizes) > 4 * _SUMS_PER_WARP,
+            problem.steps(problem.grid, sizes) > 2 * gpu.multiprocessors,
+        )
+        blocks = draft.knob("blocks", 2 if is_many and not is_large and not strain else 1, (1, 2, 3, 4))
+        draft.add(schedule.Occupy, blocks=blocks, warps=draft.knob("warps", 8 if is_large else 4, (4, 8)))
+    return draft.ops

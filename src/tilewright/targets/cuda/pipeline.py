@@ -1,0 +1,118 @@
+"""The GPU's pipeline, from TTIR to cubins."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from tilewright.graph.decompose import Decompose
+from tilewright.graph.decompose.attention import Attending
+from tilewright.graph.layers import ShareLayers
+from tilewright.graph.merge_products import MergeProducts
+from tilewright.graph.mesh.unroll import UnrollMesh
+from tilewright.graph.narrow import NarrowWeights
+from tilewright.graph.selection import SelectRanks
+from tilewright.ir.definition import decode
+from tilewright.ir.digest import DIGEST
+from tilewright.ir.functions import entries, types_of
+from tilewright.ir.host import WeightGradient, Within
+from tilewright.ir.parameters.assumptions import assuming, in_force
+from tilewright.ir.parameters.dialect import assumptions_of
+from tilewright.ir.passes import Compilation, Stage
+from tilewright.ir.schedule import Chosen
+from tilewright.ir.spelling import printed
+from tilewright.loops.blocks.policy import BlockPolicy
+from tilewright.loops.blocks.schedules import Gpu, default_schedule
+from tilewright.loops.blocks.to_blocks import ToBlocks, block_function
+from tilewright.loops.choose_schedules import ChooseSchedules, sequence_of
+from tilewright.loops.fuse import Fuse, KernelConstEval
+from tilewright.loops.invariants import HoistInvariants
+from tilewright.loops.kernel import FusedKernel, kernel_function
+from tilewright.loops.plan import Plan, read_plan
+from tilewright.loops.to_nests import ToNests
+from tilewright.options import ByPath
+from tilewright.runtime.memory import uncollected
+from tilewright.targets.cpu.host import graph_passes
+from tilewright.targets.cuda.assembler import Assembler
+from tilewright.targets.cuda.functions import expand
+from tilewright.targets.cuda.gpus import GPUS
+from tilewright.targets.cuda.image import Image, Kernel
+from tilewright.targets.cuda.lower import entry_of
+from tilewright.targets.cuda.plans import Planner
+from tilewright.targets.cuda.spills import AvoidSpills
+from tilewright.targets.cuda.tile_ir.bytecode import bytecode
+from tilewright.targets.cuda.tile_ir.text import print_entry
+
+_POLICY = BlockPolicy(expand)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a module's kernels. Each method uses up the module that it is given."""
+
+    arch: str
+    #: With no cubins, no spill is seen either.
+    assembles: bool = True
+    tf32: bool = False
+    weight_dtype: ByPath = "f32"
+    chosen: Chosen = field(default_factory=dict)
+
+    @cached_property
+    def _assembler(self) -> Assembler:
+        return Assembler(self.arch)
+
+    def default_schedule(self, kernel: FusedKernel, strain: int = 0) -> Iterable[Operation]:
+        multiprocessors, shared, *rest = GPUS[self.arch]
+        return default_schedule(kernel, Gpu(multiprocessors, shared << 10, *rest), tf32=self.tf32, strain=strain)
+
+    def _blocks(self, name: str, kernel: FusedKernel, plan: Plan | None = None) -> func.FuncOp:
+        plan = plan or read_plan(sequence_of(name, kernel, self.default_schedule(kernel)), kernel)
+        function = block_function(name, kernel, plan, expand, tf32=self.tf32)
+        function.attributes |= kernel_function(kernel, name).attributes
+        return function
+
+    def _entry(self, function: func.FuncOp) -> Operation:
+        """Its symbol is the same in every program that has it, so that they share its cubin."""
+        symbol = f"{function.sym_name.data.partition('_')[0]}_{decode(function.attributes[DIGEST])[:8]}"
+        return entry_of(function, symbol, list(in_force().ranges), self.arch)
+
+    def pipeline(self) -> list[Stage]:
+        narrow = NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
+        decompose = Decompose((WeightGradient, Within), Attending(skips_causal=True, multiplies_halves=True))
+        avoid = AvoidSpills(
+            self._assembler,
+            lambda *kernel: bytecode(self._entry(self._blocks(*kernel))),
+            self.default_schedule,
+            self.chosen,
+            enabled=self.assembles,
+        )
+        return [
+            Stage("ttir"),
+            Stage("optimized", [UnrollMesh(), *graph_passes(), narrow, MergeProducts()]),
+            Stage("linalg", [SelectRanks(), ShareLayers(), decompose, ToNests(_POLICY)]),
+            Stage("fused", [Fuse(_POLICY), HoistInvariants(), KernelConstEval()]),
+            Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen), avoid]),
+            Stage("blocks", [ToBlocks(expand, self.tf32)]),
+        ]
+
+    def lower(self, module: ModuleOp, stage: str) -> ModuleOp:
+        return Compilation(module, self.pipeline()).run_to(stage).module
+
+    @uncollected()
+    def compile(self, module: ModuleOp, after: str = "ttir") -> Image:
+        """The module is at the stage ``after``."""
+        arguments, results = types_of(entries(module)[0])
+        Compilation(module, self.pipeline()).skip_to(after).run_to("blocks")
+        with assuming(assumptions_of(module).make_formal()):
+            planner = Planner(module, _POLICY, self._blocks)
+            ops = list(map(self._entry, planner.kernels.values()))
+            codes = list(map(bytecode, ops))
+            cubins = self._assembler(codes) if self.assembles else [b""] * len(codes)
+            symbols = (decode(op.properties["symbol"]) for op in ops)
+            return planner.image(arguments, results, list(map(Kernel, symbols, map(print_entry, ops), codes, cubins)))
+
+    def text(self, module: ModuleOp, stage: str) -> str:
+        return printed(self.lower(module, stage))

@@ -1,0 +1,233 @@
+"""Runs a launch plan on a GPU. An emitted program has a copy of this file, so it needs only NumPy.
+
+A plan has the ``sizes`` that every kernel takes; for each of its ``kernels``, the ``blocks`` and the messages of its
+``checks``; and ``routines`` by name. A routine takes its arguments, its results and an ``arena``, and is one of these:
+
+- ``steps``, each a kernel's position or a routine's name, with the parts of buffers that it takes. A negative buffer
+  is a constant. No step after the first ``checked`` ones runs unless those have passed their checks.
+- A ``loop`` of a condition and a body, or ``branches``, of which the first is the default.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAIN = "main"
+#: For a loop's condition in its arena, and for each kernel's status.
+FLAG_BYTES = 16
+_ALIGNMENT = 256
+
+
+class CheckFailedError(IndexError):
+    """A kernel has failed a check, such as that of an index. The GPU is still usable."""
+
+
+class Span(NamedTuple):
+    """Bytes on the GPU."""
+
+    address: int
+    nbytes: int
+    #: Keeps them there.
+    owner: Any = None
+
+    def part(self, offset: int, nbytes: int) -> "Span":
+        return Span(self.address + offset, nbytes, self.owner)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    blocks: int
+    spans: list[Span]
+    sizes: Sequence[int]
+
+
+NOTHING = Span(0, 0)
+#: Is given a launch's number and the launch, and makes it.
+Watcher = Callable[[int, Launch], None]
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def uploaded(gpu: Any, array: np.ndarray) -> Span:
+    gpu.upload(span := gpu.allocate(array.nbytes), bytes_of(array), 0)
+    gpu.synchronize(0)
+    return span  # type: ignore[no-any-return]
+
+
+class Workspace:
+    """The memory that calls use again. They take turns with it, on whichever threads and streams they are."""
+
+    def __init__(self, gpu: Any) -> None:
+        self._gpu, self._turn, self._memory = gpu, threading.RLock(), NOTHING
+        self._last: tuple[int, Any] | None = None
+
+    @contextmanager
+    def taken(self, nbytes: int, stream: int) -> Iterator[Span]:
+        with self._turn, self._gpu.current():
+            if self._memory.nbytes < nbytes:
+                self._memory = NOTHING
+                self._memory = self._gpu.allocate(nbytes)
+            if self._last and self._last[0] != stream:
+                self._gpu.wait(stream, self._last[1])
+            try:
+                yield self._memory
+            finally:
+                self._last = stream, self._gpu.mark(stream, self._last and self._last[1])
+
+
+class Code:
+    """What is loaded once for all of a program's sizes."""
+
+    def __init__(self, gpu: Any, kernels: Sequence[Any], constants: Sequence[bytes]) -> None:
+        self.gpu, self.kernels = gpu, [gpu.load(kernel) for kernel in kernels]
+        self.constants = [uploaded(gpu, np.frombuffer(each, np.uint8)) for each in reversed(constants)]
+        self.status = uploaded(gpu, np.zeros(FLAG_BYTES * len(kernels), np.uint8))
+
+
+class _Recording:
+    """Steps as one CUDA graph. When a buffer has moved, only the launches that take it are changed."""
+
+    def __init__(
+        self, gpu: Any, steps: Sequence[Any], launch: Callable[[Any, list[Span]], Launch], buffers: list[Span]
+    ) -> None:
+        self._steps, self._launch, self._addresses = steps, launch, [each.address for each in buffers]
+        self._graph, self._users = gpu.record([launch(step, buffers) for step in steps]), dict[int, set[int]]()
+        for number, (_, regions, _) in enumerate(steps):
+            for buffer, _, _ in regions:
+                self._users.setdefault(buffer, set()).add(number)
+
+    def run(self, buffers: list[Span], stream: int) -> None:
+        if (addresses := [each.address for each in buffers]) != self._addresses:
+            moved = (n for n, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)) if new != old)
+            stale, self._addresses = {user for n in moved for user in self._users.get(n, ())}, [-1] * len(addresses)
+            for number in stale:
+                self._graph.update(number, self._launch(self._steps[number], buffers))
+            self._addresses = addresses
+        self._graph.launch(stream)
+
+
+class Replay:
+    def __init__(self, code: Code, plan: dict[str, Any], workspace: Workspace) -> None:
+        self._code, self._gpu, self._plan, self._workspace = code, code.gpu, plan, workspace
+        steps, checked = (plan["routines"][MAIN][key] for key in ("steps", "checked"))
+        #: A check parts them.
+        self._parts = [steps[:checked], steps[checked:]] if checked else [steps]
+        self._is_straight = all(isinstance(callee, int) for callee, *_ in steps)
+        self._may_fail = not self._is_straight or any(plan["kernels"][each[0]]["checks"] for each in self._parts[-1])
+        self._recordings: list[_Recording] = []
+        self._has_run = False
+
+    def _spans(self, regions: Sequence[Any], buffers: list[Span]) -> list[Span]:
+        return [(self._code.constants if n < 0 else buffers)[n].part(offset, nbytes) for n, offset, nbytes in regions]
+
+    def _launch(self, step: Any, buffers: list[Span]) -> Launch:
+        kernel, facts = step[0], self._plan["kernels"][step[0]]
+        status = [self._code.status.part(kernel * FLAG_BYTES, FLAG_BYTES)] if facts["checks"] else []
+        return Launch(
+            self._code.kernels[kernel], facts["blocks"], self._spans(step[1], buffers) + status, self._plan["sizes"]
+        )
+
+    def _read(self, span: Span, dtype: Any, stream: int) -> np.ndarray:
+        self._gpu.download(data := np.empty(span.nbytes, np.uint8), span, stream)
+        return np.frombuffer(data, dtype)
+
+    def _require_success(self, stream: int) -> None:
+        """It waits for the stream."""
+        statuses = self._read(self._code.status, np.int32, stream)[:: FLAG_BYTES // 4]
+        for kernel in np.flatnonzero(statuses)[:1]:
+            self._clear(stream)
+            raise CheckFailedError(self._plan["kernels"][kernel]["checks"][statuses[kernel] - 1])
+
+    def _clear(self, stream: int) -> None:
+        self._gpu.upload(self._code.status, np.zeros(self._code.status.nbytes, np.uint8), stream)
+
+    def _run_steps(self, steps: Sequence[Any], buffers: list[Span], stream: int, watcher: Watcher | None) -> None:
+        for step in steps:
+            if isinstance(step[0], str):
+                self._run(self._plan["routines"][step[0]], self._spans(step[1], buffers), stream, watcher)
+            elif watcher:
+                watcher(step[2], self._launch(step, buffers))
+            else:
+                self._gpu.launch(self._launch(step, buffers), stream)
+
+    def _run(self, routine: dict[str, Any], buffers: list[Span], stream: int, watcher: Watcher | None = None) -> None:
+        """The host decides each branch, and whether a loop goes on."""
+        if "steps" in routine:
+            return self._run_steps(routine["steps"], buffers, stream, watcher)
+        (*given, arena), routines = buffers, self._plan["routines"]
+        flag, rest = arena.part(0, 1), arena.part(FLAG_BYTES, arena.nbytes - FLAG_BYTES)
+        if "branches" in routine:
+            (default, *others), index = routine["branches"], self._read(given[0], np.int32, stream)[0]
+            chosen = dict(zip(routine["cases"], others, strict=True)).get(index, default)
+            return self._run(routines[chosen], [*given, rest], stream, watcher)
+        condition, body = map(routines.get, routine["loop"])
+        for count in itertools.count():
+            self._run(condition, [*given[: len(given) - routine["state"]], flag, rest], stream, watcher)
+            self._require_success(stream)
+            if not self._read(flag, np.uint8, stream)[0]:
+                break
+            if count == routine["limit"]:
+                raise CheckFailedError(*routine["checks"])
+            self._run(body, [*given, rest], stream, watcher)
+        return None
+
+    @contextmanager
+    def _turn(self, nbytes: int, stream: int) -> Iterator[Span]:
+        with self._workspace.taken(nbytes, stream) as memory:
+            try:
+                yield memory
+            except BaseException:  # a failure that was never read must not fail the next call
+                self._clear(stream)
+                raise
+
+    def prepare(self, name: str, buffers: Sequence[Span], stream: int) -> None:
+        """Runs a routine to its end."""
+        with self._turn(0, stream):
+            self._run(self._plan["routines"][name], list(buffers), stream)
+            self._require_success(stream)
+
+    def _main(self, buffers: list[Span], stream: int, watcher: Watcher | None) -> None:
+        """A graph takes longer to make than one run does, so it is made for the second."""
+        if self._has_run and self._is_straight and not self._recordings:
+            self._recordings = [_Recording(self._gpu, steps, self._launch, buffers) for steps in self._parts]
+        for number, steps in enumerate(self._parts):
+            if self._recordings and not watcher:
+                self._recordings[number].run(buffers, stream)
+            else:
+                self._run_steps(steps, buffers, stream, watcher)
+            if self._may_fail or steps is not self._parts[-1]:
+                self._require_success(stream)
+        self._has_run = True
+
+    def call(
+        self, arguments: Sequence[Any], results: Sequence[Any], stream: int, watcher: Watcher | None = None
+    ) -> None:
+        """Each of those is a `Span`, or a dense array of the host's. A result may be one of the arguments.
+
+        It waits for the stream only if a check may fail, or if a result is for the host.
+        """
+        taken, given = ({id(x): x for x in each if isinstance(x, np.ndarray)} for each in (arguments, results))
+        staged = [x for key, x in taken.items() if key not in given] + sorted(
+            given.values(), key=lambda x: id(x) not in taken
+        )
+        starts = [0, *itertools.accumulate(-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in staged)]
+        host, arena = np.empty(starts[-1], np.uint8), self._plan["routines"][MAIN]["arena"]
+        views = {id(x): host[start : start + x.nbytes] for x, start in zip(staged, starts, strict=False)}
+        for key, array in taken.items():
+            views[key][:] = bytes_of(array)
+        with self._turn(len(host) + arena, stream) as memory:
+            spans = {id(x): memory.part(start, x.nbytes) for x, start in zip(staged, starts, strict=False)}
+            self._gpu.upload(memory, host[: starts[len(taken)]], stream)
+            buffers = [spans.get(id(x), x) for x in (*arguments, *results)] if spans else [*arguments, *results]
+            self._main([*buffers, memory.part(len(host), arena)], stream, watcher)
+            if given:
+                first = starts[-1 - len(given)]
+                self._gpu.download(host[first:], memory.part(first, len(host) - first), stream)
+        for key, array in given.items():
+            bytes_of(array)[:] = views[key]

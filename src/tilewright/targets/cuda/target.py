@@ -1,0 +1,77 @@
+"""An NVIDIA GPU as a target."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from tilewright.errors import OptionError
+from tilewright.options import ByPath, Group, Kind, ScheduleOptions, by_path, choice, is_part, option
+from tilewright.runtime.saved import Saved
+from tilewright.targets.cuda.gpus import GPUS, USUAL
+from tilewright.targets.interface import Artifact, Device, Target, Unit
+
+if TYPE_CHECKING:
+    from tilewright.ir.passes import Pass, Stage
+
+
+def _device(name: str, given: Any) -> str:
+    if not re.fullmatch(r"sim|cuda(:\d{1,4})?", str(given)):
+        raise OptionError(f"{name} must be sim, cuda, or one GPU such as cuda:1, not {given!r}")
+    return str(given)
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class CudaOptions(ScheduleOptions):
+    weight_dtype: ByPath = option(
+        Group.PRECISION, by_path(choice("f32", "bf16", "int8")), "f32", "The format of the weights of matrix products."
+    )
+    arch: str | None = option(
+        Group.TARGET, choice(*GPUS), None, f"The architecture: by default this GPU's, or else `{USUAL}`.", saved=False
+    )
+    device: str | None = option(
+        Group.RUN,
+        Kind("`sim`, `cuda` or `cuda:N`", _device),
+        None,
+        "What runs a call: by default, torch's current GPU.",
+        saved=False,
+    )
+
+
+class Cuda(Target):
+    title = "a GPU"
+    options = CudaOptions
+    translations = ("cuda_tile",)
+    emits = ("python",)
+    is_timed = shares_memory = takes_sizes = True
+    tensor_device = "cuda"
+
+    def pipeline(self, options: CudaOptions) -> "list[Stage]":
+        from tilewright.targets.cuda.pipeline import Recipe
+
+        return Recipe(options.arch or USUAL, weight_dtype=options.weight_dtype).pipeline()
+
+    def passes_for_any_shape(self) -> "list[Pass]":
+        from tilewright.graph.recognise import Recognise
+        from tilewright.graph.simplify import Simplify
+
+        return [Simplify(), Recognise()]
+
+    def build(self, unit: Unit, options: CudaOptions) -> Artifact:
+        from tilewright.targets.cuda.artifact import CudaArtifact
+
+        artifact = CudaArtifact.of(unit, options)
+        if not is_part():
+            artifact.schedules.require_kernels(artifact.image.fingerprints)
+        return artifact
+
+    def device(self, options: CudaOptions) -> Device:
+        from tilewright.targets.cuda.executable import CudaDevice
+
+        return CudaDevice(options.device)
+
+    def emit(self, artifact: Any, source: Saved, path: Path, kind: str) -> None:
+        from tilewright.targets.cuda.emit import emit_folder
+
+        emit_folder(artifact, source, path)
