@@ -1,4 +1,4 @@
-"""Fits the polynomials of targets/cpu/vector_math, and prints its coefficients.py.
+"""Fits the polynomials of loops/functions, and prints its coefficients.py.
 
 With the argument `frontends`, it prints the table of frontends/special.py. The error of each fit goes to stderr, in
 units of the type's rounding error.

@@ -47,7 +47,8 @@ def _is_free(nest: Nest) -> bool:
 
 def _is_padding(body: Expr) -> bool:
     """Whether it is a view within a border of one constant."""
-    return (inner := within_border(body)) is not body and inner.op == LOAD and not inner.args
+    is_linear = all(expr.data.is_linear for expr in walk(body) if expr.op == GUARD)
+    return (inner := within_border(body)) is not body and inner.op == LOAD and not inner.args and is_linear
 
 
 def _slides(step: Step, image: Storage, *, may_contract: bool) -> bool:

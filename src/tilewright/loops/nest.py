@@ -197,7 +197,7 @@ class Contraction(NamedTuple):
 
 def within_border(expr: Expr) -> Expr:
     """What is left of it without any constants that pad it."""
-    while expr.op == GUARD and expr.args[1].op == CONSTANT and expr.data.is_linear:
+    while expr.op == GUARD and expr.args[1].op == CONSTANT:
         expr = expr.args[0]
     return expr
 

@@ -12,6 +12,7 @@ from tilewright.dtypes import DType
 from tilewright.ir import block, host, ttir
 from tilewright.loops.affine import Affine
 from tilewright.loops.blocks import ordering, procedures
+from tilewright.loops.blocks.folds import product_in
 from tilewright.loops.blocks.formula import FOLD, Formula, FreeLoops, formula_of
 from tilewright.loops.expr import CHECK, Expr, Storage, unguarded_loads, walk
 from tilewright.loops.group import Group, with_one_row_dimension
@@ -22,7 +23,8 @@ from tilewright.loops.policy import LoopPolicy, Winograd
 from tilewright.loops.sizes import ceildiv, typical
 
 _LARGEST_FORMULA = 600
-_USUAL_TILE, _MOST_REPEATS, _LITTLE_WORK = 128, 1.5, 1 << 14
+_USUAL_TILE, _PLAIN_TILE = 128, 16  # a side of a product's tile, and of another reduction's
+_MOST_REPEATS, _LITTLE_WORK = 1.5, 1 << 14
 _MOST_READING_ROWS = 1024  # up to which a product's right operand is computed again by each block that reads it
 _FEWEST_CHANNELS = 16
 _RUN, _FEWEST_RUNS, _FEW_RESULTS = 512, 8, 1 << 15
@@ -34,7 +36,9 @@ def _work(formula: Formula) -> int:
     for outer in (x for x in walk(formula.body) if x.op == FOLD):
         for fold in (x for x in walk(outer) if x.op == FOLD):
             lacking = () if free[fold].isdisjoint(outer.data.loops) else free[outer] - free[fold]
-            tiles = math.prod(ceildiv(extents[number], _USUAL_TILE) for number in lacking)
+            tiles = math.prod(
+                ceildiv(extents[number], _USUAL_TILE if product_in(outer, free) else _PLAIN_TILE) for number in lacking
+            )
             points = math.prod(extents[number] for number in {*free[fold], *fold.data.loops})
             counts[fold] = max(counts.get(fold, 0), points * tiles)
     return sum(counts.values())
@@ -136,9 +140,7 @@ class BlockPolicy(LoopPolicy):
         for each in groups:
             if isinstance(each, Group):
                 each = _with_long_loops(each)
-                taken = [
-                    maps[x] for x in _cheap_operands(each) if x in maps and readers[x] == 1
-                ]
+                taken = [maps[x] for x in _cheap_operands(each) if x in maps and readers[x] == 1]
                 producers = {x.stages[0].result.storage: x.stages[0] for x in taken}
                 each = Group([replace(x, body=with_producers(x.body, producers)) for x in each.stages], each.rows)
                 arranged = [x for x in arranged if not any(x is other for other in taken)] if taken else arranged

@@ -27,7 +27,6 @@ from tilewright.loops.expr import (
     guard,
     loads,
     position,
-    rewrite,
     select,
     substitute,
     walk,
@@ -65,7 +64,7 @@ def _write(
 ) -> Array:
     """``update`` gives an offset, which is negative where there is nothing to write, and a value."""
     policy: Any = b.policy
-    offset, value = (rewrite(each, policy.expand) for each in update(variables(shape)))
+    offset, value = map(policy.expand, update(variables(shape)))
     reads = list(dict.fromkeys(x.data.array.storage for each in (offset, value) for x in loads(each)))
     loops, result, room = list[Loop](), new_array(start.shape, start.dtype), _TILE
     for extent in reversed(shape):

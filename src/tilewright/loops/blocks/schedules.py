@@ -100,6 +100,11 @@ class _Problem:
             return self.gpu.half_flops * 16 / dtype.bits
         return _PLAIN_FLOPS * 32 / dtype.bits
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a product has no matrix unit for its type."""
+        return any(self._rate(found.dtype) <= _PLAIN_FLOPS for found in self.products.values())
+
     def roles(self, fold: Expr) -> tuple[int, int, int]:
         """The loops of a product's rows, columns and terms that a tile spans."""
         rows, columns = (
@@ -117,18 +122,18 @@ class _Problem:
 
     def _fits(self, sizes: Sizes) -> bool:
         """Without matrix units, the operands pass through registers too."""
-        is_plain = any(self._rate(x.dtype) <= _PLAIN_FLOPS for x in self.products.values())
-        warps = 1 if is_plain else self.gpu.warps if len(self.products) == 1 else 4
+        warps = 1 if self.is_plain else self.gpu.warps if len(self.products) == 1 else 4
         staged = sum((m + n) * k * found.dtype.bytes for _, found, m, n, k in self._tiles(sizes))
-        room = self.gpu.shared_bytes / _STAGES * min(len(self.products), 2) / (3 if is_plain else 1)
+        room = self.gpu.shared_bytes / _STAGES * min(len(self.products), 2) / (3 if self.is_plain else 1)
         return self.sums(sizes) << self._strain <= warps * _SUMS_PER_WARP and staged << self._strain <= room
 
     def _cycles(self, sizes: Sizes) -> float:
         cycles = _START_CYCLES + self.sums(sizes) / _RESULTS_PER_CYCLE
         for fold, found, m, n, k in self._tiles(sizes):
             rate = self._rate(found.dtype)
-            rows = max(m, _FULL_ROWS) if rate > _PLAIN_FLOPS else m
-            step = max(2 * rows * n * k / rate, (m + n) * k * found.dtype.bytes / _BYTES_PER_CYCLE) + _STEP_CYCLES
+            # Plain arithmetic waits for shared memory, unless each thread has many sums to use an operand for.
+            rate *= min(m / _FULL_ROWS if rate > _PLAIN_FLOPS else math.sqrt(m * n) / _FULL_ROWS, 1)
+            step = max(2 * m * n * k / rate, (m + n) * k * found.dtype.bytes / _BYTES_PER_CYCLE) + _STEP_CYCLES
             around = {
                 n for outer in self.folds if not self.free[fold].isdisjoint(outer.data.loops) for n in self.free[outer]
             }
@@ -143,8 +148,7 @@ class _Problem:
         """The quickest by estimate that fits. Rows go below a matrix unit's only if nothing else does."""
         roles = list(map(self.roles, self.products))
         numbers = sorted({number for each in roles for number in each})
-        has_units = all(self._rate(x.dtype) > _PLAIN_FLOPS for x in self.products.values())
-        for fewest_rows in _FULL_ROWS if has_units else _FEWEST_LANES, _FEWEST_LANES:
+        for fewest_rows in _FEWEST_LANES if self.is_plain else _FULL_ROWS, _FEWEST_LANES:
             options = [self.choices(n, fewest_rows if n in (x[0] for x in roles) else _FEWEST_LANES) for n in numbers]
             candidates = [dict(zip(numbers, each, strict=True)) for each in itertools.product(*options)]
             if fitting := list(filter(self._fits, candidates)):
@@ -182,7 +186,7 @@ def default_schedule(kernel: FusedKernel, gpu: Gpu, *, tf32: bool = False, strai
     for (stage, dim), number in sorted(problem.origins.items()):
         if number in tiles and number not in problem.grid:
             draft.add(schedule.Tile, stage=stage, dim=dim, size=tiles[number])
-    if has_products:
+    if has_products and not problem.is_plain:
         is_large, is_many = (
             problem.sums(sizes) > 4 * _SUMS_PER_WARP,
             problem.steps(problem.grid, sizes) > 2 * gpu.multiprocessors,

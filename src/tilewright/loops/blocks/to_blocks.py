@@ -16,7 +16,7 @@ from tilewright.loops.affine import flatten, variables
 from tilewright.loops.blocks.formula import formula_of
 from tilewright.loops.blocks.tiles import TileCode
 from tilewright.loops.choose_schedules import apply_schedules
-from tilewright.loops.expr import Expr, rewrite
+from tilewright.loops.expr import Expr
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.kernel import FusedKernel, fingerprint
 from tilewright.loops.plan import Plan
@@ -50,7 +50,7 @@ def block_function(
     body, loops, _ = formula_of(kernel, lambda stage, dim: sizes[stage].get(dim, 1))
     grid = [*(dim for dim in range(kernel.shared) if dim not in dict(plan.tiles)), *dict(plan.tiles)]
     code = TileCode([each.storage for each in (*kernel.arguments, result)], loops, grid, tf32=tf32)
-    body, inner = rewrite(body, expand), range(kernel.shared, len(result.shape))
+    body, inner = expand(body), range(kernel.shared, len(result.shape))
 
     def write(_: Values) -> Values:
         with code.within(inner):

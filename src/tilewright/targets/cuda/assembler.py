@@ -1,6 +1,7 @@
 """Has NVIDIA's assembler make a cubin of bytecode, and reads from that whether the kernel fits its registers."""
 
 import os
+import re
 import struct
 import subprocess
 import tempfile
@@ -15,11 +16,12 @@ from typing import Any, NamedTuple
 from tilewright.errors import OptionError, UnsupportedError, needing
 from tilewright.runtime import cache as code_cache
 from tilewright.runtime.limits import threads_for
+from tilewright.targets.cuda.image import Kernel
 
 _PACKAGE = "nvidia-cuda-tileiras"
 _SIZED, _FRAME_SIZE, _REGISTERS = 4, 0x11, 0x2F  # in the section .nv.info: a kind of record, and two attributes
-#: The sine and cosine of a huge angle are found through a table on the stack, of at most this size.
-_TABLE_BYTES = 40
+#: The sine, cosine and tangent of a huge angle are found through a table on the stack, of at most this size.
+_TABLE_BYTES, _TRIGONOMETRY = 40, re.compile(r"= (sin|cos|tan) %")
 
 
 class Usage(NamedTuple):
@@ -28,18 +30,18 @@ class Usage(NamedTuple):
     registers: int
     stack_bytes: int
 
-    @property
-    def spills(self) -> bool:
-        return self.stack_bytes > _TABLE_BYTES
+
+@cache
+def _distribution() -> metadata.Distribution:
+    try:
+        return metadata.distribution(_PACKAGE)
+    except metadata.PackageNotFoundError:
+        raise OptionError(f"compiling for a GPU needs {_PACKAGE}: install the extra [cuda]") from None
 
 
 @cache
 def tool(name: str) -> Path:
-    try:
-        files = metadata.files(_PACKAGE) or ()
-    except metadata.PackageNotFoundError:
-        raise OptionError(f"compiling for a GPU needs {_PACKAGE}: install the extra [cuda]") from None
-    return next(Path(each.locate()) for each in files if each.stem == name)
+    return next(Path(each.locate()) for each in _distribution().files or () if each.stem == name)
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -64,6 +66,10 @@ def usage_of(cubin: bytes) -> Usage:
     )
 
 
+def spills(kernel: Kernel) -> bool:
+    return usage_of(kernel.cubin).stack_bytes > _TABLE_BYTES * bool(_TRIGONOMETRY.search(kernel.text))
+
+
 def _assemble(arch: str, bytecode: bytes) -> bytes:
     # With these set, it would take its back end from another toolkit than its own.
     environment = {key: value for key, value in os.environ.items() if key not in ("CUDA_HOME", "CUDA_PATH")}
@@ -86,14 +92,16 @@ class Assembler:
         self._arch, self._cubins = arch, dict[bytes, bytes]()
 
     def _identity(self, bytecode: bytes) -> str:
-        return f"{self._arch} {tool('tileiras').name} {metadata.version(_PACKAGE)} {bytecode.hex()}"
+        return f"{self._arch} {_distribution().version} {bytecode.hex()}"
 
-    def __call__(self, bytecodes: Iterable[bytes]) -> list[bytes]:
-        wanted = list(bytecodes)
-        found = {x: code_cache.KERNELS.fetch(self._identity(x)) for x in wanted if x not in self._cubins}
+    def __call__(self, kernels: Iterable[Kernel]) -> list[Kernel]:
+        """With their cubins."""
+        wanted = list(kernels)
+        new = dict.fromkeys(each.bytecode for each in wanted if each.bytecode not in self._cubins)
+        found = {bytecode: code_cache.KERNELS.fetch(self._identity(bytecode)) for bytecode in new}
         missing = [bytecode for bytecode, cubin in found.items() if not cubin]
         with ThreadPoolExecutor(threads_for(None)) as workers:
             made = dict(zip(missing, workers.map(partial(_assemble, self._arch), missing), strict=True))
         code_cache.KERNELS.store({self._identity(bytecode): cubin for bytecode, cubin in made.items()})
         self._cubins |= {bytecode: cubin or made[bytecode] for bytecode, cubin in found.items()}
-        return [self._cubins[each] for each in wanted]
+        return [each._replace(cubin=self._cubins[each.bytecode]) for each in wanted]

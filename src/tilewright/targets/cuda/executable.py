@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.dtypes import Spec
-from tilewright.errors import CallError, DeviceError, OptionError
+from tilewright.errors import CallError, DeviceError, OptionError, UnsupportedError
 from tilewright.runtime.arrays import Array, dtype_name, is_lazy, is_on_gpu
 from tilewright.runtime.executable import Binder, Bound, Entry, Weights
 from tilewright.runtime.locks import ForkSafeLock
@@ -263,9 +263,11 @@ class CudaExecutable(Timed):
         return self._device.load(replace(self.artifact, schedules=schedules))
 
     def load_scheduled(self, module: "ModuleOp") -> LoadedImage:
-        from tilewright.targets.cuda.spills import require_no_spill
+        from tilewright.targets.cuda.assembler import spills
 
-        require_no_spill(image := self.artifact.recipe.compile(module, after="schedule"))
+        image = self.artifact.recipe.compile(module, after="schedule")
+        if any(map(spills, image.code)):
+            raise UnsupportedError("the schedule spills registers")
         return LoadedImage(image, self.artifact.arch, self._device)
 
 

@@ -19,7 +19,7 @@ class Kernel(NamedTuple):
     text: str
     bytecode: bytes
     #: Empty for the simulator.
-    cubin: bytes
+    cubin: bytes = b""
 
 
 def _changed(data: Any, change: Callable[[dict[str, Any]], Any]) -> Any:

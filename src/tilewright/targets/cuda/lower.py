@@ -20,7 +20,7 @@ from tilewright.loops.kernel import OVERWRITES
 from tilewright.loops.nest import identity
 from tilewright.loops.scopes import ScopedBuilder
 from tilewright.targets.cuda.gpus import has_dependent_launch
-from tilewright.targets.cuda.tile_ir.ops import OPS, ROWS, Entry
+from tilewright.targets.cuda.tile_ir.ops import NO_TMA, OPS, ROWS, Entry
 from tilewright.targets.cuda.tile_ir.text import bits_of
 from tilewright.targets.cuda.tile_ir.types import (
     PartitionView,
@@ -74,9 +74,13 @@ def messages_of(kernel: func.FuncOp) -> list[str]:
     return list(dict.fromkeys(settings_of(op)["message"] for op in kernel.walk() if isinstance(op, block.FailIf)))
 
 
+def _uses_tensor_cores(op: Operation) -> bool:
+    return isinstance(op, block.Product) and (tile_of(op.operands[0]).dtype.bits == 16 or "tf32" in op.properties)
+
+
 class _Lowering(ScopedBuilder):
     def __init__(self, kernel: func.FuncOp, parameters: Sequence[str], arch: str) -> None:
-        self._messages = messages_of(kernel)
+        self._messages, self._has_products = messages_of(kernel), any(map(_uses_tensor_cores, kernel.walk()))
         elements = [spec_of(each).dtype.name for each in kernel.args] + ["i32"] * bool(self._messages)
         types = [*(Tile(each, is_pointer=True) for each in elements), *[Tile("i32")] * len(parameters)]
         self.block = Block(arg_types=map(attribute, types))
@@ -149,7 +153,9 @@ class _Lowering(ScopedBuilder):
     def _map(self, op: Operation, dtype: DType, axes: Axes) -> _Laid:
         settings, operands = settings_of(op), self._along(op.operands, axes := self._order(op.operands, axes))
         return _Laid(
-            self._apply(settings["function"], operands, dtype, settings.get("predicate", "")) if settings else operands[0],
+            self._apply(settings["function"], operands, dtype, settings.get("predicate", ""))
+            if settings
+            else operands[0],
             axes,
         )
 
@@ -179,14 +185,20 @@ class _Lowering(ScopedBuilder):
             tuple(Axis(n, sizes[n]) for n in numbers if n in sizes),
         )
 
-    def _read(self, name: str, buffer: SSAValue, operands: Sequence[SSAValue], type: Tile) -> SSAValue:
-        value, token = self.effect(name, [self._start, *operands], type, Token())
+    def _tma(self, axes: Axes) -> str:
+        """The accelerator needs descriptors and warps of its own, which pay only for the tensor cores' matrices."""
+        return "" if self._has_products and len(axes) > 1 else NO_TMA
+
+    def _read(self, name: str, buffer: SSAValue, operands: Sequence[SSAValue], type: Tile, **settings: str) -> SSAValue:
+        value, token = self.effect(name, [self._start, *operands], type, Token(), body=None, **settings)
         self._loads += [token] * (buffer in self._overwritten)
         return value
 
     def _load(self, op: Operation, dtype: DType, axes: Axes) -> _Laid:
         view, indices, axes = self._view(op, op.operands, axes)
-        value = self._read("load_view_tko", op.operands[0], [view, *indices], Tile(dtype.name, type_of(view).tile))
+        value = self._read(
+            "load_view_tko", op.operands[0], [view, *indices], Tile(dtype.name, type_of(view).tile), tma=self._tma(axes)
+        )
         return _Laid(self._reshaped(value, _shape(axes)), axes)
 
     def _gather(self, op: Operation, dtype: DType, axes: Axes) -> _Laid:
@@ -204,7 +216,7 @@ class _Lowering(ScopedBuilder):
     def _store(self, op: Operation) -> None:
         view, indices, axes = self._view(op, op.operands[1:], tile_of(op.operands[0]).axes)
         value = self._reshaped(self._along(op.operands[:1], axes)[0], type_of(view).tile)
-        self.effect("store_view_tko", [self._after_loads(), value, view, *indices], Token())
+        self.effect("store_view_tko", [self._after_loads(), value, view, *indices], Token(), tma=self._tma(axes))
 
     def _scatter(self, op: Operation) -> None:
         value, buffer, *where = op.operands

@@ -74,17 +74,18 @@ class Recipe:
         function.attributes |= kernel_function(kernel, name).attributes
         return function
 
-    def _entry(self, function: func.FuncOp) -> Operation:
+    def _code(self, function: func.FuncOp) -> Kernel:
         """Its symbol is the same in every program that has it, so that they share its cubin."""
         symbol = f"{function.sym_name.data.partition('_')[0]}_{decode(function.attributes[DIGEST])[:8]}"
-        return entry_of(function, symbol, list(in_force().ranges), self.arch)
+        entry = entry_of(function, symbol, list(in_force().ranges), self.arch)
+        return Kernel(symbol, print_entry(entry), bytecode(entry))
 
     def pipeline(self) -> list[Stage]:
         narrow = NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
         decompose = Decompose((WeightGradient, Within), Attending(skips_causal=True, multiplies_halves=True))
         avoid = AvoidSpills(
             self._assembler,
-            lambda *kernel: bytecode(self._entry(self._blocks(*kernel))),
+            lambda *kernel: self._code(self._blocks(*kernel)),
             self.default_schedule,
             self.chosen,
             enabled=self.assembles,
@@ -108,11 +109,8 @@ class Recipe:
         Compilation(module, self.pipeline()).skip_to(after).run_to("blocks")
         with assuming(assumptions_of(module).make_formal()):
             planner = Planner(module, _POLICY, self._blocks)
-            ops = list(map(self._entry, planner.kernels.values()))
-            codes = list(map(bytecode, ops))
-            cubins = self._assembler(codes) if self.assembles else [b""] * len(codes)
-            symbols = (decode(op.properties["symbol"]) for op in ops)
-            return planner.image(arguments, results, list(map(Kernel, symbols, map(print_entry, ops), codes, cubins)))
+            code = list(map(self._code, planner.kernels.values()))
+            return planner.image(arguments, results, self._assembler(code) if self.assembles else code)
 
     def text(self, module: ModuleOp, stage: str) -> str:
         return printed(self.lower(module, stage))

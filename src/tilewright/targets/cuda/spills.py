@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
-from tilewright.errors import UnsupportedError, warn
+from tilewright.errors import warn
 from tilewright.ir import schedule
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import functions
@@ -15,8 +15,8 @@ from tilewright.loops.choose_schedules import sequence_of
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.kernel import FusedKernel, kernel_of
 from tilewright.loops.plan import Plan, read_plan
-from tilewright.targets.cuda.assembler import Assembler, usage_of
-from tilewright.targets.cuda.image import Image
+from tilewright.targets.cuda.assembler import Assembler, spills
+from tilewright.targets.cuda.image import Kernel
 
 _MOST_STRAIN = 5
 
@@ -27,23 +27,23 @@ class AvoidSpills(Pass):
     name = "avoid-spills"
     takes = SCHEDULED_KERNELS
     assembler: Assembler
-    bytecode: Callable[[str, FusedKernel, Plan], bytes]
+    code: Callable[[str, FusedKernel, Plan], Kernel]
     #: The default schedule under a ``strain``, each step of which halves its tiles.
     default: Callable[..., Iterable[Operation]]
     #: The fingerprints of the kernels whose schedules are not the default.
     chosen: Container[str]
 
-    def _bytecode(self, sequence: schedule.Sequence, kernel: FusedKernel) -> bytes:
+    def _code(self, sequence: schedule.Sequence, kernel: FusedKernel) -> Kernel:
         with blaming(sequence.name, sequence.location):
-            return self.bytecode(sequence.kernel.string_value(), kernel, read_plan(sequence, kernel))
+            return self.code(sequence.kernel.string_value(), kernel, read_plan(sequence, kernel))
 
     def apply(self, module: ModuleOp) -> None:
         kernels = {each.sym_name.data: kernel for each in functions(module) if (kernel := kernel_of(each))}
         sequences = {op.kernel.string_value(): op for op in module.ops if isinstance(op, schedule.Sequence)}
         strains = {name: -(op.fingerprint in self.chosen) for name, op in sequences.items() if name in kernels}
         while strains:
-            cubins = self.assembler(self._bytecode(sequences[name], kernels[name]) for name in strains)
-            spilling = (name for name, cubin in zip(strains, cubins, strict=True) if usage_of(cubin).spills)
+            assembled = self.assembler(self._code(sequences[name], kernels[name]) for name in strains)
+            spilling = (name for name, each in zip(strains, assembled, strict=True) if spills(each))
             strains = {name: strains[name] + 1 for name in spilling if strains[name] < _MOST_STRAIN}
             for name, strain in strains.items():
                 if not strain:
@@ -53,8 +53,3 @@ class AvoidSpills(Pass):
                     sequence_of(name, kernels[name], self.default(kernels[name], strain=strain)),
                 )
                 Rewriter.replace_op(old, sequences[name])
-
-
-def require_no_spill(image: Image) -> None:
-    if any(usage_of(kernel.cubin).spills for kernel in image.code):
-        raise UnsupportedError("the schedule spills registers")

@@ -1,6 +1,5 @@
 """What the ops that touch no memory compute. A value's first dimension is the blocks, or 1 if all have the same."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +29,8 @@ def _extreme(function: Any, prefers_negative: bool) -> Callable[[Array, Array], 
     return lambda a, b: np.where((a == b) & (np.signbit(a) == prefers_negative), a, np.where(a == b, b, function(a, b)))
 
 
-def _in_f64(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return lambda x: np.fromiter(map(function, x.astype(np.float64).reshape(-1).tolist()), np.float64).reshape(x.shape)
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    return a.astype(np.longdouble if a.dtype == np.float64 else np.float64) * b + c
 
 
 _TESTS = {"equal": operator.eq, "not_equal": operator.ne, "less_than": operator.lt, "greater_than": operator.gt}
@@ -64,8 +63,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "remf": np.fmod,
     "fpowf": np.power,
     "atan2": np.arctan2,
-    "erf": _in_f64(math.erf),
-    "erfc": _in_f64(math.erfc),
+    "fma": _fma,
     "andi": operator.and_,
     "ori": operator.or_,
     "xori": operator.xor,

@@ -234,14 +234,14 @@ class _Blocks:
         raw, strides = elements.view(f"u{elements.itemsize}"), [each * elements.itemsize for each in (1, *view.strides)]
         return as_strided(raw, (len(raw) - reach, *tile), strides, writeable=False)[starts].view(elements.dtype)
 
-    def _load_view_tko(self, op: Operation, type: Tile, token: Token, tiles: Any, *indices: Array) -> Any:
+    def _load_view_tko(self, op: Operation, type: Tile, token: Token, tiles: Any, *indices: Array, tma: str) -> Any:
         if (values := self._whole_tiles(tiles[0], tiles[1], indices)) is not None:
             return values, self._accesses.note(token, "read", tiles[0].base.buffer, None, None)
         outside = self._constant(op, type, 0 if type_of(op.operands[1]).is_padded else -1)
         return self._load_ptr_tko(op, type, token, *self._lanes(tiles[0], tiles[1], indices), outside)
 
     def _store_view_tko(
-        self, op: Operation, type: Any, token: Token, values: Array, tiles: Any, *indices: Array
+        self, op: Operation, type: Any, token: Token, values: Array, tiles: Any, *indices: Array, tma: str
     ) -> Token:
         pointers, inside = self._lanes(tiles[0], tiles[1], indices)
         return self._store_ptr_tko(op, type, token, pointers, values, inside)

@@ -15,7 +15,7 @@ _HEADER = b"\x7fTileIR\x00" + struct.pack("<BBH", 13, 5, 0)
 _STRINGS, _FUNCTIONS, _CONSTANTS, _TYPES = 1, 2, 4, 5
 _ELEMENTS = ("i1", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "tf32", "f64")
 _POINTER, _TILE, _TENSOR_VIEW, _PARTITION_VIEW, _FUNCTION, _TOKEN = range(12, 18)
-_INTEGER, _FLOAT, _ARRAY, _DICTIONARY, _HINTS = 1, 2, 6, 10, 11  # the tags of attributes
+_INTEGER, _FLOAT, _BOOL, _ARRAY, _DICTIONARY, _HINTS = 1, 2, 3, 6, 10, 11  # the tags of attributes
 _IS_ENTRY, _IS_ALIGNED, _PADDING, _DYNAMIC = 2, 0x80, b"\xcb", -(1 << 63)
 
 
@@ -80,6 +80,9 @@ class _Writer:
 
     def _setting(self, op: Operation, key: str) -> bytes:
         value = settings_of(op)[key]
+        if key == "tma":  # the flags, a weak ordering, and any hint
+            hint = (1, self.strings[b"default"], _DICTIONARY, 1, self.strings[b"allow_tma"], _BOOL, 0) if value else ()
+            return _varints(WORDS[key][value], 0, *hint)
         if key not in ("value", "identity"):
             return _array("i", value) if key == "order" else _varints(WORDS[key][value] if key in WORDS else value)
         dtype = dtype_named(element := type_of(op.results[0]).element)

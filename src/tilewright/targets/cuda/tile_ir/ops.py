@@ -25,6 +25,8 @@ def _numbered(words: str) -> dict[str, int]:
     return {word: number for number, word in enumerate(words.split())}
 
 
+#: Keeps a load or a store from the tensor memory accelerator.
+NO_TMA = "optimization_hints = <default = {allow_tma = false}>"
 #: The settings that are one of a few words, and the number of each.
 WORDS = {
     "sign": _numbered("unsigned signed"),
@@ -32,6 +34,7 @@ WORDS = {
     "ordering": _numbered("unordered ordered"),
     "mode": _numbered("and or xor add addf max min umax umin xchg"),
     "rounding": {"": 1, "rounding<negative_inf>": 2},
+    "tma": {"": 4, NO_TMA: 6},  # the flags of a load or a store that takes a token
 }
 _UNARY, _BINARY, _CAST = "$0 : R", "$0, $1 : R", "$0 : T0 -> R"
 
@@ -41,12 +44,13 @@ def _family(text: str, modes: str, **opcodes: int) -> dict[str, Row]:
 
 
 ROWS = {
-    **_family(_UNARY, "", absf=0, ceil=13, cos=18, floor=39, log=63, negf=79, sin=98, tan=105, erf=126, erfc=127),
+    **_family(_UNARY, "", absf=0, ceil=13, cos=18, floor=39, log=63, negf=79, sin=98, tan=105),
     **_family(_UNARY, "5", exp=23, tanh=106),  # at full precision
     **_family(_UNARY, "0 0", sqrt=100),
     **_family(_BINARY, "", andi=4, ori=82, xori=108, remf=89, fpowf=84, atan2=110),
     **_family(_BINARY, "0", addi=3, muli=78, shli=96, subi=104),  # they wrap
     **_family(_BINARY, "0 0", addf=2, divf=20, mulf=76, subf=103),  # with denormals, to the nearest
+    **_family("$0, $1, $2 : R", "0 0", fma=40),
     **_family("$0, $1 propagate_nan : R", "1", maxf=69, minf=71),
     **_family("$0, $1 {sign} : R", "{sign}", maxi=70, mini=72, remi=90, shri=97),
     **_family("$0, $1 {sign} {rounding} : R", "{sign} {rounding}", divi=21),
@@ -72,8 +76,8 @@ ROWS = {
     "atomic_rmw_tko": Row(
         8, "relaxed device $1, {mode}, $2, $3 token=$0 : T1, T2, T3 -> R, token", "r 3 1 1 {mode} $1 $2 $3 $0"
     ),
-    "load_view_tko": Row(62, "weak $1[$2*] token = $0 : T1, T2 -> R, token", "#r 4 0 bounds $1 #$2* $0"),
-    "store_view_tko": Row(102, "weak $1, $2[$3*] token = $0 : T1, T2, T3 -> R", "#r 4 0 bounds $1 $2 #$3* $0"),
+    "load_view_tko": Row(62, "weak $1[$2*] token = $0 {tma} : T1, T2 -> R, token", "#r {tma} bounds $1 #$2* $0"),
+    "store_view_tko": Row(102, "weak $1, $2[$3*] token = $0 {tma} : T1, T2, T3 -> R", "#r {tma} bounds $1 $2 #$3* $0"),
     "reduce": Row(88, "$0 dim={dim} identities=[{identity}] : T0 -> R", "#r {dim} 1 {identity} #$"),
     # These have texts of their own. A view's operands are its base, and the sizes and strides that its type lacks.
     "make_tensor_view": Row(67, "", "#r $0 sizes"),

@@ -121,7 +121,7 @@ def _pattern(name: str) -> re.Pattern[str]:
         operand, is_rest, key, typed, _ = found.groups()
         if operand:
             return f"(?P<operand{operand}>{_NAME}{f'(?:, {_NAME})*' * bool(is_rest)})"
-        choices = "|".join(WORDS[key]) if key in WORDS else ".*?"
+        choices = "|".join(map(re.escape, WORDS[key])) if key in WORDS else ".*?"
         return f"(?P<{key}>{choices})" if key else f"(?:{_TYPE})" if typed else f"(?P<type>{_TYPE})"
 
     template, parts, start = ROWS[name].text, [], 0

@@ -4,9 +4,9 @@ import math
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, select
-from tilewright.targets.cpu.vector_math.coefficients import ERF_FAR, ERF_NEAR, ERF_TAIL, ERFC, EXP2
-from tilewright.targets.cpu.vector_math.exponentials import exp_near_zero, expm1_of_rest, nearest_exponent, scale
-from tilewright.targets.cpu.vector_math.floats import (
+from tilewright.loops.functions.coefficients import ERF_FAR, ERF_NEAR, ERF_TAIL, ERFC, EXP2
+from tilewright.loops.functions.exponentials import exp_near_zero, expm1_of_rest, nearest_exponent, scale
+from tilewright.loops.functions.floats import (
     copysign,
     exact_product,
     fma,
@@ -29,8 +29,15 @@ def erf(x: Expr) -> Expr:
     return copysign(select(size >= 1, 1 - tail, near), x)
 
 
-def one_plus_erf(x: Expr) -> Expr:
-    """For f32. The sum hides an error that would be large beside a small erf, so one polynomial serves for every x."""
+def as_one_plus_erf(expr: Expr) -> Expr | None:
+    """A cheaper formula, if it is GELU's gate in f32."""
+    if expr.op != "arith.addf" or expr.dtype is not F32 or (one := expr.like(1)) not in expr.args:
+        return None
+    return _one_plus_erf(*other.args) if (other := expr.args[expr.args[0] is one]).op == "math.erf" else None
+
+
+def _one_plus_erf(x: Expr) -> Expr:
+    """The sum hides an error that would be large beside a small erf, so one polynomial serves for every x."""
     size, rounder = abs(x).minimum(_ERF_IS_ONE[F32]), format_of(x).rounder + format_of(x).bias
     slope = polynomial(size, ERF_TAIL[F32])
     shifted = fma(size, slope, rounder)

@@ -4,9 +4,9 @@ import math
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import CONSTANT, Expr, call, rarely, select
-from tilewright.targets.cpu.vector_math.coefficients import CBRT
-from tilewright.targets.cpu.vector_math.exponentials import EXP_RANGE, exp2, expm1_of_rest, nearest_exponent, scale
-from tilewright.targets.cpu.vector_math.floats import (
+from tilewright.loops.functions.coefficients import CBRT
+from tilewright.loops.functions.exponentials import EXP_RANGE, exp2, expm1_of_rest, nearest_exponent, scale
+from tilewright.loops.functions.floats import (
     copysign,
     exact_product,
     exact_sum,
@@ -16,7 +16,7 @@ from tilewright.targets.cpu.vector_math.floats import (
     scale_normal,
     split,
 )
-from tilewright.targets.cpu.vector_math.logarithms import precise_log
+from tilewright.loops.functions.logarithms import precise_log
 
 _MOST_FACTORS = 64
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, call, rarely, select
-from tilewright.targets.cpu.vector_math.coefficients import ASIN, ATAN, COS, SIN, TAN
-from tilewright.targets.cpu.vector_math.floats import (
+from tilewright.loops.functions.coefficients import ASIN, ATAN, COS, SIN, TAN
+from tilewright.loops.functions.floats import (
     HALF_PI,
     bits_of,
     copysign,

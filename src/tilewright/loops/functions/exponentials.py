@@ -4,8 +4,8 @@ import math
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, select
-from tilewright.targets.cpu.vector_math.coefficients import EXP, TANH
-from tilewright.targets.cpu.vector_math.floats import (
+from tilewright.loops.functions.coefficients import EXP, TANH
+from tilewright.loops.functions.floats import (
     bits_of,
     copysign,
     fma,

@@ -1,12 +1,12 @@
-"""Math functions in f32 and f64 as straight-line arithmetic, which vectorizes. docs/numerics.md gives their errors."""
+"""Which math functions a CPU spells out as arithmetic, and how."""
 
 from collections.abc import Callable
 from functools import partial
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, rewrite
+from tilewright.loops.functions import error_functions, exponentials, logarithms, powers, trigonometry
 from tilewright.targets.cpu.machine import Machine
-from tilewright.targets.cpu.vector_math import error_functions, exponentials, logarithms, powers, trigonometry
 
 _ON_ANY_CPU: dict[str, Callable[..., Expr]] = {
     "math.exp": exponentials.exp,
@@ -41,11 +41,9 @@ def expand(body: Expr, flushes: bool, has_fma: bool = False) -> Expr:
         """Those of both forms of GELU."""
         if expr.op == "arith.addf" and expr.dtype is F32 and (one := expr.like(1)) in expr.args:
             other = expr.args[expr.args[0] is one]
-            if other.op == "math.erf":
-                return error_functions.one_plus_erf(*other.args)
             if other.op == "math.tanh" and flushes:
                 return 2 / (1 + exponentials.normal_exp(other.args[0] * -2))
-        return expr
+        return error_functions.as_one_plus_erf(expr) or expr
 
     def functions(expr: Expr) -> Expr:
         if expr.dtype not in (F32, F64):

@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 
 from tilewright.loops.expr import Expr, call, select
-from tilewright.targets.cpu.vector_math.coefficients import LOG, PRECISE_LOG
-from tilewright.targets.cpu.vector_math.floats import (
+from tilewright.loops.functions.coefficients import LOG, PRECISE_LOG
+from tilewright.loops.functions.floats import (
     copysign,
     exact_product,
     exact_sum,
