@@ -73,7 +73,7 @@ def at_rank(b: NestBuilder, keys: Array, ranks: Array) -> Array:
 
 
 def _scanned(b: NestBuilder, x: Array, how: str, longest: int) -> Array:
-    """Along the middle of three dimensions: within short runs, and then over the runs' totals."""
+    """Along the middle of three dimensions: within short runs, and then over the runs' totals, in f64."""
     (outer, size, inner), combiner = x.shape, arithmetic_op(how, x.dtype)
     nothing, is_short = constant(identity(combiner, x.dtype), x.dtype), longest <= _SCANNED_RUN
     runs, run = (1, size) if is_short else (ceildiv(size, _SCANNED_RUN), _SCANNED_RUN)
@@ -88,10 +88,12 @@ def _scanned(b: NestBuilder, x: Array, how: str, longest: int) -> Array:
     if is_short:
         return within.reshape(*x.shape)
     totals = b.reduce((outer, runs, inner), (run,), how, lambda i, r: term(i[0], i[1] * run + r[0], i[2]))
+    totals = b.cast(totals, F64) if x.dtype.is_float else totals
     before = _scanned(b, totals, how, ceildiv(longest, run))
 
     def joined(i: Indices) -> Expr:
-        return call(combiner, guard(i[1] - 1, before.at(i[0], i[1] - 1, i[3]), nothing), within.at(*i))
+        carried = guard(i[1] - 1, before.at(i[0], i[1] - 1, i[3]), constant(nothing.data, before.dtype))
+        return call(combiner, carried, within.at(*i).to(before.dtype)).to(x.dtype)
 
     padded = b.map(within.shape, joined).reshape(outer, runs * run, inner)
     return b.map(x.shape, lambda i: padded.at(*i))

@@ -16,7 +16,7 @@ from tilewright.runtime.arrays import Array, dtype_name, is_lazy, is_on_gpu
 from tilewright.runtime.executable import Binder, Bound, Entry, Weights
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.targets.cuda.artifact import CudaArtifact
-from tilewright.targets.cuda.finding import allows_tf32, as_our_errors, find_gpu, torch_cuda
+from tilewright.targets.cuda.finding import allows_tf32, as_our_errors, find_gpu, torch_cuda, torch_has_cuda
 from tilewright.targets.cuda.gpus import GPUS
 from tilewright.targets.cuda.image import Image
 from tilewright.targets.cuda.replay import NOTHING, Code, Launch, Replay, Span, Workspace, uploaded
@@ -226,7 +226,7 @@ class CudaExecutable(Timed):
     def zeros(self, spec: Spec) -> Any:
         if self._device.is_simulated:
             return super().zeros(spec)
-        if not sys.modules["torch"].cuda.is_available():
+        if not torch_has_cuda():
             raise DeviceError(
                 "a generator keeps its cache in torch's memory on the GPU\n  hint: install torch with CUDA"
             )

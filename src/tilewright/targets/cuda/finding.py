@@ -18,6 +18,10 @@ def torch_cuda() -> Any:
     return torch.cuda if torch and torch.cuda.is_initialized() else None
 
 
+def torch_has_cuda() -> bool:
+    return bool(sys.modules["torch"].cuda.is_available())
+
+
 def allows_tf32() -> bool:
     """It follows ``torch.set_float32_matmul_precision`` and ``allow_tf32``."""
     torch = sys.modules.get("torch")

@@ -15,8 +15,8 @@ from tilewright.graph.merge_products import MergeProducts
 from tilewright.graph.mesh.unroll import UnrollMesh
 from tilewright.graph.narrow import NarrowWeights
 from tilewright.graph.selection import SelectRanks
-from tilewright.ir.definition import decode
-from tilewright.ir.digest import DIGEST
+from tilewright.ir.definition import TEXT
+from tilewright.ir.digest import digest
 from tilewright.ir.functions import entries, types_of
 from tilewright.ir.host import WeightGradient, Within
 from tilewright.ir.parameters.assumptions import assuming, in_force
@@ -76,8 +76,8 @@ class Recipe:
 
     def _code(self, function: func.FuncOp) -> Kernel:
         """Its symbol is the same in every program that has it, so that they share its cubin."""
-        symbol = f"{function.sym_name.data.partition('_')[0]}_{decode(function.attributes[DIGEST])[:8]}"
-        entry = entry_of(function, symbol, list(in_force().ranges), self.arch)
+        entry = entry_of(function, kind := function.sym_name.data.partition("_")[0], list(in_force().ranges), self.arch)
+        entry.properties["symbol"] = TEXT.encode(symbol := f"{kind}_{digest(print_entry(entry))[:10]}")
         return Kernel(symbol, print_entry(entry), bytecode(entry))
 
     def pipeline(self) -> list[Stage]:
