@@ -15,7 +15,7 @@ from six import MODELS
 import tilewright as tw
 from tilewright.cli.hub import load_pretrained
 from tilewright.ir.chips import BOARDS
-from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.runtime.comparing import correlation
 from tilewright.targets.tenstorrent.mock.judge import Judge
 from tilewright.targets.tenstorrent.summary import summary_of
 

@@ -11,7 +11,7 @@ import transformers
 from six import row
 
 import tilewright as tw
-from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.runtime.comparing import correlation
 from tilewright.targets.tenstorrent.mock.judge import Judge
 
 MODEL, TOKENS = "google-bert/bert-base-uncased", 128

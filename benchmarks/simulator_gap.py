@@ -12,7 +12,7 @@ from tenstorrent.real_ttnn import SIMULATED, Runner
 from tenstorrent.rows import ROWS, Row, compiled
 from tenstorrent.test_programs import bert, llama, resnet
 
-from tilewright.targets.tenstorrent.accuracy import relative_error
+from tilewright.runtime.comparing import relative_error
 
 NAMES = (
     "linear",

@@ -11,7 +11,7 @@ from six import MODELS
 
 import tilewright as tw
 from tilewright.cli.hub import load_pretrained
-from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.runtime.comparing import correlation
 from tilewright.targets.tenstorrent.mock.judge import Judge
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples/kernels"))

@@ -68,7 +68,10 @@ def test_the_hosts_tensors_go_there_and_back(driver):
 
 def test_tensors_on_the_gpu_are_not_copied_and_one_graph_replays(driver, gpu):
     model = gpu.put(nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Softmax(-1)))
-    program, inputs = tw.compile(model, (gpu.put(randn(70, 8)),), target="cuda"), [gpu.put(randn(70, 8)) for _ in range(4)]
+    program, inputs = (
+        tw.compile(model, (gpu.put(randn(70, 8)),), target="cuda"),
+        [gpu.put(randn(70, 8)) for _ in range(4)],
+    )
     gpu.use_stream(77)
     results = [program(x) for x in inputs[:3]]
     driver.calls.clear(), driver.streams.clear()
@@ -90,7 +93,11 @@ def test_views_that_are_not_dense_or_aligned(gpu):
 
 def test_every_write_to_a_weight_on_the_gpu_is_seen(gpu):
     model, x = gpu.put(Layers()), gpu.put(ids())
-    program, frozen, before = tw.compile(model, (x,), target="cuda"), tw.compile(model, (x,), target="cuda", freeze=True), model(x)
+    program, frozen, before = (
+        tw.compile(model, (x,), target="cuda"),
+        tw.compile(model, (x,), target="cuda", freeze=True),
+        model(x),
+    )
     for weight in model.parameters():
         flat = weight.data.view(-1)
         flat[[0, -1]] = flat[[-1, 0]] + (flat[0] == flat[-1])
@@ -164,14 +171,18 @@ def test_a_step_trains_a_model_on_the_gpu(gpu, monkeypatch):
 def test_a_generators_cache_stays_on_the_gpu(gpu, monkeypatch):
     import transformers
 
-    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=50, n_positions=64, initializer_range=1.0)
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=64, n_head=1, vocab_size=50, n_positions=64, initializer_range=1.0
+    )
     model, prompt = gpu.put(transformers.GPT2LMHeadModel(config).eval()), torch.tensor([[3, 14, 15, 9]])
     generator, asked = tw.compile_generator(model, target="cuda"), {"max_new_tokens": 4, "pad_token_id": 0}
     with pytest.raises(tw.Error, match="install torch with CUDA"):
         generator(prompt, **asked)
     monkeypatch.setattr("tilewright.targets.cuda.executable.torch_has_cuda", lambda: True)
     sizes, upload = [], (gpus := sys.modules["tilewright.targets.cuda.driver"].Gpu).upload
-    monkeypatch.setattr(gpus, "upload", lambda self, span, data, stream: sizes.append(data.size) or upload(self, span, data, stream))
+    monkeypatch.setattr(
+        gpus, "upload", lambda self, span, data, stream: sizes.append(data.size) or upload(self, span, data, stream)
+    )
     for settings in {}, {"repetition_penalty": 2.0}:
         assert_close(generator(prompt, **asked, **settings), model.generate(prompt, **asked, **settings))
     assert 0 < max(sizes) < 64 * 64 * 4
@@ -180,7 +191,9 @@ def test_a_generators_cache_stays_on_the_gpu(gpu, monkeypatch):
 def test_an_emitted_folder_runs_and_checks_itself(tmp_path, monkeypatch, capsys):
     model, x = Layers(), ids()
     tw.compile(model, (x,), target="cuda", device="sim").emit(tmp_path)
-    assert not any("import tilewright" in (text := each.read_text()) or "from tilewright" in text for each in tmp_path.glob("*.py"))
+    assert not any(
+        "import tilewright" in (text := each.read_text()) or "from tilewright" in text for each in tmp_path.glob("*.py")
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("tilewright.targets.cuda.assembler.tool", None)
     monkeypatch.setattr(sys, "argv", ["check.py", "--no-race"])
@@ -212,7 +225,11 @@ def test_bench_profiles_and_tune_finds_fewer_blocks(tmp_path, monkeypatch):
         ({}, {"device": "cuda:2"}, "there is no GPU 2: the driver sees 2"),
         ({"capability": (7, 5)}, {"device": "cuda:1"}, "the GPU is an sm_75"),
         ({}, {"arch": "sm_80"}, "the program is for sm_80, and the GPU is an sm_90"),
-        ({"memory_bytes": 1 << 20}, {}, "needs 8 MiB more of the GPU's memory, but only 1 MiB is free\n.*smaller batch"),
+        (
+            {"memory_bytes": 1 << 20},
+            {},
+            "needs 8 MiB more of the GPU's memory, but only 1 MiB is free\n.*smaller batch",
+        ),
     ],
 )
 def test_what_to_do_about_a_gpu(change, keywords, words, driver, monkeypatch):

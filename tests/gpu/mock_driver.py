@@ -171,7 +171,9 @@ class Driver:
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         config = Config.from_address(config)
-        assert (config.count and (config.attributes[0], config.attributes[2])) == ((6, 1) if self.capability[0] > 8 else 0)
+        assert (config.count and (config.attributes[0], config.attributes[2])) == (
+            (6, 1) if self.capability[0] > 8 else 0
+        )
         launch, stream = self._launch_of(function, config.sizes, parameters), config.stream or 0
         if stream in self.captures:
             self._new(ctypes.addressof(node := c_uint64()), launch)

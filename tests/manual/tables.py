@@ -18,6 +18,7 @@ def options():
     for title, kind in (
         ("Every target", Options),
         ("The CPU", target_for("cpu").options),
+        ("NVIDIA GPUs", target_for("cuda").options),
         ("Cards", target_for("n150").options),
     ):
         own = {name: each for name, each in kind.declarations().items() if kind is Options or common.get(name) != each}
@@ -36,7 +37,7 @@ def options():
 
 
 def passes():
-    for title, name in ("The CPU", "cpu"), ("Cards", "n150"):
+    for title, name in ("The CPU", "cpu"), ("NVIDIA GPUs", "cuda"), ("Cards", "n150"):
         target, given = target_for(name), options_from({"target": name})
         stages = {each.name: f"`{stage.name}`" for stage in target.pipeline(given) for each in stage.passes}
         listed = {each.name: each for each in reversed(target.passes(given))}

@@ -15,7 +15,7 @@ from tenstorrent.real_ttnn import SIMULATED, needs_ttnn
 from torch import nn
 
 import tilewright as tw
-from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.runtime.comparing import correlation
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 256}
 

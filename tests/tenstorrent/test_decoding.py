@@ -22,8 +22,8 @@ from tilewright.frontends.torch.trace import trace
 from tilewright.ir import ttnn
 from tilewright.ir.chips import BOARDS
 from tilewright.ir.functions import entries
+from tilewright.runtime.comparing import correlation, relative_error
 from tilewright.targets import generation as state
-from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
 from tilewright.targets.tenstorrent.generation import CardLoop
 from tilewright.targets.tenstorrent.memory.checker import replay
 from tilewright.targets.tenstorrent.mock.environment import interpreter

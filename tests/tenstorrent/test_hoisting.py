@@ -6,7 +6,7 @@ from tenstorrent.real_ttnn import needs_ttnn
 from torch import nn
 
 import tilewright as tw
-from tilewright.targets.tenstorrent.accuracy import correlation
+from tilewright.runtime.comparing import correlation
 from tilewright.targets.tenstorrent.summary import summary_of
 
 X = torch.randn(32, 64, generator=torch.Generator().manual_seed(0)).bfloat16().float()

@@ -12,8 +12,8 @@ from torch import nn
 
 import tilewright as tw
 from tilewright.ir.chips import BOARDS
+from tilewright.runtime.comparing import relative_error
 from tilewright.targets.tenstorrent import buffers
-from tilewright.targets.tenstorrent.accuracy import relative_error
 from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
 from tilewright.targets.tenstorrent.mock.judge import Judge
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.targets.tenstorrent.accuracy import relative_error
+from tilewright.runtime.comparing import relative_error
 
 torch.manual_seed(0)
 IMAGE, TOKENS = torch.randn(1, 32, 8, 8), torch.randn(1, 2, 32, 32)

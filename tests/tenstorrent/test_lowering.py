@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
 from tilewright.ir import ttnn
-from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
+from tilewright.runtime.comparing import correlation, relative_error
 from tilewright.targets.tenstorrent.summary import summary_of
 
 ALL = ROWS | INTEGER_ROWS

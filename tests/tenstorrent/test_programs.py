@@ -16,8 +16,8 @@ from torch import nn
 import tilewright as tw
 from tilewright.cli.main import main
 from tilewright.ir.chips import BOARDS
+from tilewright.runtime.comparing import correlation, relative_error
 from tilewright.targets.tenstorrent import artifact
-from tilewright.targets.tenstorrent.accuracy import correlation, relative_error
 from tilewright.targets.tenstorrent.limits import LIMITS
 from tilewright.targets.tenstorrent.summary import summary_of
 

@@ -24,7 +24,7 @@ from tilewright.ir.chips import BOARDS
 from tilewright.ir.meaning import inlined, meaning_of
 from tilewright.ir.types import spec_of
 from tilewright.kernels.sim.outcome import simulate
-from tilewright.targets.tenstorrent.accuracy import relative_error
+from tilewright.runtime.comparing import relative_error
 from tilewright.targets.tenstorrent.generic import generic
 from tilewright.targets.tenstorrent.mock.judge import Judge
 from tilewright.targets.tenstorrent.summary import summary_of

@@ -15,9 +15,8 @@ from tilewright.cli.race import Runner
 from tilewright.cli.sources import Source, open_source, target_of
 from tilewright.cli.terminal import show_json, show_table, step
 from tilewright.runtime import structure
-from tilewright.runtime.arrays import difference
 from tilewright.runtime.limits import threads_for
-from tilewright.targets.interface import TOLERANCE
+from tilewright.targets import target_for
 from tilewright.targets.timing import Roofline, Timed
 from tilewright.tune.profile import Logged, kernel_times, record, write_trace
 
@@ -52,7 +51,7 @@ def _show(report: dict[str, Any]) -> None:
             f"{each['median_ms'] / ours:.2f}x",
             f"{each['share_of_peak']:.0%}",
             f"{each['compile_seconds']:.1f}",
-            "" if each["error"] is None else f"{each['error']:.1e}{'' if each['error'] <= TOLERANCE else ' DIFFERS'}",
+            "" if each["error"] is None else f"{each['error']:.1e}{'' if each['agrees'] else ' DIFFERS'}",
         ]
         for name, each in report["runtimes"].items()
     ]
@@ -100,35 +99,43 @@ def bench(
     asked = {each.strip() for each in peers.split(",")} - {"none", ""}
     if not asked <= set(PEERS):
         raise typer.BadParameter(f"the peers are: {', '.join(PEERS)}", param_hint="--peers")
-    flags.require_target(target_of(name, keywords), "is_timed", "bench times a program")
+    flags.require_target(given := target_of(name, keywords), "is_timed", "bench times a program")
+    target = target_for(given)
     threads, sizes = threads_for(keywords.get("threads")), flags.parse_shape(shape)
     with tempfile.TemporaryDirectory() as scratch:
         if cold:
             os.environ.update(TILEWRIGHT_CACHE_DIR=f"{scratch}/ours", TORCHINDUCTOR_CACHE_DIR=f"{scratch}/inductor")
         with step(f"loading {name}"):
-            source = open_source(name, sizes)
+            source = open_source(name, sizes).moved_to(
+                keywords.get("device", target.tensor_device).replace("sim", "cpu")
+            )
         with step("compiling") as stopwatch:
             program = source.compile(**keywords)
             seconds = stopwatch.seconds
         args, kwargs = copy.deepcopy(tensors.arguments(source, program))
-        ours = Runner(
-            "tilewright", lambda: [leaf for _, leaf in structure.flatten(program(*args, **kwargs))[1]], seconds
-        )
+        peak = program._timed.peak_flops()
+
+        def run() -> list[Any]:
+            results = [leaf for _, leaf in structure.flatten(program(*args, **kwargs))[1]]
+            program._timed.wait()
+            return results
+
+        ours = Runner("tilewright", run, seconds)
         others, skipped = _start_peers(source, [each for each in PEERS if each in asked], threads, Path(scratch))
         runners = [ours, *others]
         # A model that has state or draws random numbers gives each runtime different results.
         if others and not (program._signature.writes or program._signature.seeded):
-            expected = others[0].run()
+            expected = copy.deepcopy(others[0].run())
             for runner in (ours, *others[1:]):
-                runner.error = difference(runner.run(), expected)
-        peak = 0.0
+                found = target.agreement(runner.run(), expected)
+                runner.error, runner.agrees = found["error"], found["agrees"]
         for number in range(rounds):
             with step(f"round {number + 1} of {rounds}", animated=False):  # an animation would take a core
                 for runner in runners:
                     runner.take_turn()
                 peak = max(peak, program._timed.peak_flops()) if number < 3 else peak
     flops = program._timed.flops
-    agrees = all(runner.error is None or runner.error <= TOLERANCE for runner in runners)
+    agrees = all(runner.agrees for runner in runners)
     report: dict[str, Any] = {
         "source": name,
         "threads": threads,
@@ -143,6 +150,7 @@ def bench(
             "share_of_peak": flops / runner.median / peak,
             "compile_seconds": runner.compile_seconds,
             "error": runner.error,
+            "agrees": runner.agrees,
         }
         for runner in runners
     }

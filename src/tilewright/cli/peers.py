@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from tilewright.cli.sources import Source
+from tilewright.errors import OptionError
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import as_numpy
 
@@ -45,7 +46,7 @@ class _Flat(torch.nn.Module):
 class Peers:
     def __init__(self, source: Source, threads: int, scratch: Path) -> None:
         self._source, self._threads, self._scratch = source, threads, scratch
-        self._model = source.eager()
+        self._model, self._is_on_gpu = source.eager(), source.device != "cpu"
         torch.set_num_threads(threads)
 
     def _running(self, model: Callable[..., Any]) -> Run:
@@ -53,7 +54,10 @@ class Peers:
 
         def run() -> Sequence[Any]:
             with torch.no_grad():
-                return [tensor for _, tensor in structure.flatten(model(*args, **kwargs))[1]]
+                results = [tensor for _, tensor in structure.flatten(model(*args, **kwargs))[1]]
+            if self._is_on_gpu:
+                torch.cuda.synchronize(self._source.device)
+            return results
 
         return run
 
@@ -61,8 +65,10 @@ class Peers:
         return self._running(self._model)
 
     def inductor(self) -> Run:
-        """With frozen weights, which is its fastest setting for inference."""
-        run = self._running(torch.compile(self._model, dynamic=False))
+        """With frozen weights and on a GPU with CUDA graphs, which are its fastest settings for inference."""
+        run = self._running(
+            torch.compile(self._model, dynamic=False, mode="reduce-overhead" if self._is_on_gpu else None)
+        )
         with torch._inductor.config.patch(freezing=True):
             run()
         return run
@@ -101,6 +107,8 @@ class Peers:
 
     def start(self, name: str) -> Run:
         """Raises whatever the peer does when it cannot run the model."""
+        if self._is_on_gpu and name in _PACKAGES:
+            raise OptionError("it is raced only on the CPU")
         if absent := [
             package for package in _PACKAGES.get(name, ()) if package not in sys.modules and not find_spec(package)
         ]:

@@ -17,6 +17,7 @@ class Runner:
     compile_seconds: float
     #: The largest difference from the reference, as a share of the reference's largest value.
     error: float | None = None
+    agrees: bool = True
     seconds: list[float] = field(default_factory=list)
 
     @property

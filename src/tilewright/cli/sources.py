@@ -13,7 +13,8 @@ from tilewright.api.program import Program
 from tilewright.cli.flags import require_target
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError, needing
-from tilewright.runtime import saved
+from tilewright.runtime import saved, structure
+from tilewright.runtime.arrays import is_torch
 from tilewright.targets import target_for
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Source:
     model: Any
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
 
     @property
     def is_mlir(self) -> bool:
@@ -56,6 +58,15 @@ class Source:
         if isinstance(self.model, Path):
             raise OptionError(f"{self.model} is not a PyTorch model, so there is nothing to compare it with")
         return self.model.module() if hasattr(self.model, "graph_signature") else self.model
+
+    def moved_to(self, device: str) -> "Source":
+        """A torch model and its example, on that device if torch has it."""
+        if device == "cpu" or isinstance(self.model, Path) or not sys.modules["torch"].cuda.is_available():
+            return self
+        form, leaves = structure.flatten((self.args, self.kwargs))
+        args, kwargs = structure.rebuild(form, (x.to(device) if is_torch(x) else x for _, x in leaves))
+        model = self.eager()
+        return Source(model.to(device) if hasattr(model, "to") else model, args, kwargs, device)
 
     def compile_any(self, **keywords: Any) -> "Program | Generator":
         if not isinstance(self.model, Path) or self.model.suffix.lower() != ".tw":

@@ -24,14 +24,17 @@ def _is_our_weights(path: Path) -> bool:
 
 
 def write_folder(
-    folder: Path, texts: Mapping[str, str], weights: Mapping[str, Array], data: Mapping[str, bytes] = {}
+    folder: Path, texts: Mapping[str, str], tensors: Mapping[str, Mapping[str, Array]], data: Mapping[str, bytes] = {}
 ) -> None:
-    """``texts`` has each Python file, and ``data`` files whose names are hashes of what they hold."""
-    sources, tensors = {folder / name: text for name, text in texts.items()}, folder / "weights.safetensors"
+    """``texts`` has each Python file, ``tensors`` each safetensors file by its stem, and ``data`` files whose names
+    are hashes of what they hold."""
+    sources = {folder / name: text for name, text in texts.items()}
+    stores = {folder / f"{stem}.safetensors": arrays for stem, arrays in tensors.items()}
     try:
         for source in sources:
             require_replaceable(source)
-        require_replaceable(tensors, _is_our_weights)
+        for store in stores:
+            require_replaceable(store, _is_our_weights)
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for source, text in sources.items():
@@ -40,6 +43,7 @@ def write_folder(
                 (folder / name).parent.mkdir(exist_ok=True)
                 with replacing(folder / name, durable=False) as temporary:
                     temporary.write_bytes(contents)
-            write_tensors(stack.enter_context(replacing(tensors)), weights, _WRITER)
+            for store, arrays in stores.items():
+                write_tensors(stack.enter_context(replacing(store)), arrays, _WRITER)
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot write to {folder}: {getattr(error, 'strerror', None) or error}") from error

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from tilewright.dtypes import Spec
+from tilewright.dtypes import BY_NUMPY_NAME, Spec
 from tilewright.graph.seeded import seeded
 from tilewright.graph.to_torch.torch_module import torch_module_of
 from tilewright.runtime import structure
@@ -55,7 +55,7 @@ def emit_folder(artifact: CudaArtifact, source: Saved, folder: Path) -> None:
     texts["program.py"] = f'"""What model.py runs."""\n\nimport json\n\nPROGRAM = json.loads({json.dumps(program)!r})\n'
     data = {f"{stem}.tileirbc": each.bytecode for each, stem in zip(image.code, stems, strict=True)}
     data |= {f"{stem}.cubin": each.cubin for each, stem in zip(image.code, stems, strict=True)}
-    weights = {each.name: read(each) for each in source.weights} | {
-        f"example input {n}": x for n, x in enumerate(examples)
-    }
-    write_folder(folder, texts, weights, data)
+    weights = {each.name: read(each) for each in source.weights}
+    small = {name: x for name, x in weights.items() if not BY_NUMPY_NAME[x.dtype.name].is_float}
+    small |= {f"input {number}": x for number, x in enumerate(examples)}
+    write_folder(folder, texts, {"weights": weights, "example": small}, data)

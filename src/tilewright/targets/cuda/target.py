@@ -1,6 +1,7 @@
 """An NVIDIA GPU as a target."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +9,16 @@ import attrs
 
 from tilewright.errors import OptionError
 from tilewright.options import ByPath, Group, Kind, ScheduleOptions, by_path, choice, is_part, option
+from tilewright.runtime.arrays import Array, as_numpy, type_name
+from tilewright.runtime.comparing import correlation
 from tilewright.runtime.saved import Saved
 from tilewright.targets.cuda.gpus import GPUS, USUAL
 from tilewright.targets.interface import Artifact, Device, Target, Unit
 
 if TYPE_CHECKING:
     from tilewright.ir.passes import Pass, Stage
+
+_HALVES, _LEAST_PCC = ("float16", "bfloat16"), 0.999
 
 
 def _device(name: str, given: Any) -> str:
@@ -75,3 +80,13 @@ class Cuda(Target):
         from tilewright.targets.cuda.emit import emit_folder
 
         emit_folder(artifact, source, path)
+
+    def agreement(self, results: Sequence[Array], expected: Sequence[Array]) -> dict[str, Any]:
+        """Halves are rounded at other places than in eager, and TensorFloat-32 is as narrow."""
+        from tilewright.targets.cuda.finding import allows_tf32
+
+        found = super().agreement(results, expected)
+        if found["agrees"] or not (allows_tf32() or any(type_name(each) in _HALVES for each in expected)):
+            return found
+        pcc = min(correlation(*map(as_numpy, pair)) for pair in zip(results, expected, strict=True))
+        return found | {"pcc": pcc, "agrees": pcc >= _LEAST_PCC}

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from tilewright.ir import ttnn
 from tilewright.ir.functions import entries
 from tilewright.runtime.arrays import Array, as_numpy, as_torch
+from tilewright.runtime.comparing import correlation, relative_error
 from tilewright.runtime.weights import Weight
 from tilewright.targets.tenstorrent.card import OnCard
 from tilewright.targets.tenstorrent.memory.read import name_of
@@ -32,29 +32,6 @@ class OpError(NamedTuple):
 def computing_ops(module: ModuleOp) -> list[Operation]:
     ops = entries(module)[0].body.block.ops
     return [op for op in ops if op.results and ttnn.held_of(op.results[0]) and not isinstance(op, _COPIES)]
-
-
-def _comparable(actual: Array, exact: Array) -> tuple[Array, Array] | None:
-    """Without the places where both are the same infinity, or NaN. None if they differ in such a place."""
-    actual, exact = (each.astype(np.float64).reshape(-1) for each in (actual, exact))
-    finite = np.isfinite(actual) & np.isfinite(exact)
-    return (actual[finite], exact[finite]) if np.array_equal(actual[~finite], exact[~finite], equal_nan=True) else None
-
-
-def relative_error(actual: Array, exact: Array) -> float:
-    if (pair := _comparable(actual, exact)) is None:
-        return float("inf")
-    difference = float(np.linalg.norm(pair[0] - pair[1]))
-    return difference and difference / max(float(np.linalg.norm(pair[1])), 1e-30)
-
-
-def correlation(actual: Array, exact: Array) -> float:
-    """Pearson's, which Tenstorrent's tools call PCC. A constant has none, so there it falls with the error."""
-    if (pair := _comparable(actual, exact)) is None:
-        return 0.0
-    if not pair[0].size or not np.ptp(pair[0]) or not np.ptp(pair[1]):
-        return max(1 - relative_error(actual, exact), 0.0)
-    return float(np.corrcoef(*pair)[0, 1])
 
 
 def compared(ops: Sequence[Operation], results: Sequence[Array]) -> list[OpError]:

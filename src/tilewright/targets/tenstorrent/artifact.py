@@ -110,7 +110,7 @@ class CardArtifact(Artifact):
 
     def emit(self, folder: Path, weights: Weights) -> None:
         arrays = {self.source.arguments[position]: read(weight) for position, weight in weights.items()}
-        write_folder(folder, {"model.py": self.source.text}, arrays)
+        write_folder(folder, {"model.py": self.source.text}, {"weights": arrays})
 
     def report(self, profile: Path | None) -> Report:
         return Report(

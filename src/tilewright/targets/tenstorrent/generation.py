@@ -166,7 +166,7 @@ class CardLoop(GenerationLoop):
             "prefill.py": prefill.text,
             "decode.py": decode.text,
         }
-        write_folder(folder, texts, weights)
+        write_folder(folder, texts, {"weights": weights})
 
     def check(self, judge: Judge | None = None, batch: int = 1) -> Rejection | None:
         """Each program alone, so that a rejection names its op, and then the loop."""

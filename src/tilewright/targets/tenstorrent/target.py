@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.ir.chips import is_description
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.comparing import correlation
 from tilewright.runtime.saved import Saved
 from tilewright.targets.interface import Artifact, Device, StateLayout, Target, Unit
 from tilewright.targets.tenstorrent.options import CardOptions
@@ -66,7 +67,5 @@ class Tenstorrent(Target):
         return CardLoop
 
     def agreement(self, results: Sequence[Array], expected: Sequence[Array]) -> dict[str, Any]:
-        from tilewright.targets.tenstorrent.accuracy import correlation
-
         pcc = min(map(correlation, results, expected), default=1.0)
         return super().agreement(results, expected) | {"pcc": pcc, "agrees": pcc >= _LEAST_PCC}

@@ -30,7 +30,7 @@ def _extreme(function: Any, prefers_negative: bool) -> Callable[[Array, Array], 
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    return a.astype(np.longdouble if a.dtype == np.float64 else np.float64) * b + c
+    return np.asarray(a.astype(np.longdouble if a.dtype == np.float64 else np.float64) * b + c)
 
 
 _TESTS = {"equal": operator.eq, "not_equal": operator.ne, "less_than": operator.lt, "greater_than": operator.gt}
