@@ -8,9 +8,9 @@ import tilewright as tw
 from tilewright.runtime.arrays import as_numpy, as_torch
 
 
-def assert_matches_torch(model, *args, rtol=None, atol=None, **kwargs):
+def assert_matches_torch(model, *args, rtol=None, atol=None, options=None, **kwargs):
     """Compares the results, and the arguments after the call. Returns the program."""
-    program = tw.compile(model, args, kwargs)
+    program = tw.compile(model, args, kwargs, **options or {})
     ours, theirs = copy.deepcopy((args, kwargs)), copy.deepcopy((args, kwargs))
     actual = program(*ours[0], **ours[1])
     with torch.no_grad():

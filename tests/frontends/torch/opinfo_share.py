@@ -111,9 +111,9 @@ def is_as_accurate(actual, expected, exact):
     return bool(ours <= ERROR_RATIO * eagers)
 
 
-def check(name, sample, expected):
+def check(name, sample, expected, **options):
     """Raises unless the compiled sample gives eager's results, within `assert_close`'s default tolerances."""
-    results = tilewright.compile(sample, tuple(sample.copies()))(*sample.copies())
+    results = tilewright.compile(sample, tuple(sample.copies()), **options)(*sample.copies())
     for position, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         if not torch.is_tensor(wanted):
             assert actual == wanted
@@ -128,12 +128,12 @@ def check(name, sample, expected):
                 raise
 
 
-def outcomes(name, samples) -> Iterator[str | None]:
+def outcomes(name, samples, **options) -> Iterator[str | None]:
     """For each sample, why it fails, or None."""
     for sample, expected in samples:
         try:
             with warnings.catch_warnings(action="ignore"):
-                check(name, sample, expected)
+                check(name, sample, expected, **options)
         except Exception as error:
             yield f"{type(error).__name__}: {' '.join(str(error).split())[:300]} on {sample.description[:300]}"
         else:
