@@ -12,7 +12,12 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: $(VENV)/installed
+$(VENV)/installed-for-demo: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[hf]' torch==2.13.0
+	touch $@
+
+demo: $(VENV)/installed-for-demo
 	$(BIN)/python examples/demo.py
 
 # ttnn has no wheel for every Python, and needs NumPy 1, so it gets an environment of its own.

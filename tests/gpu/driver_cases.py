@@ -29,7 +29,7 @@ def installed(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def driver():
-    DRIVER.calls.clear(), DRIVER.streams.clear(), DRIVER.faults.clear()
+    DRIVER.calls.clear(), DRIVER.streams.clear(), DRIVER.faults.clear(), DRIVER.capturing.clear()
     with torch.no_grad():
         yield DRIVER
     assert not DRIVER.faults, DRIVER.faults[0]
@@ -63,7 +63,7 @@ def test_the_hosts_tensors_go_there_and_back(driver):
         assert_close(program(x), model(x))
         model.products[1].weight.data *= 2
     assert_close(program(x.numpy()), model(x).numpy())
-    assert driver.calls.count("cuGraphLaunch") == 3 and driver.calls.count("cuStreamEndCapture") == 1
+    assert driver.calls.count("cuGraphLaunch") == 3 and driver.calls.count("cuGraphCreate") == 1
 
 
 def test_tensors_on_the_gpu_are_not_copied_and_one_graph_replays(driver, gpu):
@@ -78,7 +78,7 @@ def test_tensors_on_the_gpu_are_not_copied_and_one_graph_replays(driver, gpu):
     results.append(program(inputs[3]))
     assert_close(results, list(map(model, inputs)))
     assert all(each.is_cuda for each in results) and driver.streams == [77] * 4
-    calls = [name for name in driver.calls if not name.startswith(("cuCtx", "cuEvent", "cuGraphKernelNodeGet"))]
+    calls = [name for name in driver.calls if not name.startswith(("cuCtx", "cuEvent", "cuStreamIsCapturing"))]
     assert calls == ["cuGraphExecKernelNodeSetParams"] * 2 + ["cuGraphLaunch"]
 
 
@@ -138,7 +138,7 @@ def test_threads_and_streams_take_turns_with_the_arena(gpu):
 def test_the_mock_notices_streams_in_no_order(driver, gpu, monkeypatch):
     model = gpu.put(nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32)))
     (program := tw.compile(model, (x := gpu.put(randn(70, 8)),), target="cuda"))(x)
-    monkeypatch.setattr("tilewright.targets.cuda.driver.Gpu.wait", lambda *_: None)
+    monkeypatch.setattr("tilewright.targets.cuda.driver.Gpu.begin", lambda *_: None)
     gpu.use_stream(5)
     with pytest.raises(tw.errors.DeviceError, match="cuGraphLaunch has failed"):
         program(x)
@@ -153,6 +153,35 @@ def test_a_dropped_program_frees_its_memory(driver):
     del program
     gc.collect()
     assert set(driver.blocks) <= before
+
+
+def test_the_callers_capture_is_refused_and_never_spoilt(driver, gpu):
+    (program := tw.compile(nn.Linear(4, 4), (x := gpu.put(randn(4)),), target="cuda"))(x)
+    driver.capturing.add(5), gpu.use_stream(5)
+    with pytest.raises(tw.Error, match="cannot be captured"):
+        program(x)
+    del program
+    gc.collect()
+    assert "cuMemFree" in driver.calls
+
+
+def test_a_call_waits_only_for_another_librarys_memory(driver, gpu):
+    (program := tw.compile(torch.neg, (x := gpu.put(randn(4)),), target="cuda"))(x)
+    for each, waits in (x, False), (gpu.put(torch.from_dlpack(randn(4).numpy())), True):
+        driver.calls.clear(), program(each)
+        assert ("cuStreamSynchronize" in driver.calls) == waits
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_autocast_is_refused_only_for_tensors_on_a_gpu(kind, gpu):
+    program = tw.compile(torch.matmul, (x := randn(4, 4), x.clone()), target="cuda")
+    torch.set_autocast_enabled(kind, True)
+    try:
+        assert program(x, x).dtype == (x @ x).dtype
+        with pytest.raises(tw.Error, match="autocast"):
+            tw.compile(torch.matmul, (gpu.put(randn(4, 4)), gpu.put(randn(4, 4))), target="cuda")
+    finally:
+        torch.set_autocast_enabled(kind, False)
 
 
 def test_a_step_trains_a_model_on_the_gpu(gpu, monkeypatch):

@@ -1,7 +1,7 @@
 """A libcuda.so.1 whose GPU is the simulator, so that the real cuda-bindings carries each call.
 
-It keeps the driver's rules that a program could break: a current context, a block of one thread, no wait during a
-capture, and an order between streams that use the same memory. Once installed, it stays for the whole process.
+It keeps the driver's rules that a program could break: a current context, a block of one thread, graphs that are
+chains, and an order between streams that use the same memory. Once installed, it stays for the whole process.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tilewright.targets.cuda import executable
+from tilewright.targets.cuda import device, loaded
 from tilewright.targets.cuda.assembler import Assembler
 from tilewright.targets.cuda.replay import Launch, Span
 from tilewright.targets.cuda.sim.kernel import SimulatedKernel
@@ -28,9 +28,8 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
     return 0;
 }
 """
-OUT_OF_MEMORY, UNKNOWN = 2, 999
+OUT_OF_MEMORY, UNKNOWN, RELAXED = 2, 999, 2
 ATTRIBUTES = {16: 132, 13: 1_755_000, 36: 2_619_000, 37: 5120}  # multiprocessors, clocks and the width of the bus
-NO_EDGE = c_uint64()
 NEED_NO_CONTEXT = ("cuDriverGetVersion", "cuInit", "cuDevice", "cuCtxPush")
 
 
@@ -49,7 +48,7 @@ def put(address, value, kind=c_uint64):
 class Driver:
     def __init__(self):
         self.version, self.count, self.capability, self.memory_bytes = 13000, 2, (9, 0), 1 << 30
-        self.texts, self.objects, self.blocks, self.captures = {}, {}, {}, {}
+        self.texts, self.objects, self.blocks, self.capturing = {}, {}, {}, set()
         #: The names of the functions that were called, and what was wrong with any call.
         self.calls, self.faults = [], []
         #: The address and size of each of torch's tensors that a program has been given.
@@ -95,9 +94,12 @@ class Driver:
     def cuCtxPopCurrent(self, out):
         self._local.depth -= 1
 
-    def cuCtxSynchronize(self):
-        assert not self.captures
-        self._writers.clear()
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode = c_int.from_address(mode)
+        mode.value, self._local.mode = getattr(self._local, "mode", 0), mode.value
+
+    def cuStreamIsCapturing(self, stream, out):
+        put(out, stream in self.capturing, c_int)
 
     def cuMemAlloc(self, out, count):
         if count > self.memory_bytes:
@@ -109,6 +111,7 @@ class Driver:
 
     def cuMemFree(self, address):
         assert address not in self._writers, "memory is freed while it may be in use"
+        assert not self.capturing or getattr(self._local, "mode", 0) == RELAXED, "a capture is spoilt"
         del self.blocks[address]
 
     def cuMemGetInfo(self, free, total):
@@ -122,12 +125,14 @@ class Driver:
         assert count <= self._use(stream, source, False).nbytes
         ctypes.memmove(target, source, count)
 
-    def cuStreamSynchronize(self, stream):
-        done = self._follows.get(stream, {}) | {stream: self.clock}
+    def _wait(self, done):
         self._writers = {x: (by, time) for x, (by, time) in self._writers.items() if done.get(by, -1) < time}
 
-    def cuStreamCreate(self, out, flags):
-        self._new(out, "stream")
+    def cuStreamSynchronize(self, stream):
+        self._wait(self._follows.get(stream, {}) | {stream: self.clock})
+
+    def cuEventSynchronize(self, event):
+        self._wait(self.objects[event])
 
     def cuEventCreate(self, out, flags):
         self._new(out, {})
@@ -144,7 +149,7 @@ class Driver:
     def _destroy(self, handle):
         del self.objects[handle]
 
-    cuStreamDestroy = cuEventDestroy = cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = _destroy
+    cuEventDestroy = cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = _destroy
 
     def cuModuleLoadData(self, out, image):
         assert ctypes.string_at(image, 4) == b"\x7fELF"
@@ -174,38 +179,46 @@ class Driver:
         assert (config.count and (config.attributes[0], config.attributes[2])) == (
             (6, 1) if self.capability[0] > 8 else 0
         )
-        launch, stream = self._launch_of(function, config.sizes, parameters), config.stream or 0
-        if stream in self.captures:
-            self._new(ctypes.addressof(node := c_uint64()), launch)
-            self.captures[stream].append(node)
-        else:
-            self._run(stream, *launch)
+        self._run(config.stream or 0, *self._launch_of(function, config.sizes, parameters))
 
-    def cuStreamBeginCapture(self, stream, mode):
-        self.captures[stream] = []
+    def cuGraphCreate(self, out, flags):
+        """For each node, the one before it."""
+        self._new(out, {})
 
-    def cuStreamGetCaptureInfo(self, stream, status, number, graph, nodes, edges, count):
-        put(status, 1, c_int), put(nodes, ctypes.addressof(self.captures[stream][-1])), put(count, 1)
-        put(edges, ctypes.addressof(NO_EDGE))
+    def _add(self, out, graph, work):
+        self._new(out, work)
+        self.objects[graph][c_uint64.from_address(out).value] = None
 
-    def cuStreamEndCapture(self, stream, out):
-        self._new(out, [node.value for node in self.captures.pop(stream)])
+    def _node_of(self, given):
+        given = NodeParameters.from_address(given)
+        return self._launch_of(given.function, given.sizes, given.parameters)
+
+    def cuGraphAddKernelNode(self, out, graph, dependencies, count, given):
+        self._add(out, graph, self._node_of(given))
+
+    def cuGraphAddEventRecordNode(self, out, graph, dependencies, count, event):
+        self._add(out, graph, event)
+
+    def cuGraphAddDependencies(self, graph, first, second, edge, count):
+        first, second = (c_uint64.from_address(each).value for each in (first, second))
+        overlaps = self.capability[0] > 8 and all(isinstance(self.objects[each], tuple) for each in (first, second))
+        assert ctypes.string_at(edge, 8) == bytes([overlaps, 0, overlaps, 0, 0, 0, 0, 0]) and count == 1
+        self.objects[graph][second] = first
 
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
-        self._new(out, {node: self.objects[node] for node in self.objects[graph]})
-
-    def cuGraphKernelNodeGetParams(self, node, out):
-        found, (function, blocks, *_) = NodeParameters.from_address(out), self.objects[node]
-        found.function, found.sizes[:] = function, [blocks, 1, 1, 1, 1, 1, 0]
+        following, node, chain = {before: node for node, before in self.objects[graph].items()}, None, {}
+        while node := following.get(node):
+            chain[node] = self.objects[node]
+        assert len(chain) == len(self.objects[graph]), "some nodes are in no order"
+        self._new(out, chain)
 
     def cuGraphExecKernelNodeSetParams(self, graph, node, given):
-        given = NodeParameters.from_address(given)
         assert node in self.objects[graph]
-        self.objects[graph][node] = self._launch_of(given.function, given.sizes, given.parameters)
+        self.objects[graph][node] = self._node_of(given)
 
     def cuGraphLaunch(self, graph, stream):
-        for launch in self.objects[graph].values():
-            self._run(stream, *launch)
+        for work in self.objects[graph].values():
+            self._run(stream, *work) if isinstance(work, tuple) else self.cuEventRecord(work, stream)
 
     def _callback(self, name):
         function = getattr(self, name := name.decode(), None)
@@ -231,7 +244,7 @@ class Driver:
         self._lookup = ctypes.CFUNCTYPE(c_void_p, ctypes.c_char_p)(self._callback)
         library = ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL)
         c_void_p.in_dll(library, "lookup").value = ctypes.cast(self._lookup, c_void_p).value
-        assemble, span = Assembler.__call__, executable._span
+        assemble, span = Assembler.__call__, device.span_of
 
         def noting(assembler, kernels):
             made = assemble(assembler, kernels)
@@ -239,7 +252,8 @@ class Driver:
             return made
 
         patch.setattr(Assembler, "__call__", noting)
-        patch.setattr(executable, "_span", lambda x: self.lent.append(span(x)[:2]) or span(x))
+        for module in device, loaded:
+            patch.setattr(module, "span_of", lambda x: self.lent.append(span(x)[:2]) or span(x))
 
 
 class Tensors:
@@ -253,11 +267,15 @@ class Tensors:
             made = empty(*shape, device="cpu" if is_for_gpu else device, **rest)
             return self.put(made, int(device[-1])) if is_for_gpu else made
 
+        def copy(x, clone=torch.Tensor.clone, **how):
+            return self.put(clone(x, **how), x.get_device()) if x.is_cuda else clone(x, **how)
+
         patch.setattr(torch, "empty", on_gpu)
+        patch.setattr(torch.Tensor, "clone", copy, raising=False)
         patch.setattr(torch.Tensor, "is_cuda", property(lambda x: self._gpu_of(x) >= 0), raising=False)
         patch.setattr(torch.Tensor, "get_device", lambda x: self._gpu_of(x), raising=False)
         cuda = SimpleNamespace(current_device=int, current_stream=lambda _: SimpleNamespace(cuda_stream=self.stream))
-        for module in "finding", "executable":
+        for module in "finding", "device":
             patch.setattr(f"tilewright.targets.cuda.{module}.torch_cuda", lambda: cuda)
 
     @property

@@ -5,7 +5,6 @@ Where a result updates an argument in place, the caller passes one buffer for bo
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -18,7 +17,6 @@ from tilewright.dtypes import BOOL, I8, I32, INDEX
 from tilewright.ir.control import MAX_ITERATIONS, endless_loop_message
 from tilewright.ir.definition import INT64, decode
 from tilewright.ir.functions import (
-    MEMORY_BUDGET,
     functions,
     is_entry,
     is_routine,
@@ -33,9 +31,8 @@ from tilewright.ir.passes import Level, Pass
 from tilewright.ir.types import dense_attribute, memref_type, spec_of, tensor_type, value_type
 from tilewright.loops.arena import ALIGNMENT
 from tilewright.loops.code import Code
-from tilewright.loops.flow_op import flow_of
 from tilewright.loops.kernel import BYTES, CHECKS, FLOPS, OVERWRITES
-from tilewright.loops.launches import plan_launches
+from tilewright.loops.launches import control_of, plan_of
 from tilewright.loops.placement import Callee
 from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import typical
@@ -78,10 +75,7 @@ def _constant(code: _Routine, symbol: str, values: Array, module: ModuleOp) -> S
 
 
 def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: ModuleOp) -> func.FuncOp:
-    flow, budget = replace(flow_of(function), is_entry=is_entry(function)), function.attributes.get(MEMORY_BUDGET)
-    plan = plan_launches(
-        flow, updates(function), lambda call: callees[call.callee], None if budget is None else decode(budget)
-    )
+    plan = plan_of(function, callees.__getitem__)
     code, name = _Routine(function, plan.arena_bytes), function.sym_name.data
     constants = [_constant(code, f"{name}_constant_{n}", values, module) for n, values in enumerate(plan.constants)]
     buffers = [*code.block.args, *constants]
@@ -96,9 +90,8 @@ def _straight_line(function: func.FuncOp, callees: dict[str, Callee], module: Mo
     return code.finish()
 
 
-def _control(function: func.FuncOp, op: Operation, callees: dict[str, Callee]) -> func.FuncOp:
+def _control(function: func.FuncOp, op: Operation, names: Sequence[str], callees: dict[str, Callee]) -> func.FuncOp:
     """The arena holds a loop's condition, then the arena of whichever subroutine is running."""
-    names = [call.callee.string_value() for call in op.walk() if isinstance(call, func.CallOp)]
     code = _Routine(function, ALIGNMENT + reduce(larger, (callees[name].arena_bytes or 0 for name in names)))
 
     def call(name: str, results: Sequence[SSAValue]) -> list[SSAValue]:
@@ -179,11 +172,13 @@ class Bufferize(Pass):
         callees: dict[str, Callee] = {}
         for function in sorted(functions(module), key=lambda each: (is_routine(each), is_entry(each))):
             in_place, new = updates(function), function
-            control = next(
-                (each for each in function.body.block.ops if isinstance(each, scf.WhileOp | scf.IndexSwitchOp)), None
-            )
+            control, names = control_of(function)
             if is_routine(function):
-                new = _control(function, control, callees) if control else _straight_line(function, callees, module)
+                new = (
+                    _control(function, control, names, callees)
+                    if control
+                    else _straight_line(function, callees, module)
+                )
             elif any(isinstance(each, bufferization.ToBufferOp) for each in function.body.block.ops):
                 new = _procedure(function)
             callees[function.sym_name.data] = (

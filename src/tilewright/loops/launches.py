@@ -8,11 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr
+from xdsl.ir import Operation
 
 from tilewright.dtypes import I8, DType
+from tilewright.ir.definition import decode
+from tilewright.ir.functions import MEMORY_BUDGET, is_entry, updates
 from tilewright.loops.budget import place_within, with_cheap_repeats
 from tilewright.loops.expr import Window
+from tilewright.loops.flow_op import flow_of
 from tilewright.loops.nest import Call, Flow
 from tilewright.loops.order import in_order
 from tilewright.loops.placement import Callee, place
@@ -43,6 +48,19 @@ class LaunchPlan(NamedTuple):
     launches: list[Launch]
     arena_bytes: int
     constants: list[Array]
+
+
+def control_of(function: func.FuncOp) -> tuple[Operation | None, list[str]]:
+    """A subroutine's loop or branch, if it is one, and the subroutines that this calls."""
+    op = next((op for op in function.body.block.ops if isinstance(op, scf.WhileOp | scf.IndexSwitchOp)), None)
+    return op, [call.callee.string_value() for call in (op.walk() if op else ()) if isinstance(call, func.CallOp)]
+
+
+def plan_of(function: func.FuncOp, callee: Callable[[str], Callee]) -> LaunchPlan:
+    flow, budget = replace(flow_of(function), is_entry=is_entry(function)), function.attributes.get(MEMORY_BUDGET)
+    return plan_launches(
+        flow, updates(function), lambda call: callee(call.callee), None if budget is None else decode(budget)
+    )
 
 
 def plan_launches(

@@ -84,14 +84,15 @@ class FrozenWeight:
         self.refresh()
 
     def refresh(self) -> None:
-        values = as_numpy(checked(self.source))
-        memory.require(self.spec.bytes, "its frozen weights")
-        copy = self.spec.view(memory.allocate(self.spec.bytes))
-        np.copyto(copy, values)
+        if is_on_gpu(tensor := checked(self.source)):
+            copy = tensor.detach().clone().contiguous()
+        else:
+            memory.require(self.spec.bytes, "its frozen weights")
+            np.copyto(copy := self.spec.view(memory.allocate(self.spec.bytes)), as_numpy(tensor))
         self._copy, self.serial = copy, new_serial_number()
         FrozenWeight.refreshes = self.serial
 
-    def tensor(self) -> Array:
+    def tensor(self) -> Any:
         return self._copy
 
 

@@ -1,6 +1,7 @@
 """Both passes of a graph that needs gradients, as AOTAutograd traces and splits them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -12,9 +13,10 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
-from tilewright.api.torch_backend.graphs import CompiledGraph
+from tilewright.api.torch_backend.graphs import CompiledGraph, device_types
 from tilewright.api.torch_backend.second_order import Traced, with_second_order
 from tilewright.api.torch_backend.unused import Absence, backward_pass
 from tilewright.frontends.torch.geometry import storage_of
@@ -82,8 +84,10 @@ def differentiable(
         return parts
 
     split = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=partition)
+    # On a GPU, attention would otherwise be traced as a call of one of torch's own kernels.
+    attention = sdpa_kernel(SDPBackend.MATH) if "cuda" in device_types(graph) else nullcontext()
     try:
-        with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
+        with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False), attention:
             return with_second_order(split(_with_loops(graph), examples), graph, traced, absence, warn)
     except TorchDynamoException:  # Dynamo's own signals
         raise

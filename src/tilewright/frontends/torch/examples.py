@@ -15,7 +15,7 @@ from tilewright.errors import OptionError, UnsupportedError
 from tilewright.frontends.torch.dynamic import Dims, flat_dims, traceable_shapes, without_star
 from tilewright.frontends.torch.table import spec_of_tensor, to_torch
 from tilewright.runtime import memory, structure
-from tilewright.runtime.arrays import Layout, as_torch, dense, is_ordinary, is_torch, layout_of
+from tilewright.runtime.arrays import Layout, as_torch, dense, is_on_gpu, is_ordinary, is_torch, layout_of
 from tilewright.runtime.signature import Input, Signature
 
 
@@ -50,12 +50,15 @@ class Example:
     dims: Sequence[Dims]
     #: The attributes of the arguments that a program does not take, each with its owner's path.
     left_out: tuple[tuple[str, str], ...] = ()
+    is_on_gpu: bool = False
 
     def like(self, tensors: Sequence[Any]) -> "Example":
         """For another call's tensors."""
         inputs = (replace(each, shape=tuple(x.shape)) for each, x in zip(self.signature.inputs, tensors, strict=True))
         signature = replace(self.signature, inputs=tuple(inputs))
-        return replace(self, signature=signature, layouts=tuple(map(layout_of, tensors)))
+        return replace(
+            self, signature=signature, layouts=tuple(map(layout_of, tensors)), is_on_gpu=any(map(is_on_gpu, tensors))
+        )
 
     def for_call(self, args: Any, kwargs: Any, *, is_fixed: bool) -> "Example":
         """With that call's containers too."""
@@ -120,7 +123,8 @@ def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = N
     layouts = tuple(((), ()) if is_fake(x) else layout_of(x) for x in tensors)
     signature = Signature(parameters, positional, tuple(inputs), ["value", None])
     left_out = tuple(each for name, value in arguments.items() for each in structure.left_out(value, name))
-    return Example(signature, layouts, flat_dims(dynamic_shapes, parameters, tensors), left_out)
+    dims = flat_dims(dynamic_shapes, parameters, tensors)
+    return Example(signature, layouts, dims, left_out, any(map(is_on_gpu, tensors)))
 
 
 def example_for(

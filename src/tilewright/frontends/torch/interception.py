@@ -19,6 +19,7 @@ from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sequences import RECURRENT_FUNCTIONS, layer_by_layer
 from tilewright.frontends.torch.table import aten
 from tilewright.frontends.torch.traceable import arguments_for
+from tilewright.runtime.arrays import is_on_gpu
 
 _PROPERTIES = vars(torch._C.TensorBase)
 GET_DATA, SET_DATA = _PROPERTIES["data"].__get__, _PROPERTIES["data"].__set__
@@ -53,6 +54,8 @@ class Interception(TorchFunctionMode):
         self.reads_layout, self.uses = False, list[Use]()
         #: The ids of the call's tensors.
         self.arguments: set[int] = set()
+        #: Whether any tensor met so far is, though its stand-in is on the CPU.
+        self.is_on_gpu = False
         #: One that eager would not have raised, and so that the model must not go on from.
         self.failure: Exception | None = None
 
@@ -65,7 +68,9 @@ class Interception(TorchFunctionMode):
             return args[0].detach()
         if func in _DROPOUTS and args and not all([*args[1:], *kwargs.values()][:2]):
             return args[0]  # as in eager; torch's traced form gives a copy
-        if torch.is_autocast_enabled("cuda"):
+        if self.is_on_gpu and func is torch.Tensor.cpu:
+            return args[0].clone()
+        if self.is_on_gpu and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             raise UnsupportedError(
                 "autocast for a GPU cannot be traced\n  hint: convert the model, as with .bfloat16()"
             )
@@ -88,6 +93,7 @@ class Interception(TorchFunctionMode):
             given, tree = pytree.tree_flatten((args, kwargs or {}))
             with self._recorder.placed(self.last_place):
                 leaves = list(map(self.current, given))
+            self.is_on_gpu |= any(is_on_gpu(x) for x, traced in zip(given, leaves, strict=True) if x is not traced)
             calls_back = _calls_back(func, given)
         whole = nullcontext() if torch.is_grad_enabled() or calls_back else torch._C._AutoDispatchBelowAutograd()
         with nullcontext() if calls_back else unobserved(), self._recorder.placed(self.last_place), whole:

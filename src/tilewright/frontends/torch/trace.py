@@ -109,7 +109,7 @@ class Tracer:
         inputs = list(map(self.recorder.placeholder, fakes))
         nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs)
         before, reach = structure.contents(arguments), self.observer.reach
-        self.interception.arguments = set(map(id, inputs))
+        self.interception.arguments, self.interception.is_on_gpu = set(map(id, inputs)), self.example.is_on_gpu
         for kind in structure.classes(before):
             reach.add(kind)
         with self.recorder.recording():

@@ -28,7 +28,7 @@ _BYTES_PER_CYCLE, _STEP_CYCLES, _START_CYCLES, _RESULTS_PER_CYCLE = 40, 60, 2000
 _PLAIN_FLOPS = 128
 
 
-class Gpu(NamedTuple):
+class GpuModel(NamedTuple):
     multiprocessors: int
     #: For one multiprocessor: its shared memory, and its operations on halves in a cycle.
     shared_bytes: int
@@ -44,7 +44,7 @@ def _padded(extent: int) -> int:
 class _Problem:
     """A kernel's loops at their typical extents. Each ``strain`` halves what a block may hold in registers."""
 
-    def __init__(self, kernel: FusedKernel, gpu: Gpu, tf32: bool, strain: int) -> None:
+    def __init__(self, kernel: FusedKernel, gpu: GpuModel, tf32: bool, strain: int) -> None:
         self.gpu, self._tf32, self._strain, self.free = gpu, tf32, strain, FreeLoops()
         body, loops, self.origins = formula_of(kernel)
         self.nodes, self.rank, self.grid = list(walk(body)), len(kernel.result.shape), range(kernel.shared)
@@ -156,7 +156,7 @@ class _Problem:
         return candidates[0]
 
 
-def default_schedule(kernel: FusedKernel, gpu: Gpu, *, tf32: bool = False, strain: int = 0) -> Iterable[Operation]:
+def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, tf32: bool = False, strain: int = 0) -> Iterable[Operation]:
     """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
     problem, draft = _Problem(kernel, gpu, tf32, strain), Draft()
     has_products = bool(problem.products) and len({n for x in problem.products for n in problem.roles(x)}) <= 5

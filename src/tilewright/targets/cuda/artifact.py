@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.errors import DeviceError
 from tilewright.runtime.saved import Saved
+from tilewright.targets.cuda.assembler import toolchain
 from tilewright.targets.cuda.finding import allows_tf32, find_gpu
 from tilewright.targets.cuda.gpus import USUAL
 from tilewright.targets.cuda.image import Image
@@ -41,7 +42,7 @@ class CudaArtifact(ScheduledArtifact[Image]):
 
     @property
     def identity(self) -> str:
-        return repr((self.arch, self.tf32, self.assembles, self.options.weight_dtype))
+        return repr((self.arch, self.tf32, self.assembles and toolchain(), self.options.weight_dtype))
 
     @property
     def recipe(self) -> "Recipe":

@@ -1,6 +1,7 @@
 """Has NVIDIA's assembler make a cubin of bytecode, and reads from that whether the kernel fits its registers."""
 
 import os
+import platform
 import re
 import struct
 import subprocess
@@ -19,6 +20,8 @@ from tilewright.runtime.limits import threads_for
 from tilewright.targets.cuda.image import Kernel
 
 _PACKAGE = "nvidia-cuda-tileiras"
+#: A cubin also holds code that the driver runs on the CPU.
+HOST = f"{platform.system()} on {platform.machine()}"
 _SIZED, _FRAME_SIZE, _REGISTERS = 4, 0x11, 0x2F  # in the section .nv.info: a kind of record, and two attributes
 #: The sine, cosine and tangent of a huge angle are found through a table on the stack, of at most this size.
 _TABLE_BYTES, _TRIGONOMETRY = 40, re.compile(r"= (sin|cos|tan) %")
@@ -37,6 +40,11 @@ def _distribution() -> metadata.Distribution:
         return metadata.distribution(_PACKAGE)
     except metadata.PackageNotFoundError:
         raise OptionError(f"compiling for a GPU needs {_PACKAGE}: install the extra [cuda]") from None
+
+
+def toolchain() -> str:
+    """What decides a cubin, besides its bytecode and its architecture."""
+    return f"{_distribution().version} {HOST}"
 
 
 @cache
@@ -92,7 +100,7 @@ class Assembler:
         self._arch, self._cubins = arch, dict[bytes, bytes]()
 
     def _identity(self, bytecode: bytes) -> str:
-        return f"{self._arch} {_distribution().version} {bytecode.hex()}"
+        return f"{self._arch} {toolchain()} {bytecode.hex()}"
 
     def __call__(self, kernels: Iterable[Kernel]) -> list[Kernel]:
         """With their cubins."""

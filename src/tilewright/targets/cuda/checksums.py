@@ -18,9 +18,9 @@ from tilewright.loops.nest import Call, Flow, Nest, new_array
 from tilewright.runtime.arrays import bounds, memory_of
 from tilewright.targets.cuda.image import Image
 from tilewright.targets.cuda.pipeline import Recipe
-from tilewright.targets.cuda.replay import Span
+from tilewright.targets.cuda.replay import ALIGNMENT, Span
 
-_PIECE_WORDS, _FEWEST_PIECES, _ALIGNMENT = 1 << 14, 64, 16
+_PIECE_WORDS, _FEWEST_PIECES = 1 << 14, 64
 _ALL_MEMORY = 1 << 60
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -43,7 +43,7 @@ def _image(pieces: int, arch: str) -> Image:
 class Checksums:
     def __init__(self, tensors: Mapping[int, Any], arch: str, load: Callable[[Image], Any]) -> None:
         ranges = {number: bounds(memory_of(tensor)) for number, tensor in tensors.items()}
-        base = min(start for start, _ in ranges.values()) // _ALIGNMENT * _ALIGNMENT
+        base = min(start for start, _ in ranges.values()) // ALIGNMENT * ALIGNMENT
         words = [((start - base) // I32.bytes, -((base - end) // I32.bytes)) for start, end in ranges.values()]
         pieces = [[(at, min(end - at, _PIECE_WORDS)) for at in range(start, end, _PIECE_WORDS)] for start, end in words]
         rows = [row for each in pieces for row in each]

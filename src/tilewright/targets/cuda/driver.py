@@ -1,18 +1,17 @@
 """One GPU, through NVIDIA's driver. An emitted program has a copy of this file, so it needs only cuda-bindings."""
 
 import ctypes
-import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tilewright.targets.cuda.replay import NOTHING, Launch, Span
+from tilewright.targets.cuda.replay import NOTHING, Launch, Span, has_dependent_launch
 
 _OLDEST_DRIVER = 13000
 _DRIVER = "install NVIDIA's driver 580 or later"
@@ -64,15 +63,33 @@ class _Held:
         weakref.finalize(self, gpu.release, release, handle).atexit = False
 
 
+def _node_parameters(launch: Launch) -> Any:
+    """The cubin says how many threads a block has."""
+    settings = cu.CUDA_KERNEL_NODE_PARAMS()
+    settings.func, settings.kernelParams = launch.kernel[0], _parameters(launch)
+    settings.gridDimX, settings.gridDimY, settings.gridDimZ = launch.blocks, 1, 1
+    settings.blockDimX = settings.blockDimY = settings.blockDimZ = 1
+    return settings
+
+
 class Graph:
-    def __init__(self, gpu: "Gpu", graph: Any, nodes: list[int]) -> None:
-        self._graph, self._nodes = _Held(gpu, graph, cu.cuGraphDestroy), nodes
+    """Built node by node. A stream's capture would forbid other threads to wait for the device meanwhile."""
+
+    def __init__(self, gpu: "Gpu", launches: Sequence[Launch], between: Sequence[_Held] = ()) -> None:
+        """``between`` may have two events, to record before and after the launches."""
+        self._graph = _Held(gpu, graph := _call(cu.cuGraphCreate, 0), cu.cuGraphDestroy)
+        self._nodes = [_call(cu.cuGraphAddKernelNode, graph, None, 0, _node_parameters(each)) for each in launches]
+        marks = [_call(cu.cuGraphAddEventRecordNode, graph, None, 0, each.handle) for each in between]
+        edge = cu.CUgraphEdgeData()
+        if has_dependent_launch(gpu.arch) and not marks:
+            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        for first, second in pairwise([*marks[:1], *self._nodes, *marks[1:]]):
+            _call(cu.cuGraphAddDependencies, graph, [first], [second], [edge], 1)
         self._ready = _Held(gpu, _call(cu.cuGraphInstantiate, graph, 0), cu.cuGraphExecDestroy)
 
     def update(self, number: int, launch: Launch) -> None:
-        settings = _call(cu.cuGraphKernelNodeGetParams, self._nodes[number])
-        settings.kernelParams = _parameters(launch)
-        _call(cu.cuGraphExecKernelNodeSetParams, self._ready.handle, self._nodes[number], settings)
+        _call(cu.cuGraphExecKernelNodeSetParams, self._ready.handle, self._nodes[number], _node_parameters(launch))
 
     def launch(self, stream: int) -> None:
         _call(cu.cuGraphLaunch, self._ready.handle, stream)
@@ -85,11 +102,11 @@ class Gpu:
         self.index, self._device = index, _start(index)
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         self.arch, self._context = f"sm_{major}{minor}", _call(cu.cuDevicePrimaryCtxRetain, self._device)
-        self._capturing, self._dropped = threading.Lock(), deque[tuple[Any, Any]]()
+        #: For each stream, an event at the end of its latest call.
+        self._ends: dict[int, Any] = {}
         self._overlap = cu.CUlaunchAttribute()
         self._overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
-        self._can_overlap = major >= 9
 
     def attribute(self, name: str) -> int:
         return int(
@@ -98,7 +115,6 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Whatever takes a stream must be called within this."""
         _call(cu.cuCtxPushCurrent, self._context)
         try:
             yield
@@ -106,16 +122,15 @@ class Gpu:
             _call(cu.cuCtxPopCurrent)
 
     def release(self, how: Callable[[Any], Any], handle: Any) -> None:
-        """A kernel may still be using it. Waiting for that would spoil a capture, so then it is left until later."""
-        self._dropped.append((how, handle))
-        if self._capturing.acquire(blocking=False):
+        """Once no kernel can be using it. The relaxed mode keeps that from spoiling a capture that is under way."""
+        with suppress(DriverError), self.current():
+            mode = _call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                with suppress(DriverError), self.current():
-                    _call(cu.cuCtxSynchronize)
-                    while self._dropped:
-                        _call(*self._dropped.popleft())
+                for event in list(self._ends.values()):
+                    _call(cu.cuEventSynchronize, event)
+                _call(how, handle)
             finally:
-                self._capturing.release()
+                _call(cu.cuThreadExchangeStreamCaptureMode, mode)
 
     def allocate(self, nbytes: int) -> Span:
         if not nbytes:
@@ -143,16 +158,23 @@ class Gpu:
     def synchronize(self, stream: int) -> None:
         _call(cu.cuStreamSynchronize, stream)
 
-    def mark(self, stream: int, event: Any = None) -> Any:
-        """An event at the present end of the stream. It may be one that is used again."""
-        event = event or _Held(self, _call(cu.cuEventCreate, 0), cu.cuEventDestroy)
-        _call(cu.cuEventRecord, event.handle, stream)
-        return event
+    def begin(self, stream: int, after: int) -> None:
+        if stream and _call(cu.cuStreamIsCapturing, stream) != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
+            raise DriverError("a program cannot be captured\n  hint: call it outside; it replays a graph of its own")
+        if after != stream and after in self._ends:
+            _call(cu.cuStreamWaitEvent, stream, self._ends[after], 0)
 
-    def wait(self, stream: int, event: Any) -> None:
-        _call(cu.cuStreamWaitEvent, stream, event.handle, 0)
+    def end(self, stream: int) -> None:
+        if stream not in self._ends:
+            self._ends.setdefault(stream, _call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        _call(cu.cuEventRecord, self._ends[stream], stream)
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds(self, launch: Launch, stream: int) -> float:
+        """Makes the launch. Its events are in one graph with it, so that no Python runs between them."""
+        start, end = events = [_Held(self, _call(cu.cuEventCreate, 0), cu.cuEventDestroy) for _ in range(2)]
+        (graph := Graph(self, [launch], events)).launch(stream)
+        self.synchronize(stream)
+        del graph
         return float(_call(cu.cuEventElapsedTime, start.handle, end.handle)) / 1000
 
     def load(self, kernel: Any) -> Any:
@@ -161,29 +183,16 @@ class Gpu:
         return _call(cu.cuModuleGetFunction, module.handle, kernel.symbol.encode()), module
 
     def launch(self, launch: Launch, stream: int) -> None:
-        """The cubin says how many threads a block has. Each kernel itself waits for the one before."""
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX = config.blockDimY = config.blockDimZ = 1
         config.hStream = stream
-        if self._can_overlap:
+        if has_dependent_launch(self.arch):
             config.attrs, config.numAttrs = [self._overlap], 1
         _call(cu.cuLaunchKernelEx, config, launch.kernel[0], _parameters(launch), 0)
 
-    def record(self, launches: Sequence[Launch]) -> Graph:
-        with self._capturing:
-            stream, nodes = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING), []
-            try:
-                _call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-                try:
-                    for each in launches:
-                        self.launch(each, int(stream))
-                        nodes.append(int(_call(cu.cuStreamGetCaptureInfo, stream)[3][0]))
-                finally:
-                    graph = _call(cu.cuStreamEndCapture, stream)
-            finally:
-                _call(cu.cuStreamDestroy, stream)
-        return Graph(self, graph, nodes)
+    def graph(self, launches: Sequence[Launch]) -> Graph:
+        return Graph(self, launches)
 
 
 #: By its index, with one object for each.

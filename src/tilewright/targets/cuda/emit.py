@@ -15,6 +15,7 @@ from tilewright.runtime.places import without_folders
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.weights import read
 from tilewright.targets.cuda.artifact import CudaArtifact
+from tilewright.targets.cuda.assembler import HOST
 from tilewright.targets.folder import write_folder
 
 
@@ -31,6 +32,7 @@ def emit_folder(artifact: CudaArtifact, source: Saved, folder: Path) -> None:
     signature, stems = source.signature, [f"kernels/{each.symbol}_{artifact.arch}" for each in image.code]
     program = {
         "arch": artifact.arch,
+        "host": HOST,
         "tf32": artifact.tf32,
         "inputs": [_described(each._spec, name=each.name) for each in signature.inputs],
         "weights": [_described(each.spec, name=each.name) for each in source.weights],

@@ -19,7 +19,7 @@ from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import OVERWRITES
 from tilewright.loops.nest import identity
 from tilewright.loops.scopes import ScopedBuilder
-from tilewright.targets.cuda.gpus import has_dependent_launch
+from tilewright.targets.cuda.replay import ALIGNMENT, has_dependent_launch
 from tilewright.targets.cuda.tile_ir.ops import NO_TMA, OPS, ROWS, Entry
 from tilewright.targets.cuda.tile_ir.text import bits_of
 from tilewright.targets.cuda.tile_ir.types import (
@@ -86,7 +86,7 @@ class _Lowering(ScopedBuilder):
         self.block = Block(arg_types=map(attribute, types))
         super().__init__(self.block)
         self._pointers = [
-            self._op("assume", [x], type_of(x), divisor=block.ALIGNMENT) for x in self.block.args[: len(elements)]
+            self._op("assume", [x], type_of(x), divisor=ALIGNMENT) for x in self.block.args[: len(elements)]
         ]
         self._sizes = dict(zip(parameters, self.block.args[len(elements) :], strict=True))
         self._laid = dict[SSAValue, _Laid](zip(kernel.args, map(_Laid, self._pointers), strict=False))

@@ -25,7 +25,7 @@ from tilewright.ir.passes import Compilation, Stage
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.spelling import printed
 from tilewright.loops.blocks.policy import BlockPolicy
-from tilewright.loops.blocks.schedules import Gpu, default_schedule
+from tilewright.loops.blocks.schedules import GpuModel, default_schedule
 from tilewright.loops.blocks.to_blocks import ToBlocks, block_function
 from tilewright.loops.choose_schedules import ChooseSchedules, sequence_of
 from tilewright.loops.fuse import Fuse, KernelConstEval
@@ -65,8 +65,7 @@ class Recipe:
         return Assembler(self.arch)
 
     def default_schedule(self, kernel: FusedKernel, strain: int = 0) -> Iterable[Operation]:
-        multiprocessors, shared, *rest = GPUS[self.arch]
-        return default_schedule(kernel, Gpu(multiprocessors, shared << 10, *rest), tf32=self.tf32, strain=strain)
+        return default_schedule(kernel, GpuModel(**GPUS[self.arch]._asdict()), tf32=self.tf32, strain=strain)
 
     def _blocks(self, name: str, kernel: FusedKernel, plan: Plan | None = None) -> func.FuncOp:
         plan = plan or read_plan(sequence_of(name, kernel, self.default_schedule(kernel)), kernel)

@@ -1,7 +1,6 @@
 """Writes a module's launch plans in the form that `replay` runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -14,23 +13,22 @@ from tilewright.graph.const_eval import entries_of
 from tilewright.ir import block
 from tilewright.ir.control import MAX_ITERATIONS, endless_loop_message
 from tilewright.ir.definition import decode
-from tilewright.ir.functions import MAIN, MEMORY_BUDGET, functions, is_entry, is_routine, returned, updates
+from tilewright.ir.functions import MAIN, functions, is_entry, is_routine, returned, updates
 from tilewright.ir.locations import main_path
 from tilewright.ir.parameters.assumptions import in_force
 from tilewright.ir.parameters.sizes import expression_of, is_symbolic, larger
 from tilewright.ir.types import spec_of
 from tilewright.loops.affine import variables
 from tilewright.loops.bufferize import leaf_callee
-from tilewright.loops.flow_op import flow_of
 from tilewright.loops.kernel import FLOPS, FusedKernel
-from tilewright.loops.launches import Launch, Region, plan_launches
+from tilewright.loops.launches import Launch, Region, control_of, plan_of
 from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import Callee
 from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import in_example
 from tilewright.targets.cuda.image import FORMULA, Image, Kernel
 from tilewright.targets.cuda.lower import messages_of
-from tilewright.targets.cuda.replay import FLAG_BYTES
+from tilewright.targets.cuda.replay import ALIGNMENT
 from tilewright.targets.describe import facts_of, in_example_specs, shapes_of
 
 
@@ -57,10 +55,8 @@ class Planner:
         if name not in self._callees:
             function = self._named[name]
             if is_routine(function):
-                control = next(
-                    (op for op in function.body.block.ops if isinstance(op, scf.WhileOp | scf.IndexSwitchOp)), None
-                )
-                routine, arena = self._control(name, control) if control else self._straight_line(function)
+                control, names = control_of(function)
+                routine, arena = self._control(name, control, names) if control else self._straight_line(function)
                 self._routines[name] = routine | {"arena": _number(arena)}
                 self._callees[name] = Callee(updates(function), arena)
             else:
@@ -86,11 +82,8 @@ class Planner:
         return [position, regions, len(self._calls) - 1]
 
     def _straight_line(self, function: func.FuncOp) -> tuple[dict[str, Any], Size]:
-        flow, budget = replace(flow_of(function), is_entry=is_entry(function)), function.attributes.get(MEMORY_BUDGET)
-        plan = plan_launches(
-            flow, updates(function), lambda call: self._callee(call.callee), None if budget is None else decode(budget)
-        )
-        arena, first = len(flow.arguments) + len(flow.results), len(self._constants)
+        plan = plan_of(function, self._callee)
+        arena, first = len(function.args) + len(returned(function)), len(self._constants)
         self._constants += [values.tobytes() for values in plan.constants]
         steps = [self._step(each, lambda n: n if n <= arena else arena - n - first) for each in plan.launches]
         names = [each.callee for each in plan.launches]
@@ -101,9 +94,8 @@ class Planner:
             "checked": fallible if updates(function) and fallible < len(steps) else 0,
         }, plan.arena_bytes
 
-    def _control(self, name: str, op: Operation) -> tuple[dict[str, Any], Size]:
-        names = [call.callee.string_value() for call in op.walk() if isinstance(call, func.CallOp)]
-        arena = FLAG_BYTES + reduce(larger, (self._callee(each).arena_bytes or 0 for each in names))
+    def _control(self, name: str, op: Operation, names: list[str]) -> tuple[dict[str, Any], Size]:
+        arena = ALIGNMENT + reduce(larger, (self._callee(each).arena_bytes or 0 for each in names))
         self._flops[name] = sum(self._flops[each] for each in names)
         if isinstance(op, scf.IndexSwitchOp):
             return {"branches": names, "cases": list(decode(op.cases))}, arena

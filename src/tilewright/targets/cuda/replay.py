@@ -11,15 +11,15 @@ A plan has the ``sizes`` that every kernel takes; for each of its ``kernels``, t
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 MAIN = "main"
-#: For a loop's condition in its arena, and for each kernel's status.
-FLAG_BYTES = 16
-_ALIGNMENT = 256
+#: Kernels assume this of their buffers. A loop's condition in its arena, and a kernel's status, each take as much.
+ALIGNMENT = 16
+_STAGED_ALIGNMENT = 256
 
 
 class CheckFailedError(IndexError):
@@ -50,54 +50,79 @@ NOTHING = Span(0, 0)
 Watcher = Callable[[int, Launch], None]
 
 
+class Runner(Protocol):
+    """The driver's GPU, or the simulator. Whatever takes a stream is called within `current`."""
+
+    def current(self) -> AbstractContextManager[None]: ...
+    def allocate(self, nbytes: int) -> Span: ...
+    def upload(self, span: Span, data: np.ndarray, stream: int) -> None: ...
+    def download(self, data: np.ndarray, span: Span, stream: int) -> None: ...
+    def synchronize(self, stream: int) -> None: ...
+    def load(self, kernel: Any) -> Any: ...
+    def launch(self, launch: Launch, stream: int) -> None: ...
+
+    def graph(self, launches: Sequence[Launch]) -> Any:
+        """It can `update` one launch, and `launch` them all."""
+
+    def begin(self, stream: int, after: int) -> None:
+        """Starts a call, which follows those on the stream ``after``."""
+
+    def end(self, stream: int) -> None: ...
+
+
+def has_dependent_launch(arch: str) -> bool:
+    """Whether a kernel may start before the last has ended. Each then waits for that itself."""
+    return int(arch.removeprefix("sm_")) >= 90
+
+
 def bytes_of(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def uploaded(gpu: Any, array: np.ndarray) -> Span:
+def uploaded(gpu: Runner, array: np.ndarray) -> Span:
     gpu.upload(span := gpu.allocate(array.nbytes), bytes_of(array), 0)
     gpu.synchronize(0)
-    return span  # type: ignore[no-any-return]
+    return span
 
 
 class Workspace:
     """The memory that calls use again. They take turns with it, on whichever threads and streams they are."""
 
-    def __init__(self, gpu: Any) -> None:
+    def __init__(self, gpu: Runner) -> None:
         self._gpu, self._turn, self._memory = gpu, threading.RLock(), NOTHING
-        self._last: tuple[int, Any] | None = None
+        self._stream = 0
 
     @contextmanager
     def taken(self, nbytes: int, stream: int) -> Iterator[Span]:
         with self._turn, self._gpu.current():
+            self._gpu.begin(stream, self._stream)
             if self._memory.nbytes < nbytes:
                 self._memory = NOTHING
                 self._memory = self._gpu.allocate(nbytes)
-            if self._last and self._last[0] != stream:
-                self._gpu.wait(stream, self._last[1])
             try:
+                self._stream = stream
                 yield self._memory
             finally:
-                self._last = stream, self._gpu.mark(stream, self._last and self._last[1])
+                self._gpu.end(stream)
 
 
 class Code:
     """What is loaded once for all of a program's sizes."""
 
-    def __init__(self, gpu: Any, kernels: Sequence[Any], constants: Sequence[bytes]) -> None:
+    def __init__(self, gpu: Runner, kernels: Sequence[Any], constants: Sequence[bytes]) -> None:
         self.gpu, self.kernels = gpu, [gpu.load(kernel) for kernel in kernels]
         self.constants = [uploaded(gpu, np.frombuffer(each, np.uint8)) for each in reversed(constants)]
-        self.status = uploaded(gpu, np.zeros(FLAG_BYTES * len(kernels), np.uint8))
+        self.status = uploaded(gpu, np.zeros(ALIGNMENT * len(kernels), np.uint8))
 
 
 class _Recording:
     """Steps as one CUDA graph. When a buffer has moved, only the launches that take it are changed."""
 
     def __init__(
-        self, gpu: Any, steps: Sequence[Any], launch: Callable[[Any, list[Span]], Launch], buffers: list[Span]
+        self, gpu: Runner, steps: Sequence[Any], launch: Callable[[Any, list[Span]], Launch], buffers: list[Span]
     ) -> None:
         self._steps, self._launch, self._addresses = steps, launch, [each.address for each in buffers]
-        self._graph, self._users = gpu.record([launch(step, buffers) for step in steps]), dict[int, set[int]]()
+        self._graph, self._users = gpu.graph([launch(step, buffers) for step in steps]), dict[int, set[int]]()
         for number, (_, regions, _) in enumerate(steps):
             for buffer, _, _ in regions:
                 self._users.setdefault(buffer, set()).add(number)
@@ -128,7 +153,7 @@ class Replay:
 
     def _launch(self, step: Any, buffers: list[Span]) -> Launch:
         kernel, facts = step[0], self._plan["kernels"][step[0]]
-        status = [self._code.status.part(kernel * FLAG_BYTES, FLAG_BYTES)] if facts["checks"] else []
+        status = [self._code.status.part(kernel * ALIGNMENT, ALIGNMENT)] if facts["checks"] else []
         return Launch(
             self._code.kernels[kernel], facts["blocks"], self._spans(step[1], buffers) + status, self._plan["sizes"]
         )
@@ -139,7 +164,7 @@ class Replay:
 
     def _require_success(self, stream: int) -> None:
         """It waits for the stream."""
-        statuses = self._read(self._code.status, np.int32, stream)[:: FLAG_BYTES // 4]
+        statuses = self._read(self._code.status, np.int32, stream)[:: ALIGNMENT // 4]
         for kernel in np.flatnonzero(statuses)[:1]:
             self._clear(stream)
             raise CheckFailedError(self._plan["kernels"][kernel]["checks"][statuses[kernel] - 1])
@@ -161,7 +186,7 @@ class Replay:
         if "steps" in routine:
             return self._run_steps(routine["steps"], buffers, stream, watcher)
         (*given, arena), routines = buffers, self._plan["routines"]
-        flag, rest = arena.part(0, 1), arena.part(FLAG_BYTES, arena.nbytes - FLAG_BYTES)
+        flag, rest = arena.part(0, 1), arena.part(ALIGNMENT, arena.nbytes - ALIGNMENT)
         if "branches" in routine:
             (default, *others), index = routine["branches"], self._read(given[0], np.int32, stream)[0]
             chosen = dict(zip(routine["cases"], others, strict=True)).get(index, default)
@@ -216,7 +241,7 @@ class Replay:
         staged = [x for key, x in taken.items() if key not in given] + sorted(
             given.values(), key=lambda x: id(x) not in taken
         )
-        starts = [0, *itertools.accumulate(-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in staged)]
+        starts = [0, *itertools.accumulate(-(-x.nbytes // _STAGED_ALIGNMENT) * _STAGED_ALIGNMENT for x in staged)]
         host, arena = np.empty(starts[-1], np.uint8), self._plan["routines"][MAIN]["arena"]
         views = {id(x): host[start : start + x.nbytes] for x, start in zip(staged, starts, strict=False)}
         for key, array in taken.items():

@@ -43,7 +43,9 @@ class AvoidSpills(Pass):
         strains = {name: -(op.fingerprint in self.chosen) for name, op in sequences.items() if name in kernels}
         while strains:
             assembled = self.assembler(self._code(sequences[name], kernels[name]) for name in strains)
-            spilling = (name for name, each in zip(strains, assembled, strict=True) if spills(each))
+            spilling = [name for name, each in zip(strains, assembled, strict=True) if spills(each)]
+            for name in (name for name in spilling if strains[name] == _MOST_STRAIN):
+                warn(f"{name} spills registers even with the smallest tiles, so it may be slow")
             strains = {name: strains[name] + 1 for name in spilling if strains[name] < _MOST_STRAIN}
             for name, strain in strains.items():
                 if not strain:

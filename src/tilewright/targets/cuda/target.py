@@ -72,7 +72,7 @@ class Cuda(Target):
         return artifact
 
     def device(self, options: CudaOptions) -> Device:
-        from tilewright.targets.cuda.executable import CudaDevice
+        from tilewright.targets.cuda.device import CudaDevice
 
         return CudaDevice(options.device)
 

@@ -27,7 +27,7 @@ class _Graph:
 
 
 class SimulatedGpu:
-    """It has the methods of `driver.Gpu`, and does everything at once."""
+    """A `Runner` that does everything at once."""
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -43,10 +43,10 @@ class SimulatedGpu:
     def download(self, data: Array, span: Span, stream: int) -> None:
         data[:] = array_at(span)
 
-    def synchronize(self, *_: Any) -> None:
+    def synchronize(self, *_: Any, **__: Any) -> None:
         pass
 
-    mark = wait = synchronize
+    begin = end = synchronize
 
     def load(self, kernel: Any) -> SimulatedKernel:
         return SimulatedKernel(kernel.text)
@@ -54,5 +54,5 @@ class SimulatedGpu:
     def launch(self, launch: Launch, stream: int) -> None:
         launch.kernel.run(launch)
 
-    def record(self, launches: Sequence[Launch]) -> _Graph:
+    def graph(self, launches: Sequence[Launch]) -> _Graph:
         return _Graph(list(launches))

@@ -11,8 +11,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from tilewright.ir.definition import settings_of
 from tilewright.runtime.arrays import Array
-from tilewright.targets.cuda.gpus import has_dependent_launch
-from tilewright.targets.cuda.replay import Launch
+from tilewright.targets.cuda.replay import Launch, has_dependent_launch
 from tilewright.targets.cuda.sim.arithmetic import ATOMICS, ELEMENTWISE, to_tf32
 from tilewright.targets.cuda.sim.memory import WAIT, Accesses, Buffer, Token, hazard
 from tilewright.targets.cuda.tile_ir.ops import name_of
