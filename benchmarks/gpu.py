@@ -1,7 +1,7 @@
 """On an NVIDIA GPU, in bf16: races the six reference models and SmolLM2's decoding, and prints Markdown tables.
 
-The peers are Inductor with CUDA graphs, and ``transformers`` with a static cache, which it compiles. Tilewright runs both
-as it does by default and with ``freeze=True``, since neither peer looks for changed weights.
+The peers are Inductor with CUDA graphs, and ``transformers`` with a static cache, which it compiles. Tilewright runs
+both as it does by default and with ``freeze=True``, since neither peer looks for changed weights.
 """
 
 import statistics
@@ -46,7 +46,7 @@ def race(name, batch):
     ours, frozen, theirs = medians([lambda each=each: each(**given) for each in (*programs, peer)])
     pair = torch.stack([tree_leaves(each(**given))[0].flatten().double() for each in (programs[0], model)])
     speeds = theirs / ours, theirs / frozen
-    row(name, batch, f"{ours * 1e3:.3f}", *(f"{x:.2f}×" for x in speeds), f"{torch.corrcoef(pair)[0, 1]:.5f}")
+    row(name, str(batch), f"{ours * 1e3:.3f}", *(f"{x:.2f}×" for x in speeds), f"{torch.corrcoef(pair)[0, 1]:.5f}")
     torch.compiler.reset()
     return speeds
 
@@ -70,7 +70,7 @@ def main():
         speeds = [race(name, batch) for name in MODELS]
         row(
             "Geometric mean",
-            batch,
+            str(batch),
             "",
             *(f"{statistics.geometric_mean(x):.2f}×" for x in zip(*speeds, strict=True)),
             "",

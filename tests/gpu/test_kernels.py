@@ -82,6 +82,14 @@ def test_kernel(name, tmp_path, request):
         assert not any(map(spills, kernels_of(tw.compile(model, args, target="cuda", arch=arch))))
 
 
+def test_a_reduction_inside_a_products_operand():
+    def function(x):
+        v = x.mean(0, keepdim=True).expand_as(x)
+        return ((v @ v.T).softmax(1) @ v).amax(1)
+
+    assert_matches(function, randn(130, 260))
+
+
 def test_one_compile_takes_any_batch_and_length():
     model = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval()
     program = simulated(model, (randn(2, 9, 32),), dynamic_shapes=({0: Dim("batch"), 1: Dim("length", max=600)},))
@@ -89,15 +97,32 @@ def test_one_compile_takes_any_batch_and_length():
         assert_close(program(x := randn(*shape, 32)), model(x).detach(), rtol=1e-4, atol=1e-4)
 
 
-def test_products_follow_torchs_precision_at_each_call():
+@pytest.fixture
+def precision():
+    yield torch.set_float32_matmul_precision
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_products_follow_torchs_precision_at_each_call(precision):
     x, y = randn(2, 64, 64)
     program, exact = simulated(torch.matmul, (x, y)), x.double() @ y.double()
-    try:
-        torch.set_float32_matmul_precision("high")
-        assert 1e-3 < (program(x, y) - exact).abs().max() < 5e-2
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    precision("high")
+    assert 1e-3 < (program(x, y) - exact).abs().max() < 5e-2
+    precision("highest")
     assert (program(x, y) - exact).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.view_as_real(torch.fft.rfft(x)),
+        lambda x: (x[:, :, None] * x.T).sum(1),
+        lambda x: F.cosine_similarity(x[:, None], x[None], dim=-1) * 100,
+    ],
+)
+def test_only_what_eager_rounds_is_rounded(function, precision):
+    precision("high")
+    assert_matches(function, randn(40, 100), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(("weight_dtype", "tolerance"), [("bf16", 2e-2), ("int8", 5e-2)])

@@ -92,7 +92,7 @@ def fingerprint(kernel: FusedKernel, *, exact: bool = False) -> str:
                 data = struct.pack("d", data)  # all NaNs print alike
             parts.append((expr.op, expr.dtype.name, [numbers[arg] for arg in expr.args], data))
         parts.append((storages.setdefault(stage.result.storage, len(storages)), stage.shape, stage.reduction))
-        parts += [stage.combiner, *[stage.panel] * exact]
+        parts += [stage.combiner, *[stage.panel] * exact, *["tf32"] * stage.tf32]
     if exact:
         parts.append([(storages.get(each.storage), each.size) for each in kernel.arguments])
     return hashlib.sha256(repr(parts).encode()).hexdigest()[: 64 if exact else 16]

@@ -73,7 +73,9 @@ class Nest:
     pinned: bool = False
     #: For a contraction whose right operand is packed, and for the copy of that: the columns in each panel.
     panel: int = 0
-    #: For such a copy, until it is laid out: how many of its last dimensions make up one matrix.
+    #: Whether its sum of products may round their f32 operands to TensorFloat-32.
+    tf32: bool = False
+    #: For the copy of a packed operand, until it is laid out: how many of its last dimensions make up one matrix.
     packed_dims: int = 0
 
     @property

@@ -21,7 +21,7 @@ from tilewright.loops.code import Code
 from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, call, constant, position, rewrite
 from tilewright.loops.nest import Flow, Nest, Step, identity
 
-PINNED, PANEL = "tilewright.pinned", "tilewright.panel"
+PINNED, PANEL, TF32 = "tilewright.pinned", "tilewright.panel", "tilewright.tf32"
 
 
 def _affine_expr(index: Affine) -> AffineExpr:
@@ -151,7 +151,9 @@ class _Writer(CallWriter):
         block.add_op(
             linalg.YieldOp(body.apply(nest.combiner, dtype, block.args[-1], value) if nest.combiner else value)
         )
-        marks: dict[str, Attribute] = {PINNED: UnitAttr()} if nest.pinned else {}
+        marks: dict[str, Attribute] = {
+            key: UnitAttr() for key, has in ((PINNED, nest.pinned), (TF32, nest.tf32)) if has
+        }
         op = linalg.GenericOp.create(
             operands=[*inputs, output],
             result_types=[output.type],

@@ -20,7 +20,7 @@ from tilewright.loops.code import IF_USED, STATUS
 from tilewright.loops.expr import POSITION, Array, Expr, check, constant, guard, make, position
 from tilewright.loops.flow_op import flow_function
 from tilewright.loops.nest import Nest, identity, new_array
-from tilewright.loops.print_linalg import PANEL, PINNED, iterators
+from tilewright.loops.print_linalg import PANEL, PINNED, TF32, iterators
 from tilewright.loops.verify import verify
 from tilewright.runtime.status import Status
 
@@ -138,7 +138,11 @@ def _nest(op: Operation, arrays: Mapping[SSAValue, Array]) -> Nest | None:
         _require(_starts_at_identity(op.outputs[0], combiner := end.name), "its total must start from the identity")
         _require(result.dtype not in (F16, BF16), "16-bit floats must be summed in f32")
         value = end.operands[1]
-    marks = PINNED in op.attributes, decode(op.attributes[PANEL]) if PANEL in op.attributes else 0
+    marks = (
+        PINNED in op.attributes,
+        decode(op.attributes[PANEL]) if PANEL in op.attributes else 0,
+        TF32 in op.attributes,
+    )
     return Nest(result, body.read(block, end, value), extents[rank:], combiner, op.location, *marks)
 
 

@@ -7,9 +7,10 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from tilewright.dtypes import Spec
+from tilewright.dtypes import F32, Spec
 from tilewright.errors import UnsupportedError, require
 from tilewright.graph.decompose import DECOMPOSITIONS
+from tilewright.graph.exact_products import may_round
 from tilewright.ir import ttir
 from tilewright.ir.control import is_plumbing, outside_values, scalar_source
 from tilewright.ir.definition import TableOp
@@ -90,9 +91,15 @@ def _called(b: NestBuilder, callee: str, operands: Sequence[Array]) -> list[Arra
     return results
 
 
+def _rounding(step: Step) -> Step:
+    if isinstance(step, Nest) and step.combiner and (step.body.op, step.body.dtype) == ("arith.mulf", F32):
+        return replace(step, tf32=True)
+    return step
+
+
 class _Lowering:
-    def __init__(self, policy: LoopPolicy, winograd: bool) -> None:
-        self._policy, self._winograd = policy, winograd
+    def __init__(self, policy: LoopPolicy, winograd: bool, tf32: bool) -> None:
+        self._policy, self._winograd, self._tf32 = policy, winograd, tf32
         #: The procedures and subroutines, each after those that it calls.
         self.functions: dict[str, func.FuncOp] = {}
 
@@ -105,7 +112,10 @@ class _Lowering:
             if not is_plumbing(op):
                 with blaming(op.name, op.location):
                     builder = NestBuilder(op, steps, constants, self.functions, self._policy, self._winograd)
+                    first = len(steps)
                     arrays.update(zip(op.results, self._op(builder, arrays), strict=True))
+                if self._tf32 and may_round(op):
+                    steps[first:] = map(_rounding, steps[first:])
         return _signless(Flow(given, [], [arrays[value] for value in results], constants).with_steps(steps))
 
     def _op(self, b: NestBuilder, arrays: dict[SSAValue, Array]) -> Sequence[Array]:
@@ -188,10 +198,12 @@ class ToNests(Pass):
     policy: LoopPolicy
     #: Whether a convolution may use Winograd's method. The call must then be made again if it stops as inexact.
     winograd: bool = False
+    #: Whether a matrix product or a convolution may round its f32 operands to TensorFloat-32.
+    tf32: bool = False
 
     def apply(self, module: ModuleOp) -> None:
         can_repeat = not any(map(updates, entries(module)))  # an update in place cannot be made twice
-        lowering = _Lowering(self.policy, self.winograd and can_repeat)
+        lowering = _Lowering(self.policy, self.winograd and can_repeat, self.tf32)
         for function in (each for each in functions(module) if LAYER in each.attributes):
             replace_function(function, lowering.layer(function))
         for function in entries(module):

@@ -79,7 +79,7 @@ def softmax_shift(total: Expr, largest: Expr, free: FreeLoops) -> Expr | None:
 
 def end_of(fold: Expr, free: FreeLoops) -> Expr | None:
     """The place from which its terms change nothing."""
-    (body,), (combiner, loops) = fold.args, fold.data
+    (body,), (combiner, loops, _) = fold.args, fold.data
     nothing = constant(identity(combiner, fold.dtype), fold.dtype)
     for term in _scaled_terms(body) if combiner == "arith.addf" else [body]:
         if term.op == WITHIN and term.args[3].data == nothing.data and len(loops) == 1:

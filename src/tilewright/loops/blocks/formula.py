@@ -46,6 +46,8 @@ class Read(NamedTuple):
 class Fold(NamedTuple):
     combiner: str
     loops: tuple[int, ...]
+    #: As for a `Nest`.
+    tf32: bool = False
 
 
 class Loop(NamedTuple):
@@ -141,7 +143,7 @@ def formula_of(kernel: FusedKernel, tile: Callable[[int, int], int] = lambda sta
         own = tuple(loop_for(stage, dim, taken) for dim in range(len(nest.shape), len(nest.extents)))
         values = (*indices, *(variable(number, loops[number].extent) for number in own))
         body = rewrite(substitute(nest.body, dict(enumerate(values))), expand)
-        return make(FOLD, (body,), body.dtype, Fold(nest.combiner, own)) if nest.combiner else body
+        return make(FOLD, (body,), body.dtype, Fold(nest.combiner, own, nest.tf32)) if nest.combiner else body
 
     def expand(expr: Expr) -> Expr:
         if expr.op != LOAD or (stage := made.get(expr.data.array.storage)) is None:

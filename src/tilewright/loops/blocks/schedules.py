@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from tilewright.dtypes import F32, DType
+from tilewright.dtypes import F32
 from tilewright.ir import schedule
 from tilewright.ir.parameters.sizes import most
 from tilewright.loops.blocks.folds import Product, product_in
@@ -26,6 +26,7 @@ _SUMS_PER_WARP, _STAGES = 4096, 4.5  # f32 sums in a warp's registers; tiles of 
 # In cycles, for one multiprocessor.
 _BYTES_PER_CYCLE, _STEP_CYCLES, _START_CYCLES, _RESULTS_PER_CYCLE = 40, 60, 2000, 16
 _PLAIN_FLOPS = 128
+_MOST_SEARCHED = 5  # loops of products, whose sizes are tried in every combination
 
 
 class GpuModel(NamedTuple):
@@ -44,8 +45,8 @@ def _padded(extent: int) -> int:
 class _Problem:
     """A kernel's loops at their typical extents. Each ``strain`` halves what a block may hold in registers."""
 
-    def __init__(self, kernel: FusedKernel, gpu: GpuModel, tf32: bool, strain: int) -> None:
-        self.gpu, self._tf32, self._strain, self.free = gpu, tf32, strain, FreeLoops()
+    def __init__(self, kernel: FusedKernel, gpu: GpuModel, strain: int) -> None:
+        self.gpu, self._strain, self.free = gpu, strain, FreeLoops()
         body, loops, self.origins = formula_of(kernel)
         self.nodes, self.rank, self.grid = list(walk(body)), len(kernel.result.shape), range(kernel.shared)
         self.extents = [typical_extent(loop.extent) for loop in loops]
@@ -95,15 +96,16 @@ class _Problem:
             grow(number)
         return sizes
 
-    def _rate(self, dtype: DType) -> float:
-        if dtype.bits == 16 or (dtype is F32 and self._tf32):
+    def _rate(self, fold: Expr) -> float:
+        dtype = self.products[fold].dtype
+        if dtype.bits == 16 or (dtype is F32 and fold.data.tf32):
             return self.gpu.half_flops * 16 / dtype.bits
         return _PLAIN_FLOPS * 32 / dtype.bits
 
     @property
     def is_plain(self) -> bool:
         """Whether a product has no matrix unit for its type."""
-        return any(self._rate(found.dtype) <= _PLAIN_FLOPS for found in self.products.values())
+        return any(self._rate(fold) <= _PLAIN_FLOPS for fold in self.products)
 
     def roles(self, fold: Expr) -> tuple[int, int, int]:
         """The loops of a product's rows, columns and terms that a tile spans."""
@@ -125,12 +127,13 @@ class _Problem:
         warps = 1 if self.is_plain else self.gpu.warps if len(self.products) == 1 else 4
         staged = sum((m + n) * k * found.dtype.bytes for _, found, m, n, k in self._tiles(sizes))
         room = self.gpu.shared_bytes / _STAGES * min(len(self.products), 2) / (3 if self.is_plain else 1)
-        return self.sums(sizes) << self._strain <= warps * _SUMS_PER_WARP and staged << self._strain <= room
+        fits = self.sums(sizes) << self._strain <= warps * _SUMS_PER_WARP and staged << self._strain <= room
+        return fits and self.largest(sizes) <= self.gpu.warps * _SUMS_PER_WARP
 
     def _cycles(self, sizes: Sizes) -> float:
         cycles = _START_CYCLES + self.sums(sizes) / _RESULTS_PER_CYCLE
         for fold, found, m, n, k in self._tiles(sizes):
-            rate = self._rate(found.dtype)
+            rate = self._rate(fold)
             # Plain arithmetic waits for shared memory, unless each thread has many sums to use an operand for.
             rate *= min(m / _FULL_ROWS if rate > _PLAIN_FLOPS else math.sqrt(m * n) / _FULL_ROWS, 1)
             step = max(2 * m * n * k / rate, (m + n) * k * found.dtype.bytes / _BYTES_PER_CYCLE) + _STEP_CYCLES
@@ -156,10 +159,11 @@ class _Problem:
         return candidates[0]
 
 
-def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, tf32: bool = False, strain: int = 0) -> Iterable[Operation]:
+def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, strain: int = 0) -> Iterable[Operation]:
     """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
-    problem, draft = _Problem(kernel, gpu, tf32, strain), Draft()
-    has_products = bool(problem.products) and len({n for x in problem.products for n in problem.roles(x)}) <= 5
+    problem, draft = _Problem(kernel, gpu, strain), Draft()
+    smallest = {n: min(problem.widest[n], _FEWEST_LANES) for x in problem.products for n in problem.roles(x)}
+    has_products = 0 < len(smallest) <= _MOST_SEARCHED and problem.largest(smallest) <= _SUMS_PER_WARP
     sizes = problem.product_sizes() if has_products else problem.plain_sizes()
     names = {
         n: role

@@ -19,12 +19,9 @@ from tilewright.loops.scopes import Values
 
 
 class TileCode(BlockCode):
-    def __init__(
-        self, storages: Sequence[Storage], loops: Sequence[Loop], grid: Sequence[int], *, tf32: bool = False
-    ) -> None:
-        """With ``tf32``, a product may round its f32 operands to that type."""
+    def __init__(self, storages: Sequence[Storage], loops: Sequence[Loop], grid: Sequence[int]) -> None:
         super().__init__(storages, loops, grid)
-        self._tf32, self.free, self._known = tf32, FreeLoops(), dict[Expr, SSAValue]()
+        self.free, self._known = FreeLoops(), dict[Expr, SSAValue]()
 
     def value(self, expr: Expr) -> SSAValue:
         if expr not in self._known:
@@ -109,10 +106,10 @@ class TileCode(BlockCode):
 
     def _step(self, fold: Expr, before: SSAValue | None, *, by_lanes: bool) -> SSAValue:
         """Takes in one tile of terms. With ``by_lanes``, each lane keeps a result of its own."""
-        combiner, loops = fold.data
+        combiner, loops, tf32 = fold.data
         if product := self._product(fold):
             sums = before or self._start(fold, by_lanes=False)
-            rounds = {"tf32": FLAG.encode(True)} if self._tf32 and product.dtype is F32 else {}
+            rounds = {"tf32": FLAG.encode(True)} if tf32 and product.dtype is F32 else {}
             operands = [self.spread(self._masked(x, loops, 0), self.axes(self.free[x])) for x in product[:2]]
             return self.pure(block.Product, [*operands, sums], sums.type, **rounds)  # type: ignore[arg-type]
         terms = self._masked(fold.args[0], loops, identity(combiner, fold.dtype))

@@ -25,31 +25,34 @@ from tilewright.loops.scopes import Values
 _LARGEST_TILE = 1 << 16
 
 
-def _require_tiles(plan: Plan, kernel: FusedKernel) -> None:
+def _require_tiles(name: str, plan: Plan, kernel: FusedKernel) -> None:
     has_more = any(x.widths or x.unrolls or x.prefetch or list(x.order) != sorted(x.order) for x in plan.stages)
-    require(not has_more and not plan.flush_denormals, "has transforms for a CPU; a GPU takes tiles and occupancy")
+    require(
+        not has_more and not plan.flush_denormals,
+        f"for {name} has transforms for a CPU; a GPU takes tiles and occupancy",
+    )
     for tiles in plan.tiles, *(stage.tiles for stage in plan.stages):
-        require(len(dict(tiles)) == len(tiles), "tiles a dimension twice, and a block has one tile along each")
-        require(all(size & size - 1 == 0 for _, size in tiles), "needs tiles whose sizes are powers of two")
+        require(
+            len(dict(tiles)) == len(tiles), f"for {name} tiles a dimension twice, and a block has one tile along each"
+        )
+        require(all(size & size - 1 == 0 for _, size in tiles), f"for {name} needs tiles whose sizes are powers of two")
     *earlier, last = ([dim for dim, _ in stage.tiles] for stage in plan.stages)
     are_reduced = all(
         dim >= len(nest.shape) for dims, nest in zip(earlier, kernel.stages, strict=False) for dim in dims
     )
     require(
         are_reduced and all(dim >= kernel.shared for dim in last),
-        "tiles a stage along a dimension that follows its reader's",
+        f"for {name} tiles a stage along a dimension that follows its reader's",
     )
 
 
-def block_function(
-    name: str, kernel: FusedKernel, plan: Plan, expand: Callable[[Expr], Expr], *, tf32: bool
-) -> func.FuncOp:
+def block_function(name: str, kernel: FusedKernel, plan: Plan, expand: Callable[[Expr], Expr]) -> func.FuncOp:
     """The shared dimensions make the grid. A block loops over any others."""
-    _require_tiles(plan, kernel)
+    _require_tiles(name, plan, kernel)
     sizes, result = [dict(plan.tiles + stage.tiles) for stage in plan.stages], kernel.result
     body, loops, _ = formula_of(kernel, lambda stage, dim: sizes[stage].get(dim, 1))
     grid = [*(dim for dim in range(kernel.shared) if dim not in dict(plan.tiles)), *dict(plan.tiles)]
-    code = TileCode([each.storage for each in (*kernel.arguments, result)], loops, grid, tf32=tf32)
+    code = TileCode([each.storage for each in (*kernel.arguments, result)], loops, grid)
     body, inner = expand(body), range(kernel.shared, len(result.shape))
 
     def write(_: Values) -> Values:
@@ -67,7 +70,7 @@ def block_function(
     function.attributes |= {
         key: INT64.encode(x) for key, x in ((block.OCCUPANCY, plan.blocks), (block.WARPS, plan.warps)) if x
     }
-    function.attributes[DIGEST] = TEXT.encode(digest(f"{fingerprint(kernel, exact=True)} {plan} {tf32}"))
+    function.attributes[DIGEST] = TEXT.encode(digest(f"{fingerprint(kernel, exact=True)} {plan}"))
     return function
 
 
@@ -79,10 +82,6 @@ class ToBlocks(Pass):
     gives = Level("blocks", SCHEDULED_KERNELS.dialects, is_formal=True)
     #: Spells the math ops that the target lacks.
     expand: Callable[[Expr], Expr]
-    #: Whether a product may round its f32 operands to TensorFloat-32.
-    tf32: bool = False
 
     def apply(self, module: ModuleOp) -> None:
-        apply_schedules(
-            module, lambda name, kernel, plan: block_function(name, kernel, plan, self.expand, tf32=self.tf32)
-        )
+        apply_schedules(module, lambda name, kernel, plan: block_function(name, kernel, plan, self.expand))

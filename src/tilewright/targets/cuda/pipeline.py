@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from tilewright.graph.decompose import Decompose
 from tilewright.graph.decompose.attention import Attending
+from tilewright.graph.exact_products import MarkExactProducts
 from tilewright.graph.layers import ShareLayers
 from tilewright.graph.merge_products import MergeProducts
 from tilewright.graph.mesh.unroll import UnrollMesh
@@ -65,11 +66,11 @@ class Recipe:
         return Assembler(self.arch)
 
     def default_schedule(self, kernel: FusedKernel, strain: int = 0) -> Iterable[Operation]:
-        return default_schedule(kernel, GpuModel(**GPUS[self.arch]._asdict()), tf32=self.tf32, strain=strain)
+        return default_schedule(kernel, GpuModel(**GPUS[self.arch]._asdict()), strain=strain)
 
     def _blocks(self, name: str, kernel: FusedKernel, plan: Plan | None = None) -> func.FuncOp:
         plan = plan or read_plan(sequence_of(name, kernel, self.default_schedule(kernel)), kernel)
-        function = block_function(name, kernel, plan, expand, tf32=self.tf32)
+        function = block_function(name, kernel, plan, expand)
         function.attributes |= kernel_function(kernel, name).attributes
         return function
 
@@ -82,6 +83,7 @@ class Recipe:
     def pipeline(self) -> list[Stage]:
         narrow = NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
         decompose = Decompose((WeightGradient, Within), Attending(skips_causal=True, multiplies_halves=True))
+        exact = MarkExactProducts(enabled=self.tf32)
         avoid = AvoidSpills(
             self._assembler,
             lambda *kernel: self._code(self._blocks(*kernel)),
@@ -92,10 +94,10 @@ class Recipe:
         return [
             Stage("ttir"),
             Stage("optimized", [UnrollMesh(), *graph_passes(), narrow, MergeProducts()]),
-            Stage("linalg", [SelectRanks(), ShareLayers(), decompose, ToNests(_POLICY)]),
+            Stage("linalg", [exact, SelectRanks(), ShareLayers(), decompose, ToNests(_POLICY, tf32=self.tf32)]),
             Stage("fused", [Fuse(_POLICY), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen), avoid]),
-            Stage("blocks", [ToBlocks(expand, self.tf32)]),
+            Stage("blocks", [ToBlocks(expand)]),
         ]
 
     def lower(self, module: ModuleOp, stage: str) -> ModuleOp:
