@@ -74,7 +74,6 @@ def options_from(keywords: Mapping[str, Any]) -> Options:
         if name not in (known := every_option()):
             raise OptionError(f"there is no option {name}; the options are: {', '.join(known)}")
         if keywords[name] is not None:
-            raise OptionError(
-                f"{name} is for {' or '.join(dict.fromkeys(each.title for each in known[name]))}, and the target is {target.title}"
-            )
+            titles = dict.fromkeys(each.title for each in known[name])
+            raise OptionError(f"{name} is for {' or '.join(titles)}, and the target is {target.title}")
     return target.options(**{name: value for name, value in keywords.items() if name in own})

@@ -56,8 +56,9 @@ class _Problem:
         self.folds = [x for x in self.nodes if x.op == FOLD]
         self.products = {x: found for x in self.folds if (found := product_in(x, self.free))}
         tiles = (self.free[x] for x in self.nodes if not any(x is fold.args[0] for fold in self.products))
+        terms = (self.free[x].union(x.data.loops) for x in self.folds if x not in self.products)
         #: The loops of each value that a block holds.
-        self.tiles = {*tiles, frozenset(range(self.rank))}
+        self.tiles = {*tiles, *terms, frozenset(range(self.rank))}
 
     def steps(self, loops: Iterable[int], sizes: Sizes) -> int:
         return math.prod(ceildiv(self.extents[number], sizes.get(number, 1)) for number in loops)
