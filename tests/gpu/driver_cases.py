@@ -230,6 +230,8 @@ def test_an_emitted_folder_runs_and_checks_itself(tmp_path, monkeypatch, capsys)
     emitted, other = sys.modules["model"].Model, Layers()
     assert_close(emitted()(x), [model(x)])
     assert_close(emitted(other.state_dict())(x), [other(x)])
+    with pytest.raises(KeyError, match=r"has no norm\.bias.*reads no module\.norm\.bias"):
+        emitted(other.state_dict(prefix="module."))
     with pytest.raises(IndexError, match="out of range"):
         emitted()(x + 10)
     with pytest.raises(ValueError, match=r"ids must be int64\[1, 1, 6\]"):

@@ -32,6 +32,7 @@ def emit_folder(artifact: CudaArtifact, source: Saved, folder: Path) -> None:
     signature, stems = source.signature, [f"kernels/{each.symbol}_{artifact.arch}" for each in image.code]
     program = {
         "arch": artifact.arch,
+        "narrows_weights": artifact.options.weight_dtype != "f32",
         "host": HOST,
         "tf32": artifact.tf32,
         "inputs": [_described(each._spec, name=each.name) for each in signature.inputs],
