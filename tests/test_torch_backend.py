@@ -342,3 +342,14 @@ def test_state_that_is_detached_between_steps():
         return cell.weight_hh.grad
 
     torch.testing.assert_close(gradient(torch.compile(backend="tilewright")), gradient(lambda f: f))
+
+
+def test_a_branch_on_values_is_refused_by_compile_and_runs_under_torch_compile():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,)) + 1
+
+    with pytest.raises(tw.Error, match=r"torch\.cond cannot be compiled"):
+        tw.compile(function, (x := torch.ones(3),))
+    compiled = torch.compile(function, backend="tilewright")
+    with pytest.warns(UserWarning, match="cond"):
+        torch.testing.assert_close([compiled(x), compiled(-x)], [x.sin() + 1, x.cos() + 1])

@@ -15,6 +15,7 @@ from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.one_thread import answering_true, patch_for_this_thread
 
 _LABELLED = (functional.cross_entropy, functional.nll_loss)
@@ -73,6 +74,10 @@ def _assert_valid(valid: torch.Tensor) -> bool:
     return True
 
 
+def _refuse_control(name: str, *_: Any, **__: Any) -> None:
+    raise UnsupportedError(f"torch.{name} cannot be compiled\n  hint: use torch.where, or torch.compile")
+
+
 @contextmanager
 def traceable() -> Iterator[None]:
     """A transformer reads its mask's values only to choose a kernel; applying the mask gives the same result.
@@ -86,6 +91,7 @@ def traceable() -> Iterator[None]:
         (_BatchNorm, "forward", partial(_batch_norm, _BatchNorm.forward)),
         (torch._C, "_select_conv_backend", partial(_suppress_guards, torch._C._select_conv_backend)),
         (torch, "_is_all_true", _assert_valid),
+        *((torch, name, partial(_refuse_control, name)) for name in ("cond", "while_loop")),
         (builtins, "max", partial(_extreme, max, lambda a, b: torch.where(b > a, b, a))),
         (builtins, "min", partial(_extreme, min, lambda a, b: torch.where(b < a, b, a))),
         (math, "pow", partial(_power, math.pow)),
