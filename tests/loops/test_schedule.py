@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.ir import schedule
 from tilewright.ir.keywords import with_settings as transform
 from tilewright.loops.nest import contraction
-from tilewright.targets.cpu import schedules
+from tilewright.targets.cpu import pipeline
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +54,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_random_schedules_agree(monkeypatch, name, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(schedules, "default_schedule", lambda kernel, machine: random_schedule(rng, kernel))
+    monkeypatch.setattr(pipeline, "default_schedule", lambda kernel, machine: random_schedule(rng, kernel))
     assert_matches_torch(*MODELS[name]())
 
 
@@ -73,6 +73,6 @@ def test_random_schedules_agree(monkeypatch, name, seed):
     ],
 )
 def test_an_illegal_schedule_is_refused(monkeypatch, transforms, reason):
-    monkeypatch.setattr(schedules, "default_schedule", lambda *_: [transform(op, **given) for op, given in transforms])
+    monkeypatch.setattr(pipeline, "default_schedule", lambda *_: [transform(op, **given) for op, given in transforms])
     with pytest.raises(tw.Error, match=reason):
         tw.compile(lambda x: x.sum(1), (torch.ones(9, 9),))
