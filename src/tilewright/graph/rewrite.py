@@ -115,7 +115,14 @@ def _hand_down(erased: Sequence[Operation], built: Sequence[Operation]) -> None:
 
 
 def _key(op: Operation) -> Hashable:
-    return type(op), *op.operands, *op.properties.items(), *op.attributes.items(), *map(spec_of, op.results)
+    return (
+        type(op),
+        *op.operands,
+        *op.regions,
+        *op.properties.items(),
+        *op.attributes.items(),
+        *map(spec_of, op.results),
+    )
 
 
 def _replacement(op: TableOp, rules: Sequence[Rules]) -> Sequence[Tensor] | None:
@@ -143,7 +150,7 @@ def _sweep(block: Block, rules: Sequence[Rules]) -> None:
     while pending:
         op, patience = pending.pop(), patience - 1
         assert patience >= 0, f"the rules for {op.name} undo each other"
-        for region in op.regions if op.parent else ():
+        for region in op.regions if op.parent and not isinstance(op, TableOp) else ():
             _sweep(region.block, rules)
         if not isinstance(op, TableOp) or op.parent is None:
             continue

@@ -41,7 +41,7 @@ class Level(NamedTuple):
                 op.verify_()
 
 
-GRAPH = Level("TTIR", "ttir host scf tensor arith")
+GRAPH = Level("TTIR", "ttir host sparse scf tensor arith")
 PARAMETRIC_GRAPH = Level("TTIR of any shapes", f"param {GRAPH.dialects}")
 DEVICE_GRAPH = Level("TTIR for a device", GRAPH.dialects, is_verbatim=True)
 

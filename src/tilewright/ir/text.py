@@ -17,6 +17,7 @@ from tilewright.ir.definition import OpaqueBody
 from tilewright.ir.locations import at
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import Param, assumptions_of
+from tilewright.ir.sparse import Sparse
 from tilewright.ir.ttcore import TTCore
 from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import HeldAttr
@@ -84,7 +85,7 @@ class TextParser(Parser):
 def parse_ttir(text: str, name: str = "<text>") -> ModuleOp:
     """Reads and verifies a TTIR module."""
     context = Context()
-    for dialect in (Builtin, func.Func, scf.Scf, tensor.Tensor, arith.Arith, TTIR, TTCore, host.Host, Param):
+    for dialect in (Builtin, func.Func, scf.Scf, tensor.Tensor, arith.Arith, TTIR, TTCore, host.Host, Sparse, Param):
         context.load_dialect(dialect)
     context.load_attr_or_type(HeldAttr)
     try:

@@ -13,7 +13,7 @@ from tilewright.errors import ExecutionError
 from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array, address_of
 from tilewright.runtime.executable import Binder, Bound, Entry, Launcher, Weights
-from tilewright.runtime.status import InexactError, Status
+from tilewright.runtime.status import FullError, InexactError, Status
 from tilewright.targets.cpu.image import Image, symbol
 from tilewright.targets.cpu.team import Interruptible, Job, Runner
 from tilewright.targets.timing import Log
@@ -59,6 +59,8 @@ class LoadedImage:
     def _require_success(self, status: int) -> None:
         if status == Status.INEXACT:
             raise InexactError("Winograd's method is not accurate for these values")
+        if status == Status.FULL:
+            raise FullError("a sparse result has more entries than there is room for")
         if status:
             raise ExecutionError(self.image.checks[status - 1])
 
