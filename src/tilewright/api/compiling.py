@@ -11,6 +11,7 @@ from tilewright.errors import OptionError, needing
 from tilewright.options import Options, tuning_seconds
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.memory import uncollected
+from tilewright.runtime.sparse import is_scipy
 from tilewright.targets import every_option, options_from
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def compile(
         imported = import_mlir(model, options.entry, options.max_iterations, MeshChoice.of(options))
         return from_imported(imported, options, from_torch=False)
     options.check_traced()
-    args = (args,) if is_tensor(args) else args
+    args = (args,) if is_tensor(args) or is_scipy(args) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise OptionError("give the example as a tuple of positional arguments, then a dict of keyword arguments")
     return _from_torch(model, (tuple(args), dict(kwargs or {})), dynamic_shapes, options)
@@ -146,7 +147,7 @@ def from_imported(
     imported: "Imported", options: Options, *, from_torch: bool, example: Example | None = None
 ) -> Program:
     source = source_of(imported, freeze=options.freeze)
-    if imported.signature.shapes:
+    if imported.signature.is_parametric:
         from tilewright.api.dynamic_program import DynamicProgram
         from tilewright.api.variants import Variants
 

@@ -8,16 +8,20 @@ from operator import attrgetter
 from typing import Any
 
 from tilewright.api.program import Example, Program
+from tilewright.api.shortcut import MISSED, parts_reader
 from tilewright.api.specializations import Specializations
 from tilewright.api.variants import MOST_SHAPES, General, Variants
 from tilewright.dtypes import Shape
-from tilewright.errors import CallError, InvalidIRError, UnsupportedError
+from tilewright.errors import CallError, InvalidIRError, ResourceError, UnsupportedError
 from tilewright.frontends.buckets import Padded, bucketed, lengths_of
 from tilewright.frontends.specializing import Sizes
+from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
+from tilewright.ir.sparse import ROOM, Kernel
 from tilewright.ir.spelling import printed
 from tilewright.options import is_scheduled
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.signature import Input
+from tilewright.runtime.status import FullError
 from tilewright.runtime.weights import Weight
 
 _SHAPE = attrgetter("shape")
@@ -29,12 +33,22 @@ class _Callers:
     def __init__(self, variants: Variants, general: General | None) -> None:
         self.variants, self.general = variants, general
         self.sizes = variants.imported.example(can_import_again=bool(variants.again))
-        self._lengths = lengths_of(variants.imported) if variants.target.pads_lengths else []
+        is_padded = variants.target.pads_lengths and Kernel.name not in variants.source.ttir
+        self._lengths = lengths_of(variants.imported) if is_padded else []
         self._compiled, self._turn = Specializations[Program | None](), ForkSafeLock()
         #: The program for the example's sizes, with kernels of its own.
         self.first: Program | None = None
         #: For the shapes that the general code has served lately.
         self.served: dict[tuple[Shape, ...], Program] = {}
+        #: How many entries a sparse result with no bound may have. It only grows.
+        self.room = dict(self.sizes)[ROOM] if variants.source.signature.has_room else 0
+
+    def grow(self, full: int) -> None:
+        """After a call has found that much room too little. Another thread may have grown it since."""
+        with self._turn:
+            if full == LARGEST_DIMENSION:
+                raise ResourceError(f"a sparse result has more than {full:,} entries, which is the limit") from None
+            self.room, self.served = max(self.room, min(2 * full, LARGEST_DIMENSION)), {}
 
     def _joined(self, program: Program) -> Program:
         if other := self.general.program if self.general else self.first:
@@ -61,14 +75,17 @@ class _Callers:
         return self._compiled.get(key, lambda: self._compile(*key))
 
     def __call__(self, shapes: tuple[Shape, ...]) -> Any:
-        sizes = self.variants.sizes_for(shapes)
+        sizes, room = self.variants.sizes_for(shapes), self.room
+        if room:
+            sizes = tuple((dict(sizes) | {ROOM: room}).items())
         padding = Padded(self.variants.imported, self._lengths, sizes) if self._lengths else None
         if padding and padding.is_sound and (program := self._variant(padding.bucket, True)):
             return padding.around(program)
         if self.first and sizes == self.sizes:
             return self.first
         if self.general and (program := self.general.at(sizes)):
-            self.served = (self.served if len(self.served) < MOST_SHAPES else {}) | {shapes: program}
+            if room == self.room:
+                self.served = (self.served if len(self.served) < MOST_SHAPES else {}) | {shapes: program}
             return program
         return self._variant(sizes, False)
 
@@ -86,6 +103,7 @@ class DynamicProgram(Program):
             self._callers.make_first(example)
         self._any = general.program if general else self._callers.make_first()
         self._signature = variants.imported.signature_at(self._callers.sizes)
+        self._read_parts = parts_reader(self._signature)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") or name.endswith("_") or "_callers" not in vars(self):  # as a notebook probes
@@ -100,6 +118,20 @@ class DynamicProgram(Program):
         return self._callers.served.get(shapes) or self._callers(shapes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._read_parts and not kwargs and (parts := self._read_parts(args)):
+            program = self._callers.served.get(tuple(map(_SHAPE, parts)))
+            if program and program._shortcut and (result := program._shortcut(parts)) is not MISSED:
+                return result
+        while True:
+            room = self._callers.room
+            try:
+                return self._call(args, kwargs)
+            except FullError:
+                if not room:
+                    raise
+                self._callers.grow(room)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) == self._any._flat_count and not kwargs:
             try:
                 program = self._callers.served.get(tuple(map(_SHAPE, args)))

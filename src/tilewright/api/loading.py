@@ -24,7 +24,7 @@ def _program(source: saved.Saved, options: Options) -> "Program | Generator":
 
         return parse_ttir(source.ttir)
 
-    if not source.signature.shapes:
+    if not source.signature.is_parametric:
         return build_program(source, options, module, from_torch=False)
     from tilewright.api.dynamic_program import DynamicProgram
     from tilewright.api.variants import Variants

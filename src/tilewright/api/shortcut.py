@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import Spec, strides_of
-from tilewright.runtime import structure
-from tilewright.runtime.arrays import address_of, dense_in_place, dtype_name, is_torch
+from tilewright.runtime import sparse, structure
+from tilewright.runtime.arrays import address_of, dense_in_place, dtype_name, is_ordinary, is_torch
 from tilewright.runtime.executable import Launcher
+from tilewright.runtime.formats import TORCH, Format
+from tilewright.runtime.signature import Signature
 from tilewright.runtime.structure import Structure
 
 #: What a shortcut gives for a call that must go the whole way, which also explains any failure.
@@ -73,6 +75,46 @@ def _for_numpy(launcher: Launcher, form: Structure, examples: Sequence[Any]) -> 
         return rebuild(results) if launch(map(address_of, arrays), map(address_of, results)) else MISSED
 
     return call
+
+
+def _reader(form: Structure) -> Callable[[Any], list[Any] | None]:
+    if form[0] == "tensor":
+        return lambda x: [x] if hasattr(x, "shape") else None
+    wanted, shape = Format.from_structure(form)
+    of_torch, of_scipy = (sparse.reader(library, wanted.name) for library in (TORCH, ""))
+    layouts: dict[type, Any] = {}  # for each class that has been met: torch's layout, or None for SciPy
+
+    def read(x: Any) -> list[Any] | None:
+        if (kind := type(x)) not in layouts:
+            if not sparse.is_sparse(x) or (not is_ordinary(kind) if is_torch(x) else x.format != wanted.name):
+                return None
+            layouts[kind] = sparse.torch_layout(wanted.name) if is_torch(x) else None
+        if (layout := layouts[kind]) is None:
+            return of_scipy(x) if x.shape == shape else None
+        return of_torch(x) if x.layout is layout and x.shape == shape else None
+
+    return read
+
+
+def parts_reader(signature: Signature) -> Callable[[Sequence[Any]], list[Any] | None] | None:
+    """For a program of sparse and dense tensors: what gives a call's tensors where they lie, for a shortcut to check.
+
+    That gives None for a call that needs more, such as a conversion.
+    """
+    kinds = [form[0] for form in signature.parameters.values()]
+    if "sparse" not in kinds or not {*kinds} <= {"sparse", "tensor"} or len(kinds) != signature.positional:
+        return None
+    readers = list(map(_reader, signature.parameters.values()))
+
+    def read(args: Sequence[Any]) -> list[Any] | None:
+        tensors = []
+        for reader, x in zip(readers, args, strict=False):
+            if (found := reader(x)) is None:
+                return None
+            tensors += found
+        return tensors if len(args) == len(readers) else None
+
+    return read
 
 
 def shortcut_for(launcher: Launcher, form: Structure, tensors: Sequence[Any]) -> Shortcut | None:

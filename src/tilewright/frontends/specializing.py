@@ -127,6 +127,7 @@ class Parametric:
             inputs=tuple(replace(each, shape=shape) for each, shape in zip(signature.inputs, shapes, strict=True)),
             results=with_sizes(signature.results, lambda formula: ["value", evaluate(parse(formula))]),
             shapes=(),
+            has_room=False,
         )
 
     @cached_property

@@ -93,6 +93,12 @@ class Signature:
     reached: frozenset[int] = frozenset()
     #: For state that becomes one of the call's own tensors: what assigns it, and which of the inputs and results it is.
     aliases: tuple[tuple[Callable[[Any], None], int], ...] = ()
+    #: Whether a sparse result has no bound, so that a parameter which no shape gives says how much room it gets.
+    has_room: bool = False
+
+    @property
+    def is_parametric(self) -> bool:
+        return bool(self.shapes) or self.has_room
 
     @property
     def declared(self) -> tuple[Input, ...]:
@@ -172,6 +178,5 @@ class Signature:
         shapes = tuple(map(tuple, data.get("shapes", ())))
         layouts = tuple((tuple(order), tuple(strides)) for order, strides in data.get("layouts", ()))
         stores = tuple(data.get("stores", ()))
-        return cls(
-            data["parameters"], data["positional"], inputs, data["results"], *lists, checks, shapes, layouts, stores
-        )
+        call = data["parameters"], data["positional"], inputs, data["results"]
+        return cls(*call, *lists, checks, shapes, layouts, stores, has_room=data.get("has_room", False))

@@ -1,7 +1,8 @@
 """The containers around a call's tensors, as data that can be saved.
 
 A structure is JSON: ``["tensor"]``, ``["value", constant]``, or ``[kind, class name, keys, children]``. Among
-the results of a program for dynamic shapes there may also be ``["size", formula]``.
+the results of a program for dynamic shapes there may also be ``["size", formula]``. A sparse tensor is a container of
+its parts, with its format and shape in the place of a class name.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from importlib import import_module
 from typing import Any, TypeAlias
 
 from tilewright.errors import CallError, UnsupportedError
+from tilewright.runtime import sparse
 from tilewright.runtime.arrays import is_tensor, plain_tensor
 
 Structure: TypeAlias = list[Any]
@@ -71,16 +73,22 @@ def _parts(value: Any) -> tuple[str, str, dict[Any, Any]] | None:
 
 def _container(value: Any) -> tuple[str, str, dict[Any, Any]] | None:
     """As `_parts`, but a tensor and an enum's member are leaves, though they have attributes."""
-    return None if is_tensor(value) or isinstance(value, enum.Enum) else _parts(value)
+    return None if is_tensor(value) or isinstance(value, enum.Enum) or sparse.is_scipy(value) else _parts(value)
 
 
 def _children(value: Any) -> dict[Any, Any]:
     return parts[2] if (parts := _container(value)) else {}
 
 
-def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list[tuple[str, Any]]]:
-    """The structure of a value, and its tensors, each with its path."""
-    if is_tensor(value):
+def flatten(
+    value: Any, path: str = "", depth: int = 0, *, splits: bool = True
+) -> tuple[Structure, list[tuple[str, Any]]]:
+    """The structure of a value, and its tensors, each with its path. Unless it ``splits``, a sparse one is a leaf."""
+    if splits and sparse.is_sparse(value):
+        form = (found := sparse.format_of(value)).structure(tuple(value.shape))
+        pairs = zip(form[2], sparse.split(value, found, path or "the value"), strict=True)
+        return form, [(f"{path}.{key}" if path else key, part) for key, part in pairs]
+    if is_tensor(value) or sparse.is_scipy(value):
         return ["tensor"], [(path, value)]
     if type(value) in _PLAIN:
         return ["value", value], []
@@ -102,13 +110,16 @@ def flatten(value: Any, path: str = "", depth: int = 0) -> tuple[Structure, list
     kind, name, children = parts
     structures, tensors = [], []
     for key, child in children.items():
-        structure, found = flatten(child, f"{path}.{key}" if path else str(key), depth + 1)
+        structure, leaves = flatten(child, f"{path}.{key}" if path else str(key), depth + 1, splits=splits)
         structures.append(structure)
-        tensors += found
+        tensors += leaves
     return [kind, name, list(children), structures], tensors
 
 
 def with_sizes(structure: Structure, replace: Callable[[Any], Structure]) -> Structure:
+    if structure[0] == "sparse":
+        shape = [size if isinstance(size, int) else replace(size)[1] for size in structure[1]["shape"]]
+        return ["sparse", structure[1] | {"shape": shape}, *structure[2:]]
     if len(structure) == 4:
         return [*structure[:3], [with_sizes(child, replace) for child in structure[3]]]
     return replace(structure[1]) if structure[0] == "size" else structure
@@ -119,12 +130,24 @@ def count(structure: Structure) -> int:
     return sum(map(count, structure[3])) if len(structure) == 4 else int(structure[0] == "tensor")
 
 
+def sparse_forms(structure: Structure, first: int = 0) -> Iterator[tuple[int, Structure]]:
+    """Those of its sparse tensors, each with the position of its first part among all the tensors."""
+    if structure[0] == "sparse":
+        yield first, structure
+    elif len(structure) == 4:
+        for child in structure[3]:
+            yield from sparse_forms(child, first)
+            first += count(child)
+
+
 def match(structure: Structure, value: Any, path: str) -> list[Any]:
     """The tensors of an argument, which must have the structure. Keys may come in any order."""
     if structure[0] == "tensor":
         if not is_tensor(value):
             raise CallError(f"{path} must be a tensor, not {type(value).__name__}")
         return [plain_tensor(value)]
+    if structure[0] == "sparse":
+        return sparse.match(structure, value, path)
     if len(structure) < 4:
         if is_tensor(value) or _container(value) or repr(flatten(value, path)[0]) != repr(structure):
             raise CallError(f"{path} was {structure[-1]!r} when the program was compiled, and cannot change")
@@ -143,7 +166,7 @@ def match(structure: Structure, value: Any, path: str) -> list[Any]:
 
 def is_exactly(structure: Structure, value: Any) -> bool:
     """Whether a value that matches also has the same classes of containers, and their keys in the same order."""
-    if len(structure) < 4 or (parts := _parts(value)) is None:
+    if len(structure) < 4 or structure[0] == "sparse" or (parts := _parts(value)) is None:
         return True
     return [*parts[:2], list(parts[2])] == structure[:3] and all(map(is_exactly, structure[3], parts[2].values()))
 
@@ -177,11 +200,13 @@ def _may_import(module: str) -> bool:
     return package in _IMPORTABLE and "__" not in module and "torch" in sys.modules
 
 
-def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
-    """The value that has the structure and holds the tensors."""
+def rebuild(structure: Structure, tensors: Iterator[Any], join: Callable[..., Any] = sparse.join) -> Any:
+    """The value that has the structure and holds the tensors. ``join`` makes a sparse tensor of its form and parts."""
     kind, *details = structure
     if kind == "tensor":
         return next(tensors)
+    if kind == "sparse":
+        return join(structure, [next(tensors) for _ in details[1]])
     if kind == "value":
         return details[0]
     if kind in ("dtype", "device"):
@@ -192,7 +217,7 @@ def rebuild(structure: Structure, tensors: Iterator[Any]) -> Any:
         return cls
     if kind == "member":
         return cls[details[1]] if cls and issubclass(cls, enum.Enum) else details[1]
-    children = {key: rebuild(child, tensors) for key, child in zip(details[1], details[2], strict=True)}
+    children = {key: rebuild(child, tensors, join) for key, child in zip(details[1], details[2], strict=True)}
     if kind in ("tuple", "list"):
         return tuple(children.values()) if kind == "tuple" else list(children.values())
     if kind == "dict":
