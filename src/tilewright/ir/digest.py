@@ -31,5 +31,5 @@ def digest_of(root: Operation, symbols: Mapping[str, Operation]) -> str:
             numbers[value] = len(numbers)
         settings = {key: spelled(each) for key, each in op.properties.items() if key not in ("sym_name", "msg")}
         shape = [str(type) for type in op.result_types], [len(block.ops) for block in blocks]
-        parts.append((op.name, settings, shape, [numbers[operand] for operand in op.operands]))
+        parts.append((op.name, settings, shape, [str(x.type) if op is root else numbers[x] for x in op.operands]))
     return digest(repr(parts))

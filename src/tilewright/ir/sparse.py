@@ -54,7 +54,8 @@ Stored = define("sparse.stored", "input", lambda shape: shape)
 class Kernel(TableOp):
     """One formula of sparse and dense tensors. With an ``encoding`` it gives parts, with room for so many ``entries``.
 
-    Each product, each reduction and the result are wrapped in a ``where`` that says which entries they need.
+    If it ``grows``, that is `ROOM`. Each product, each reduction and the result are wrapped in a ``where`` that says
+    which entries they need.
     """
 
     name = "sparse.kernel"
@@ -62,11 +63,12 @@ class Kernel(TableOp):
     outputs = irdl.var_result_def()
     encoding = irdl.opt_prop_def(Attribute)
     entries = irdl.opt_prop_def(Attribute)
+    grows = irdl.opt_prop_def(Attribute)
     body = irdl.region_def("single_block")
     traits = irdl.traits_def(Pure(), IsolatedFromAbove())
 
 
-Kernel.OPERANDS, Kernel.SETTINGS = ("inputs*",), {"encoding": TEXT(None), "entries": INT64(0)}
+Kernel.OPERANDS, Kernel.SETTINGS = ("inputs*",), {"encoding": TEXT(None), "entries": INT64(0), "grows": FLAG(False)}
 Kernel.RESULTS, Kernel.SHAPE_RULE, Kernel.SEGMENTED = 1, None, False
 Yield = define("sparse.yield", "value", None, 0)
 Yield.traits = irdl.traits_def(IsTerminator())

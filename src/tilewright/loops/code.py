@@ -98,12 +98,22 @@ class Code(ScopedBuilder):
     def _all(self, condition: SSAValue) -> SSAValue:
         return condition
 
-    def loop(self, count: int | SSAValue, body: Callable[[SSAValue, Values], Values], carried: Values) -> Values:
-        """Runs ``body(counter, carried)``, which gives the values to carry on."""
+    def loop(
+        self,
+        count: int | SSAValue,
+        body: Callable[[SSAValue, Values], Values],
+        carried: Values,
+        first: SSAValue | None = None,
+    ) -> Values:
+        """Runs ``body(counter, carried)``, which gives the values to carry on. It counts from ``first``, or 0."""
         types = [value_type(INDEX), *(value.type for value in carried)]
         with self.scope(types, guarded=not isinstance(count, int) or count < 1) as block:
             self.add(scf.YieldOp(*body(block.args[0], list(block.args[1:]))))
-        bounds = self.constant(0), count if isinstance(count, SSAValue) else self.constant(count), self.constant(1)
+        bounds = (
+            first or self.constant(0),
+            count if isinstance(count, SSAValue) else self.constant(count),
+            self.constant(1),
+        )
         results = [value.type for value in carried]
         return self.add(scf.ForOp.create(operands=[*bounds, *carried], result_types=results, regions=[Region(block)]))
 

@@ -23,6 +23,8 @@ from tilewright.loops.sizes import typical, typical_extent
 
 _SHARED = "tilewright.shared_dims"
 FLOPS, BYTES, FINGERPRINT, EXTENTS = (f"tilewright.{name}" for name in ("flops", "bytes", "fingerprint", "extents"))
+#: On a procedure that a schedule can change: the value of each knob, and then its choices.
+KNOBS = "tilewright.knobs"
 OVERWRITES, CHECKS = "tilewright.overwrites", "tilewright.checks"
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from tilewright.dtypes import DType
 
 if TYPE_CHECKING:
+    from tilewright.loops.expr import Expr
     from tilewright.loops.group import Group
     from tilewright.loops.nest import Call, Flow
 
@@ -37,6 +38,14 @@ class LoopPolicy(Protocol):
     cache_line_bytes: int
     #: The arithmetic that takes as long as moving one byte.
     flops_per_byte: float
+
+    #: The bytes in a vector, and in the cache that one thread's operands should stay in.
+    vector_bytes: int = 0
+    cache_bytes: int = 0
+
+    def with_math_spelled(self, body: "Expr") -> "Expr":
+        """For a procedure: with functions such as ``math.exp`` spelled out as arithmetic that vectorizes."""
+        return body
 
     def panel_width(self, columns: int, sum_type: DType) -> int:
         """The columns in each panel of a packed right operand, unless a schedule says otherwise. 0 packs nothing."""

@@ -1,7 +1,8 @@
 """The pass from TTIR to loop nests."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import field, replace
+from typing import Any
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
@@ -29,6 +30,7 @@ from tilewright.ir.functions import (
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
 from tilewright.ir.parameters.sizes import is_symbolic, same
 from tilewright.ir.passes import PARAMETRIC_GRAPH, Level, Pass
+from tilewright.ir.schedule import Chosen
 from tilewright.ir.types import signless, spec_of
 from tilewright.loops.affine import variable
 from tilewright.loops.expr import CONSTANT, LOAD, Array, Expr, Storage, constant, loading, make, rewrite
@@ -98,8 +100,8 @@ def _rounding(step: Step) -> Step:
 
 
 class _Lowering:
-    def __init__(self, policy: LoopPolicy, winograd: bool, tf32: bool) -> None:
-        self._policy, self._winograd, self._tf32 = policy, winograd, tf32
+    def __init__(self, policy: LoopPolicy, winograd: bool, tf32: bool, chosen: Chosen) -> None:
+        self._policy, self._winograd, self._tf32, self._chosen = policy, winograd, tf32, chosen
         #: The procedures and subroutines, each after those that it calls.
         self.functions: dict[str, func.FuncOp] = {}
 
@@ -108,10 +110,13 @@ class _Lowering:
         for argument in arguments:
             _has_elements(spec_of(argument))
         given, steps, constants = list(arrays.values()), list[Step](), dict[Storage, Values]()
+        shared: dict[Hashable, Any] = {}
         for op in ops:
             if not is_plumbing(op):
                 with blaming(op.name, op.location):
-                    builder = NestBuilder(op, steps, constants, self.functions, self._policy, self._winograd)
+                    builder = NestBuilder(
+                        op, steps, constants, self.functions, self._policy, self._winograd, shared, self._chosen
+                    )
                     first = len(steps)
                     arrays.update(zip(op.results, self._op(builder, arrays), strict=True))
                 if self._tf32 and may_round(op):
@@ -200,10 +205,12 @@ class ToNests(Pass):
     winograd: bool = False
     #: Whether a matrix product or a convolution may round its f32 operands to TensorFloat-32.
     tf32: bool = False
+    #: A sparse kernel's knobs decide how its operands are laid out, so they are read here.
+    chosen: Chosen = field(default_factory=dict)
 
     def apply(self, module: ModuleOp) -> None:
         can_repeat = not any(map(updates, entries(module)))  # an update in place cannot be made twice
-        lowering = _Lowering(self.policy, self.winograd and can_repeat, self.tf32)
+        lowering = _Lowering(self.policy, self.winograd and can_repeat, self.tf32, self.chosen)
         for function in (each for each in functions(module) if LAYER in each.attributes):
             replace_function(function, lowering.layer(function))
         for function in entries(module):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from xdsl.dialects import bufferization, cf, func, memref
+from xdsl.dialects import bufferization, cf, func, memref, scf
 from xdsl.dialects.builtin import StringAttr, UnitAttr
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import BOOL, INDEX, U8, DType, Size
 from tilewright.ir import host
@@ -18,7 +18,7 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import memref_type, signless, spec_of, tensor_type, value_type
 from tilewright.loops.affine import Affine, variable
 from tilewright.loops.code import Code
-from tilewright.loops.expr import VALUE, Array, Expr, Storage, make
+from tilewright.loops.expr import CONSTANT, VALUE, Array, Expr, Storage, make
 from tilewright.loops.lower.table import NestBuilder, lowers
 from tilewright.loops.nest import new_array
 from tilewright.loops.scopes import Values
@@ -26,13 +26,14 @@ from tilewright.loops.spans import Span, each_step
 from tilewright.loops.vector_code import LANE, VectorCode
 
 State = Sequence[Expr]
+_ANY = 1 << 62  # the extent of an index of which nothing is known
 
 
 def working_type(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype.widened
 
 
-def _known(value: SSAValue, dtype: DType) -> Expr:
+def known(value: SSAValue, dtype: DType) -> Expr:
     return make(VALUE, (), dtype, value)
 
 
@@ -63,19 +64,19 @@ class Procedure(VectorCode):
         self.written.add(view.results[0])
         return array
 
-    def place(self, index: Expr, extent: Size) -> Affine:
+    def place(self, index: Expr, extent: Size = _ANY) -> Affine:
         """An index that is data, and lies below the extent."""
         return self.counter(self.emit(index.to(INDEX)), extent)
 
     def read(self, array: Array, offset: Affine) -> Expr:
-        return _known(self.load(array, offset), array.dtype)
+        return known(self.load(array, offset), array.dtype)
 
     def write(self, array: Array, offset: Affine, value: Expr) -> None:
         self.store(array, offset, self.emit(value))
 
     def _carrying(self, body: Callable[..., State | None], state: State) -> Callable[[Affine, Values], Values]:
         def step(index: Affine, carried: Values) -> Values:
-            following = body(index, *(_known(value, old.dtype) for old, value in zip(state, carried, strict=True)))
+            following = body(index, *self._typed(carried, state))
             return list(map(self.emit, following or ()))
 
         return step
@@ -85,7 +86,44 @@ class Procedure(VectorCode):
         trips, extent = (self.emit(count.to(INDEX)), most) if isinstance(count, Expr) else (count, count)
         step, first = self._carrying(body, state), list(map(self.emit, state))
         last = self.loop(trips, lambda counter, carried: step(self.counter(counter, extent), carried), first)
-        return [_known(value, old.dtype) for old, value in zip(state, last, strict=True)]
+        return self._typed(last, state)
+
+    def known(self, expr: Expr) -> Expr:
+        """Works it out here, and not in each loop that uses it."""
+        return expr if expr.op in (CONSTANT, VALUE) else known(self.emit(expr), expr.dtype)
+
+    def get(self, array: Array, index: Expr) -> Expr:
+        return self.read(array, self.place(index))
+
+    def put(self, array: Array, index: Expr, value: Expr) -> None:
+        self.write(array, self.place(index), value.to(array.dtype))
+
+    def _typed(self, values: Values, state: State) -> list[Expr]:
+        return [known(value, old.dtype) for old, value in zip(state, values, strict=True)]
+
+    def between(self, first: Expr, end: Expr, body: Callable[..., State | None], *state: Expr) -> State:
+        """As `repeat`, from one index that is data up to another. The counter is an expression."""
+
+        def step(counter: SSAValue, carried: Values) -> Values:
+            return list(map(self.emit, body(known(counter, INDEX), *self._typed(carried, state)) or ()))
+
+        return self._typed(self.loop(self.emit(end), step, list(map(self.emit, state)), self.emit(first)), state)
+
+    def as_long_as(self, holds: Callable[..., Expr], body: Callable[..., State], *state: Expr) -> State:
+        first = list(map(self.emit, state))
+        with self.scope(types := [each.type for each in first], guarded=True) as before:
+            self.add(scf.ConditionOp(self.emit(holds(*self._typed(list(before.args), state))), *before.args))
+        with self.scope(types, guarded=True) as after:
+            self.add(scf.YieldOp(*map(self.emit, body(*self._typed(list(after.args), state)))))
+        return self._typed(self.add(scf.WhileOp(first, types, Region(before), Region(after))), state)
+
+    def when(self, condition: Expr, body: Callable[..., State | None], *state: Expr) -> State:
+        """Where the condition does not hold, the state stays as it is."""
+        if condition.op == CONSTANT:
+            return (body(*state) or ()) if condition.data else state
+        same = list(map(self.emit, state))
+        changed = self.branch(self.emit(condition), lambda: list(map(self.emit, body(*state) or ())), lambda: same)
+        return self._typed(changed, state)
 
     def vectors(self, span: Span, dtype: DType, body: Callable[[Affine], object]) -> None:
         """Runs the body on each vector of indices."""
@@ -111,35 +149,42 @@ def procedure(
     label: str,
     tasks: Sequence[Size],
     reads: Sequence[Storage],
-    result: Array,
+    result: Array | list[Array],
     start: Array | None = None,
 ) -> Iterator[tuple[Procedure, list[Affine]]]:
-    """Calls the statements that are built within this, for each task. Those read the storages and write the result.
+    """Calls the statements that are built within this, for each task. Those read the storages and write the results.
 
-    The result may ``start`` as another array, whose place in memory it then takes where it can.
+    The first result may ``start`` as another array, whose place in memory it then takes where it can.
     """
     operands = [*([start.storage] if start else []), *dict.fromkeys(reads)]
     block = Block(arg_types=[tensor_type((each.size,), signless(each.dtype)) for each in operands])
     code = Procedure(block, b.policy.cache_line_bytes)
     buffers = [_buffer(code, each) for each in block.args]
-    sizes = [code.constant(result.size)] if is_symbolic(result.size) else []
-    (filled,) = code.add(memref.AllocOp(sizes, [], memref_type(result.size, result.dtype)))
-    code.buffers |= dict(zip(operands, buffers, strict=True)) | {result.storage: filled}
-    code.written.add(filled)
+    code.buffers |= dict(zip(operands, buffers, strict=True))
+    results, filled = result if isinstance(result, list) else [result], list[SSAValue]()
+    for each in results:
+        sizes = [code.constant(each.size)] if is_symbolic(each.size) else []
+        filled += code.add(memref.AllocOp(sizes, [], memref_type(each.size, each.dtype)))
+        code.buffers[each.storage] = filled[-1]
+    code.written.update(filled)
     if start:
-        code.add(memref.CopyOp(buffers[0], filled))
+        code.add(memref.CopyOp(buffers[0], filled[0]))
     with code.parallel(tasks) as counters:
         yield code, list(map(code.counter, counters, tasks))
-    given = bufferization.ToTensorOp.create(
-        operands=[filled],
-        result_types=[tensor_type((result.size,), signless(result.dtype))],
-        properties={"restrict": UnitAttr()},
+    given = (
+        bufferization.ToTensorOp.create(
+            operands=[buffer],
+            result_types=[tensor_type((each.size,), signless(each.dtype))],
+            properties={"restrict": UnitAttr()},
+        )
+        for each, buffer in zip(results, filled, strict=True)
     )
-    function = make_function(label, block, code.add(given), tags=in_place_tags(bool(start), len(operands)))
+    tensors = [code.add(each)[0] for each in given]
+    function = make_function(label, block, tensors, tags=in_place_tags(bool(start), len(operands)))
     messages = [op.msg.data for op in function.walk() if isinstance(op, cf.AssertOp)]
     name = f"{label}_{digest(repr([digest_of(function, {}), *messages]))[:12]}"
     function.sym_name = StringAttr(name)
-    b.call(name, lambda: function, [each.flat for each in operands], result)
+    b.call(name, lambda: function, [each.flat for each in operands], *results)
 
 
 def assert_true(b: NestBuilder, condition: Array, message: str) -> None:

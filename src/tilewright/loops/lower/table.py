@@ -4,8 +4,8 @@ A lowering takes a `NestBuilder`, the op's operands as arrays and its settings b
 result. It is never called for an empty result.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from operator import mul
 from typing import Any
 
@@ -15,6 +15,7 @@ from xdsl.ir import Operation
 from tilewright.dtypes import BY_NUMPY_NAME, DType, Shape
 from tilewright.graph.rewrite import OpTable
 from tilewright.ir.locations import at
+from tilewright.ir.schedule import Chosen
 from tilewright.ir.types import spec_of
 from tilewright.loops.affine import Affine, variables
 from tilewright.loops.expr import Array, Expr, Storage, arithmetic_op, constant, walk
@@ -41,6 +42,9 @@ class NestBuilder:
     policy: LoopPolicy
     #: Whether the program can be run again with direct sums, should a convolution's result not be accurate.
     winograd: bool = False
+    #: What earlier ops of the flow have made that this one may use too, such as a sorted copy.
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    chosen: Chosen = field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:

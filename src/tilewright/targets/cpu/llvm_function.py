@@ -267,6 +267,7 @@ _STATEMENTS: dict[str, Callable[..., list[Value] | None]] = {
     "scf.parallel": Function.parallel,
     "scf.while": Function.while_,
     "scf.if": Function.if_,
+    "arith.select": lambda to, op, *operands: [to.select(*operands)],  # of buffers too
     "cf.assert": Function.check,
     "func.call": Function.call_function,
     "memref.alloca": Function.alloca,

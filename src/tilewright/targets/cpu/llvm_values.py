@@ -208,7 +208,6 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "cmpi": _comparison,
     "cmpf": _comparison,
     "negf": lambda to, op, type, x: to.let(type, f"fneg {x}"),
-    "select": lambda to, op, type, *args: to.select(*args),
     "maximumf": lambda to, op, type, a, b: to.extreme("ogt", a, b),
     "minimumf": lambda to, op, type, a, b: to.extreme("olt", a, b),
     "broadcast": lambda to, op, type, x: to.broadcast(x, type),

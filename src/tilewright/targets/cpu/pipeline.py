@@ -70,7 +70,7 @@ class Recipe:
             SelectRanks(),
             ShareLayers(),
             Decompose((WeightGradient, RunningArgmax), Attending(skips_masked=True, skips_causal=True)),
-            ToNests(policy, self.winograd),
+            ToNests(policy, self.winograd, chosen=self.chosen),
         )
         return [
             Stage("ttir"),

@@ -7,11 +7,13 @@ from typing import Any
 
 from tilewright.dtypes import F32, DType
 from tilewright.loops.affine import variables
+from tilewright.loops.expr import Expr
 from tilewright.loops.group import Group, with_one_row_dimension
 from tilewright.loops.nest import Call, Flow, Nest, contraction, new_array
 from tilewright.loops.policy import LoopPolicy, Winograd
 from tilewright.loops.sizes import typical
 from tilewright.targets.cpu.machine import Machine
+from tilewright.targets.cpu.vector_math import expand_for
 
 _FEWEST_ROWS = 32  # with fewer rows, a product takes as long as reading its weights does
 _TRANSFORM = 32  # transforming one value takes about as long as this many multiplications in a product
@@ -50,6 +52,12 @@ class CpuPolicy(LoopPolicy):
     widens_left_operand = True
     cache_line_bytes = 64
     flops_per_byte = 8
+
+    def __post_init__(self) -> None:
+        self.vector_bytes, self.cache_bytes = self.machine.vector_bytes, self.machine.l2_bytes
+
+    def with_math_spelled(self, body: Expr) -> Expr:
+        return expand_for(self.machine)(body, False)
 
     def panel_width(self, columns: int, sum_type: DType) -> int:
         return self.machine.panel_width(columns, sum_type)

@@ -1,0 +1,1 @@
+"""The sparsifier: it turns a dense formula over sparse tensors into loops that visit only their entries."""

@@ -1,0 +1,18 @@
+"""The choices in a sparse kernel, which a schedule may make."""
+
+from collections.abc import Iterable, Mapping
+
+from tilewright.errors import require
+from tilewright.loops.draft import Draft
+
+
+class Knobs:
+    def __init__(self, given: Mapping[str, int]) -> None:
+        self._given, self.draft = given, Draft()
+
+    def __call__(self, name: str, default: int, choices: Iterable[int]) -> int:
+        listed = sorted({default, *choices})
+        value = self._given.get(name, default) if len(listed) > 1 else default
+        require(value in listed, f"takes one of {listed} for the knob {name}, not {value}")
+        self.draft.knob(name, value, listed)
+        return value
