@@ -20,7 +20,9 @@ from tilewright.frontends.torch.python.observer import is_observed
 from tilewright.frontends.torch.trace import trace
 from tilewright.options import Options, specializing
 from tilewright.runtime import structure
+from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.signature import Input
+from tilewright.runtime.sparse import is_scipy
 
 _MOST_TRACES = 8
 
@@ -43,6 +45,8 @@ class _Trace(NamedTuple):
 def _has_empty(usual: _Trace, args: Any, kwargs: Any) -> bool:
     if not kwargs and {*map(type, args)} == {torch.Tensor}:
         return not all(map(torch.Tensor.numel, args))
+    if not kwargs and all(is_tensor(x) or is_scipy(x) for x in args):
+        return any(0 in x.shape for x in args)
     return any(0 in shape for shape in usual.shapes(args, kwargs))
 
 
@@ -58,7 +62,7 @@ class GuardedProgram(Program):
     ) -> None:
         self._model, self._example, self._options, self._build = model, example, options, build
         self._programs = Traces[_Trace](_MOST_TRACES, freeze=options.freeze)
-        self._has_containers = any(len(form) == 4 for form in example.signature.parameters.values())
+        self._has_containers = any(len(x) == 4 and x[0] != "sparse" for x in example.signature.parameters.values())
         self._is_dynamic = any(example.dims)
         #: The paths of the modules that it was compiled to train with.
         self._training: set[str] = set()

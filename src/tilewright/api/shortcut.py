@@ -86,7 +86,7 @@ def _reader(form: Structure) -> Callable[[Any], list[Any] | None]:
 
     def read(x: Any) -> list[Any] | None:
         if (kind := type(x)) not in layouts:
-            if not sparse.is_sparse(x) or (not is_ordinary(kind) if is_torch(x) else x.format != wanted.name):
+            if not sparse.is_sparse(x) or (not is_ordinary(x.__class__) if is_torch(x) else x.format != wanted.name):
                 return None
             layouts[kind] = sparse.torch_layout(wanted.name) if is_torch(x) else None
         if (layout := layouts[kind]) is None:

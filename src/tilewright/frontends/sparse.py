@@ -40,7 +40,9 @@ def _outlined(imported: Imported, formats: Sequence[Format | None], room: Callab
             raise UnsupportedError(
                 "a sparse value cannot be checked, or written to a dense tensor; make it dense first"
             )
-        if wanted := wanted or (natural and replace(nearest_format(natural), is_canonical=True)):
+        if natural and not wanted:
+            wanted = replace(nearest_format(natural), is_canonical=True)
+        if wanted:
             with building(end, getattr(x.value.owner, "location", UNKNOWN_LOC)):
                 end.operands[number] = convert(x, wanted.encoding(x.rank)).value
         shape = tuple(repr(size) if is_symbolic(size) else size for size in x.shape)

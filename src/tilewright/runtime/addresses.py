@@ -3,9 +3,14 @@
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
-from tilewright.runtime.arrays import is_lazy, is_torch, memory_of
+import numpy as np
+
+from tilewright.runtime.arrays import address_of, is_lazy, is_torch, memory_of
+
+_LAYOUT = attrgetter("shape", "strides", "dtype")
 
 
 def place_of(tensor: Any) -> Hashable:
@@ -15,11 +20,20 @@ def place_of(tensor: Any) -> Hashable:
     return array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
 
 
+def _array_test(arrays: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    classes, layouts, addresses = ([*map(read, arrays)] for read in (type, _LAYOUT, address_of))
+    return lambda now: (
+        [*map(type, now)] == classes and [*map(_LAYOUT, now)] == layouts and [*map(address_of, now)] == addresses
+    )
+
+
 def quick_test(tensors: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """A test that the tensors have not moved, by Dynamo's guards, which loop in C++.
 
     Those refuse a tensor that is listed twice. They also say no in another of torch's modes, so only a yes is certain.
     """
+    if tensors and all(type(x) is np.ndarray for x in tensors):
+        return _array_test(tensors)
     if not tensors or not all(map(is_torch, tensors)):
         return lambda _: False
     torch, ids = sys.modules["torch"], list(map(id, tensors))

@@ -26,7 +26,7 @@ from tilewright.runtime.places import without_folders
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.weights import Weight, new_serial_number, read
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _MANIFEST, _CHECKSUM = "tilewright.manifest", "tilewright.sha256"
 
 

@@ -40,7 +40,7 @@ def format_of(value: Any) -> Format:
     """SciPy's other formats count as CSR."""
     if is_torch(value):
         name, dense_dims = _torch_names()[value.layout], value.dense_dim()
-        if not is_ordinary(type(value)):
+        if not is_ordinary(value.__class__):
             raise UnsupportedError(f"a {type(value).__name__} is a kind of tensor that changes ops")
         if value.ndim != value.sparse_dim() + dense_dims:
             raise UnsupportedError(f"a batch of {name.upper()} matrices is not supported; use to_sparse_coo()")

@@ -19,6 +19,8 @@ from tilewright.frontends.torch.dynamic import Parameters
 from tilewright.frontends.torch.importer import Importer, Missing
 from tilewright.frontends.torch.one_thread import TRACING
 from tilewright.frontends.torch.recorder import GENERATOR
+from tilewright.frontends.torch.sparse.formulas import FORMULAS
+from tilewright.frontends.torch.sparse.stand_ins import FORMAT
 from tilewright.frontends.torch.symbols import as_condition, evaluate, read_size, read_sizes, using_meanings
 from tilewright.frontends.torch.table import spec_of_tensor
 from tilewright.frontends.torch.trace import Held, Traced
@@ -30,7 +32,7 @@ from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
 from tilewright.runtime.arrays import real_pairs
 from tilewright.runtime.signature import Signature, seed_name
-from tilewright.runtime.structure import with_sizes
+from tilewright.runtime.structure import count, with_sizes
 from tilewright.runtime.weights import LiveWeight, Weight
 
 _PLACES_SHOWN = 3
@@ -129,6 +131,17 @@ def _conditions(parameters: Parameters) -> Iterator[tuple[Any, str]]:
 
 def convert(traced: Traced, build: Callable[[Traced], Imported] | None = None) -> Imported:
     """Where the shapes are dynamic, it gives parametric TTIR. ``build`` takes the place of the usual import."""
+    imported = _at_any_sizes(traced, build)
+    if not any(node.target in FORMULAS for node in traced.module.graph.nodes):
+        return imported
+    from tilewright.frontends.sparse import outline_sparse  # it brings in the passes, which the code cache spares
+
+    results: Any = traced.module.graph.output_node().args[0]
+    formats = [getattr(node, "meta", {}).get(FORMAT) for node in results[: count(traced.signature.results)]]
+    return outline_sparse(imported, formats)
+
+
+def _at_any_sizes(traced: Traced, build: Callable[[Traced], Imported] | None) -> Imported:
     parameters = traced.parameters
 
     def symbols_for(sizes: Mapping[str, Any]) -> dict[Any, Any]:
@@ -190,6 +203,6 @@ def _convert(traced: Traced) -> Imported:
         kind = ArgumentType.INPUT if position in signature.writes else ArgumentType.PARAMETER
         values[position] = entry.argument(weight.name, weight.spec, kind)
     results = entry.run(traced.module, list(map(values.get, range(len(signature.inputs) + len(traced.held)))))
-    count = len(results) - len(signature.writes)
-    writes = list(zip(map(values.__getitem__, signature.writes), results[count:], strict=True))
-    return entry.finish(signature, results[:count], writes, list(weights.values()))
+    given = len(results) - len(signature.writes)
+    writes = list(zip(map(values.__getitem__, signature.writes), results[given:], strict=True))
+    return entry.finish(signature, results[:given], writes, list(weights.values()))

@@ -35,6 +35,10 @@ def _leaves(structure: Structure, given: Any, path: str) -> Iterator[tuple[str, 
     if given is None or structure[0] == "tensor":
         yield from [(path, given)] * count(structure)
         return
+    if structure[0] == "sparse":
+        raise OptionError(
+            f"dynamic_shapes has {given!r} for {path}, which is sparse; only its number of entries varies"
+        )
     if len(structure) < 4:
         raise OptionError(f"dynamic_shapes has {given!r} for {path}, which is not a tensor")
     keys, children = structure[2:]

@@ -29,9 +29,11 @@ from tilewright.frontends.torch.python.reach import Reach
 from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sameness import sources, value_numbers
+from tilewright.frontends.torch.sparse.stand_ins import format_in
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import is_torch
 from tilewright.runtime.signature import Signature
+from tilewright.runtime.sparse import is_scipy, is_sparse
 from tilewright.runtime.structure import Structure
 
 #: A value's structure, and its tensors in the graph.
@@ -105,8 +107,8 @@ class TracedRun:
         self.values = [x.clone() for x in values] if self.others else values
 
     def flat(self, value: Any, name: str) -> Flat:
-        form, leaves = structure.flatten(value, name)
-        if foreign := [path for path, leaf in leaves if not is_torch(leaf)]:
+        form, leaves = structure.flatten(value, name, splits=False)
+        if foreign := [path for path, leaf in leaves if not is_torch(leaf) and not is_scipy(leaf)]:
             raise UnsupportedError(f"{foreign[0]} is a NumPy value; a model must compute with torch")
         return form, [self.interception.current(leaf) for _, leaf in leaves]
 
@@ -116,10 +118,12 @@ class TracedRun:
         with suppress(UnsupportedError):
             if value is not ABSENT and (tensors or not isinstance(value, torch.nn.Module)):
                 form, tensors = self.flat(value, "")
-        return form, [x.detach().clone() for x in tensors]
+        return form, [x if format_in(x) else x.detach().clone() for x in tensors]
 
     def _is_state(self, slot: Slot, changes: dict[Slot, Change], reach: Reach) -> bool:
         _, old, new = changes[slot]
+        if any(id(x) in self.recorder.stand_ins and is_sparse(x) for x in pytree.tree_leaves(old)):
+            raise refusal(f"replaces the sparse tensor {slot.name}", hint="state must be dense")
         if type(old) in (tuple, list):
             return self._are_states(slot, old, new, reach)
         if id(old) not in self.recorder.stand_ins or not same_type(old, new) or id(old) in self.recorder.views:

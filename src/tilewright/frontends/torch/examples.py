@@ -1,9 +1,12 @@
 """A call to trace a model for. It keeps the tensors' types and strides, and none of their values."""
 
 import inspect
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ from tilewright.frontends.torch.table import spec_of_tensor, to_torch
 from tilewright.runtime import memory, structure
 from tilewright.runtime.arrays import Layout, as_torch, dense, is_on_gpu, is_ordinary, is_torch, layout_of
 from tilewright.runtime.signature import Input, Signature
+from tilewright.runtime.sparse import FEWEST_ENTRIES
 
 
 class Fakes(NamedTuple):
@@ -52,6 +56,18 @@ class Example:
     left_out: tuple[tuple[str, str], ...] = ()
     is_on_gpu: bool = False
 
+    @cached_property
+    def all_dims(self) -> Sequence[Dims]:
+        """With a size for the entries of each sparse argument."""
+        dims, forms = list(self.dims), self.signature.parameters
+        for first, form in structure.sparse_forms(["dict", "", list(forms), list(forms.values())]):
+            name = re.sub(r"\W+|^(?=\d)", "_", self.signature.inputs[first].name.rpartition(".")[0], flags=re.ASCII)
+            taken = {getattr(each, "__name__", "") for own in dims for each in own.values()}
+            name = next(each for n in itertools.count() if (each := f"{name}_entries{n or ''}") not in taken)
+            count = structure.count(form) - 1
+            dims[first + 1 : first + 1 + count] = [{0: torch.export.Dim(name, min=FEWEST_ENTRIES)}] * count
+        return dims
+
     def like(self, tensors: Sequence[Any]) -> "Example":
         """For another call's tensors."""
         inputs = (replace(each, shape=tuple(x.shape)) for each, x in zip(self.signature.inputs, tensors, strict=True))
@@ -73,9 +89,9 @@ class Example:
                 hint = "pass it as an argument, an item or a field"
                 raise UnsupportedError(f"the model reads {owner}.{name}, which a program does not take; {hint}")
 
-    def arguments(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    def arguments(self, tensors: Sequence[torch.Tensor], join: Callable[..., Any]) -> dict[str, Any]:
         given = iter(tensors)
-        return {name: structure.rebuild(each, given) for name, each in self.signature.parameters.items()}
+        return {name: structure.rebuild(each, given, join) for name, each in self.signature.parameters.items()}
 
     def call(self, model: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         given, count = list(arguments.items()), self.signature.positional
@@ -84,8 +100,8 @@ class Example:
     @contextmanager
     def faked(self) -> Iterator[Fakes]:
         """At the end, torch checks that the trace allows the declared sizes, and fills in their ranges."""
-        inputs, varying = self.signature.inputs, {"tensors": tuple(self.dims)} if any(self.dims) else None
-        shapes = traceable_shapes([each.shape for each in inputs], self.dims)
+        inputs, varying = self.signature.inputs, {"tensors": tuple(self.all_dims)} if any(self.all_dims) else None
+        shapes = traceable_shapes([each.shape for each in inputs], self.all_dims)
         with tracing(None):
             blanks = tuple(map(_blank, inputs, shapes, self.layouts))
             mode, tensors, _, equalities, signature, _ = make_fake_inputs(_Taker(), blanks, {}, varying)

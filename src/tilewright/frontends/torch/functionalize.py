@@ -70,7 +70,7 @@ def _as_view(op: Any) -> OpOverload:
     return next(each for each in overloads if [str(x.type) for x in each._schema.arguments] == wanted)
 
 
-def _targets(node: Node) -> list[Node]:
+def written_values(node: Node) -> list[Node]:
     """The values that it writes."""
     if not isinstance(op := node.target, OpOverload) or not _may_write(op) or _changes_view(node):
         return []
@@ -93,7 +93,7 @@ class _WrittenStorage:
 class _Functionalizer:
     def __init__(self, source: Recorder) -> None:
         self._source, self._new = source, Recorder(source.fake_mode)
-        self._targets = {node: targets for node in source.graph.nodes if (targets := _targets(node))}
+        self._targets = {node: targets for node in source.graph.nodes if (targets := written_values(node))}
         self._storages = {storage_of(_value(each)) for targets in self._targets.values() for each in targets}
         self._storages |= {storage_of(_value(node)) for node in source.graph.nodes if _changes_view(node)}
         self._memories: dict[int | None, _WrittenStorage] = {}

@@ -21,6 +21,7 @@ from tilewright.frontends.torch.decompose import Decomposer
 from tilewright.frontends.torch.item_assertions import ASSERTIONS, build_assertion, only_feeds_assertions
 from tilewright.frontends.torch.places import location_of
 from tilewright.frontends.torch.preconditions import assert_preconditions
+from tilewright.frontends.torch.sparse.formulas import FORMULAS
 from tilewright.frontends.torch.symbols import SYMBOLIC, as_scalar, is_size, read_size
 from tilewright.frontends.torch.table import LOWERINGS, Call, named, spec_of_parts
 from tilewright.ir import ttir
@@ -119,6 +120,8 @@ class Importer:
         if node.target is operator.getitem:
             sequence, position = self._resolve(node.args)
             return sequence[position]
+        if node.target in FORMULAS:
+            return node.target(*self._resolve(node.args))  # type: ignore[operator]
         if not isinstance(node.target, OpOverload):
             raise UnsupportedError("")
         example = node.meta.get("val")

@@ -13,10 +13,14 @@ from torch.utils import _pytree as pytree
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.layouts import Use
+from tilewright.frontends.torch.places import line_of
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sequences import RECURRENT_FUNCTIONS, layer_by_layer
+from tilewright.frontends.torch.sparse import functions
+from tilewright.frontends.torch.sparse.scipy_arrays import METHODS, TracedArray, as_model_sees, call_method
+from tilewright.frontends.torch.sparse.stand_ins import format_in
 from tilewright.frontends.torch.table import aten
 from tilewright.frontends.torch.traceable import arguments_for
 from tilewright.runtime.arrays import is_on_gpu
@@ -61,6 +65,8 @@ class Interception(TorchFunctionMode):
 
     def current(self, x: Any) -> Any:
         """What stands for it in the graph."""
+        if type(x) is TracedArray:
+            return x.stand_in
         return self.repointed[id(x)][1] if id(x) in self.repointed else self._recorder.stand_in(x)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -81,6 +87,16 @@ class Interception(TorchFunctionMode):
             self.uses.append(Use(func, tuple(args), kwargs, result))
         return result
 
+    def _call_sparse(self, func: Any, leaves: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            if func is not call_method:
+                return as_model_sees(functions.call(func, args, kwargs, leaves))
+            functions.refuse_gradients(args[0], leaves)
+            return as_model_sees(METHODS[args[0]](*args[1:], **kwargs))
+        except UnsupportedError as reason:
+            self.failure = UnsupportedError(f"{reason}{line_of(self.last_place)}")
+            raise self.failure from None
+
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with unobserved():
             if func == _PROPERTIES["grad"].__get__ and id(args[0]) in self.arguments:
@@ -97,6 +113,8 @@ class Interception(TorchFunctionMode):
             calls_back = _calls_back(func, given)
         whole = nullcontext() if torch.is_grad_enabled() or calls_back else torch._C._AutoDispatchBelowAutograd()
         with nullcontext() if calls_back else unobserved(), self._recorder.placed(self.last_place), whole:
+            if func in functions.MAKERS or any(map(format_in, leaves)):
+                return self._call_sparse(func, leaves, *tree.unflatten(leaves))
             if func == SET_DATA:
                 self.repointed[id(args[0])] = args[0], leaves[1].detach()
                 return None

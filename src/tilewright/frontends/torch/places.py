@@ -37,6 +37,12 @@ def place_in(module: str, outermost: CodeType) -> dict[str, Any]:
     return {"nn_module_stack": {"": (module,)}, "stack_trace": line}
 
 
+def line_of(place: dict[str, Any]) -> str:
+    """To end a message with."""
+    found = _FRAME.search(place.get("stack_trace") or "")
+    return f"\n  at {found[1]}:{found[2]}: {linecache.getline(found[1], int(found[2])).strip()}" if found else ""
+
+
 def location_of(node: Node) -> LocationAttr:
     """The innermost module and the innermost line outside torch that made the node."""
     path = next(reversed((node.meta.get("nn_module_stack") or {"": ("",)}).values()))[0]

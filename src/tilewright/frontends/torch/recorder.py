@@ -15,13 +15,18 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake, u
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.repeats import Layout, call_key, can_repeat, is_plain
 from tilewright.frontends.torch.sequences import RECURRENT, recurrent_results
+from tilewright.frontends.torch.sparse.stand_ins import Parts, from_parts, with_parts
+from tilewright.frontends.torch.sparse.weights import Part, parts_of
 from tilewright.frontends.torch.table import aten, named
 from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
+from tilewright.runtime.formats import Format
+from tilewright.runtime.sparse import is_scipy, is_sparse
 
 #: In a node's metadata: the generator that it draws from, if that is not torch's default.
 GENERATOR = "tilewright.generator"
@@ -80,6 +85,9 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.constants: dict[int, Hashable] = {}
         #: What the model has made from Python data, with its copy in the graph.
         self.lifted: list[tuple[torch.Tensor, torch.Tensor]] = []
+        #: By their ids: each real sparse tensor's format and parts, and each of those parts.
+        self._sparse: dict[int, tuple[Format, list[Part]]] = {}
+        self.parts: dict[int, Part] = {}
         self._results: dict[Hashable, Layout] = {}
 
     @contextmanager
@@ -135,11 +143,29 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.weights[self.node_of(x)] = real
         return x
 
+    def _sparse_weight(self, real: Any) -> torch.Tensor:
+        if id(real) not in self._sparse:
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                self._sparse[id(real)] = parts_of(real)
+        form, parts = self._sparse[id(real)]
+        self.parts |= {id(each.tensor): each for each in parts}
+        given = [self.weight(each.tensor) for each in parts]
+        x = from_parts(form, real.shape, given, self, is_weight=True)
+        if is_scipy(real) or not real._nnz():
+            return x
+        if form.name != "coo":
+            return with_parts(x, Parts(lambda: given, is_coalesced=True))
+        return with_parts(x, Parts(lambda: [torch.stack(given[1:-1]), given[-1]], real.is_coalesced()))
+
     def stand_in(self, x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or is_fake(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+        if not isinstance(x, torch.Tensor):
+            if not is_scipy(x):
+                return x
+        elif is_fake(x) or torch._C._functorch.is_functorch_wrapped_tensor(x):
             return x
         if id(x) not in self.stand_ins:
-            made = self.makers[id(x)]() if id(x) in self.makers else self.weight(x)
+            make = self._sparse_weight if is_sparse(x) else self.weight
+            made = self.makers[id(x)]() if id(x) in self.makers else make(x)
             self.stand_ins[id(x)], self.reals[id(made)] = (x, made), x
         return self.stand_ins[id(x)][1]
 

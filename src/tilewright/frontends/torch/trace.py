@@ -35,9 +35,14 @@ from tilewright.frontends.torch.python.observer import Observer
 from tilewright.frontends.torch.python.refusals import refusal
 from tilewright.frontends.torch.recorder import Recorder
 from tilewright.frontends.torch.sharing import Shared, SharedMemoryError, require_separate
+from tilewright.frontends.torch.sparse.aliasing import require_unwritten
+from tilewright.frontends.torch.sparse.scipy_arrays import as_model_sees
+from tilewright.frontends.torch.sparse.scipy_operands import taking_traced_operands
+from tilewright.frontends.torch.sparse.stand_ins import from_parts
 from tilewright.frontends.torch.traceable import traceable
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import view_of
+from tilewright.runtime.formats import Format
 from tilewright.runtime.memory import uncollected
 from tilewright.runtime.signature import Signature
 
@@ -103,11 +108,14 @@ class Tracer:
         for each in self.shared:
             each.enter(self.recorder)
 
+    def _joined(self, form: structure.Structure, parts: Sequence[torch.Tensor]) -> Any:
+        return as_model_sees(from_parts(*Format.from_structure(form), parts, self.recorder))
+
     def _run(self, roots: Sequence[Any], fakes: Sequence[torch.Tensor]) -> TracedRun:
         self.interception = self.intercept()
         self.start_run()
         inputs = list(map(self.recorder.placeholder, fakes))
-        nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs)
+        nodes, arguments = list(map(self.recorder.node_of, inputs)), self.example.arguments(inputs, self._joined)
         before, reach = structure.contents(arguments), self.observer.reach
         self.interception.arguments, self.interception.is_on_gpu = set(map(id, inputs)), self.example.is_on_gpu
         for kind in structure.classes(before):
@@ -124,6 +132,9 @@ class Tracer:
             return TracedRun(self.recorder, self.interception, reach, nodes, inputs, result, stored, changes)
 
     def _held(self, real: torch.Tensor, run: TracedRun) -> Held:
+        if part := self.recorder.parts.get(id(real)):
+            (find, name), *_ = self.observer.reach.finders(part.whole)
+            return Held(f"{name or 'weight'}.{part.name}", real, part.finder(find))
         shared = next((each for each in self.shared if each.whole is real), None)
         (find, name), *_ = self.observer.reach.finders(shared.first if shared else real)
         find = partial(shared.around, find) if shared else find
@@ -150,6 +161,7 @@ class Tracer:
             run.stored += repeated_assignments(run, self._run(roots, blanks), fills_caches=self.fills_caches)
             self.recorder.forget_after(count, weights)
         pure, writes = run.functional()
+        require_unwritten(self.recorder.graph)
         held = [self._held(self.recorder.weights[node], run) for node in pure.placeholders[len(fakes) :]]
         self._require_own_memory(pure, held, writes)
         is_written = any(position >= len(fakes) for position in writes)
@@ -175,7 +187,7 @@ class Tracer:
         self.copies = Copies(self.pinned)
         self.recorder, self.observer = Recorder(mode), Observer(self.copies)
         try:
-            with tracing(TracingContext(mode)), traceable():
+            with tracing(TracingContext(mode)), traceable(), taking_traced_operands():
                 yield
         finally:
             undo(changes_in(self.observer.reach, self.copies))
@@ -191,7 +203,7 @@ class Tracer:
                 try:
                     with self.faked() as fakes, self._left_as_it_was(fakes.mode):
                         traced = self._attempt(fakes.tensors)
-                    parameters = parameters_of(traced.inputs, self.example.dims, fakes.ranges)
+                    parameters = parameters_of(traced.inputs, self.example.all_dims, fakes.ranges)
                     return replace(traced, parameters=replace(parameters, branches=self.observer.branches))
                 except EscapedError as error:
                     is_last = attempt >= _MOST_PINNED or error.original is None

@@ -28,9 +28,11 @@ from tilewright.frontends.torch.python.holders import (
     same_form,
 )
 from tilewright.frontends.torch.python.reach import Reach
+from tilewright.frontends.torch.sparse.weights import SparseGuard
 from tilewright.runtime.addresses import quick_test
 from tilewright.runtime.arrays import is_ordinary
 from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.sparse import is_scipy, is_sparse
 
 _TYPE = attrgetter("shape", "dtype")
 
@@ -131,7 +133,9 @@ class Guards:
         # So may a tensor to one with the same attributes.
         by_subject = {id(each.subject): each for each in self._dicts}
         self._data |= {id(x): by_subject[id(vars(x))] for x in touched if id(vars(x)) in by_subject}
-        self._tensors = _Tensors([pair for x in touched for pair in reach.finders(x)], is_written)
+        self._tensors = _Tensors([pair for x in touched if not is_sparse(x) for pair in reach.finders(x)], is_written)
+        sparse = [reach.finders(x) for x in touched if is_sparse(x)]
+        self._sparse = SparseGuard(sparse) if sparse else None
         self._called = [(reach.paths[id(x)], x) for x in called if id(x) in reach.paths]
 
     def _flatten(self) -> None:
@@ -166,7 +170,8 @@ class Guards:
             if new is (self.ignored() or self):
                 now = {name: x for name, x in (now | {key: old}).items() if x is not ABSENT}
                 continue
-            are_tensors = _is_tensor(old) and _is_tensor(new)
+            are_tensors = _is_tensor(old) and _is_tensor(new) and is_sparse(old) == is_sparse(new)
+            are_tensors |= is_scipy(old) and type(old) is type(new) and id(old) in self._data
             if id(old) in self._data and (are_tensors or type(old) is type(new)):
                 data = self._data[id(new)] = self._data.pop(id(old))
                 data.subject, before[key], self._is_flat = vars(new) if are_tensors else new, new, False
@@ -179,6 +184,9 @@ class Guards:
         holder.before = now
         return None
 
+    def _change_in_tensors(self, *, may_be_others: bool) -> str | None:
+        return self._tensors.change(may_be_others=may_be_others) or (self._sparse.change() if self._sparse else None)
+
     def _is_plainly_unchanged(self) -> bool:
         self._all.copy()  # the last call has pushed them out of the CPU's cache, and this fetches many at once
         is_same = list(map(dict_version, self._tables)) == self._versions and self._is_identical()
@@ -190,7 +198,7 @@ class Guards:
             return "the autocast mode or the default dtype"
         with self._turn:
             if self._is_flat and self._is_plainly_unchanged():
-                return self._tensors.change(may_be_others=False)
+                return self._change_in_tensors(may_be_others=False)
             if not self._is_flat:
                 self._flatten()
             versions, is_identical = list(map(dict_version, self._tables)), self._is_identical()
@@ -200,7 +208,7 @@ class Guards:
             if name := next(filter(None, map(self._change_in, suspects)), None):
                 return name
             self._versions, self._is_flat = versions, self._is_flat and is_identical
-            return self._tensors.change(may_be_others=bool(suspects))
+            return self._change_in_tensors(may_be_others=bool(suspects))
 
     def subjects(self) -> frozenset[int]:
         """The ids of the objects that it watches, and so keeps alive."""

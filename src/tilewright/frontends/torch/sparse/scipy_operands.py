@@ -1,0 +1,66 @@
+"""A real SciPy array joins a trace when it meets a traced operand. Until then SciPy runs, like the model's Python."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from tilewright.frontends.torch.one_thread import patch_for_this_thread
+from tilewright.frontends.torch.python.observer import unobserved
+from tilewright.frontends.torch.sparse.scipy_arrays import TracedArray, call_method
+
+_BINARY = """__matmul__ __rmatmul__ __mul__ __rmul__ __add__ __radd__ __sub__ __rsub__ __truediv__ dot multiply maximum
+    minimum __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+
+
+class _Methods:
+    """Each takes SciPy's own method first."""
+
+    def __init__(self) -> None:
+        #: By the id of each transpose that is a view: it, its attributes as it was made, and its source.
+        self._transposes: dict[int, tuple[Any, dict[str, Any], Any]] = {}
+
+    def _operand(self, x: Any) -> Any:
+        if id(x) in self._transposes:
+            _, made, source = self._transposes[id(x)]
+            with unobserved():
+                is_as_made = all(vars(x).get(key) is value for key, value in made.items())
+            if is_as_made:
+                return call_method("transpose", self._operand(source))
+        return x.tocsr() if x.format == "dia" else x
+
+    def binary(self, real: Callable[..., Any], name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args or not isinstance(args[0], torch.Tensor | TracedArray):
+            return real(x, *args, **kwargs)
+        return call_method(name, self._operand(x), *args, **kwargs)
+
+    def transpose(self, real: Callable[..., Any], x: Any, axes: Any = None, copy: bool = False) -> Any:
+        """A view needs none of the values, which would otherwise become constants of the trace."""
+        if axes is not None or copy or x.format not in ("csr", "csc", "coo"):
+            return real(x, axes, copy)
+        with unobserved():
+            made = real(x)
+            self._transposes[id(made)] = made, dict(vars(made)), x
+        return made
+
+
+@cache
+def _definitions(module: Any) -> list[tuple[type, str]]:
+    kinds = (getattr(module, name) for name in dir(module) if name.endswith(("_array", "_matrix")))
+    bases = {base for kind in kinds if isinstance(kind, type) for base in kind.__mro__}
+    names = [*_BINARY.split(), "transpose"]
+    return [(x, name) for x in bases if x.__module__.startswith("scipy") for name in names if name in vars(x)]
+
+
+@contextmanager
+def taking_traced_operands() -> Iterator[None]:
+    module, methods = sys.modules.get("scipy.sparse"), _Methods()
+    with ExitStack() as stack:
+        for owner, name in _definitions(module) if module else ():
+            real = vars(owner)[name]
+            own = partial(methods.transpose, real) if name == "transpose" else partial(methods.binary, real, name)
+            stack.enter_context(patch_for_this_thread(owner, name, own))
+        yield
