@@ -25,7 +25,7 @@ def clock(monkeypatch):
         clock.points.append(dict(point))
         candidate = build(self, sequence, point)
         assert candidate.time() > 0
-        return replace(candidate, time=lambda: point.get("rows", 1), result=clock.spoil(point, candidate.result))
+        return replace(candidate, time=lambda: point.get("rows", 1), results=[clock.spoil(point, *candidate.results)])
 
     def race(self, rival):
         return track.Race({kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.kernels}, [clock.in_model])

@@ -51,7 +51,8 @@ def build_program(
 ) -> Program:
     """``module`` gives the source's TTIR, and ``example`` is a call to tune it on."""
     target = target_for(options.target)
-    artifact = target.build(Unit(source.ttir, source.signature, module), options)
+    weights = dict(enumerate(source.weights, len(source.signature.inputs)))
+    artifact = target.build(Unit(source.ttir, source.signature, module, weights), options)
     _require_agreement(source, artifact)
     device = device or target.device(options)
     program = Program(source, device.load(artifact), device, from_torch=from_torch)

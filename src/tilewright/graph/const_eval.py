@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.dtypes import Spec
+from tilewright.ir import sparse
 from tilewright.ir.definition import INT64, INT64_ARRAY, decode
 from tilewright.ir.digest import digest_of
 from tilewright.ir.functions import MAIN, entries, make_function, rebuilt, replace_function, tags_of, weights
@@ -48,13 +49,18 @@ def outline(name: str, taken: Sequence[SSAValue], ops: Iterable[Operation], give
     return make_function(name, block, [copies[value] for value in given], **how)
 
 
+def work_of(op: Operation) -> Hashable:
+    """All that it does to its operands."""
+    return digest_of(op, {}) if isinstance(op, sparse.Kernel) else tuple(op.properties.items())
+
+
 def structure_of(function: func.FuncOp, callee: Callable[[str], Hashable] = str) -> Hashable:
     """Equal for functions that do the same. ``callee`` gives what stands for a function that it calls."""
     block = function.body.block
     numbers = {value: n for n, value in enumerate((*block.args, *(r for op in block.ops for r in op.results)))}
 
     def settings(op: Operation) -> Hashable:
-        return callee(op.callee.string_value()) if isinstance(op, func.CallOp) else tuple(op.properties.items())
+        return callee(op.callee.string_value()) if isinstance(op, func.CallOp) else work_of(op)
 
     ops = ((op.name, settings(op), *op.result_types, *(numbers[v] for v in op.operands)) for op in block.ops)
     return *block.arg_types, *ops

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from tilewright.graph.const_eval import fixed_values, outline
+from tilewright.graph.const_eval import fixed_values, outline, work_of
 from tilewright.graph.rewrite import is_dead
 from tilewright.ir import ttir
 from tilewright.ir.definition import TableOp
@@ -72,7 +72,7 @@ def _layer(path: str, own: list[Operation]) -> _Layer:
 def _structure(layer: _Layer, fixed: set[SSAValue]) -> Hashable:
     values = (*layer.taken, *(result for op in layer.ops for result in op.results))
     number = {value: position for position, value in enumerate(values)}.__getitem__
-    ops = ((type(op), *op.properties.items(), *map(spec_of, op.results), *map(number, op.operands)) for op in layer.ops)
+    ops = ((type(op), work_of(op), *map(spec_of, op.results), *map(number, op.operands)) for op in layer.ops)
     return *((spec_of(value), value in fixed) for value in layer.taken), *ops, *map(number, layer.given)
 
 

@@ -24,12 +24,14 @@ TOLERANCE = 1e-3  # of a result's largest value
 
 
 class Unit(NamedTuple):
-    """One TTIR function to compile, with no weights. Its shapes are fixed, unless the target `takes_sizes`."""
+    """One TTIR function to compile. Its shapes are fixed, unless the target `takes_sizes`."""
 
     ttir: str
     signature: Signature
     #: Gives the same TTIR as a module, which the caller may change. Call it at most once, and not on a cache hit.
     take_module: Callable[[], "ModuleOp"]
+    #: By their positions. They may guide a choice, but the code must stay right whatever they become.
+    weights: Weights
 
 
 class Artifact(ABC):

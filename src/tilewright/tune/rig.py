@@ -32,7 +32,7 @@ _PERIOD = 65_521  # a prime, so that no row repeats another
 class Candidate:
     #: Runs the kernel a few times, and gives the seconds that one call took.
     time: Callable[[], float]
-    result: Array
+    results: Sequence[Array]
 
 
 class Panels(NamedTuple):
@@ -104,6 +104,9 @@ class Rig:
         main = CallWriter(Flow([x for own in arguments for x in own], calls, [calls[-1].results[0].flat]))
         return ModuleOp([main.function(MAIN, public=True), kernel_function(kernel, name), sequence])
 
+    def plan(self, sequence: schedule.Sequence, point: Point) -> object:
+        return read_plan(sequence, self._kernel, point)
+
     def build(self, sequence: schedule.Sequence, point: Point) -> Candidate:
         kernel, panels = _repack(
             self._kernel, [stage.panel for stage in read_plan(sequence, self._kernel, point).stages]
@@ -121,4 +124,4 @@ class Rig:
             whole = log.records[log.records["thread"] == Log.WHOLE]
             return max(float(np.median(whole["end"] - whole["start"])), 1) * log.seconds_per_tick
 
-        return Candidate(time, call(None))
+        return Candidate(time, [call(None)])

@@ -13,11 +13,10 @@ import optuna
 from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.ir import schedule
 from tilewright.ir.text import to_text
-from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.knobs import choices_of, knobs_with, values_of, with_values
-from tilewright.loops.plan import read_plan
 from tilewright.tune.judge import agree, is_faster
 from tilewright.tune.rig import Candidate, Rig
+from tilewright.tune.track import WholeProgram
 
 Point = dict[str, int]
 _NEAR_THE_BEST = 0.8  # the share of the points that are a step or two from the best, rather than from Optuna's model
@@ -40,9 +39,9 @@ def _quiet_study(seed: int) -> optuna.Study:
 class Search:
     """A point's score is its time over the first point's. Each is raced against the best, so a slow spell cancels."""
 
-    def __init__(self, kernel: FusedKernel, sequence: schedule.Sequence, rig: Rig, searches: dict[str, Any]) -> None:
+    def __init__(self, sequence: schedule.Sequence, rig: Rig | WholeProgram, searches: dict[str, Any]) -> None:
         """``searches`` has what earlier ones have stored, for this kernel."""
-        self._kernel, self.sequence, self._rig = kernel, sequence, rig
+        self.sequence, self._rig = sequence, rig
         self._choices, self.start = choices_of(sequence), values_of(sequence)
         blank = with_values(sequence, dict.fromkeys(self.start, 0))
         self.problem = hashlib.sha256("".join(map(to_text, blank.body.block.ops)).encode()).hexdigest()[:16]
@@ -87,7 +86,7 @@ class Search:
     def _key(self, point: Point) -> str | None:
         """The same for points that give the same loops, and None for one that breaks a constraint."""
         try:
-            return repr(read_plan(self.sequence, self._kernel, point))
+            return repr(self._rig.plan(self.sequence, point))
         except InvalidIRError:
             return None
 
@@ -161,7 +160,7 @@ class Search:
             candidate = self._rig.build(self.sequence, point)
         except (UnsupportedError, InvalidIRError):  # only its code shows that the device cannot hold it
             return False
-        if not agree([candidate.result], [champion.result]):
+        if not agree(candidate.results, champion.results):
             self.wrong += 1
             return False
         ratios = _race(candidate.time, champion.time)

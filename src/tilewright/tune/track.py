@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.errors import warn
+from tilewright.ir import schedule
+from tilewright.ir.text import to_text
+from tilewright.loops.knobs import Point, with_values
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.executable import Weights
 from tilewright.targets.timing import Log, Timed
 from tilewright.tune.judge import agree, is_faster
 from tilewright.tune.profile import KernelTime, kernel_times, record
+from tilewright.tune.rig import Candidate
 
 FEWEST_TURNS = 5
 
@@ -31,10 +35,12 @@ class Track:
     #: How long one race lasts.
     seconds: float
     say: Callable[[str], None]
+    #: Cuts the parts of sparse results to the entries that they hold.
+    trim: Callable[[Sequence[Array]], Sequence[Array]] = list
 
     def call(self, program: Timed, log: Log | None = None) -> Sequence[Array]:
         written = {position: self.arguments[position].copy() for position in program.written}
-        return program(self.arguments | written, self.weights, log)
+        return self.trim(program(self.arguments | written, self.weights, log))
 
     def times(self, program: Timed, runs: int = 1) -> dict[str, KernelTime]:
         logs = [record(lambda log: self.call(program, log), program) for _ in range(runs)]
@@ -70,3 +76,22 @@ class Track:
             if not (texts := {key: text for key, text in texts.items() if is_faster(race.kernels.get(key, [1]))}):
                 break
         return self.start, Race({}, [1]), {}
+
+
+@dataclass(frozen=True)
+class WholeProgram:
+    """A sparse kernel is timed where it stands, since its speed depends on the user's own entries."""
+
+    track: Track
+
+    def plan(self, sequence: schedule.Sequence, point: Point) -> object:
+        return sorted(point.items())
+
+    def build(self, sequence: schedule.Sequence, point: Point) -> Candidate:
+        start, texts = self.track.start, {sequence.fingerprint: to_text(with_values(sequence, point))}
+        program = start.with_schedules(start.schedules.changed(texts))
+
+        def time() -> float:
+            return sum(each.seconds for each in self.track.times(program, runs=3).values())
+
+        return Candidate(time, self.track.call(program))

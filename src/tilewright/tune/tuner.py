@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from tilewright.targets.timing import Timed
 from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
 from tilewright.tune.search import Search
-from tilewright.tune.track import FEWEST_TURNS, Track
+from tilewright.tune.track import FEWEST_TURNS, Track, WholeProgram
 
 #: Is told the share of the budget that has gone, and what is being done.
 Progress = Callable[[float, str], None]
@@ -57,6 +57,7 @@ class Tuner:
     weights: Weights
     budget: float
     progress: Progress = lambda share, doing: None
+    trim: Callable[[Sequence[Array]], Sequence[Array]] = list
 
     def __post_init__(self) -> None:
         self.start.warm_up()
@@ -69,7 +70,7 @@ class Tuner:
     def _say(self, doing: str) -> None:
         self.progress(min(self._spent / self.budget, 1), doing)
 
-    def _searches(self, times: dict[str, KernelTime]) -> dict[str, Search]:
+    def _searches(self, track: Track, times: dict[str, KernelTime]) -> dict[str, Search]:
         module, earlier = self.start.scheduled_module(), tuning_file.stored(self.start.device_key)
         total = sum(each.seconds for each in times.values())
         main, named = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
@@ -84,11 +85,14 @@ class Tuner:
         for key, timed in list(times.items())[:_MOST_KERNELS]:
             if key in sequences and timed.seconds >= _SMALLEST_SHARE * total:
                 kernel = kernel_of(named[name := sequences[key].kernel.string_value()])
-                assert kernel
+                known = earlier.get(key, {}).get("searches", {})
+                if kernel is None:
+                    searches[key] = Search(sequences[key], WholeProgram(track), known)
+                    continue
                 passed = zip(kernel.arguments, calls[name].operands if name in calls else (), strict=False)
                 weights = {array.storage for array, operand in passed if operand in fixed}
                 rig = Rig(kernel, weights, self.start, timed.seconds / timed.calls, weight_bytes)
-                searches[key] = Search(kernel, sequences[key], rig, earlier.get(key, {}).get("searches", {}))
+                searches[key] = Search(sequences[key], rig, known)
                 searches[key].suggest(values_of(self.start.default_schedule(name, kernel)))
         return searches
 
@@ -127,10 +131,10 @@ class Tuner:
             self.start.device_key, {}
         )  # a file that cannot be written is refused before the time is spent
         self._say("profiling")
-        track = Track(self.start, self.arguments, self.weights, self.budget * _RACE_SHARE, self._say)
+        track = Track(self.start, self.arguments, self.weights, self.budget * _RACE_SHARE, self._say, self.trim)
         track.call(self.start)
         times, began = track.times(self.start, runs=3), self._spent
-        before, searches = sum(each.seconds for each in times.values()), self._searches(times)
+        before, searches = sum(each.seconds for each in times.values()), self._searches(track, times)
         # Each race may follow a compile, which takes about as long as getting to the searches did.
         races = 2 * (self._spent - began + max(track.seconds, 2 * FEWEST_TURNS * before))
         self._search(searches, times, max(self.budget - races, self._spent + self.budget / 4))

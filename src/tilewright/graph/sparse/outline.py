@@ -108,6 +108,9 @@ class _Body:
             return self._formula(x)
         return _Term(self._argument(outliner.dense(x)))
 
+    def _is_false(self, condition: Tensor) -> bool:
+        return bool((form := self._forms.of(condition)) and form.fill == 0)
+
     def _formula(self, x: Tensor) -> _Term:
         made, form = made_by(x), self._forms.of(x)
         assert made
@@ -135,6 +138,13 @@ class _Body:
             return _Term(value)
         needed: list[Any] = [terms[number].present for number in form.needs]
         present = reduce(operator.and_ if form.needs_all else operator.or_, needed).expand(*x.shape)
+        if (
+            op is ttir.Where
+            and form.needs == (0,)
+            and not self._forms.of(made.operands[2])
+            and self._is_false(made.operands[0])
+        ):
+            present = (present & values[0].to(BOOL)).expand(*x.shape)  # it drops the entries that it does not choose
         return _Term(where(present, value, 0) if form.needs_all else value, present)
 
 

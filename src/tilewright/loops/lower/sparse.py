@@ -113,10 +113,7 @@ def kernel(b: NestBuilder, *inputs: Array, encoding: str | None, entries: Size, 
     results = _results(b, formula, encoding, entries, grows, knobs)
     for call in b.steps[first:]:
         if isinstance(call, Call) and call.callee.startswith("sparse_kernel"):
-            own = {
-                op.settings["name"]: INT64_ARRAY.encode([op.settings["value"], *op.settings["choices"]])
-                for op in knobs.draft.ops
-            }
+            own = {name: INT64_ARRAY.encode(numbers) for name, numbers in knobs.used.items()}
             extents = " x ".join(map(str, formula.extents.values()))
             b.procedures[call.callee].attributes |= {
                 FINGERPRINT: TEXT.encode(key),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class CpuArtifact(ScheduledArtifact[Image]):
     machine: Machine
     winograd: bool = True
+    #: The products whose weights are held sparsely.
+    pruned: tuple[int, ...] = ()
     image_type = Image
 
     @classmethod
@@ -27,18 +29,22 @@ class CpuArtifact(ScheduledArtifact[Image]):
         machine = machine_for(options.cpu)
         schedules = Schedules.of(options, machine.key(threads_for(options.threads)))
         made = cls(unit.ttir, options, schedules, machine)
+        if options.sparsify and not unit.signature.fixed:
+            from tilewright.targets.cpu.pruning import worth_sparsifying
+
+            made.pruned = worth_sparsifying(made.module(), unit.weights, machine)
         made.image = made.fetch_or_compile(unit.take_module)
         return made
 
     @property
     def identity(self) -> str:
-        return f"{self.machine}\n{self.winograd, self.options.weight_dtype}"
+        return f"{self.machine}\n{self.winograd, self.options.weight_dtype, self.pruned}"
 
     @property
     def recipe(self) -> "Recipe":
         from tilewright.targets.cpu.pipeline import Recipe
 
-        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd)
+        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd, self.pruned)
 
     def without_winograd(self) -> Self:
         return replace(self, winograd=False)

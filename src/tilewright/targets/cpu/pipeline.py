@@ -15,6 +15,7 @@ from tilewright.graph.narrow import NarrowWeights
 from tilewright.graph.recognise import Recognise
 from tilewright.graph.selection import SelectRanks
 from tilewright.graph.simplify import Simplify
+from tilewright.graph.sparse.pruned import SparsifyWeights
 from tilewright.ir.functions import entries, types_of
 from tilewright.ir.host import RunningArgmax, WeightGradient
 from tilewright.ir.parameters.assumptions import assuming
@@ -60,6 +61,7 @@ class Recipe:
     chosen: Chosen = field(default_factory=dict)
     weight_dtype: ByPath = "f32"
     winograd: bool = False
+    pruned: tuple[int, ...] = ()
 
     def default_schedule(self, kernel: FusedKernel) -> Iterable[Operation]:
         return default_schedule(kernel, self.machine)
@@ -74,7 +76,10 @@ class Recipe:
         )
         return [
             Stage("ttir"),
-            Stage("optimized", [narrow, UnrollMesh(), *graph_passes()]),
+            Stage(
+                "optimized",
+                [SparsifyWeights(self.pruned, enabled=bool(self.pruned)), narrow, UnrollMesh(), *graph_passes()],
+            ),
             Stage("linalg", lower),
             Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen)]),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from tilewright.options import ByPath, Group, ScheduleOptions, by_path, choice, is_part, option
+from tilewright.options import SWITCH, ByPath, Group, ScheduleOptions, by_path, choice, is_part, option
 from tilewright.runtime.limits import threads_for
 from tilewright.runtime.saved import Saved
 from tilewright.targets.interface import Artifact, Device, Target, Unit
@@ -20,6 +20,9 @@ CPUS = ("native", "x86-64", "avx2", "avx512", "neon", "sve", "sve512")
 class CpuOptions(ScheduleOptions):
     weight_dtype: ByPath = option(
         Group.PRECISION, by_path(choice("f32", "bf16", "int8")), "f32", "The format of the weights of matrix products."
+    )
+    sparsify: bool = option(
+        Group.PRECISION, SWITCH, False, "Leaves out the zeros of pruned weights, wherever that is faster."
     )
     cpu: str = option(Group.TARGET, choice(*CPUS), "native", "The processor to compile for.", saved=False)
 
