@@ -99,12 +99,12 @@ def _driver(takes, gives):
     return declared + "\n".join(["func.func @driver() {", *lines, "return", "}"])
 
 
-def run_upstream(text, inputs):
+def run_upstream(text, inputs, passes=_PASSES):
     takes, gives = signature(text)
     if text.startswith("builtin.module"):
         text = text[text.index("\n") : text.rindex("}")]
     whole = f"module attributes {{transform.with_named_sequence}} {{\n{text}{_driver(takes, gives)}{_DECOMPOSITIONS}}}"
-    lowered = _SCRIPT.sub("", mlir_opt(whole, *shlex.split(_PASSES)))
+    lowered = _SCRIPT.sub("", mlir_opt(whole, *shlex.split(passes)))
     with tempfile.NamedTemporaryFile("w") as module, tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out:
         print(lowered, file=module, flush=True)
         given.write(b"".join(np.asarray(x).tobytes() for x in inputs))

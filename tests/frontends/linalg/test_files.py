@@ -179,14 +179,12 @@ def test_a_call_fails_only_where_it_must(name):
         program(X.reshape(2, 2), np.array(2))
 
 
-SPARSE = "#sparse_tensor.encoding<{ map = (d0) -> (d0 : compressed) }>"
 REFUSED = [
     (function("%m = memref.alloc() : memref<4xf32>"), "2:1: error: memref.alloc is not an op that can be compiled"),
     (function('%r = "vector.step"() : () -> tensor<4xf32>'), "2:1: error: vector.step is not an op"),
     (function(f"%r = linalg.fill_rng_2d outs(%x : {T}) -> {T}"), "2:1: error: linalg.fill_rng_2d is not an op"),
     (function(f"%r = ml_program.global_load @seed : {T}"), "ml_program.global_load is not an op"),
     (generic(SAME, '%u = "my.op"() : () -> f32\nlinalg.yield %a : f32'), "4:1: error: my.op is not an op"),
-    (function("", f"%r: tensor<4xf32, {SPARSE}>"), "1:1: error: #sparse_tensor.encoding is not supported"),
     (function("", "%r: memref<4xf32>", "memref<4xf32>"), "the type memref<4xf32> is not supported"),
     (function("%r = tensor.empty(%n) : tensor<?xf32>", "%n: index", "tensor<?xf32>"), "does not follow from the"),
     (generic(SAME, ins="tensor<5xf32>"), "linalg.generic runs d0 over 5, but operand 1 has 4 there"),

@@ -8,8 +8,8 @@ from importlib import import_module
 from xdsl.ir import Operation
 from xdsl.parser import Parser
 
-_READ = "linalg tensor arith math scf cf affine ml_program"
-_REFUSED = "memref bufferization vector sparse_tensor complex index ub gpu llvm tosa quant torch tm_tensor"
+_READ = "linalg tensor arith math scf cf affine ml_program sparse_tensor"
+_REFUSED = "memref bufferization vector complex index ub gpu llvm tosa quant torch tm_tensor"
 _OF_IREE = "util flow hal stream iree_linalg_ext"
 #: The dialects whose short forms are read here, or refused here.
 DIALECTS = {*_READ.split(), *_REFUSED.split(), *_OF_IREE.split()}

@@ -11,6 +11,7 @@ from tilewright.dtypes import BOOL, BY_NAME, I8, I64, SIGNED_BY_BITS, DType
 from tilewright.errors import require
 from tilewright.frontends.linalg.folding import folded
 from tilewright.frontends.linalg.sizes import require_shape
+from tilewright.frontends.linalg.sparse import sparse_constant
 from tilewright.frontends.mlir import structure
 from tilewright.frontends.mlir.attributes import FLOATS, declared_shapes, require_kind
 from tilewright.frontends.mlir.literals import Literal
@@ -206,6 +207,6 @@ def constant(source: Source) -> Any:
         bits = SIGNED_BY_BITS[dtype.bits]
         return f.bitcast(full((), nan.view(bits.numpy).item(), bits), dtype)  # a fill would lose its sign
     if isinstance(value, Literal):
-        return structure.constant(source)
+        return sparse_constant(source) or structure.constant(source)
     require(isinstance(value, float if dtype.is_float else int), f"needs a value of {dtype}")
     return full((), value, dtype)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Region, SSAValue
@@ -17,7 +18,9 @@ from tilewright.frontends.linalg.control import counted_loop
 from tilewright.frontends.linalg.lanes import Lanes, on_lanes
 from tilewright.frontends.linalg.nest import Grid, Nest, make_nest
 from tilewright.frontends.linalg.reductions import Reduction, reduction_in
+from tilewright.frontends.linalg.sparse_nests import sparse_results
 from tilewright.frontends.linalg.windows import over_windows
+from tilewright.frontends.mlir.encodings import encoding_in
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import Source, reads
 from tilewright.ir.tensor import Tensor
@@ -103,6 +106,8 @@ def structured(
     nest = make_nest(operands, maps, inputs, Body(region, source.walker, dtypes, dtypes[inputs:]))
     if 0 in nest.extents:
         return list(operands[inputs:])
+    if any(map(encoding_in, source.op.operand_types)):
+        return sparse_results(source, nest, partial(_evaluate, nest, Grid.over(nest.extents)))
     if nest.body.makes_tensors:
         return _in_order(nest, range(len(nest.extents)))
     colliding = [nest.colliding(output) for output in nest.outputs]

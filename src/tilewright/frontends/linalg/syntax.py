@@ -25,6 +25,7 @@ _HINTS = {
     "bufferization": _ON_BUFFERS,
     "vector": "give the module as it was before vectorization",
     "cf": "write control flow with scf",
+    "sparse_tensor": "give sparse tensors as arguments and results, and compute on them with linalg",
 }
 _FORMS: dict[str, Callable[[Form], None]] = {}
 
@@ -85,7 +86,7 @@ def _constant(form: Form) -> None:
     form.values["value"] = Literal(text, TensorType(form.results[0], ()))
 
 
-@_form("linalg.yield", "tensor.yield", "scf.yield")
+@_form("linalg.yield", "tensor.yield", "scf.yield", "sparse_tensor.yield")
 def _yield(form: Form) -> None:
     form.attributes()
     form.typed_operands()
@@ -187,7 +188,7 @@ def _lead(form: Form, names: list[Any], *separators: str) -> list[Any]:
     return types
 
 
-@_form("tensor.empty")
+@_form("tensor.empty", "bufferization.alloc_tensor")
 def _empty(form: Form) -> None:
     form.indices(_PAREN)
     form.results = form.types()
@@ -260,12 +261,12 @@ def _pad(form: Form) -> None:
     form.results = _lead(form, [source], "to")[1:]
 
 
-@_form("tensor.cast", "tensor.bitcast")
+@_form("tensor.cast", "tensor.bitcast", "sparse_tensor.convert")
 def _cast(form: Form) -> None:
     form.results = _lead(form, [form.name_of_value()], "to")[1:]
 
 
-@_form("tensor.dim", "tensor.rank")
+@_form("tensor.dim", "tensor.rank", "sparse_tensor.number_of_entries")
 def _size(form: Form) -> None:
     form.attributes()
     names = form.names()
@@ -393,6 +394,49 @@ def _switch(form: Form) -> None:
     form.region(end="scf.yield")
     form.values["cases"] = tuple(cases)
     form.regions.insert(0, form.regions.pop())
+
+
+@_form("bufferization.dealloc_tensor")
+def _dealloc(form: Form) -> None:
+    form.typed_operands()
+
+
+@_form("sparse_tensor.assemble")
+def _assemble(form: Form) -> None:
+    parser = form.parser
+    names = list(parser.parse_op_args_list())
+    form.expect(",")
+    names.append(form.name_of_value())
+    form.attributes()
+    form.expect(":")
+    types = parser.parse_comma_separated_list(_PAREN, parser.parse_type)
+    form.expect(",")
+    form.add(names, [*types, parser.parse_type()])
+    form.expect("to")
+    form.results = [parser.parse_type()]
+
+
+@_form("sparse_tensor.unary", "sparse_tensor.binary")
+def _by_presence(form: Form) -> None:
+    names = form.names()
+    *types, result = form.types("to")
+    form.add(names, types)
+    form.results = [result]
+    for case in ("present", "absent") if form.name.endswith("unary") else ("overlap", "left", "right"):
+        form.expect(case, "=")
+        if case in ("left", "right") and form.takes("identity"):
+            form.values[f"{case}_identity"] = True
+            form.regions.append(Region())
+        else:
+            form.region()
+
+
+@_form("sparse_tensor.select", "sparse_tensor.reduce")
+def _on_stored_values(form: Form) -> None:
+    names = form.names()
+    form.results = form.types()
+    form.add(names, form.results * len(names))
+    form.region()
 
 
 @_form("ml_program.global")

@@ -26,10 +26,17 @@ def _declared(source: Source) -> Shape:
     return shape_of(source.op.results[0].type, partly=True)
 
 
-@reads("tensor.empty")
+@reads("tensor.empty", "bufferization.alloc_tensor")
 def empty(source: Source, *sizes: Tensor) -> Tensor:
-    """Its values are unspecified, so zeros are as good as anything."""
+    """Its values are unspecified, so zeros are as good as anything. A sparse one has no entries."""
+    if any(source.integers("operandSegmentSizes", ())[1:]):
+        raise UnsupportedError("a copy or a size hint is not supported; write tensor.empty")
     return full(result_shape(source, sizes), 0, source.dtype)
+
+
+@reads("bufferization.dealloc_tensor")
+def deallocate(source: Source, x: Tensor) -> None:
+    """Values are freed after their last use."""
 
 
 @reads("tensor.splat")

@@ -50,7 +50,7 @@ def _linear(size: Any) -> tuple[str, int, int] | None:
 
 
 class _Unknowns:
-    def __init__(self, function: func.FuncOp, names: Sequence[str]) -> None:
+    def __init__(self, function: func.FuncOp, names: Sequence[str], examples: Mapping[str, int]) -> None:
         module = function.parent_op()
         self.declared = assumptions_of(module) if module else Assumptions({})
         self.ranges, self.requirements = dict(self.declared.ranges), dict(self.declared.requirements)
@@ -58,15 +58,18 @@ class _Unknowns:
         with with_sizes({}, self.declared.symbols), assuming(self.declared):
             given = [shape_of(type, partly=True) for type in function.function_type.inputs]
         self.shapes = [
-            tuple(self._fresh(f"{name}_{dim}") if size is None else size for dim, size in enumerate(shape))
+            tuple(
+                self._fresh(f"{name}_{dim}", examples.get(name, _EXAMPLE)) if size is None else size
+                for dim, size in enumerate(shape)
+            )
             for name, shape in zip(names, given, strict=True)
         ]
 
-    def _fresh(self, wanted: str, least: int = 0, most: int = LARGEST_DIMENSION) -> Any:
+    def _fresh(self, wanted: str, example: int = _EXAMPLE) -> Any:
         name = re.sub(r"\W+|^(?=\d)", "_", wanted, flags=re.ASCII)
         while name in self.ranges or keyword.iskeyword(name):
             name += "_"
-        self.ranges[name] = Range(least, most, min(max(_EXAMPLE, least), most))
+        self.ranges[name] = Range(0, LARGEST_DIMENSION, example)
         return size_of(parameter(name))
 
     def _replace(self, name: str, size: Any) -> None:
@@ -80,11 +83,11 @@ class _Unknowns:
         if not (found := _linear(size)):
             return False
         name, k, constant = found
-        least, most, _ = self.ranges[name]
+        least, most, example = self.ranges[name]
         least, most = (max(least, -(constant // k)), most) if k > 0 else (least, min(most, constant // -k))
         if least > most:
             raise UnsupportedError(f"what it asserts leaves no value for {name}")
-        self.ranges[name] = Range(least, most, min(max(_EXAMPLE, least), most))
+        self.ranges[name] = Range(least, most, min(max(example, least), most))
         return True
 
     def _solved(self, difference: Any) -> bool:
@@ -133,9 +136,12 @@ class _Unknowns:
 
 
 def import_dynamic(
-    function: func.FuncOp, names: Sequence[str], read: Callable[[Sequence[Shape]], Imported]
+    function: func.FuncOp,
+    names: Sequence[str],
+    read: Callable[[Sequence[Shape]], Imported],
+    examples: Mapping[str, int],
 ) -> Imported:
-    """``read`` imports the function for those shapes of its arguments."""
+    """``read`` imports the function for those shapes of its arguments. ``examples`` has a typical ``?`` for some."""
 
     def at(sizes: Mapping[str, Any]) -> Imported:
         evaluator = Evaluator({name: expression_of(size) for name, size in sizes.items()})
@@ -143,7 +149,7 @@ def import_dynamic(
             return read([size_of(evaluator.fold(expression_of(shape))) for shape in unknowns.shapes])
 
     with blaming(f"@{function.sym_name.data}", function.location):
-        unknowns = _Unknowns(function, names)
+        unknowns = _Unknowns(function, names, examples)
         for _ in range(_MOST_LESSONS):
             assumptions = unknowns.assumptions()
             pairs = zip(names, unknowns.shapes, function.function_type.inputs, strict=True)

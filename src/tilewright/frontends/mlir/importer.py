@@ -17,6 +17,7 @@ from tilewright.frontends import stablehlo, ttir  # noqa: F401 (they fill the ta
 from tilewright.frontends.complex_numbers import Complex
 from tilewright.frontends.linalg.lanes import current_lanes
 from tilewright.frontends.mlir import structure  # noqa: F401
+from tilewright.frontends.mlir.encodings import encoding_in, stored_as
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, MOST_OPS, shape_of
 from tilewright.frontends.mlir.table import (
     READERS,
@@ -41,14 +42,18 @@ from tilewright.runtime.checks import Check
 from tilewright.runtime.weights import ArrayWeight
 
 _TERMINATORS: tuple[str, ...] = ("func.return", "stablehlo.return", "sdy.return", "scf.yield", "scf.condition")
-_TERMINATORS += ("linalg.yield", "tensor.yield", "scf.forall.in_parallel")
+_TERMINATORS += ("linalg.yield", "tensor.yield", "scf.forall.in_parallel", "sparse_tensor.yield", "sparse.yield")
 _REGION_COUNTS = {
     **{f"stablehlo.{name}": 1 for name in ("map", "reduce", "reduce_window", "scatter", "sort")},
     **dict.fromkeys(("stablehlo.all_reduce", "stablehlo.reduce_scatter", "sdy.manual_computation"), 1),
     **dict.fromkeys(("stablehlo.if", "stablehlo.select_and_scatter", "stablehlo.while", "scf.while"), 2),
 }
+_MAY_HAVE_EMPTY_REGIONS = ("sparse_tensor.unary", "sparse_tensor.binary")
 _KEPT_ATTRIBUTES = ("ttir.should_hoist",)
 _LARGEST_INLINE_BYTES = 1 << 16  # a larger constant becomes a weight, and stays out of the IR and the machine code
+_TAKES_SPARSE = re.compile(
+    r"(arith|math|sparse_tensor|bufferization)\.|linalg\.(?!softmax|pack|unpack)|func\.call|tensor\.(dim|rank|cast)"
+)
 _SEVERAL_CHIPS = re.compile(r"\w+\.(all_|collective_|reduce_scatter|send|recv)")
 
 
@@ -75,6 +80,8 @@ def _require_type(value: Any, type: Any, what: str, any_shape: bool) -> None:
 def _require_regions(name: str, regions: Sequence[Region]) -> None:
     if len(regions) != (count := _REGION_COUNTS.get(name, len(regions))):
         raise ValueError(f"needs {count} region{'s' * (count > 1)}, not {len(regions)}")
+    if name in _MAY_HAVE_EMPTY_REGIONS:
+        return
     for region in regions[:1] if name == "scf.if" and not regions[-1].blocks else regions:
         if len(region.blocks) != 1 or region.block.last_op is None or op_name(region.block.last_op) not in _TERMINATORS:
             raise ValueError("needs a body of one block that ends in a return")
@@ -155,13 +162,20 @@ class Importer:
                 raise UnsupportedError("complex values and tuples are not supported here")
             require_operands(READERS[name], operands)
             _require_regions(name, op.regions)
-            previous = before.prev_op
+            previous, is_sparse = before.prev_op, any(map(encoding_in, (*op.operand_types, *op.result_types)))
+            if is_sparse and not _TAKES_SPARSE.match(name) and (op.regions or any(map(encoding_in, op.operand_types))):
+                raise UnsupportedError(
+                    "it does not take sparse tensors\n  hint: sparse_tensor.convert gives a dense one, if one is meant"
+                )
             built = folded(source := Source(op, self), operands) or READERS[name](source, *operands)
             results = built if isinstance(built, list) else [] if built is None else [built]
             if len(results) != len(op.results):
                 raise ValueError(f"has {len(results)} results, not {len(op.results)}")
             for value, result in zip(results, op.results, strict=True):
                 _require_type(value, result.type, "gives", self._on_whole_tensors)
+            if is_sparse and name != "func.call":
+                pairs = zip(results, op.result_types, strict=True)
+                results = [stored_as(x, type) if isinstance(type, TensorType) else x for x, type in pairs]
         if kept := {key: op.attributes[key] for key in _KEPT_ATTRIBUTES if key in op.attributes}:
             made = before
             while (made := made.prev_op or before) not in (previous, before):

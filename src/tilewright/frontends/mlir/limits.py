@@ -1,6 +1,9 @@
 """How large a file's contents may be. Beyond these it is refused at once."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, TensorType
@@ -8,6 +11,7 @@ from xdsl.ir import Attribute
 
 from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.mlir.encodings import encoding_in
 from tilewright.frontends.mlir.unknowns import evaluated
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
 from tilewright.ir.parameters.expression import Expression
@@ -17,6 +21,17 @@ LARGEST_ALIAS = 1 << 24  # the characters that the aliases within an alias stand
 HIGHEST_RANK = 24
 MOST_ELEMENTS = 1 << 36
 MOST_OPS = 500_000  # once calls are inlined
+_is_stored = ContextVar("is_stored", default=True)
+
+
+@contextmanager
+def never_stored() -> Iterator[None]:
+    """For the values within a sparse kernel, which may have any number of elements."""
+    token = _is_stored.set(False)
+    try:
+        yield
+    finally:
+        _is_stored.reset(token)
 
 
 def _sizes(type: Any) -> tuple[Any, ...]:
@@ -42,7 +57,8 @@ def shape_of(type: Attribute, *, partly: bool = False) -> Shape:
     if len(shape) > HIGHEST_RANK:
         raise UnsupportedError(f"a rank of {len(shape)} is beyond the limit of {HIGHEST_RANK}")
     numbers = [size for size in shape if isinstance(size, int)]
-    if max(numbers, default=0) > LARGEST_DIMENSION or math.prod(filter(None, numbers)) > MOST_ELEMENTS:
+    is_too_many = math.prod(filter(None, numbers)) > MOST_ELEMENTS and _is_stored.get() and not encoding_in(type)
+    if is_too_many or max(numbers, default=0) > LARGEST_DIMENSION:
         raise UnsupportedError(
             f"{type} is beyond the limits of {LARGEST_DIMENSION:,} for a dimension and {MOST_ELEMENTS:,} elements"
         )

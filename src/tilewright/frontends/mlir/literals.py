@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ComplexType
+from xdsl.dialects.builtin import ComplexType, TensorType, i64
 from xdsl.ir import Attribute
 
 from tilewright.dtypes import BOOL, DType, Shape
-from tilewright.errors import UnsupportedError
+from tilewright.errors import UnsupportedError, require
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.ir.definition import PythonValue
 from tilewright.ir.types import dtype_of
+from tilewright.runtime import memory
 from tilewright.runtime.arrays import Array
 
 _ELEMENT = re.compile(r"[-+\w.]+")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*([eE][-+]?\d+)?)?")
+_ENTRIES = re.compile(r"(\[\[.*?\]\]|\[[^\[\]]*\]|\d+),(.+)")
 _ALIGNMENT_BYTES = 4  # a resource begins with the alignment that it asks for
 
 
@@ -97,6 +99,34 @@ class Literal:
         if math.prod(self.shape) > 1 << 12:
             raise ValueError("has an attribute with too many elements")
         return np.broadcast_to(self.parts()[0], self.shape).tolist()
+
+
+class SparseLiteral(Literal):
+    """``sparse<coordinates, values>``, whose other elements are zero."""
+
+    def entries(self, dtype: DType | None = None) -> tuple[Array, Array]:
+        """A row of coordinates for each dimension, and the values."""
+        shape, text = self.type.get_shape(), "".join(self.text.split()) or "[],[]"
+        if not shape or not (found := _ENTRIES.fullmatch(text)):
+            raise ValueError("needs coordinates and values, as in sparse<[[0, 1], [2, 0]], [1.0, 2.0]>")
+        places, values = found.groups()
+        count = 1 if places.isdigit() else len(_ELEMENT.findall(places)) // len(shape)  # a splat is one entry
+        listed = (count,) if len(shape) == 1 and not places.startswith("[[") else (count, len(shape))
+        coordinates = np.broadcast_to(Literal(places, TensorType(i64, listed)).parts()[0], listed)
+        coordinates = coordinates.reshape(count, len(shape))
+        require(((coordinates >= 0) & (coordinates < shape)).all(), f"has an entry outside the shape {list(shape)}")
+        require(len(np.unique(coordinates, axis=0)) == count, "has two entries at one place")
+        parts = Literal(values, TensorType(self.type.element_type, (count,))).parts(dtype)
+        if len(parts) > 1:
+            raise UnsupportedError("a sparse constant must be real")
+        return np.ascontiguousarray(coordinates.T), np.broadcast_to(parts[0], count).copy()
+
+    def parts(self, dtype: DType | None = None) -> list[Array]:
+        coordinates, values = self.entries(dtype)
+        memory.require(math.prod(self.shape) * values.itemsize, "a constant")
+        whole = np.zeros(self.shape, values.dtype)
+        whole[tuple(coordinates)] = values
+        return [whole]
 
 
 def held(values: Mapping[str, Any]) -> dict[str, Attribute]:

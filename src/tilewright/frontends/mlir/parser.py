@@ -33,8 +33,9 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind
 from tilewright.errors import Error, InvalidIRError, UnsupportedError
 from tilewright.frontends import linalg
 from tilewright.frontends.linalg.forms import SemiAffineParser
+from tilewright.frontends.mlir.encodings import EncodingAttr, read_encoding
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING, LARGEST_ALIAS
-from tilewright.frontends.mlir.literals import Literal
+from tilewright.frontends.mlir.literals import Literal, SparseLiteral
 from tilewright.frontends.mlir.syntax import parse_short_form
 from tilewright.ir.definition import PythonValue
 from tilewright.ir.diagnostics import diagnostic
@@ -156,9 +157,14 @@ class _Parser(TextParser):
         self._resume_from(sizes.end())
         shape = [DYNAMIC_INDEX if size == "?" else int(size) for size in re.findall(r"\d+|\?", sizes[0])]
         type = TensorType(self.parse_type(), shape)
-        encoding = self.parse_attribute() if self.parse_optional_punctuation(",") else None
-        if isinstance(encoding, UnregisteredAttr) and encoding.attr_name.data == "sparse_tensor.encoding":
-            raise UnsupportedError("#sparse_tensor.encoding is not supported; tensors in a file must be dense")
+        has_encoding, start = self.parse_optional_punctuation(","), self.pos
+        encoding = self.parse_attribute() if has_encoding else None
+        if isinstance(encoding, UnregisteredAttr) and encoding.attr_name.data == EncodingAttr.name:
+            try:
+                sparse = read_encoding(encoding.value.data, len(shape))
+            except ValueError as reason:
+                self.raise_error(f"#{EncodingAttr.name} {reason}", start)
+            return TensorType(type.element_type, shape, sparse) if sparse else type
         # Any other encoding is a layout on a device, which does not change the values.
         return TensorType(type.element_type, shape, encoding) if isinstance(encoding, Expression) else type
 
@@ -221,7 +227,7 @@ class _Parser(TextParser):
             self.raise_error(f"the aliases in this one expand beyond the limits of {limits}", name)
         self._extents[name.text] = size + self.pos - name.end, depth + 1
 
-    def _parse_literal(self, resources: dict[str, str] | None) -> Any:
+    def _parse_literal(self, resources: dict[str, str] | None, kind: type[Literal] = Literal) -> Any:
         if self._current_token.kind != MLIRTokenKind.LESS:
             self.raise_error("expected '<'")
         text: Any = _LITERAL.match(self.lexer.input.content, self._current_token.span.end)
@@ -231,7 +237,12 @@ class _Parser(TextParser):
         start, type = self.pos, self.parse_type()
         if not isinstance(type, ShapedType):
             self.raise_error(f"a constant needs a tensor type, not {type}", start)
-        return PythonValue(Literal(text[0], type, resources))
+        return PythonValue(kind(text[0], type, resources))
+
+    def _parse_optional_builtin_parametrized_attr(self) -> Any:
+        if self.parse_optional_keyword("sparse"):
+            return self._parse_literal(None, SparseLiteral)
+        return super()._parse_optional_builtin_parametrized_attr()
 
     def _parse_builtin_dense_attr(self) -> Any:
         return self._parse_literal(None)

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,13 +18,18 @@ from tilewright.dtypes import Shape
 from tilewright.errors import FileError, InvalidIRError, OptionError, UnsupportedError
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.mlir.dynamic import import_dynamic, is_dynamic
+from tilewright.frontends.mlir.encodings import encoding_in
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
 from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for, presharded_in
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
+from tilewright.frontends.mlir.sparse_calls import result_formats, taking_parts, typical_entries
 from tilewright.frontends.mlir.table import op_name, setting
+from tilewright.frontends.sparse import outline_sparse
 from tilewright.graph.mesh.presharded import PRESHARDED
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
 from tilewright.ir.functions import ARGUMENT_TYPE, MAIN, NAME, is_entry, tags_of, weights
+from tilewright.ir.parameters.dialect import assumptions_of
+from tilewright.ir.sparse import ROOM, Kernel
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import spec_of
 from tilewright.runtime.signature import Input, Signature
@@ -182,31 +188,42 @@ def as_program(
     mesh: MeshChoice = NO_CHOICE,
 ) -> Imported:
     """The file holds no values for the arguments that it tags as weights, so the caller passes those too."""
+    label, forms = f"@{source.sym_name.data}", dict[str, Structure]()
+
+    def names() -> list[str]:
+        with blaming(label, source.location):
+            return [name for name, _ in _tags(source)]
 
     def read(shapes: Sequence[Shape] | None) -> Imported:
-        return _with_signature(
-            source, import_function(source, scope, max_iterations, name, lift=lift, shapes=shapes, mesh=mesh)
-        )
+        function = import_function(source, scope, max_iterations, name, lift=lift, shapes=shapes, mesh=mesh)
+        return _with_signature(source, function, forms)
 
-    if not is_dynamic(source):
-        return read(None)
-    with blaming(f"@{source.sym_name.data}", source.location):
-        names = [name for name, _ in _tags(source)]
-    return import_dynamic(source, names, read)
+    if any(map(encoding_in, source.function_type.inputs)):
+        with blaming(label, source.location):
+            source, forms = taking_parts(source, names())
+    imported = import_dynamic(source, names(), read, typical_entries(forms)) if is_dynamic(source) else read(None)
+    if ROOM in assumptions_of(imported.module).ranges and any(isinstance(op, Kernel) for op in imported.module.walk()):
+        imported = replace(imported, signature=replace(imported.signature, has_room=True))
+    return outline_sparse(imported, list(result_formats(_result_types(source))))
 
 
-def _with_signature(source: func.FuncOp, function: Function) -> Imported:
+def _result_types(source: func.FuncOp) -> list[Any]:
+    updated = updated_arguments(source)
+    return [type for number, type in enumerate(source.function_type.outputs) if number not in updated]
+
+
+def _with_signature(source: func.FuncOp, function: Function, forms: dict[str, Structure]) -> Imported:
+    """``forms`` has the structures of the arguments, unless each is one tensor."""
     arguments, fixed = function.op.args[: len(source.args)], set(weights(function.op))
     names = [setting(tag[NAME]) for tag in tags_of(function.op)]
     inputs = tuple(
         Input(name, spec_of(each).shape, spec_of(each).dtype.numpy)
         for name, each in zip(names, arguments, strict=False)
     )
-    updated = updated_arguments(source)
-    results = _structure([type for number, type in enumerate(source.function_type.outputs) if number not in updated])
+    results, forms = _structure(_result_types(source)), forms or {each.name: ["tensor"] for each in inputs}
     signature = Signature(
-        parameters={each.name: ["tensor"] for each in inputs},
-        positional=len(inputs),
+        parameters=forms,
+        positional=len(forms),
         inputs=inputs,
         results=results[3][0] if len(results[3]) == 1 else results,
         writes=tuple(function.writes),

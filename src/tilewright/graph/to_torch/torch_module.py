@@ -17,7 +17,7 @@ from tilewright.graph.rewrite import rewrite
 from tilewright.graph.simplify import SIMPLIFICATIONS, splat
 from tilewright.graph.to_torch.layout import INDENT, WIDTH, called_from, read_definitions, statement
 from tilewright.graph.to_torch.torch_ops import EXPRESSIONS, Term, held_as, held_name, literal, type_name
-from tilewright.ir import host, ttir
+from tilewright.ir import host, sparse, ttir
 from tilewright.ir.control import is_plumbing, scalar_source
 from tilewright.ir.definition import TableOp, decode
 from tilewright.ir.diagnostics import blaming
@@ -101,6 +101,8 @@ class _Body:
                     self._switch(op)
                 elif isinstance(op, host.Assert):
                     self._assertion(op)
+                elif isinstance(op, sparse.Kernel):
+                    raise UnsupportedError("a program with sparse tensors cannot be written as PyTorch")
                 elif not is_plumbing(op):
                     self._op(op)
         return [scalar_source(value) for value in end.operands]
