@@ -1,8 +1,8 @@
 """``tilewright bench``."""
 
-import copy
 import os
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ from tilewright.cli import flags, tensors
 from tilewright.cli.profile import profile_report, show_profile
 from tilewright.cli.race import Runner
 from tilewright.cli.sources import Source, open_source, target_of
+from tilewright.cli.sparse import comparable
 from tilewright.cli.terminal import show_json, show_table, step
 from tilewright.runtime import structure
 from tilewright.runtime.limits import threads_for
@@ -78,6 +79,7 @@ def _profile(code: Timed, run: Logged, rounds: int, peak: float, trace: Path | N
 @flags.with_keywords
 def bench(
     name: flags.SourceName,
+    inputs: flags.InputFiles = None,
     peers: Annotated[
         str | None,
         typer.Option(help="The runtimes to race, with commas between, or 'none'. By default all, unless profiling."),
@@ -112,11 +114,16 @@ def bench(
         with step("compiling") as stopwatch:
             program = source.compile(**keywords)
             seconds = stopwatch.seconds
-        args, kwargs = copy.deepcopy(tensors.arguments(source, program))
+        call = tensors.arguments(source, program, inputs or ())
+        if inputs and not isinstance(source.model, Path):  # the peers take them too
+            args, kwargs = tensors.copied_for_torch(call)
+            source = replace(source, args=args, kwargs=kwargs).moved_to(source.device)
+            call = source.args, source.kwargs
+        args, kwargs = tensors.copied(call)
         peak = program._timed.peak_flops()
 
         def run() -> list[Any]:
-            results = [leaf for _, leaf in structure.flatten(program(*args, **kwargs))[1]]
+            results = [leaf for _, leaf in structure.flatten(program(*args, **kwargs), splits=False)[1]]
             program._timed.wait()
             return results
 
@@ -125,9 +132,9 @@ def bench(
         runners = [ours, *others]
         # A model that has state or draws random numbers gives each runtime different results.
         if others and not (program._signature.writes or program._signature.seeded):
-            expected = copy.deepcopy(others[0].run())
+            expected = tensors.copied(others[0].run())
             for runner in (ours, *others[1:]):
-                found = target.agreement(runner.run(), expected)
+                found = target.agreement(*comparable(runner.run(), expected))
                 runner.error, runner.agrees = found["error"], found["agrees"]
         for number in range(rounds):
             with step(f"round {number + 1} of {rounds}", animated=False):  # an animation would take a core

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +25,10 @@ SourceName = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A .mlir, .pt2 or .tw file, file.py:function, or hf:NAME.")
 ]
 ShapeText = Annotated[str | None, typer.Option("--shape", help="The input's shape for an hf: source, such as 4x64.")]
+InputFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--input", "-i", help="A .npy, .npz, .mtx or .safetensors file of inputs. May be repeated."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 
 

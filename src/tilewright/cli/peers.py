@@ -1,6 +1,5 @@
 """The runtimes that `tilewright bench` races. Each is given one model, and gives back a call that runs it."""
 
-import copy
 import io
 import logging
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from tilewright.cli.sources import Source
+from tilewright.cli.tensors import copied
 from tilewright.errors import OptionError
 from tilewright.runtime import structure
 from tilewright.runtime.arrays import as_numpy
@@ -50,11 +50,11 @@ class Peers:
         torch.set_num_threads(threads)
 
     def _running(self, model: Callable[..., Any]) -> Run:
-        args, kwargs = copy.deepcopy((self._source.args, self._source.kwargs))
+        args, kwargs = copied((self._source.args, self._source.kwargs))
 
         def run() -> Sequence[Any]:
             with torch.no_grad():
-                results = [tensor for _, tensor in structure.flatten(model(*args, **kwargs))[1]]
+                results = [tensor for _, tensor in structure.flatten(model(*args, **kwargs), splits=False)[1]]
             if self._is_on_gpu:
                 torch.cuda.synchronize(self._source.device)
             return results

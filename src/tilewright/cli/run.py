@@ -1,6 +1,5 @@
 """``tilewright run``."""
 
-import copy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,30 +12,38 @@ from tilewright.api import compiling as api
 from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
 from tilewright.cli.sources import Source, open_source
+from tilewright.cli.sparse import comparable, stored_values
 from tilewright.cli.terminal import error_text, show_json, show_table, step
 from tilewright.errors import Error
 from tilewright.options import Options
-from tilewright.runtime import structure
-from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.sparse import is_sparse
 from tilewright.targets import options_from, target_for
 
 _WORST_SHOWN = 10
 _STATISTICS = ("min", "mean", "max")
 
 
-def _summary(name: str, array: Array) -> dict[str, Any]:
+def _summary(name: str, tensor: Any) -> dict[str, Any]:
+    """That of a sparse tensor is of the values that it stores."""
+    array = stored_values(tensor) if is_sparse(tensor) else tensor
     values = array if array.size else np.array(np.nan)
     with np.errstate(all="ignore"):
         low, mean, high = values.min(), values.mean(dtype=np.float64), values.max()
     statistics = {"min": float(low), "mean": float(mean), "max": float(high)}
-    return {"name": name, "shape": list(array.shape), "dtype": array.dtype.name} | statistics
+    entries = {"entries": array.size} if is_sparse(tensor) else {}
+    return {"name": name, "shape": list(tensor.shape), "dtype": array.dtype.name} | entries | statistics
+
+
+def _type(summary: dict[str, Any]) -> str:
+    stored = f", {summary['entries']:,} stored" if "entries" in summary else ""
+    return f"{summary['dtype']}{summary['shape']}{stored}"
 
 
 def _show(report: dict[str, Any]) -> None:
     for key, heading in (("results", "result"), ("written", "written")):
         if rows := [
-            [each["name"], f"{each['dtype']}{each['shape']}", *(f"{each[k]:.6g}" for k in _STATISTICS)]
-            for each in report.get(key, ())
+            [each["name"], _type(each), *(f"{each[k]:.6g}" for k in _STATISTICS)] for each in report.get(key, ())
         ]:
             show_table([heading, "type", *_STATISTICS], rows)
     if "checks" in report:
@@ -107,8 +114,8 @@ def _run_tests(path: Path, options: Options, as_json: bool) -> bool:
 
 
 def _to_save(path: Path, results: dict[str, Array], written: dict[str, Array]) -> dict[str, Array]:
-    """A .npy file has room for one tensor, so there a result comes before what was written."""
-    if path.suffix.lower() == ".npy":
+    """Where a file has room for one tensor, a result comes before what was written."""
+    if path.suffix.lower() in tensors.FOR_ONE:
         return results or written
     return results | {f"written.{name}" if name in results else name: array for name, array in written.items()}
 
@@ -117,21 +124,18 @@ def _eager_results(source: Source, arguments: Any) -> list[Array]:
     model = source.eager()
     import torch
 
-    shape, leaves = structure.flatten(arguments)
-    args, kwargs = structure.rebuild(shape, (as_torch(dense(as_numpy(leaf)).copy()) for _, leaf in leaves))
+    args, kwargs = tensors.copied_for_torch(arguments)
     with torch.no_grad():
-        return list(tensors.named_results(copy.deepcopy(model)(*args, **kwargs)).values())
+        return list(tensors.named_results(tensors.copied(model)(*args, **kwargs)).values())
 
 
 @flags.with_keywords
 def run(
     name: flags.SourceName,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option("--input", "-i", help="A .npy, .npz or .safetensors file of inputs. May be repeated."),
-    ] = None,
+    inputs: flags.InputFiles = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the results to a .npy, .npz or .safetensors file.")
+        Path | None,
+        typer.Option("--output", "-o", help="Write the results to a .npy, .npz, .mtx or .safetensors file."),
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Compare the results with eager PyTorch.")] = False,
     per_op: Annotated[bool, typer.Option("--per-op", help="For a card: compare each op with its f32 result.")] = False,
@@ -169,7 +173,7 @@ def run(
     if checks := _checks(program):
         report["checks"] = checks
     if expected is not None:
-        report |= target_for(program._options.target).agreement(list(results.values()), expected)
+        report |= target_for(program._options.target).agreement(*comparable(list(results.values()), expected))
     (show_json if as_json else _show)(report)
     if not report.get("agrees", True):
         raise typer.Exit(1)

@@ -63,7 +63,7 @@ class Source:
         """A torch model and its example, on that device if torch has it."""
         if device == "cpu" or isinstance(self.model, Path) or not sys.modules["torch"].cuda.is_available():
             return self
-        form, leaves = structure.flatten((self.args, self.kwargs))
+        form, leaves = structure.flatten((self.args, self.kwargs), splits=False)
         args, kwargs = structure.rebuild(form, (x.to(device) if is_torch(x) else x for _, x in leaves))
         model = self.eager()
         return Source(model.to(device) if hasattr(model, "to") else model, args, kwargs, device)

@@ -1,9 +1,11 @@
 """A command's input and result tensors: seeded, read from files, or written to one."""
 
+import copy
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -11,13 +13,17 @@ import safetensors.numpy
 from tilewright.api.program import Program
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.sources import Source
+from tilewright.cli.sparse import with_library, write_matrix_market, write_npz
 from tilewright.dtypes import BF16
 from tilewright.errors import FileError, OptionError
-from tilewright.runtime import structure
-from tilewright.runtime.arrays import Array, as_numpy, dense
+from tilewright.runtime import sparse, structure
+from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense
 from tilewright.runtime.files import replacing
+from tilewright.runtime.formats import TORCH
 
-FORMATS = (".npy", ".npz", ".safetensors")
+_T = TypeVar("_T")
+FORMATS = (".npy", ".npz", ".mtx", ".safetensors")
+FOR_ONE = (".npy", ".mtx")
 
 
 def seeded(program: Program) -> list[Array]:
@@ -28,16 +34,39 @@ def arguments(source: Source, program: Program, files: Sequence[Path] = ()) -> t
     """From the files if there are any, else the source's own example, else seeded."""
     if not files and (source.args or source.kwargs):
         return source.args, source.kwargs
-    signature, tensors = (
-        program._signature,
-        iter(read_inputs(program.inputs, files) if files else seeded(program)),
-    )
+    signature = program._signature
+    forms = dict(structure.sparse_forms(["dict", "", [*signature.parameters], [*signature.parameters.values()]]))
+    tensors = iter(read_inputs(program.inputs, files, forms) if files else seeded(program))
     values = [(name, structure.rebuild(each, tensors)) for name, each in signature.parameters.items()]
     return tuple(value for _, value in values[: signature.positional]), dict(values[signature.positional :])
 
 
-def named_results(result: Any) -> dict[str, Array]:
-    return {path or "result": as_numpy(tensor) for path, tensor in structure.flatten(result)[1]}
+def copied(value: _T) -> _T:
+    """A deep copy. Torch cannot make one of a compressed sparse tensor, though it can clone it."""
+    torch: Any = sys.modules.get("torch")
+    if torch is None:
+        return copy.deepcopy(value)
+
+    class CloningSparse(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            is_sparse = function is torch.Tensor.__deepcopy__ and sparse.is_sparse(args[0])
+            return args[0].clone() if is_sparse else function(*args, **kwargs or {})
+
+    with CloningSparse():
+        return copy.deepcopy(value)
+
+
+def copied_for_torch(call: Any) -> Any:
+    """The same arguments, each as a new torch tensor."""
+    form, leaves = structure.flatten(call)
+    copies = (as_torch(dense(as_numpy(leaf)).copy()) for _, leaf in leaves)
+    return structure.rebuild(form, copies, lambda own, parts: sparse.join(with_library(own, TORCH), parts))
+
+
+def named_results(result: Any) -> dict[str, Any]:
+    """Arrays, and sparse tensors as they are."""
+    leaves = structure.flatten(result, splits=False)[1]
+    return {path or "result": x if sparse.is_sparse(x) else as_numpy(x) for path, x in leaves}
 
 
 def written_arguments(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Array]:
@@ -51,10 +80,12 @@ def _write_npy(stream: IO[bytes], array: Array) -> None:
     np.save(stream, array.astype(np.float32) if array.dtype == BF16.numpy else array)
 
 
-def write(path: Path, results: Mapping[str, Array]) -> None:
-    kind = path.suffix.lower()
-    if kind == ".npy" and len(results) != 1:
-        raise OptionError(f"cannot write {len(results)} results to {path}: use .npz or .safetensors, or .npy for one")
+def write(path: Path, results: Mapping[str, Any]) -> None:
+    kind, has_sparse = path.suffix.lower(), any(map(sparse.is_sparse, results.values()))
+    if has_sparse and (len(results) > 1 or kind not in (".npz", ".mtx")):
+        raise OptionError(f"cannot write to {path}: a sparse result must be the only one, in a .npz or .mtx file")
+    if kind in FOR_ONE and len(results) != 1:
+        raise OptionError(f"cannot write {len(results)} results to {path}: use .npz or .safetensors, or {kind} for one")
     try:
         with replacing(path) as temporary:
             if kind == ".safetensors":
@@ -62,6 +93,9 @@ def write(path: Path, results: Mapping[str, Array]) -> None:
             elif kind == ".npy":
                 with temporary.open("wb") as stream:
                     _write_npy(stream, *results.values())
+            elif has_sparse or kind == ".mtx":
+                with temporary.open("wb") as stream:
+                    (write_matrix_market if kind == ".mtx" else write_npz)(path, stream, *results.values())
             else:  # np.savez would take a result named "file" for its own argument
                 with zipfile.ZipFile(temporary, "w") as archive:
                     for name, array in results.items():

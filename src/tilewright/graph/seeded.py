@@ -1,7 +1,7 @@
 """Seeded inputs for a program that has no example."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xdsl.dialects import func
@@ -10,14 +10,16 @@ from xdsl.ir import SSAValue
 from tilewright.dtypes import Spec
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
-from tilewright.ir import ttir
+from tilewright.ir import sparse, ttir
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import entries
 from tilewright.ir.text import parse_ttir
 from tilewright.ir.types import spec_of
-from tilewright.runtime import memory
+from tilewright.runtime import memory, structure
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.signature import Signature
+from tilewright.runtime.encoding import DENSE
+from tilewright.runtime.formats import Format
+from tilewright.runtime.signature import Input, Signature
 
 _KEEP_VALUES = (ttir.Reshape, ttir.Typecast, ttir.Broadcast, ttir.Permute, ttir.SliceStatic, ttir.Concat, ttir.Reverse)
 _PERIOD = 1_048_573  # drawing is slow, so a larger tensor repeats; a prime keeps its rows from doing so
@@ -31,12 +33,16 @@ def _index_bounds(function: func.FuncOp) -> dict[int, int]:
     """
     rewrite(function, DECOMPOSITIONS)
     bounds: dict[SSAValue, int] = {}
-    for op in reversed([op for op in function.walk() if isinstance(op, TableOp)]):
+    for op in reversed([op for op in function.walk() if isinstance(op, TableOp) and op.results]):
         found = []
         if isinstance(op, ttir.Embedding):
             found.append((op.operands[0], spec_of(op.operands[1]).shape[0]))
         elif isinstance(op, ttir.Gather | ttir.Scatter):
             found.append((op.operands[1], spec_of(op.operands[0]).shape[op.settings["dim"]]))
+        elif isinstance(op, sparse.Assemble):  # zeros describe a tensor with no entries
+            found += [(part, 0) for part in op.operands[:-1]]
+        elif isinstance(op, sparse.Kernel):
+            found += [(x, bounds[own]) for x, own in zip(op.operands, op.body.block.args, strict=True) if own in bounds]
         if op.results[0] in bounds and type(op) not in ttir.PREDICATES and not isinstance(op, ttir.Argmax | ttir.Sort):
             found += [(operand, bounds[op.results[0]] * isinstance(op, _KEEP_VALUES)) for operand in op.operands]
         for value, bound in found:
@@ -57,6 +63,20 @@ def _drawing(random: np.random.Generator, spec: Spec, bound: int | None, is_weig
     return lambda count: random.random(count, np.float32) / 2 + 0.5  # it may be a variance, so it is positive
 
 
+def _pattern(random: np.random.Generator, form: structure.Structure, parts: Sequence[Input]) -> list[Array]:
+    """The indices of a sparse argument. Entries that fall on one place count once, and leave its last slots unused."""
+    format, shape = Format.from_structure(form)
+    encoding, slots = format.encoding(len(shape)), parts[-1].shape[0]
+    sizes = [level.size(shape) for level in encoding.levels[: encoding.last + 1]]
+    places = np.unique([random.integers(max(size, 1), size=slots * all(sizes)) for size in sizes], axis=1)
+    if encoding.levels[0].kind == DENSE:
+        positions, places = np.searchsorted(places[0], np.arange(sizes[0] + 1)), places[1:]
+    else:
+        positions = np.array([0, places.shape[1]])
+    found = [positions, *np.pad(places, ((0, 0), (0, slots - places.shape[1])))]
+    return [each.astype(part.dtype) for each, part in zip(found, parts, strict=False)]
+
+
 def seeded(ttir: str, signature: Signature) -> list[Array]:
     """Normal floats, and small integers. Indices stay in range, and weights are scaled so that values stay finite."""
     if not signature.inputs:
@@ -68,4 +88,8 @@ def seeded(ttir: str, signature: Signature) -> list[Array]:
     for position, each in enumerate(signature.inputs):
         draw = _drawing(random, each._spec, bounds.get(position), position in fixed)
         arrays.append(np.resize(draw(min(_PERIOD, each._spec.size)).astype(each.dtype), each.shape))
+    arguments = ["dict", "", [*signature.parameters], [*signature.parameters.values()]]
+    for first, form in structure.sparse_forms(arguments):
+        indices = _pattern(random, form, signature.inputs[first : first + structure.count(form)])
+        arrays[first : first + len(indices)] = indices
     return arrays
