@@ -53,7 +53,10 @@ def test_an_op_matches_scipy(rng, kind, name):
 
 
 @pytest.mark.sample("int32-float32")
-@pytest.mark.parametrize("types", ["float32-float64", "int32-float32", "int64-int32", "float32-float32", "bool-int8"])
+@pytest.mark.parametrize(
+    "types",
+    ["float32-float64", "int32-float32", "int64-int32", "float32-float32", "bool-int8", "bool-bool", "uint8-int8"],
+)
 def test_types_are_promoted_as_by_scipy(rng, types):
     def function(a, x):
         return a @ x, a.multiply(x), a * 2.5, a / 2, a.sum(axis=1), a.mean()
@@ -61,6 +64,23 @@ def test_types_are_promoted_as_by_scipy(rng, types):
     first, second = types.split("-")
     call = sparse(rng, "csr_array", 6, 8, dtype=first), rng.integers(9, size=8).astype(second)
     assert_same(tw.compile(function, call)(*call), function(*call))
+
+
+@pytest.mark.sample("0x4")
+@pytest.mark.parametrize("shape", ["0x4", "1x1", "1x4"])
+def test_a_matrix_may_be_empty_or_thin(shape):
+    def function(a):
+        return a.sum(axis=0), a.T @ a, a + a
+
+    a = sp.csr_array(np.ones([int(size) for size in shape.split("x")]))
+    assert_same(tw.compile(function, a)(a), function(a))
+
+
+def test_a_huge_coo_array_stays_coo():
+    a = sp.coo_array(([1.0, 2.0], ([5, 10**9 - 1], [3, 4])), shape=(10**9, 10**9))
+    result = tw.compile(lambda a: a + a.T, a)(a)
+    result.sum_duplicates()
+    assert (result.format, result.row.tolist(), result.data.tolist()) == ("coo", [3, 4, 5, 10**9 - 1], [1, 2, 1, 2])
 
 
 def test_a_matrix_class_multiplies_as_a_matrix(rng):

@@ -188,6 +188,27 @@ def test_a_model_makes_sparse_tensors():
     assert_same(tw.compile(function, call)(*call), function(*call))
 
 
+def test_a_model_makes_a_graph_of_any_size():
+    def function(edges, weights, x):
+        return torch.sparse_coo_tensor(edges, weights, (x.shape[0],) * 2, check_invariants=False) @ x
+
+    calls = [(torch.randint(n, (2, count)), torch.randn(count), torch.randn(n, 2)) for n, count in ((8, 5), (11, 9))]
+    edges, nodes = torch.export.dims("edges", "nodes")
+    program = tw.compile(function, calls[0], dynamic_shapes=({1: edges}, {0: edges}, {0: nodes}))
+    for call in calls:
+        assert_same(program(*call), function(*call))
+
+
+def test_a_sum_with_a_dense_tensor_is_dense():
+    def function(a):
+        total = torch.ones(6, 8)
+        total += a
+        return total, torch.zeros(6, 8) + a
+
+    a = sparse("coo", 6, 8)
+    assert_same(tw.compile(function, a)(a), function(a))
+
+
 def test_bad_arguments_are_refused():
     x, good = torch.randn(3), csr(torch.tensor([0, 1, 2]).int(), torch.tensor([0, 2]).int(), [1.0, 2.0], (2, 3))
     program = tw.compile(lambda a, x: a @ x, (good, x))
@@ -211,6 +232,7 @@ def test_bad_arguments_are_refused():
 
 
 HELD = sparse("csr", 4, 4, density=1)
+VALUES = HELD.values()
 REFUSED = {
     "in place": lambda a: a.mul_(2),
     "exp is not supported": lambda a: a.exp(),
@@ -223,6 +245,7 @@ REFUSED = {
     "needs its size": lambda a: torch.sparse_coo_tensor([[0]], [1.0]),
     "batch": lambda a: torch.ones(2, 2, 2).to_sparse_csr(),
     "writes the indices or the values": lambda a: HELD.values().mul_(2),
+    "memory that a sparse tensor shares": lambda a: HELD @ VALUES.mul_(2)[:4],
     "gradient": lambda a: torch.enable_grad()(torch.mm)(a, torch.ones(4, 4, requires_grad=True)),
 }
 

@@ -139,7 +139,11 @@ class DynamicProgram(Program):
                 program = None
             if program:
                 return program(*args)
-        return self._for(tuple([tuple(x.shape) for x in self._signature.tensors(args, kwargs)]))(*args, **kwargs)
+        tensors = self._signature.tensors(args, kwargs)  # this may convert a sparse one, which is best done once
+        caller = self._for(tuple([tuple(x.shape) for x in tensors]))
+        if (shortcut := getattr(caller, "_shortcut", None)) and (result := shortcut(tensors)) is not MISSED:
+            return result
+        return caller(*args, **kwargs)
 
     def _serves(self, shapes: Sequence[Shape]) -> bool:
         with suppress(CallError):

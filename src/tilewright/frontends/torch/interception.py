@@ -40,7 +40,7 @@ _READS_LAYOUT |= {torch.as_strided, torch.as_strided_scatter, torch.Tensor.as_st
 
 def _calls_back(func: Any, leaves: Sequence[Any]) -> bool:
     """Whether it may run the model's own Python."""
-    is_foreign = isinstance(func, FunctionType) and not func.__module__.startswith("torch")
+    is_foreign = isinstance(func, FunctionType) and not func.__module__.startswith("torch") and func is not call_method
     is_backward = func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
     return is_foreign or is_backward or any(isinstance(x, FunctionType | MethodType | torch.nn.Module) for x in leaves)
 

@@ -21,11 +21,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.repeats import Layout, call_key, can_repeat, is_plain
 from tilewright.frontends.torch.sequences import RECURRENT, recurrent_results
-from tilewright.frontends.torch.sparse.stand_ins import Parts, from_parts, with_parts
-from tilewright.frontends.torch.sparse.weights import Part, parts_of
+from tilewright.frontends.torch.sparse.weights import Part, SparseWeight
 from tilewright.frontends.torch.table import aten, named
 from tilewright.runtime.arrays import as_numpy, dense, is_ordinary
-from tilewright.runtime.formats import Format
 from tilewright.runtime.sparse import is_scipy, is_sparse
 
 #: In a node's metadata: the generator that it draws from, if that is not torch's default.
@@ -85,8 +83,8 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
         self.constants: dict[int, Hashable] = {}
         #: What the model has made from Python data, with its copy in the graph.
         self.lifted: list[tuple[torch.Tensor, torch.Tensor]] = []
-        #: By their ids: each real sparse tensor's format and parts, and each of those parts.
-        self._sparse: dict[int, tuple[Format, list[Part]]] = {}
+        #: By their ids: the real sparse tensors, and each of their parts.
+        self._sparse: dict[int, SparseWeight] = {}
         self.parts: dict[int, Part] = {}
         self._results: dict[Hashable, Layout] = {}
 
@@ -146,16 +144,10 @@ class Recorder(proxy_tensor.ProxyTorchDispatchMode):
     def _sparse_weight(self, real: Any) -> torch.Tensor:
         if id(real) not in self._sparse:
             with torch._C.DisableTorchFunction(), _disable_current_modes():
-                self._sparse[id(real)] = parts_of(real)
-        form, parts = self._sparse[id(real)]
-        self.parts |= {id(each.tensor): each for each in parts}
-        given = [self.weight(each.tensor) for each in parts]
-        x = from_parts(form, real.shape, given, self, is_weight=True)
-        if is_scipy(real) or not real._nnz():
-            return x
-        if form.name != "coo":
-            return with_parts(x, Parts(lambda: given, is_coalesced=True))
-        return with_parts(x, Parts(lambda: [torch.stack(given[1:-1]), given[-1]], real.is_coalesced()))
+                self._sparse[id(real)] = SparseWeight.of(real)
+        weight = self._sparse[id(real)]
+        self.parts |= {id(each.tensor): each for each in weight.parts}
+        return weight.stand_in([self.weight(each.tensor) for each in weight.parts], self)
 
     def stand_in(self, x: Any) -> Any:
         if not isinstance(x, torch.Tensor):

@@ -17,6 +17,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.examples import Example, Fakes, describe
 from tilewright.frontends.torch.recorder import PLACE
 from tilewright.frontends.torch.trace import Traced, Tracer
+from tilewright.runtime.sparse import is_sparse
 
 
 class GraphTracer(Tracer):
@@ -56,6 +57,8 @@ class _ExportTracer(GraphTracer):
             for spec, value in zip(program.graph_signature.input_specs, values, strict=True)
             if spec.kind == InputKind.USER_INPUT
         ]
+        if any(map(is_sparse, given)):
+            raise UnsupportedError("an export cannot take a sparse tensor; compile the model itself")
         args, kwargs = pytree.tree_unflatten(given, program.call_spec.in_spec)
         listed = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
         names = [listed[position] if position < len(listed) else f"arg{position}" for position in range(len(args))]

@@ -209,6 +209,8 @@ class Tracer:
                     is_last = attempt >= _MOST_PINNED or error.original is None
                     self.pinned = _Everything() if is_last else {*self.pinned, id(error.original)}
                 except SharedMemoryError as error:
+                    if any(id(x) in self.recorder.parts for group in error.groups for x in group):
+                        raise refusal("writes memory that a sparse tensor shares") from None
                     self.shared = list(map(Shared, error.groups))
                 except Error:
                     raise

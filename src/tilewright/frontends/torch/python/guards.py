@@ -172,7 +172,7 @@ class Guards:
                 continue
             are_tensors = _is_tensor(old) and _is_tensor(new) and is_sparse(old) == is_sparse(new)
             are_tensors |= is_scipy(old) and type(old) is type(new) and id(old) in self._data
-            if id(old) in self._data and (are_tensors or type(old) is type(new)):
+            if id(old) in self._data and (are_tensors or (type(old) is type(new) and type(old) in (list, dict))):
                 data = self._data[id(new)] = self._data.pop(id(old))
                 data.subject, before[key], self._is_flat = vars(new) if are_tensors else new, new, False
                 if name := self._change_in(data):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.torch.geometry import same_type
 from tilewright.frontends.torch.sparse import formulas
 from tilewright.frontends.torch.sparse.stand_ins import as_dense, as_sparse, converted, format_in, record, sampled
 from tilewright.runtime.arrays import dtype_name
@@ -81,8 +80,7 @@ def add(a: Any, b: Any, function: Callable[..., Any] = torch.add, **keywords: An
     a, b = promoted(a, b)
     if not (format_in(a) and format_in(b)):
         refuse_matrix(form, "the sum with a dense array")
-        result: torch.Tensor = function(a, b, **keywords)
-        return result if same_type(result, b if format_in(a) else a) else as_dense(result)
+        return as_dense(function(a, b, **keywords))
     if a.shape != b.shape:
         raise ValueError(f"two sparse tensors must have one shape, not {list(a.shape)} and {list(b.shape)}")
     return _merged(function(a, b, **keywords), a)
@@ -212,6 +210,6 @@ def einsum(equation: Any, *operands: Any) -> torch.Tensor:
     result = record(formulas.contracted, given, [sizes[label] for label in kept], operands[0].dtype, None)
     if is_sparse:
         return converted(result, first_format(_like(result, *operands)))
-    result = result if len(inside & set(kept)) < 2 else as_dense(result)
+    result = as_dense(result)
     rest = ",".join([kept, *(term for term, _ in later)])
     return torch.einsum(f"{rest}->{wanted}", result, *(x for _, x in later)) if later else result

@@ -36,7 +36,9 @@ def _reduced(name: str, x: Any, axis: Any = None, dtype: Any = None, **keywords:
     if axis is not None:
         refuse_matrix(form, f"the {name} along an axis")
     dtype = _torch_type(dtype) or (torch.float64 if name == "mean" and not x.is_floating_point() else None)
-    return algebra.reduction(name, x, axis, dtype=dtype, **keywords)
+    is_unsigned = dtype is None and np.dtype(dtype_name(x.dtype)).kind == "u"
+    result = algebra.reduction(name, x, axis, dtype=dtype, **keywords)
+    return result.to(torch.uint64) if is_unsigned else result
 
 
 def _transpose(x: Any, axes: Any = None, copy: Any = False) -> Any:

@@ -1,5 +1,6 @@
 """The stand-in of a sparse tensor: a dense tensor with no values, marked with the format that eager would give it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ from torch.fx import Proxy
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
+from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.repeats import Layout
 from tilewright.frontends.torch.sparse import formulas
+from tilewright.frontends.torch.symbols import example_of
 from tilewright.runtime.formats import TORCH, Format
 
 #: In a node's metadata, and among a stand-in's attributes.
@@ -49,6 +52,8 @@ def record(
 ) -> torch.Tensor:
     """A new stand-in, for what the formula makes of the operands. It is dense if it has no format."""
     recorder = recorder or get_proxy_mode()
+    if math.prod(map(example_of, shape)) * dtype.itemsize >= 1 << 63:
+        raise UnsupportedError(f"the shape {list(shape)} is beyond what torch can trace: 2**63 bytes if it were dense")
 
     def node_of(x: Any) -> Any:
         return found.node if isinstance(found := recorder.tracer.unwrap_proxy(x), Proxy) else found

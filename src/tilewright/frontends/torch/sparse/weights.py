@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from operator import attrgetter, call, methodcaller, ne
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from tilewright.dtypes import Shape
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.torch.sparse.stand_ins import Parts, from_parts, with_parts
 from tilewright.runtime import sparse
 from tilewright.runtime.arrays import as_torch, dense, is_torch
 from tilewright.runtime.formats import NAMES, Format
@@ -35,8 +37,9 @@ def _getter(whole: Any, form: Format, number: int, part: Any) -> Callable[[Any],
     if form.name == "coo" and not number:
         return lambda _: part
     if not is_torch(whole):
-        read = sparse.reader(form.library, form.name)
-        return lambda x: read(x)[number]
+        if form.name == "coo" and number <= whole.ndim:
+            return lambda x: x.coords[number - 1]
+        return attrgetter("data" if form.name == "coo" else ("indptr", "indices", "data")[number])
     if form.name != "coo":
         names = ("crow_indices", "col_indices") if form.name in ("csr", "bsr") else ("ccol_indices", "row_indices")
         return _following(methodcaller((*names, "values")[number]))
@@ -57,20 +60,38 @@ class Part(NamedTuple):
         return lambda: get(find_whole())
 
 
-def parts_of(whole: Any) -> tuple[Format, list[Part]]:
-    """With no entries, its coordinates and values are constants with room for one."""
-    if not is_torch(whole) and whole.format not in NAMES:
-        raise UnsupportedError(f"the model holds a SciPy array in {whole.format.upper()} format; keep its tocsr()")
-    form, parts = sparse.format_of(whole), list[Part]()
-    found = sparse.reader(form.library, form.name)(whole)
-    if len({len(x) for x in found[1:]}) > 1 or (not len(found[-1]) and found[0][-1]):
-        raise UnsupportedError("the model holds a sparse tensor whose indices do not fit its number of values")
-    for number, (name, x) in enumerate(zip(form.part_names(whole.ndim), found, strict=True)):
-        get = _getter(whole, form, number, x)
-        if not len(x):
-            get = partial(lambda constant, _: constant, x := sparse.padded(x, 1))
-        parts.append(Part(whole, name, x.detach() if is_torch(x) else as_torch(dense(x)), get))
-    return form, parts
+class SparseWeight(NamedTuple):
+    form: Format
+    shape: Shape
+    #: With no entries, its coordinates and values are constants with room for one.
+    parts: Sequence[Part]
+    is_empty: bool
+    is_coalesced: bool
+
+    @classmethod
+    def of(cls, whole: Any) -> Self:
+        if not is_torch(whole) and whole.format not in NAMES:
+            raise UnsupportedError(f"the model holds a SciPy array in {whole.format.upper()} format; keep its tocsr()")
+        form, parts = sparse.format_of(whole), list[Part]()
+        found = sparse.reader(form.library, form.name)(whole)
+        if len({len(x) for x in found[1:]}) > 1 or (not len(found[-1]) and found[0][-1]):
+            raise UnsupportedError("the model holds a sparse tensor whose indices do not fit its number of values")
+        for number, (name, x) in enumerate(zip(form.part_names(whole.ndim), found, strict=True)):
+            get = _getter(whole, form, number, x)
+            if not len(x):
+                get = partial(lambda constant, _: constant, x := sparse.padded(x, 1))
+            parts.append(Part(whole, name, x.detach() if is_torch(x) else as_torch(dense(x)), get))
+        is_coalesced = is_torch(whole) and (form.name != "coo" or whole.is_coalesced())
+        return cls(form, tuple(whole.shape), parts, not len(found[-1]), is_coalesced)
+
+    def stand_in(self, parts: Sequence[torch.Tensor], recorder: Any) -> torch.Tensor:
+        """``parts`` are the stand-ins of its own."""
+
+        def as_torch_has_them() -> Sequence[torch.Tensor]:
+            return [torch.stack([*parts[1:-1]]), parts[-1]] if self.form.name == "coo" else parts
+
+        x = from_parts(self.form, self.shape, parts, recorder, is_weight=True)
+        return x if self.is_empty else with_parts(x, Parts(as_torch_has_them, self.is_coalesced))
 
 
 def _facts(x: Any) -> Any:
