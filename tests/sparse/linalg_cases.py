@@ -151,7 +151,7 @@ CONVERT = "%r = sparse_tensor.convert %x0 : {0} to {1}"
 INFINITY = "%id = arith.constant 0x7F800000 : f32"
 UPPER = """%i = linalg.index 0 : index; %j = linalg.index 1 : index
 %y = sparse_tensor.select %a : f32 {
-^bb0(%p: f32): %t = arith.cmpi ugt, %j, %i : index; sparse_tensor.yield %t : i1 }"""
+^bb0(%z: f32): %w = arith.cmpi ugt, %j, %i : index; sparse_tensor.yield %w : i1 }"""
 CASES = {
     **{
         f"spmv_{name.lower()}": named("matvec", f"ij:{name} j -> i", np.matmul)
@@ -213,6 +213,13 @@ CASES = {
         lambda a: np.where(a.any(1), np.where(a, a, np.inf).min(1), 0),
         before=INFINITY,
     ),
+    "least_selected": generic(
+        "ij:CSR -> i:SV",
+        f"{UPPER.replace('%y', '%u')}; {custom('u', 'minimumf')}",
+        lambda a: np.where((upper := np.triu(a, 1)).any(1), np.where(upper, a, np.inf).min(1), 0),
+        before=INFINITY,
+    ),
+    "empty": plain("ij -> ij:CSR", "%r = tensor.empty() : {1}", np.zeros_like),
     "min_plus": generic(
         "ij:CSR jk:CSR -> ik",
         f"{binary(PLUS, name='t')}; {custom('t', 'minimumf')}",

@@ -79,6 +79,9 @@ def test_matrix_market_forms_and_sparse_outputs(kind, lines, matrix):
         ("%%MatrixMarket matrix coordinate real general;3 3 2;1 1 1", "cannot read m.mtx: "),
         ("%%MatrixMarket matrix coordinate real general;3 3 1;4 1 1", "cannot read m.mtx: Line 3"),
         ("%%MatrixMarket matrix coordinate real general;3 4 1;1 1 1", "but m.mtx is float64[3, 4]"),
+        ("%%MatrixMarket matrix coordinate real general;3 3 1;1 1 1,5", "Line 3: '1 1 1,5' is not an entry"),
+        ("%%MatrixMarket matrix coordinate integer general;3 3 1;1 1 2.5", "is not an entry of this integer matrix"),
+        ("%%MatrixMarket matrix array real general;% note;1 1;1\0", "Line 4: "),
         ("%%MatrixMarket matrix coordinate complex general;3 3 1;1 1 1 2", "but m.mtx is complex128"),
         ("%%MatrixMarket matrix coordinate real general;3 3 1;1 1 1e300", "cannot hold the 1e+300"),
     ],
@@ -112,5 +115,5 @@ def test_a_python_model_is_checked_and_raced_on_a_file():
     np.save("x.npy", np.ones((8, 3), "f4"))
     ran = report("run model.py:scaled --check -i a.mtx -i x.npy")
     assert ran["agrees"] and ran["results"][0]["entries"] == np.count_nonzero(A)
-    raced = report("bench model.py:scaled --peers eager --rounds 1 -i a.mtx -i x.npy")
+    raced = report("bench model.py:scaled --peers eager --rounds 1 --profile -i a.mtx -i x.npy")
     assert raced["agrees"] and not raced["skipped"]

@@ -159,6 +159,10 @@ REFUSED = {
     "would form a dense result": generic(
         "ij:CSR jk:CSR -> ik:CSR", f"{binary(PLUS, name='t')}; {custom('t', 'minimumf')}", None, before=INFINITY
     ).text,
+    "writes an argument cannot also give a sparse result": ALIASES
+    + """func.func @main(%a: !a, %y: f32 {tilewright.in_place = 1}) -> (!a, f32) {
+      return %a, %y : !a, f32
+    }""".replace("!a", "tensor<6x8xf32, #CSR>"),
     "has an entry outside the shape [6, 8]": _constant("[[6, 0]], [1.0]"),
     "has two entries at one place": _constant("[[1, 0], [1, 0]], [1.0, 2.0]"),
     "needs 7 positions for level 1, not 6": plain("i::i32 j::i32 j -> ij:CSR", _ASSEMBLE, None).text,

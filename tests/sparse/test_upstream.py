@@ -9,7 +9,7 @@ import tilewright as tw
 
 pytestmark = needs_upstream
 _SPARSIFIER = "--transform-interpreter --sparsifier"
-_UPSTREAM_CANNOT = ("in_place", "on_tensors", "to_doubles")
+_UPSTREAM_CANNOT = ("in_place", "on_tensors", "to_doubles", "empty", "least_selected")
 _SAMPLE = "spmv_narrow spmv_dcsr spmv_coo spmm_bsr spgemm add multiply sddmm mttkrp union"
 
 

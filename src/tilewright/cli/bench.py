@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.program import Program
 from tilewright.cli import flags, tensors
 from tilewright.cli.profile import profile_report, show_profile
 from tilewright.cli.race import Runner
@@ -66,6 +67,14 @@ def _show(report: dict[str, Any]) -> None:
     if "profile" in report:
         print()
         show_profile(report["profile"])
+
+
+def _for_sizes_of(program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+    """Where sizes vary, as the entries of a sparse tensor do: the program that serves this call."""
+    if not hasattr(program, "_for"):
+        return program
+    sized: Program = program._for(tuple(tuple(x.shape) for x in program._signature.tensors(args, kwargs)))
+    return sized
 
 
 def _profile(code: Timed, run: Logged, rounds: int, peak: float, trace: Path | None) -> dict[str, Any]:
@@ -141,6 +150,7 @@ def bench(
                 for runner in runners:
                     runner.take_turn()
                 peak = max(peak, program._timed.peak_flops()) if number < 3 else peak
+    program = _for_sizes_of(program, args, kwargs)
     flops = program._timed.flops
     agrees = all(runner.agrees for runner in runners)
     report: dict[str, Any] = {

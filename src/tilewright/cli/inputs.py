@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from tilewright.cli import sparse as files_of_scipy
+from tilewright.cli.sparse import is_half, is_matrix_market, is_saved_by_scipy, read_matrix_market, read_npz, scipy_for
 from tilewright.dtypes import BF16, BY_NUMPY_NAME
-from tilewright.errors import CallError, FileError, OptionError
+from tilewright.errors import CallError, Error, FileError, OptionError
 from tilewright.runtime import memory, sparse
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.formats import Format
@@ -45,8 +45,8 @@ def _counting_order(name: str) -> list[str | int]:
 
 def _load(path: Path) -> Any:
     """One tensor, or a dict of them."""
-    if files_of_scipy.is_matrix_market(path):
-        return files_of_scipy.read_matrix_market(path)
+    if is_matrix_market(path):
+        return read_matrix_market(path)
     if path.suffix.lower() == ".safetensors":
         with path.open("rb"), safetensors.safe_open(path, "numpy") as file:
             try:  # the format keeps no order
@@ -57,21 +57,23 @@ def _load(path: Path) -> Any:
         loaded = np.load(stream, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
-        if files_of_scipy.is_saved_by_scipy(list(loaded)):
-            return files_of_scipy.read_npz(path)
+        if is_saved_by_scipy(list(loaded)):
+            return read_npz(path)
         return {name: np.asarray(loaded[name]) for name in loaded}
 
 
 def _read(path: Path) -> list[_Found]:
     try:
         loaded = _load(path)
+    except Error:
+        raise
     except (OSError, MemoryError, *_DAMAGE) as error:
         reason = getattr(error, "strerror", None)
         damaged = "it is damaged, or is not a .npy, .npz, .mtx or .safetensors file of numbers"
         raise FileError(f"cannot read {path}: {reason or damaged}") from error
     if not isinstance(loaded, dict):
         name = (path.with_suffix("") if path.suffix.lower() == ".gz" else path).stem
-        return [_Found(name, loaded, str(path), alone=True, is_matrix=files_of_scipy.is_matrix_market(path))]
+        return [_Found(name, loaded, str(path), alone=True, is_matrix=is_matrix_market(path))]
     return [_Found(name, array, f"{name} of {path}") for name, array in loaded.items()]
 
 
@@ -144,8 +146,7 @@ def _tensors(wanted: Input, form: Structure | None, found: _Found) -> list[Array
     if sparse.is_scipy(array) != bool(form):
         print(f"made {wanted.name} {'sparse' if form else 'dense'}, which {found.place} is not", file=sys.stderr)
     if form:
-        is_half = array.dtype.itemsize == 2 and array.dtype.kind not in "iu"  # SciPy has none
-        entries = files_of_scipy.scipy_for(found.place).sparse.coo_array(array.astype("f4") if is_half else array)
+        entries = scipy_for(found.place).sparse.coo_array(array.astype(np.float32) if is_half(array) else array)
         entries.sum_duplicates()
         *parts, array = sparse.split(entries, Format.from_structure(form)[0], wanted.name)
     elif sparse.is_scipy(array):

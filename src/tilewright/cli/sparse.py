@@ -1,6 +1,9 @@
 """A command's sparse tensors: read and written by SciPy, and compared entry by entry."""
 
 import gzip
+import io
+import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +20,9 @@ from tilewright.runtime.reformat import reformat
 from tilewright.runtime.structure import Structure
 
 _COO = Format("coo")
+_HEADER = re.compile(rb"(?:[ \t]*+(?:%.*+)?\n)*+.*+\n")
+_INTEGER, _REAL = rb"[-+]?\d++", rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?|(?i:inf(?:inity)?|nan))"
+_NUMBERS = {"pattern": [], "integer": [_INTEGER], "unsigned-integer": [_INTEGER], "complex": [_REAL] * 2}
 
 
 def scipy_for(what: object) -> Any:
@@ -30,11 +36,24 @@ def is_matrix_market(path: Path) -> bool:
     return path.name.lower().endswith((".mtx", ".mtx.gz"))
 
 
+def _require_numbers(text: bytes, layout: str, field: str) -> None:
+    """SciPy ignores the rest of a line after a number, so it would read 1,5 or 1D+3 as 1. A NUL there crashes it."""
+    numbers = [_INTEGER] * 2 * (layout == "coordinate") + _NUMBERS.get(field, [_REAL])
+    lines = re.compile(rb"(?:[ \t]*+(?:%b[ \t]*+)?\n)*+" % rb"[ \t]++".join(numbers))
+    header = _HEADER.match(text)
+    if header and (found := lines.match(text, header.end())) and (end := found.end()) < len(text):
+        number, line = text.count(b"\n", 0, end) + 1, text[end : text.index(b"\n", end)][:60].decode(errors="replace")
+        raise ValueError(f"Line {number}: {line!r} is not an entry of this {field} matrix")
+
+
 def read_matrix_market(path: Path) -> Any:
+    scipy, data = scipy_for(path), path.read_bytes()
+    text = (gzip.decompress(data) if path.suffix.lower() == ".gz" else data).removeprefix(BOM_UTF8)
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") + b"\n"
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
-            return scipy_for(path).io.mmread(stream, spmatrix=False)
-    except (ValueError, OverflowError) as error:
+        _require_numbers(text, *scipy.io.mminfo(io.BytesIO(text))[3:5])
+        return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
+    except (ValueError, OverflowError, MemoryError) as error:
         raise FileError(f"cannot read {path}: {error}") from error
 
 
@@ -44,8 +63,9 @@ def is_saved_by_scipy(names: Sequence[str]) -> bool:
 
 def read_npz(path: Path) -> Any:
     """SciPy's conversions trust the indices, so those are checked first."""
+    scipy = scipy_for(path)
     try:
-        loaded = scipy_for(path).sparse.load_npz(path)
+        loaded = scipy.sparse.load_npz(path)
         if hasattr(loaded, "check_format"):
             loaded.check_format(full_check=True)
         return loaded
@@ -68,11 +88,14 @@ def stored_values(value: Any) -> Array:
     return values[: positions[-1]]
 
 
+def is_half(array: Any) -> bool:
+    """SciPy has no floats of 16 bits. Float32 holds them exactly."""
+    return bool(array.dtype.itemsize == 2 and array.dtype.kind not in "iu")
+
+
 def _as_scipy(value: Any) -> Any:
-    """It has no floats of 16 bits, and float32 holds those exactly."""
     form, (*indices, values) = _parts(value)
-    is_half = values.itemsize == 2 and values.dtype.kind not in "iu"
-    return sparse.join(with_library(form, SCIPY), [*indices, values.astype(np.float32) if is_half else values])
+    return sparse.join(with_library(form, SCIPY), [*indices, values.astype(np.float32) if is_half(values) else values])
 
 
 def write_npz(path: Path, stream: IO[bytes], value: Any) -> None:

@@ -13,9 +13,9 @@ import safetensors.numpy
 from tilewright.api.program import Program
 from tilewright.cli.inputs import read_inputs
 from tilewright.cli.sources import Source
-from tilewright.cli.sparse import with_library, write_matrix_market, write_npz
+from tilewright.cli.sparse import is_half, with_library, write_matrix_market, write_npz
 from tilewright.dtypes import BF16
-from tilewright.errors import FileError, OptionError
+from tilewright.errors import FileError, OptionError, needing
 from tilewright.runtime import sparse, structure
 from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense
 from tilewright.runtime.files import replacing
@@ -30,6 +30,16 @@ def seeded(program: Program) -> list[Array]:
     return program._seeded()
 
 
+def _as_torch(form: structure.Structure, parts: Sequence[Any]) -> Any:
+    with needing("torch", "a sparse tensor of 16-bit floats"):
+        import torch  # noqa: F401 (`join` uses it only if it is loaded)
+    return sparse.join(with_library(form, TORCH), parts)
+
+
+def _joined(form: structure.Structure, parts: Sequence[Any]) -> Any:
+    return _as_torch(form, parts) if is_half(parts[-1]) else sparse.join(form, parts)
+
+
 def arguments(source: Source, program: Program, files: Sequence[Path] = ()) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """From the files if there are any, else the source's own example, else seeded."""
     if not files and (source.args or source.kwargs):
@@ -37,7 +47,7 @@ def arguments(source: Source, program: Program, files: Sequence[Path] = ()) -> t
     signature = program._signature
     forms = dict(structure.sparse_forms(["dict", "", [*signature.parameters], [*signature.parameters.values()]]))
     tensors = iter(read_inputs(program.inputs, files, forms) if files else seeded(program))
-    values = [(name, structure.rebuild(each, tensors)) for name, each in signature.parameters.items()]
+    values = [(name, structure.rebuild(each, tensors, _joined)) for name, each in signature.parameters.items()]
     return tuple(value for _, value in values[: signature.positional]), dict(values[signature.positional :])
 
 
@@ -60,7 +70,7 @@ def copied_for_torch(call: Any) -> Any:
     """The same arguments, each as a new torch tensor."""
     form, leaves = structure.flatten(call)
     copies = (as_torch(dense(as_numpy(leaf)).copy()) for _, leaf in leaves)
-    return structure.rebuild(form, copies, lambda own, parts: sparse.join(with_library(own, TORCH), parts))
+    return structure.rebuild(form, copies, _as_torch)
 
 
 def named_results(result: Any) -> dict[str, Any]:

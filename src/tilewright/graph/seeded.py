@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
-from tilewright.dtypes import Spec
+from tilewright.dtypes import Spec, strides_of
 from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import rewrite
 from tilewright.ir import sparse, ttir
@@ -64,11 +64,13 @@ def _drawing(random: np.random.Generator, spec: Spec, bound: int | None, is_weig
 
 
 def _pattern(random: np.random.Generator, form: structure.Structure, parts: Sequence[Input]) -> list[Array]:
-    """The indices of a sparse argument. Entries that fall on one place count once, and leave its last slots unused."""
+    """The indices of a sparse argument. It has an entry in each slot, unless it has too few places."""
     format, shape = Format.from_structure(form)
     encoding, slots = format.encoding(len(shape)), parts[-1].shape[0]
-    sizes = [level.size(shape) for level in encoding.levels[: encoding.last + 1]]
-    places = np.unique([random.integers(max(size, 1), size=slots * all(sizes)) for size in sizes], axis=1)
+    sizes = tuple(level.size(shape) for level in encoding.levels[: encoding.last + 1])
+    most = min(math.prod(sizes), np.iinfo(np.int64).max)
+    flat = np.sort(random.choice(most, min(slots, most), replace=False))
+    places = np.array([flat // min(stride, most) % size for stride, size in zip(strides_of(sizes), sizes, strict=True)])
     if encoding.levels[0].kind == DENSE:
         positions, places = np.searchsorted(places[0], np.arange(sizes[0] + 1)), places[1:]
     else:

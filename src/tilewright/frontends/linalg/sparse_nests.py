@@ -14,9 +14,8 @@ from tilewright.frontends.linalg import semiring
 from tilewright.frontends.linalg.arith import FORMULAS
 from tilewright.frontends.linalg.nest import Nest, Operand
 from tilewright.frontends.linalg.reductions import Reduction, reduction_in
-from tilewright.frontends.mlir.encodings import encoding_in, stored_as
+from tilewright.frontends.mlir.encodings import encoding_in, is_empty, stored_as
 from tilewright.frontends.mlir.table import Source, op_name
-from tilewright.graph.rewrite import operand_of
 from tilewright.graph.simplify import splat
 from tilewright.graph.sparse.fills import identity
 from tilewright.ir import sparse, ttir
@@ -52,7 +51,7 @@ class _Output:
         self._kept = _loops(nest.outputs[number], len(nest.inputs) + number)
         self._omitted = [dim for dim in range(len(nest.extents)) if dim not in self._kept]
         #: What fills the out, if one number does.
-        self._start = splat(operand_of(self._initial, sparse.Convert) or self._initial)
+        self._start = 0 if is_empty(self._initial) else splat(self._initial)
 
     def _fold(self, op: type, terms: Tensor) -> Tensor:
         """The terms are put in the output's order first, so that a conversion can sit on the reduction itself."""
@@ -97,7 +96,7 @@ class _Output:
         whole: Tensor = FORMULAS[combiner].function(first.reshape(), total)
         if not encoding:
             return whole
-        return where(sparse.stored(sparse.convert(self._fold(ttir.Sum, has.to(I64)), encoding)), whole, 0)
+        return where(sparse.convert(self._fold(ttir.Sum, has.to(I64)), encoding) > 0, whole, 0)
 
     def value(self, evaluate: Evaluate) -> Tensor:
         body = self._nest.body

@@ -6,10 +6,12 @@ from typing import Any
 from xdsl import irdl
 from xdsl.ir import Data
 
+from tilewright.dtypes import I64
 from tilewright.errors import UnsupportedError
-from tilewright.graph.rewrite import made_by
-from tilewright.ir.sparse import Assemble, Convert, convert
-from tilewright.ir.tensor import Tensor
+from tilewright.graph.rewrite import made_by, operand_of
+from tilewright.graph.simplify import splat
+from tilewright.ir.sparse import Assemble, Convert, assemble, convert
+from tilewright.ir.tensor import Tensor, full
 from tilewright.runtime.encoding import Encoding
 
 
@@ -45,6 +47,12 @@ def _with_widths(encoding: Encoding) -> Encoding:
     return replace(encoding, position_bits=encoding.position_bits or 64, coordinate_bits=encoding.coordinate_bits or 64)
 
 
+def is_empty(x: Tensor) -> bool:
+    """Whether it is a sparse tensor that is known to have no entries."""
+    made = made_by(operand_of(x, Convert), Assemble)
+    return made is not None and splat(made.operands[0]) == 0
+
+
 def stored_as(x: Tensor, type: Any) -> Tensor:
     """The value, held as the type says. One that is so but for the order of its entries is left as it is."""
     wanted, made = encoding_in(type), made_by(x, Convert, Assemble)
@@ -52,4 +60,7 @@ def stored_as(x: Tensor, type: Any) -> Tensor:
         given = made.settings["encoding"] and Encoding.parse(made.settings["encoding"])
         if len({each and _with_widths(each).canonical for each in (given, wanted)}) == 1:
             return x
+    if wanted and splat(x) == 0:  # finding that it has no entries would take a look at each element
+        places = Encoding.coordinates(range(x.rank))
+        x = assemble(places, x.shape, [*[full((2,), 0, I64)] * (x.rank + 1), full((2,), 0, x.dtype)])
     return convert(x, wanted and _with_widths(wanted))

@@ -4,7 +4,6 @@ import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,14 +21,11 @@ from tilewright.frontends.mlir.encodings import encoding_in
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
 from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for, presharded_in
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
-from tilewright.frontends.mlir.sparse_calls import result_formats, taking_parts, typical_entries
+from tilewright.frontends.mlir.sparse_calls import taking_parts, typical_entries, with_kernels
 from tilewright.frontends.mlir.table import op_name, setting
-from tilewright.frontends.sparse import outline_sparse
 from tilewright.graph.mesh.presharded import PRESHARDED
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
 from tilewright.ir.functions import ARGUMENT_TYPE, MAIN, NAME, is_entry, tags_of, weights
-from tilewright.ir.parameters.dialect import assumptions_of
-from tilewright.ir.sparse import ROOM, Kernel
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import spec_of
 from tilewright.runtime.signature import Input, Signature
@@ -202,9 +198,10 @@ def as_program(
         with blaming(label, source.location):
             source, forms = taking_parts(source, names())
     imported = import_dynamic(source, names(), read, typical_entries(forms)) if is_dynamic(source) else read(None)
-    if ROOM in assumptions_of(imported.module).ranges and any(isinstance(op, Kernel) for op in imported.module.walk()):
-        imported = replace(imported, signature=replace(imported.signature, has_room=True))
-    return outline_sparse(imported, list(result_formats(_result_types(source))))
+    if not any(op.name.startswith("sparse.") for op in imported.module.walk()):
+        return imported
+    with blaming(label, source.location):
+        return with_kernels(imported, _result_types(source))
 
 
 def _result_types(source: func.FuncOp) -> list[Any]:

@@ -11,15 +11,18 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends import linalg
+from tilewright.frontends.imported import Imported
 from tilewright.frontends.linalg.forms import new_op
 from tilewright.frontends.mlir.encodings import EncodingAttr, encoding_in
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import storage_type
 from tilewright.ir.functions import NAME, make_function, tags_of
+from tilewright.ir.parameters.dialect import assumptions_of
+from tilewright.ir.sparse import ROOM, Kernel
 from tilewright.ir.types import element_type
 from tilewright.runtime.formats import Format, nearest_format
 from tilewright.runtime.sparse import FEWEST_ENTRIES
-from tilewright.runtime.structure import Structure
+from tilewright.runtime.structure import Structure, sparse_forms
 
 _TYPICAL_PER_ROW, _MOST_TYPICAL = 8, 1 << 16
 
@@ -28,10 +31,10 @@ def _format_of(type: Any) -> Format | None:
     return nearest_format(encoding) if (encoding := encoding_in(type)) else None
 
 
-def result_formats(types: Sequence[Any]) -> Iterator[Format | None]:
+def _result_formats(types: Sequence[Any]) -> Iterator[Format | None]:
     for type in types:
         if isinstance(type, TupleType):
-            yield from result_formats(type.types.data)
+            yield from _result_formats(type.types.data)
         else:
             yield (found := _format_of(type)) and replace(found, is_canonical=True)
 
@@ -83,3 +86,16 @@ def typical_entries(forms: Mapping[str, Structure]) -> dict[str, int]:
             count = min(_TYPICAL_PER_ROW * shape[0], math.prod(shape) // 4) // math.prod(format.entry_shape(shape))
             found |= {f"{name}.{part}": min(max(count, FEWEST_ENTRIES), _MOST_TYPICAL) for part in form[2]}
     return found
+
+
+def with_kernels(imported: Imported, results: Sequence[Any]) -> Imported:
+    """The last step of the import. ``results`` are the types that the file gives those."""
+    from tilewright.frontends.sparse import outline_sparse
+
+    module, signature = imported.module, imported.signature
+    if ROOM in assumptions_of(module).ranges and any(isinstance(op, Kernel) for op in module.walk()):  # our own text
+        imported = replace(imported, signature=replace(signature, has_room=True))
+    made = outline_sparse(imported, list(_result_formats(results)))
+    if signature.writes and any(sparse_forms(made.signature.results)):
+        raise UnsupportedError("a function that writes an argument cannot also give a sparse result")
+    return made
