@@ -148,6 +148,11 @@ def test_what_scipy_computes_of_held_arrays_is_followed(rng):
         a.data += 1
 
 
+def test_a_program_with_a_sparse_result_is_tuned(rng):
+    a = sparse(rng, "csr_array", 120, 120, density=0.1)
+    assert_same(tw.compile(lambda a: a @ a, a, tune=0.2)(a), a @ a)
+
+
 REFUSED = {
     "nnz": lambda a: a.nnz,
     "data": lambda a: a.data,

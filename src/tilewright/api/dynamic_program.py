@@ -1,7 +1,7 @@
 """A program for shapes that vary. One code serves them all where the target can; any other shape is compiled."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -50,6 +50,21 @@ class _Callers:
                 raise ResourceError(f"a sparse result has more than {full:,} entries, which is the limit") from None
             self.room, self.served = max(self.room, min(2 * full, LARGEST_DIMENSION)), {}
 
+    def on_example(self, action: Callable[[], Any]) -> Any:
+        """For an action that runs the example, as tuning does. Its program then gets the room that it needs."""
+        while True:
+            try:
+                return action()
+            except FullError:
+                if not self.room:
+                    raise
+                self.grow(dict(self.sizes)[ROOM])
+                self.sizes, self.first = self._with_room(self.sizes, self.room), None
+
+    @staticmethod
+    def _with_room(sizes: Sizes, room: int) -> Sizes:
+        return tuple((dict(sizes) | {ROOM: room}).items()) if room else sizes
+
     def _joined(self, program: Program) -> Program:
         if other := self.general.program if self.general else self.first:
             program._turn, program._passed = other._turn, other._passed
@@ -75,9 +90,7 @@ class _Callers:
         return self._compiled.get(key, lambda: self._compile(*key))
 
     def __call__(self, shapes: tuple[Shape, ...]) -> Any:
-        sizes, room = self.variants.sizes_for(shapes), self.room
-        if room:
-            sizes = tuple((dict(sizes) | {ROOM: room}).items())
+        sizes = self._with_room(self.variants.sizes_for(shapes), room := self.room)
         padding = Padded(self.variants.imported, self._lengths, sizes) if self._lengths else None
         if padding and padding.is_sound and (program := self._variant(padding.bucket, True)):
             return padding.around(program)
@@ -100,7 +113,7 @@ class DynamicProgram(Program):
         self._variants, self._callers = variants, callers or _Callers(variants, variants.general())
         general, self._options = self._callers.general, variants.options
         if not general or is_scheduled(variants.options) or general.program._executable.has_schedules:
-            self._callers.make_first(example)
+            self._callers.on_example(lambda: self._callers.make_first(example))
         self._any = general.program if general else self._callers.make_first()
         self._signature = variants.imported.signature_at(self._callers.sizes)
         self._read_parts = parts_reader(self._signature)
@@ -151,7 +164,7 @@ class DynamicProgram(Program):
         return False
 
     def _tune(self, *arguments: Any) -> Any:
-        return self._callers.make_first()._tune(*arguments)
+        return self._callers.on_example(lambda: self._callers.make_first()._tune(*arguments))
 
     def _with_weights(self, weights: Sequence[Weight]) -> "DynamicProgram":
         def rebound(program: Program) -> Program:

@@ -103,7 +103,9 @@ class Program:
 
         return seeded(self._source.ttir, self._signature)
 
-    def _tune(self, seconds: float, example: Example | None, *progress: "Progress") -> "Outcome":
+    def _tune(
+        self, seconds: float, example: Example | None, progress: "Progress" = lambda share, doing: None
+    ) -> "Outcome":
         """No result is written back, so the program's state and the example stay as they are."""
         with needing("tune", "tuning"):
             from tilewright.tune.tuner import Tuner
@@ -112,7 +114,8 @@ class Program:
         arguments = {position: as_numpy(x) for position, x in arguments.items()}
         arguments |= {position: arguments[position].copy() for position in self._timed.written}
         with memory.collecting(True):  # each trial leaves a module
-            outcome = Tuner(self._timed, arguments, weights, seconds, *progress).run()
+            trim = partial(_without_spare_room, self._signature.results)
+            outcome = Tuner(self._timed, arguments, weights, seconds, progress, trim).run()
         self._executable, self._shortcut = outcome.executable, None
         return outcome
 
@@ -276,6 +279,16 @@ class Program:
     def refresh(self) -> None:
         """For ``freeze=True``: takes the weights and the model's Python state as they are now."""
         refresh([*self._source.weights, *(weight for _, weight in self._passed.values())])
+
+
+def _without_spare_room(form: structure.Structure, results: Sequence[Array]) -> Sequence[Array]:
+    """What lies beyond a sparse result's entries is arbitrary, and must not be compared."""
+    trimmed = list(results)
+    for first, each in structure.sparse_forms(form):
+        parts = slice(first + 1, first + structure.count(each))
+        count, room = int(as_numpy(results[first])[-1]), len(results[first + 1])
+        trimmed[parts] = [x[: count * (len(x) // max(room, 1))] for x in results[parts]]
+    return trimmed
 
 
 def _draw_seed(generator: Any) -> Array:
