@@ -1,4 +1,4 @@
-"""The matrices of the sparse benchmark: a folder's, and large generated ones. All are CSR, in f32 with int32 indices."""
+"""The matrices of the sparse benchmark: a folder's, and large generated ones. All are f32 CSR with int32 indices."""
 
 from functools import partial
 
@@ -32,7 +32,7 @@ def uniform(random, entries):
 #: Each with its entries, and with fewer for a product of two, which then has 10 to 20 million.
 GENERATED = {
     "laplacian": (laplacian, 4_000_000, 3_000_000),
-    "power-law": (power_law, 4_000_000, 200_000),
+    "power-law": (power_law, 4_000_000, 120_000),
     "uniform": (uniform, 4_000_000, 1_000_000),
 }
 
