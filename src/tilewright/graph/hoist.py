@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilewright.graph.const_eval import structure_of, weight_only
-from tilewright.ir import ttir
+from tilewright.ir import sparse, ttir
 from tilewright.ir.control import is_plumbing, read_by
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import NAME, entries, make_function, resident, tags_of, weights
@@ -21,6 +21,11 @@ from tilewright.ir.types import spec_of
 MOVES = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.SliceStatic, ttir.Concat, ttir.Pad)
 _HOST, _DEVICE = "host", "device"
 _FEWER_BYTES = "fewer bytes cross if it joins its neighbours"
+SPARSE = "only the host has kernels for sparse tensors"
+SPARSE_IS_NOT_EMITTED = (
+    "a program with sparse tensors cannot be emitted for this target, since its host needs Tilewright's kernels"
+    "\n  hint: write it with save(), and read it with tilewright.load()"
+)
 
 
 def _is_literal(op: object) -> bool:
@@ -64,9 +69,15 @@ def _drawn_to_host(inputs: Mapping[Operation, Sequence[SSAValue]], hoisted: Coll
     return [op for op in inputs if op in with_host]
 
 
-def _feeding_shards(inputs: Mapping[Operation, Sequence[SSAValue]], on_host: Callable[[SSAValue], bool]) -> list[Any]:
-    """The cheap ops that would upload what the host has, only for it to come back and be dealt to a mesh's chips."""
-    feeding: set[Operation] = {op for op in inputs if deals_shards(op)}
+def has_sparse_kernel(op: Operation) -> bool:
+    return any(isinstance(each, sparse.Kernel) for each in op.walk())
+
+
+def _round_trips(
+    inputs: Mapping[Operation, Sequence[SSAValue]], readers: Collection[Operation], on_host: Callable[[SSAValue], bool]
+) -> list[Any]:
+    """The cheap ops that would upload what the host has, only for it to come back for those readers."""
+    feeding = set(readers)
     for op in reversed([*inputs]):
         users = [use.operation for result in op.results for use in result.uses]
         if users and _is_cheap(op) and feeding.issuperset(users):
@@ -139,6 +150,14 @@ class Hoist(Pass):
             self._literals(block, made)
         module.body.block.add_ops(made.values())
 
+    def phases(self, function: func.FuncOp, aside: set[Operation]) -> list[tuple[bool, list[Operation]]]:
+        """The ops of each turn, and whether they are the host's. Those ``aside`` need only weights, and are in none."""
+        ops = [op for op in function.body.block.ops if not is_plumbing(op) and not _is_literal(op)]
+        hoisted, found = self._choose(function, ops, aside), dict[int, list[Operation]]()
+        for op, turn in _turns([op for op in ops[:-1] if op not in aside], hoisted, ()).items():
+            found.setdefault(turn, []).append(op)
+        return [(found[turn][0] in hoisted, found[turn]) for turn in sorted(found)]
+
     def _choose(self, function: func.FuncOp, ops: list[Operation], static: set[Operation]) -> set[Operation]:
         """The ops that the host runs. Each is tagged with its reason, but for those that only prepare weights."""
         fixed, passed = set(weights(function)), set[SSAValue](function.args) - set(resident(function))
@@ -155,7 +174,10 @@ class Hoist(Pass):
         def is_on_host(value: SSAValue) -> bool:
             return value in passed or value.owner in reasons or isinstance(value.owner, ttir.MeshShard)
 
-        reasons = dict.fromkeys(_feeding_shards(inputs, is_on_host), _FEWER_BYTES) | reasons
+        readers = [op for op in inputs if deals_shards(op)]
+        if any(map(has_sparse_kernel, reasons)):  # the parts of a sparse tensor stay where its kernels are
+            readers += [*reasons, ops[-1]]
+        reasons = dict.fromkeys(_round_trips(inputs, readers, is_on_host), _FEWER_BYTES) | reasons
         for op, reason in reasons.items():
             op.attributes[REASON] = StringAttr(reason)
         return on_host | set(reasons)
@@ -190,20 +212,24 @@ class Hoist(Pass):
                 block.insert_op_before(call, block.first_op)  # type: ignore[arg-type]
 
 
+def _turns(ops: Sequence[Operation], hoisted: Collection[Operation], static: Collection[Operation]) -> dict[Any, int]:
+    """The most transfers between host and device on any path to each op, so no path leaves a turn and comes back."""
+    turns: dict[Any, int] = {}
+    for op in ops:
+        sources = [value.owner for value in read_by(op) if value.owner in turns]
+        earliest = max((turns[each] for each in sources if (each in static) == (op in static)), default=0)
+        turns[op] = earliest + (earliest + (op not in hoisted)) % 2  # the host has the even turns
+    return turns
+
+
 def _in_order(ops: list[Operation], hoisted: set[Operation], static: set[Operation]) -> list[list[Operation]]:
     """Each op of the device alone, and those of the host in groups, in an order in which they can run.
 
-    An op's turn is the most transfers between host and device on any path to it, so no path leaves a turn and comes
-    back. The host's ops of one turn are one group, except that const-eval stays apart, in connected pieces.
+    The host's ops of one turn are one group, except that const-eval stays apart, in connected pieces.
     """
-    turns: dict[object, int] = {}
-    pieces = DisjointSet[Operation]([op for op in ops if op in static])
-    for op in ops[:-1]:
-        sources = [value.owner for value in read_by(op) if value.owner in turns]
-        sources = [each for each in sources if (each in static) == (op in static)]
-        earliest = max((turns[each] for each in sources), default=0)
-        turns[op] = earliest + (earliest + (op not in hoisted)) % 2  # the host has the even turns
-        for each in sources if op in static else ():
+    turns, pieces = _turns(ops[:-1], hoisted, static), DisjointSet[Operation]([op for op in ops if op in static])
+    for op in filter(static.__contains__, ops):
+        for each in (value.owner for value in read_by(op) if value.owner in static and value.owner in turns):
             pieces.union(op, each)  # type: ignore[arg-type]
     groups: dict[Hashable, list[Operation]] = {}
     for op in sorted(ops[:-1], key=lambda op: (op not in static, turns[op])):

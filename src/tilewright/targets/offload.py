@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from tilewright.graph.const_eval import ConstEval, entries_of
-from tilewright.graph.hoist import Hoist
+from tilewright.graph.hoist import SPARSE, Hoist, has_sparse_kernel
 from tilewright.graph.mesh.unroll import UnrollMesh
 from tilewright.graph.unroll_scans import UnrollScans
 from tilewright.ir.definition import TableOp
@@ -63,8 +63,12 @@ class OffloadTarget(Target):
         """Compiles an op that is not refused."""
 
     def _refusals(self, ops: Sequence[Operation]) -> dict[Operation, str]:
-        reasons = ((op, self.refusal(op) if isinstance(op, TableOp) else "it is control flow") for op in ops)
-        return {op: reason for op, reason in reasons if reason}
+        def refusal(op: Operation) -> str | None:
+            if not isinstance(op, TableOp):
+                return "it is control flow"
+            return SPARSE if has_sparse_kernel(op) else self.refusal(op)
+
+        return {op: reason for op in ops if (reason := refusal(op))}
 
     def pipeline(self, options: Options) -> list[Stage]:
         hoist = Hoist(self._refusals, device_fills=False)

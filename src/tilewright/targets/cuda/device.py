@@ -14,7 +14,7 @@ from tilewright.targets.cuda.replay import ALIGNMENT, Span, Workspace, uploaded
 from tilewright.targets.interface import Device
 
 if TYPE_CHECKING:
-    from tilewright.targets.cuda.executable import CudaExecutable
+    from tilewright.targets.cuda.phased import PhasedArtifact
 
 
 def is_ready(tensor: Any) -> bool:
@@ -86,7 +86,7 @@ class CudaDevice(Device):
             spec.shape, dtype=getattr(torch, dtype_name(spec.dtype.numpy)), device=f"cuda:{self.gpu.index}"
         )
 
-    def load(self, artifact: CudaArtifact) -> "CudaExecutable":
+    def load(self, artifact: "CudaArtifact | PhasedArtifact") -> Any:
         from tilewright.targets.cuda.executable import CudaExecutable
 
-        return CudaExecutable(artifact, self)
+        return CudaExecutable(artifact, self) if isinstance(artifact, CudaArtifact) else artifact.loaded_on(self)

@@ -99,7 +99,7 @@ class CudaExecutable(Timed):
         return float(2 * gpu.attribute("MEMORY_CLOCK_RATE") * 1e3 * gpu.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8)
 
     def with_schedules(self, schedules: Schedules) -> "CudaExecutable":
-        return self._device.load(replace(self.artifact, schedules=schedules))
+        return CudaExecutable(replace(self.artifact, schedules=schedules), self._device)
 
     def load_scheduled(self, module: "ModuleOp") -> LoadedImage:
         from tilewright.targets.cuda.assembler import spills

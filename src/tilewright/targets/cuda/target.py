@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from tilewright.errors import OptionError
+from tilewright.errors import OptionError, UnsupportedError
 from tilewright.options import ByPath, Group, Kind, ScheduleOptions, by_path, choice, is_part, option
 from tilewright.runtime.arrays import Array, as_numpy, type_name
 from tilewright.runtime.comparing import correlation
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilewright.ir.passes import Pass, Stage
 
 _HALVES, _LEAST_PCC = ("float16", "bfloat16"), 0.999
+_SPARSE_KERNEL = '"sparse.kernel"('  # found in the text, so that a cached program imports no compiler
 
 
 def _device(name: str, given: Any) -> str:
@@ -66,6 +67,10 @@ class Cuda(Target):
     def build(self, unit: Unit, options: CudaOptions) -> Artifact:
         from tilewright.targets.cuda.artifact import CudaArtifact
 
+        if _SPARSE_KERNEL in unit.ttir:
+            from tilewright.targets.cuda.phased import PhasedArtifact
+
+            return PhasedArtifact(unit, options)
         artifact = CudaArtifact.of(unit, options)
         if not is_part():
             artifact.schedules.require_kernels(artifact.image.fingerprints)
@@ -77,8 +82,12 @@ class Cuda(Target):
         return CudaDevice(options.device)
 
     def emit(self, artifact: Any, source: Saved, path: Path, kind: str) -> None:
+        from tilewright.graph.hoist import SPARSE_IS_NOT_EMITTED
         from tilewright.targets.cuda.emit import emit_folder
+        from tilewright.targets.cuda.phased import PhasedArtifact
 
+        if isinstance(artifact, PhasedArtifact):
+            raise UnsupportedError(SPARSE_IS_NOT_EMITTED)
         emit_folder(artifact, source, path)
 
     def agreement(self, results: Sequence[Array], expected: Sequence[Array]) -> dict[str, Any]:

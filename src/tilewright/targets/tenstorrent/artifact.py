@@ -9,7 +9,8 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.errors import OptionError, TooLargeError, warn
+from tilewright.errors import OptionError, TooLargeError, UnsupportedError, warn
+from tilewright.graph.hoist import SPARSE_IS_NOT_EMITTED
 from tilewright.ir.functions import entries, kept_weights, types_of
 from tilewright.ir.mesh import mesh_of
 from tilewright.ir.passes import Compilation
@@ -109,6 +110,8 @@ class CardArtifact(Artifact):
         return found._asdict() | counts | {"hoisted": [each._asdict() for each in found.host_ops]}, "\n".join(lines)
 
     def emit(self, folder: Path, weights: Weights) -> None:
+        if self.source.sparse:
+            raise UnsupportedError(SPARSE_IS_NOT_EMITTED)
         arrays = {self.source.arguments[position]: read(weight) for position, weight in weights.items()}
         write_folder(folder, {"model.py": self.source.text}, {"weights": arrays})
 
@@ -152,7 +155,8 @@ class _CardExecutable(Executable):
     @cached_property
     def _runner(self) -> Callable[[dict[int, Array], Weights], Sequence[Array]]:
         card = self.artifact
-        return OnCard(card.source) if card.uses_ttnn() else load(card.simulator, card.options.threads)
+        threads = card.options.threads
+        return OnCard(card.source, threads) if card.uses_ttnn() else load(card.simulator, threads)
 
     def __call__(self, arguments: dict[int, Array], weights: Weights) -> Sequence[Array]:
         if isinstance(self._runner, OnCard) or not self.kept:

@@ -14,12 +14,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
 
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+
 from tilewright.errors import DeviceError, ExecutionError
+from tilewright.ir.functions import MAIN, rebuilt
 from tilewright.ir.locations import at
-from tilewright.runtime.arrays import Array, as_numpy, as_torch
+from tilewright.ir.text import to_text
+from tilewright.runtime.arrays import Array, as_numpy, as_torch, dense
 from tilewright.runtime.locks import ForkSafeLock
 from tilewright.runtime.watch import Watch
 from tilewright.runtime.weights import Weight, read
+from tilewright.targets.cpu.host import cached_for_host, load
 from tilewright.targets.tenstorrent.emit.source import ModelFile
 
 HOW_TO_GET_TTNN = (
@@ -84,16 +90,30 @@ def executed(text: str) -> Any:
     return module
 
 
-def imported(source: ModelFile) -> Any:
+def _compiled(function: func.FuncOp, threads: int | None) -> Callable[..., Any]:
+    """It takes and gives torch's tensors, as the host's other functions do."""
+    alone = ModuleOp([rebuilt(function.clone(), MAIN, [])])
+    code = load(cached_for_host(to_text(alone, generic=True), lambda: alone), threads)
+
+    def call(*tensors: Any) -> Any:
+        results = tuple(map(as_torch, code({n: dense(as_numpy(x)) for n, x in enumerate(tensors)}, {})))
+        return results if len(results) > 1 else results[0]
+
+    return call
+
+
+def imported(source: ModelFile, threads: int | None = None) -> Any:
     require_ttnn()
-    return executed(source.text)
+    module = executed(source.text)
+    vars(module).update({each.sym_name.data: _compiled(each, threads) for each in source.sparse})
+    return module
 
 
 class OnCard:
     """Called as an `Executable` is."""
 
-    def __init__(self, source: ModelFile) -> None:
-        self._source, self.module = source, imported(source)
+    def __init__(self, source: ModelFile, threads: int | None = None) -> None:
+        self._source, self.module = source, imported(source, threads)
         self._model: Any = None
         self._card: _Card | None = None
         self._watch, self._stamps = Watch(), dict[str, Hashable]()
@@ -145,6 +165,8 @@ class OnCard:
             frames = traceback.walk_tb(error.__traceback__)
             lines = [line for frame, line in frames if frame.f_globals is vars(self.module)]
             traceback.clear_frames(error.__traceback__)  # they hold tensors of the device
+            if isinstance(error, ExecutionError):  # from a sparse kernel
+                raise
             if isinstance(error, IndexError) or _is_assertion(error):
                 raise ExecutionError(str(error)) from None
             self._leave()

@@ -7,10 +7,10 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
 
 from tilewright.dtypes import BOOL, F16, I32, DType
-from tilewright.graph.hoist import MOVES
+from tilewright.graph.hoist import MOVES, SPARSE
 from tilewright.graph.rewrite import made_by, used_once
 from tilewright.graph.simplify import splat
-from tilewright.ir import host, shapes, ttir, ttnn
+from tilewright.ir import host, shapes, sparse, ttir, ttnn
 from tilewright.ir.chips import Chip
 from tilewright.ir.definition import TableOp
 from tilewright.ir.host import DecodeAttention
@@ -197,6 +197,8 @@ LIMITS = [
 def refusal(op: Operation, chip: Chip) -> str | None:
     if not isinstance(op, TableOp):
         return "a card has no control flow"
+    if isinstance(op, sparse.Kernel):
+        return SPARSE
     if (asked := op.attributes.get(host.SHOULD_HOIST)) is not None:
         return asked.data if isinstance(asked, StringAttr) else f"it is tagged {host.SHOULD_HOIST}"
     use = Use(type(op), [value and Tensor(value) for value in op.arguments], Tensor(op.results[0]), op.settings, chip)

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.graph.const_eval import structure_of
+from tilewright.graph.hoist import has_sparse_kernel
 from tilewright.graph.to_torch.layout import INDENT, WIDTH, listing, statement
 from tilewright.graph.to_torch.torch_module import Names, torch_function
 from tilewright.ir import host, ttnn
@@ -167,4 +168,6 @@ class FunctionWriter:
             if host.REASON in op.attributes:
                 reasons.setdefault(decode(op.attributes[host.REASON]), {})[op.name.partition(".")[2]] = None
         notes = [f"{', '.join(ops)}: {reason}." for reason, ops in reasons.items()]
+        if has_sparse_kernel(function):
+            return f'def {function.sym_name.data}(*_):\n{INDENT}raise NotImplementedError("Tilewright compiles this")'
         return torch_function(function.clone(), self.names(), notes)

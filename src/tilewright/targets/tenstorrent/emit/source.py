@@ -6,10 +6,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from tilewright.graph.const_eval import preparation_of
+from tilewright.graph.hoist import has_sparse_kernel
 from tilewright.graph.to_torch.layout import INDENT, WIDTH, called_from, listing, read_definitions, statement
 from tilewright.graph.to_torch.torch_module import Names, support_for
 from tilewright.graph.to_torch.torch_ops import type_name
@@ -47,6 +49,8 @@ class ModelFile:
     ops: dict[int, Operation] = field(default_factory=dict)
     #: For each function that prepares weights: equal for those that do the same, in whichever program they are.
     fingerprints: dict[str, Hashable] = field(default_factory=dict)
+    #: The host's functions that have sparse kernels. PyTorch cannot spell those, so the text has only stubs.
+    sparse: list[func.FuncOp] = field(default_factory=list)
 
     def op_at(self, lines: Sequence[int]) -> Operation | None:
         """The innermost op of a traceback through these lines."""
@@ -112,6 +116,7 @@ def model_source(
     source.fingerprints = {each.sym_name.data: writer.fingerprint(each) for each in preparing}
     bodies = [*map(writer.preparation, preparing), *writer.forward(main, terms, names, [*takes.values()], traced)]
     on_host = [writer.host_function(function) for function in functions(module) if not is_entry(function)]
+    source.sparse = list(filter(has_sparse_kernel, functions(module)))
 
     quoted = list(map(_quote, source.arguments))
     specs = (f"({each.shape}, {type_name(each._spec.dtype)})" for each in signature.inputs)
