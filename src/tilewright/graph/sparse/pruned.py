@@ -68,7 +68,8 @@ def densities(function: func.FuncOp, run: Callable[[ModuleOp, Sequence[int]], Se
     read = (*(each.value for each in weights), *(each for op in ops for each in op.operands))
     taken = [each for each in dict.fromkeys(read) if isinstance(each, BlockArgument)]
     counter = const_eval.outline(MAIN, taken, ops, [each.value for each in weights], public=True)
-    assert (end := counter.body.block.last_op)
+    end = counter.body.block.last_op
+    assert end
     with building(end, UNKNOWN_LOC):
         end.operands = [Tensor(each).ne(0).to(I32).sum(1).value for each in end.operands]
     counter.update_function_type()

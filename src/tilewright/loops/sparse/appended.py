@@ -20,7 +20,7 @@ from tilewright.loops.nest import new_array
 from tilewright.loops.sizes import typical
 from tilewright.loops.spans import Span
 from tilewright.loops.sparse.convert import convert, counting_sort, require_room
-from tilewright.loops.sparse.formula import FALSE, Formula, total_of, variable_of
+from tilewright.loops.sparse.formula import FALSE, Fold, Formula, folded, total_of, variable_of, variables_in
 from tilewright.loops.sparse.knobs import Knobs
 from tilewright.loops.sparse.order import CONVERSION, Order, choose_order, in_that_order, is_modest, visits_all
 from tilewright.loops.sparse.placed import cycles, prepared_term
@@ -204,6 +204,13 @@ def _dims(formula: Formula, order: Order, wanted: list[int]) -> list[int]:
     return [dim if formula.shape[dim] == 1 else next(looped) for dim in wanted]
 
 
+def _has_entry(b: NestBuilder, formula: Formula, order: Order) -> Expr:
+    """It is enough that one term of a dense reduction does."""
+    condition = with_values(formula, formula.condition)
+    inner = tuple(pair for pair in formula.extents.items() if pair[0] in variables_in(condition) - {*order})
+    return b.policy.with_math_spelled(folded(condition, Fold("arith.ori", inner)))
+
+
 def appended_result(b: NestBuilder, formula: Formula, target: SparseArray, may_list: bool, knobs: Knobs) -> SparseArray:
     """``may_list`` says that the target has whatever room turns out to be needed."""
     wanted, encoding = list(dict.fromkeys(level.dim for level in target.encoding.levels)), target.encoding
@@ -230,7 +237,7 @@ def appended_result(b: NestBuilder, formula: Formula, target: SparseArray, may_l
     dtype = working_type(formula.term.dtype) if method == LISTED else target.values.dtype
     own, room = own.loose if may_be_loose else own, target.entries * encoding.entry_size(target.shape)
     made = replace(target, encoding=own) if is_final else SparseArray.new(own, target.shape, dtype, room)
-    terms = [prepared_term(b, formula, {*order}), b.policy.with_math_spelled(with_values(formula, formula.condition))]
+    terms = [prepared_term(b, formula, {*order}), _has_entry(b, formula, order)]
     work = 4 * cycles(formula, terms[0], _LANES) * (1 + 3 * (method != DIRECT))
     is_shared = knobs("parallel", 1, (0, 1)) and order and (method == LISTED or order[0] in formula.kept)
     tasks: Size = tasks_for(work) if is_shared else 1

@@ -1,7 +1,7 @@
 """Works out a formula's terms as its loops are entered: each part as soon as it can be, and so only once."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 from tilewright.dtypes import Size
 from tilewright.ir.parameters.sizes import is_symbolic
@@ -18,6 +18,7 @@ from tilewright.loops.expr import (
     constant,
     loads,
     make,
+    rewrite,
     substitute,
     walk,
 )
@@ -25,11 +26,11 @@ from tilewright.loops.lower.procedure import Procedure, State, known
 from tilewright.loops.nest import identity
 from tilewright.loops.scopes import Values
 from tilewright.loops.spans import Span, each_step
-from tilewright.loops.sparse.formula import FOLD, STORED, TOTAL, variables_in
+from tilewright.loops.sparse.formula import FOLD, STORED, TOTAL, Fold, variables_in
 from tilewright.loops.sparse.stored import index
 from tilewright.loops.vector_code import LANE
 
-_MOST_UNROLLED, _SUMS = 16, 2
+_MOST_UNROLLED, _MOST_HELD, _SUMS = 16, 8, 2
 
 
 def accumulated(combiner: str, total: Expr, term: Expr) -> Expr:
@@ -73,6 +74,26 @@ def fold_range(
     return code.between(first, end, lambda at, total: [accumulated(how, total, term(at, 1))], total)[0]
 
 
+def in_vectors(term: Expr, lanes: int) -> Expr:
+    """Each short dense reduction is written out, so that the operand which stays the same is kept in registers."""
+
+    def unrolled(expr: Expr) -> Expr:
+        if expr.op != FOLD or len(expr.data.loops) != 1 or has_fold(body := expr.args[0]):
+            return expr
+        combiner, ((loop, extent),) = expr.data
+        if is_symbolic(extent) or extent % lanes or extent > _MOST_HELD * lanes or not _is_contiguous(body, loop):
+            return expr
+        parts = [substitute(body, {loop: variable(LANE, lanes) + first}) for first in range(0, extent, lanes)]
+        sums = (reduce(partial(accumulated, combiner), parts[n::_SUMS]) for n in range(min(_SUMS, len(parts))))
+        return make(FOLD, (reduce(partial(call, combiner), sums),), expr.dtype, Fold(combiner, ()))
+
+    return rewrite(term, unrolled) if lanes > 1 else term
+
+
+def _is_contiguous(term: Expr, loop: int) -> bool:
+    return loop in variables_in(term) and all(load.data.offset.stride(loop) in (0, 1) for load in loads(term))
+
+
 class Terms:
     def __init__(self, code: Procedure, lanes: int) -> None:
         """A dense reduction takes so many of its terms at a time."""
@@ -111,11 +132,10 @@ class Terms:
             )
 
         if not loops:
-            return term
+            return across_lanes(code, combiner, [term])
         (loop, extent), *inner = loops
         term = make(FOLD, (term,), expr.dtype, expr.data._replace(loops=tuple(inner))) if inner else term
-        is_contiguous = all(load.data.offset.stride(loop) in (0, 1) for load in loads(term))
-        width = self._width(extent) if is_contiguous and not inner and not has_lanes(term) else 1
+        width = self._width(extent) if _is_contiguous(term, loop) and not inner and not has_lanes(term) else 1
         if width == 1:
             first = add(term, loop, Affine(), start)
             if not is_symbolic(extent) and extent <= _MOST_UNROLLED:

@@ -7,7 +7,7 @@ loop is over and when its body counts, so one loop serves every case of a union,
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from xdsl.dialects import builtin, vector
@@ -19,7 +19,7 @@ from tilewright.loops.expr import LOAD, POSITION, Array, Expr, loads, rewrite, s
 from tilewright.loops.lower.procedure import Procedure, State, known
 from tilewright.loops.sparse.formula import ENTRY, FALSE, TRUE, Formula, Operand, flag, given, is_needed, variables_in
 from tilewright.loops.sparse.stored import index, index_at
-from tilewright.loops.sparse.terms import Terms, spread
+from tilewright.loops.sparse.terms import Terms, in_vectors, spread
 from tilewright.loops.vector_code import LANE
 from tilewright.runtime.encoding import COMPRESSED, DENSE, Level
 
@@ -53,6 +53,7 @@ class Place:
     terms: Sequence[Expr]
 
 
+Ranges = Mapping[int, State]
 Body = Callable[..., State | None]
 
 
@@ -89,6 +90,10 @@ def first_where(code: Procedure, first: Expr, end: Expr, holds: Callable[[Expr],
     return code.as_long_as(lambda low, high: low < high, halve, first, end)[0]
 
 
+def _lower_bound(code: Procedure, coordinates: Array, first: Expr, end: Expr, wanted: Expr) -> Expr:
+    return first_where(code, first, end, lambda at: index_at(coordinates, at) >= wanted)
+
+
 def _both(a: Expr, b: Expr) -> Expr:
     return given(a & b, {})
 
@@ -97,10 +102,10 @@ class Walker:
     def __init__(self, code: Procedure, formula: Formula, lanes: int = 1) -> None:
         """``lanes`` is for the dense reductions within a term."""
         self.code, self._formula, self._operands, self.terms = code, formula, formula.operands, Terms(code, lanes)
-        self._lattice = formula.lattice
+        self._lattice, self._lanes = formula.lattice, lanes
 
     def start(self, terms: Sequence[Expr], indices: Mapping[int, Affine] | None = None) -> Place:
-        place = Place({}, tuple(Cursor() for _ in self._operands), terms)
+        place = Place({}, tuple(Cursor() for _ in self._operands), [in_vectors(each, self._lanes) for each in terms])
         return self._entered(place, indices or {}, {})
 
     def _positions(self, place: Place) -> dict[int, Affine]:
@@ -147,13 +152,10 @@ class Walker:
                 cursor = Cursor(cursor.level + 1, depth, at, at + 1, cursor.present)
                 continue
             (first, end), coordinates = self._range(operand, cursor), operand.array.coordinates(cursor.level)
-            at = self._lower_bound(coordinates, first, end, wanted)
+            at = _lower_bound(code, coordinates, first, end, wanted)
             has = (at < end) & index_at(coordinates, select(at < end, at, 0)).eq(wanted)
             cursor = self._found(operand, cursor, at, has, end, depth)
         return cursor
-
-    def _lower_bound(self, coordinates: Array, first: Expr, end: Expr, wanted: Expr) -> Expr:
-        return first_where(self.code, first, end, lambda at: index_at(coordinates, at) >= wanted)
 
     def _entered(self, place: Place, new: Mapping[int, Affine], moved: Mapping[int, Cursor]) -> Place:
         indices = {**place.indices, **new}
@@ -193,8 +195,7 @@ class Walker:
 
     def lone_driver(self, place: Place, loop: int) -> int | None:
         """The operand whose entries are the loop's iterations, one by one."""
-        number, *others = self.drivers(place, loop) or [None]
-        if number is None or others or not is_needed(self._lattice, number):
+        if len(drivers := self.drivers(place, loop)) != 1 or not is_needed(self._lattice, number := drivers[0]):
             return None
         encoding = self._operands[number].array.encoding
         return number if self._level(place, number).is_unique or encoding != encoding.canonical else None
@@ -234,7 +235,7 @@ class Walker:
             return reduce(lambda total, each: total + each(at), below, at)
 
         def bound(number: Expr) -> Expr:
-            wanted = cost(first) + (cost(end) - cost(first)) * number / share.of
+            wanted = self.code.known(cost(first) + (cost(end) - cost(first)) * number / share.of)
             return first_where(self.code, first, end, lambda at: cost(at) >= wanted) if below else wanted
 
         return self.code.known(bound(share.number)), self.code.known(bound(share.number + 1))
@@ -271,50 +272,73 @@ class Walker:
             *self._part(share, first, end, self._entries_below(number, cursor.level)), step, *state
         )
 
+    def _merged_part(
+        self, place: Place, loop: int, ranges: Ranges, share: Share, is_dense: Expr
+    ) -> tuple[Ranges, State]:
+        """A task takes a span of coordinates, in which the first operand has its share of entries."""
+        code, extent = self.code, index(self._formula.extents[loop])
+        coordinates = {number: self._coordinates(place, number) for number in ranges}
+        if is_dense is TRUE:
+            span = self._part(share, index(0), extent, ())
+        else:
+            number, (first, end) = next(iter(ranges.items()))
+            cuts = self._part(share, first, end, ())
+            low, high = (
+                select(at < end, index_at(coordinates[number], select(at < end, at, 0)), extent) for at in cuts
+            )
+            span = code.known(select(share.number > 0, low, 0)), code.known(high)
+        return {n: [_lower_bound(code, coordinates[n], *own, at) for at in span] for n, own in ranges.items()}, span
+
     def _merge(self, place: Place, loop: int, body: Body, state: State, share: Share | None) -> State:
+        """The state is the next coordinate, each operand's position, and then the body's own."""
         code, drivers, extent = self.code, self.drivers(place, loop), index(self._formula.extents[loop])
-        coordinates = {n: self._operands[n].array.coordinates(place.cursors[n].level) for n in drivers}
-        ranges, low, high = {n: self.entries_of(place, n) for n in drivers}, index(0), extent
-        is_dense = code.known(self._holds(place, dict.fromkeys(drivers, FALSE)))
-        if share and share.of != 1 and is_dense is TRUE:
-            low, high = self._part(share, low, high, ())
-        elif share and share.of != 1:
-            (_, end), own = ranges[drivers[0]], coordinates[drivers[0]]
-            cuts = self._part(share, *ranges[drivers[0]], ())
-            low, high = (select(at < end, index_at(own, select(at < end, at, 0)), extent) for at in cuts)
-            low, high = code.known(select(share.number > 0, low, 0)), code.known(high)
+        ranges: Ranges = {number: self.entries_of(place, number) for number in drivers}
+        is_dense, (low, high) = code.known(self._holds(place, dict.fromkeys(drivers, FALSE))), (index(0), extent)
         if share and share.of != 1:
-            ranges = {
-                n: (self._lower_bound(coordinates[n], *x, low), self._lower_bound(coordinates[n], *x, high))
-                for n, x in ranges.items()
-            }
+            ranges, (low, high) = self._merged_part(place, loop, ranges, share, is_dense)
+
+        def left(positions: State) -> dict[int, Expr]:
+            return {number: at < ranges[number][1] for number, at in zip(drivers, positions, strict=False)}
 
         def goes_on(following: Expr, *carried: Expr) -> Expr:
-            left = self._holds(place, {n: at < ranges[n][1] for n, at in zip(drivers, carried, strict=False)})
-            return left if is_dense is FALSE else _both(left, following < high)
+            holds = self._holds(place, left(carried))
+            return holds if is_dense is FALSE else _both(holds, following < high)
 
-        def step(following: Expr, *carried: Expr) -> State:
-            ats, own = dict(zip(drivers, carried, strict=False)), dict[int, Expr]()
-            for n, at in ats.items():
-                own[n] = select(is_left := at < ranges[n][1], index_at(coordinates[n], select(is_left, at, 0)), extent)
+        def step(has_all: bool, following: Expr, *carried: Expr) -> State:
+            ats, own, cursors = dict(zip(drivers, carried, strict=False)), dict[int, Expr](), place.cursors
+            for n, is_left in (dict.fromkeys(drivers, TRUE) if has_all else left(carried)).items():
+                own[n] = given(
+                    select(is_left, index_at(self._coordinates(place, n), select(is_left, ats[n], 0)), extent), {}
+                )
             least = code.known(given(select(is_dense, following, reduce(Expr.minimum, own.values())), {}))
-            depth, cursors = len(place.indices) + 1, place.cursors
+            has = {n: own[n].eq(least) for n in drivers}
+            if has_all and is_dense is FALSE:  # the next positions need not wait for the least
+                has = {n: reduce(_both, (own[n] <= own[k] for k in drivers if k != n), TRUE) for n in drivers}
+            depth = len(place.indices) + 1
             moved = {
-                n: self._found(self._operands[n], cursors[n], at, own[n].eq(least), ranges[n][1], depth)
-                for n, at in ats.items()
+                n: self._found(self._operands[n], cursors[n], at, has[n], ranges[n][1], depth) for n, at in ats.items()
             }
             after = body(self._bound(place, loop, least, moved), *carried[len(drivers) :]) or ()
             onward = (
-                at + moved[n].present.to(I64).to(INDEX) if self._level(place, n).is_unique else moved[n].end.maximum(at)
+                at + has[n].to(I64).to(INDEX) if self._level(place, n).is_unique else moved[n].end.maximum(at)
                 for n, at in ats.items()
             )
             return least + 1, *onward, *after
 
-        return code.as_long_as(goes_on, step, low, *(first for first, _ in ranges.values()), *state)[1 + len(drivers) :]
+        state = low, *(first for first, _ in ranges.values()), *state
+        needs_all = all(is_needed(self._lattice, number) for number in drivers)
+        if needs_all or len(place.indices) + 1 == len(
+            self._formula.extents
+        ):  # until one runs out, no load needs a test
+            state = code.as_long_as(lambda _, *at: reduce(_both, left(at).values()), partial(step, True), *state)
+        return (state if needs_all else code.as_long_as(goes_on, partial(step, False), *state))[1 + len(drivers) :]
+
+    def _coordinates(self, place: Place, number: int) -> Array:
+        return self._operands[number].array.coordinates(place.cursors[number].level)
 
     def vector_of_entries(self, place: Place, loop: int, number: int, at: Expr, lanes: int) -> Expr:
         """The one term, for so many entries from ``at`` on. What depends on their coordinates is gathered."""
-        code, coordinates = self.code, self._operands[number].array.coordinates(place.cursors[number].level)
+        code, coordinates = self.code, self._coordinates(place, number)
         own = [code.place(index_at(coordinates, at + lane), self._formula.extents[loop]) for lane in range(lanes)]
 
         def gathered(expr: Expr) -> Expr:
