@@ -235,7 +235,8 @@ class Program:
 
     @property
     def _timed(self) -> Timed:
-        assert isinstance(self._executable, Timed)
+        if not isinstance(self._executable, Timed):
+            raise self._artifact.refuse("timing for a program with sparse tensors")
         return self._executable
 
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:

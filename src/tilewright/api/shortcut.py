@@ -27,6 +27,8 @@ _KIND = attrgetter("__class__", "shape", "strides", "dtype", "flags.aligned")
 def _rebuilder(form: Structure) -> Callable[[list[Any]], Any]:
     if form[0] == "tensor":
         return list.pop
+    if form[0] == "sparse":
+        return sparse.Joiner(*Format.from_structure(form))
     if form[0] == "tuple" and all(child[0] == "tensor" for child in form[3]):
         return tuple
     return lambda tensors: structure.rebuild(form, iter(tensors))

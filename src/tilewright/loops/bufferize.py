@@ -179,7 +179,7 @@ class Bufferize(Pass):
                     if control
                     else _straight_line(function, callees, module)
                 )
-            elif any(isinstance(each, bufferization.ToBufferOp) for each in function.body.block.ops):
+            elif any(isinstance(each, bufferization.ToBufferOp | memref.AllocOp) for each in function.body.block.ops):
                 new = _procedure(function)
             callees[function.sym_name.data] = (
                 Callee(in_place, spec_of(new.args[-1]).bytes)

@@ -26,6 +26,8 @@ STATUS = "tilewright.status"
 IF_USED = "tilewright.if_used"
 #: On an ``scf.parallel`` whose bounds come at run time: the formula for their product.
 TASKS = "tilewright.tasks"
+#: As the name of a parameter: how many threads the call has.
+THREADS = "tilewright.threads"
 
 
 @cache

@@ -155,10 +155,12 @@ class Workspace:
 
     def arena(self, count: int) -> Arena:
         """Append it to `arenas` afterwards."""
-        with suppress(IndexError):
+        try:
             if (spare := self.arenas.pop()).nbytes >= count:
                 return spare
             del spare
+        except IndexError:
+            pass
         return Arena(count, (block := allocate(count)).ctypes.data, block)
 
     def _spare(self, number: int, count: int) -> Array:

@@ -129,38 +129,59 @@ def match(structure: list[Any], value: Any, path: str) -> list[Any]:
 
 
 def _trimmed(part: Any, count: int) -> Any:
-    if count * _LEAST_USED >= len(part):
+    if count == (room := part.shape[0]):
+        return part
+    if count * _LEAST_USED >= room:
         return part[:count]
     return part[:count].clone() if is_torch(part) else part[:count].copy()
 
 
-def _as_torch(form: Format, shape: Shape, parts: Sequence[Any]) -> Any:
-    torch, (positions, *coordinates, values) = sys.modules["torch"], map(owned_by_torch, parts)
-    if form.name == "coo":
-        how = {"is_coalesced": form.is_canonical or None, "check_invariants": False}
-        return torch.sparse_coo_tensor(torch.stack(coordinates).long(), values, shape, **how)
-    how = {"layout": torch_layout(form.name), "check_invariants": False}
-    return torch.sparse_compressed_tensor(positions, *coordinates, values, shape, **how)
+class Joiner:
+    """Makes the library's own object of parts, which may have room for more entries than they hold."""
 
+    def __init__(self, form: Format, shape: Shape) -> None:
+        self._form, self._shape, self._entry = form, shape, form.entry_shape(shape)
+        #: The class of SciPy's first result, and its attributes but for the arrays.
+        self._like: tuple[type, dict[str, Any]] | None = None
 
-def _as_scipy(form: Format, shape: Shape, parts: Sequence[Any]) -> Any:
-    with needing("sparse", "a sparse result"):
-        import scipy.sparse
-    parts = list(map(as_numpy, parts))
-    if form.dense_dims or form.name == "bsc":  # SciPy has neither
-        return _as_scipy(coo := Format("coo", library=form.library), shape, reformat(parts, form, coo, shape, "it"))
-    positions, *coordinates, values = parts
-    kind = getattr(scipy.sparse, f"{form.name}_{'matrix' if form.library == SCIPY_MATRIX else 'array'}")
-    if values.dtype.itemsize == 2 and values.dtype.kind not in "iu":
-        raise UnsupportedError(f"SciPy cannot hold a sparse result of {values.dtype}; pass torch tensors")
-    return kind((values, tuple(coordinates)) if form.name == "coo" else (values, *coordinates, positions), shape=shape)
+    def _as_torch(self, parts: Sequence[Any]) -> Any:
+        torch, form, (positions, *coordinates, values) = sys.modules["torch"], self._form, map(owned_by_torch, parts)
+        if form.name == "coo":
+            how = {"is_coalesced": form.is_canonical or None, "check_invariants": False}
+            return torch.sparse_coo_tensor(torch.stack(coordinates).long(), values, self._shape, **how)
+        how = {"layout": torch_layout(form.name), "check_invariants": False}
+        return torch.sparse_compressed_tensor(positions, *coordinates, values, self._shape, **how)
+
+    def _as_scipy(self, parts: Sequence[Any]) -> Any:
+        """SciPy's constructor takes as long as a small product does, so only the first result goes through it."""
+        form, parts = self._form, [x if type(x) is np.ndarray else as_numpy(x) for x in parts]
+        if form.dense_dims or form.name == "bsc":  # SciPy has neither
+            coo = Format("coo", library=form.library)
+            return Joiner(coo, self._shape)._as_scipy(reformat(parts, form, coo, self._shape, "it"))
+        positions, *coordinates, values = parts
+        indices = {"coords": tuple(coordinates)} if form.name == "coo" else {"indices": parts[1], "indptr": positions}
+        if like := self._like:
+            made: Any = object.__new__(like[0])
+            vars(made).update(like[1], data=values, **indices)
+            return made
+        with needing("sparse", "a sparse result"):
+            import scipy.sparse
+        if values.dtype.itemsize == 2 and values.dtype.kind not in "iu":
+            raise UnsupportedError(f"SciPy cannot hold a sparse result of {values.dtype}; pass torch tensors")
+        kind = getattr(scipy.sparse, f"{form.name}_{'matrix' if form.library == SCIPY_MATRIX else 'array'}")
+        made = kind((values, *indices.values()), shape=self._shape)
+        if vars(made).keys() >= (arrays := {"data", *indices}):
+            self._like = kind, {name: value for name, value in vars(made).items() if name not in arrays}
+        return made
+
+    def __call__(self, parts: Sequence[Any]) -> Any:
+        positions, *coordinates, values = parts
+        count, library = int(positions[-1]), self._form.library
+        values = values.reshape(coordinates[0].shape[0], *self._entry) if self._entry else values
+        gives_torch = "torch" in sys.modules and library == TORCH if library else is_torch(values)
+        parts = [positions, *[_trimmed(x, count) for x in (*coordinates, values)]]
+        return self._as_torch(parts) if gives_torch else self._as_scipy(parts)
 
 
 def join(structure: list[Any], parts: Sequence[Any]) -> Any:
-    """The library's own object. The parts may have room for more entries than they hold."""
-    (form, shape), (positions, *coordinates, values) = Format.from_structure(structure), parts
-    count, entry = int(positions[-1]), form.entry_shape(shape)
-    values = values.reshape(len(coordinates[0]), *entry)
-    parts = [positions, *(_trimmed(x, count) for x in (*coordinates, values))]
-    gives_torch = "torch" in sys.modules and form.library == TORCH if form.library else is_torch(values)
-    return (_as_torch if gives_torch else _as_scipy)(form, shape, parts)
+    return Joiner(*Format.from_structure(structure))(parts)

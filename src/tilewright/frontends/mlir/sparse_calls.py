@@ -22,7 +22,7 @@ from tilewright.ir.sparse import ROOM, Kernel
 from tilewright.ir.types import element_type
 from tilewright.runtime.formats import Format, nearest_format
 from tilewright.runtime.sparse import FEWEST_ENTRIES
-from tilewright.runtime.structure import Structure, sparse_forms
+from tilewright.runtime.structure import Structure
 
 _TYPICAL_PER_ROW, _MOST_TYPICAL = 8, 1 << 16
 
@@ -95,7 +95,4 @@ def with_kernels(imported: Imported, results: Sequence[Any]) -> Imported:
     module, signature = imported.module, imported.signature
     if ROOM in assumptions_of(module).ranges and any(isinstance(op, Kernel) for op in module.walk()):  # our own text
         imported = replace(imported, signature=replace(signature, has_room=True))
-    made = outline_sparse(imported, list(_result_formats(results)))
-    if signature.writes and any(sparse_forms(made.signature.results)):
-        raise UnsupportedError("a function that writes an argument cannot also give a sparse result")
-    return made
+    return outline_sparse(imported, list(_result_formats(results)))

@@ -68,7 +68,7 @@ def epilogues(ops: Sequence[Operation], forms: Forms, taken: set[SSAValue]) -> d
         if is_plain and any(map(forms.of, made.operands)) and not forms.summed(made.operands[0]):
             continue
         end, *others = {ends.get(user.value) if user.size == x.size else None for user in users} or {None}
-        joins = end is not None and not others and end.owner.parent is x.value.owner.parent  # type: ignore[union-attr]
+        joins = end is not None and not others and end.owner.parent is x.value.owner.parent
         if (
             end is not None
             and joins

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from xdsl.dialects import func
@@ -18,8 +19,9 @@ from tilewright.graph.sparse.fills import JOINS, identity
 from tilewright.graph.sparse.forms import PRODUCTS, VIEWS, Forms, most_entries, natural_encoding, terms_of
 from tilewright.graph.sparse.joining import epilogues, sampled
 from tilewright.ir import sparse, ttir
-from tilewright.ir.definition import TableOp
+from tilewright.ir.definition import INT64, TableOp
 from tilewright.ir.diagnostics import blaming
+from tilewright.ir.functions import IN_PLACE, add_tags, updates
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, apply, building, full, where
 from tilewright.ir.types import tensor_type
@@ -338,6 +340,9 @@ def outline(function: func.FuncOp, room: Callable[[], Size]) -> list[Encoding | 
         old.replace_all_uses_with(new)
     _erase_dead(block)
     encodings = _Outliner(function, forms, room).run()
+    firsts = [0, *accumulate(len(each.roles) if each else 1 for each in encodings)]
+    moved = {position: {IN_PLACE: INT64.encode(firsts[result])} for result, position in updates(function).items()}
+    add_tags(function, [moved.get(position, {}) for position in range(len(function.args))])
     _erase_dead(block)
     function.update_function_type()
     return encodings

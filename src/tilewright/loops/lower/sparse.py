@@ -1,26 +1,27 @@
 """``sparse.kernel``: reads its formula, and has the sparsifier build the loops that suit its result."""
 
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects.builtin import DictionaryAttr
 
 from tilewright.dtypes import BOOL, U8, Size
 from tilewright.ir import sparse
-from tilewright.ir.definition import INT64_ARRAY, TEXT
+from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT
 from tilewright.ir.digest import digest_of
 from tilewright.ir.types import spec_of
-from tilewright.loops.expr import Array, constant, replaced
-from tilewright.loops.kernel import EXTENTS, FINGERPRINT, KNOBS
+from tilewright.loops.expr import Array, Expr, constant, replaced
+from tilewright.loops.kernel import EXTENTS, FINGERPRINT, FLOPS, KNOBS
 from tilewright.loops.knobs import values_of
-from tilewright.loops.lower.table import NestBuilder, lowers
+from tilewright.loops.lower.table import Indices, NestBuilder, lowers
 from tilewright.loops.nest import Call, new_array
 from tilewright.loops.sparse.appended import appended_result
 from tilewright.loops.sparse.checks import validate
 from tilewright.loops.sparse.convert import convert, copy_indices
+from tilewright.loops.sparse.dense_results import dense_result, own_values
 from tilewright.loops.sparse.formula import ENTRY, FALSE, STORED, Formula, Operand, as_bytes, read_formula, total_of
 from tilewright.loops.sparse.knobs import Knobs
 from tilewright.loops.sparse.order import once, without_blocks
-from tilewright.loops.sparse.placed import dense_result, own_values
 from tilewright.loops.sparse.stored import SparseArray
 from tilewright.runtime.encoding import Encoding
 
@@ -99,10 +100,11 @@ def _results(
         return [_zeros(b, each, each.size) for each in wanted]
     target = SparseArray.new(parsed, formula.shape, U8 if dtype is BOOL else dtype, entries or 1)
     made = _sparse_result(b, formula, replace(target, is_bool=dtype is BOOL), may_list, knobs)
-    return [
-        x if entries or x.size == y.size else b.map(y.shape, lambda i, x=x: x.at(*i))
-        for x, y in zip(made, wanted, strict=True)
-    ]  # type: ignore[misc]
+    return [x if x.size == y.size else b.map(y.shape, partial(_element, x)) for x, y in zip(made, wanted, strict=True)]
+
+
+def _element(array: Array, indices: Indices) -> Expr:
+    return array.at(*indices)
 
 
 @lowers(sparse.Kernel)
@@ -118,6 +120,9 @@ def kernel(b: NestBuilder, *inputs: Array, encoding: str | None, entries: Size, 
             b.procedures[call.callee].attributes |= {
                 FINGERPRINT: TEXT.encode(key),
                 EXTENTS: TEXT.encode(extents),
+                FLOPS: INT64.of(
+                    2 * formula.free_points * max((x.array.values.size for x in formula.operands), default=0)
+                ),
                 KNOBS: DictionaryAttr(own),
             }
     return results

@@ -1,4 +1,4 @@
-"""Kernels that find out where their result has entries. Each task first counts its own, and then writes them.
+"""Kernels that find out where their result has entries. Each task but the last first counts its own.
 
 If the result's loops all come before the reduction's, entries are appended as they come. If only its last loop lies
 within a reduction, as in a product of two matrices, a *workspace* gathers each row. Otherwise every term is listed, and
@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.dtypes import I32, I64, INDEX, Size
-from tilewright.ir.parameters.sizes import smaller
+from tilewright.ir.parameters.sizes import is_symbolic, smaller
 from tilewright.loops.affine import ZERO, flatten, variable
-from tilewright.loops.expr import Expr, constant, replaced
+from tilewright.loops.code import THREADS
+from tilewright.loops.expr import PARAMETER, Expr, constant, make, replaced, select
 from tilewright.loops.lower.procedure import Procedure, State, working_type
 from tilewright.loops.lower.table import NestBuilder
 from tilewright.loops.nest import new_array
@@ -22,8 +23,8 @@ from tilewright.loops.spans import Span
 from tilewright.loops.sparse.convert import convert, counting_sort, require_room
 from tilewright.loops.sparse.formula import FALSE, Fold, Formula, folded, total_of, variable_of, variables_in
 from tilewright.loops.sparse.knobs import Knobs
+from tilewright.loops.sparse.operands import cycles, prepared_term
 from tilewright.loops.sparse.order import CONVERSION, Order, choose_order, in_that_order, is_modest, visits_all
-from tilewright.loops.sparse.placed import cycles, prepared_term
 from tilewright.loops.sparse.stored import MOST_TASKS, SparseArray, index, index_at, sparse_procedure, tasks_for
 from tilewright.loops.sparse.terms import accumulated, across_lanes, spread
 from tilewright.loops.sparse.walk import Place, Share, Walker, with_values
@@ -134,7 +135,7 @@ class _Loops:
 
     def _append(self, place: Place, found: Expr, total: Expr, used: Expr) -> State:
         if self.result:
-            self.code.when(found, lambda: self._write(place, used, None, total))
+            self.code.when(found & (used < self.result.entries), lambda: self._write(place, used, None, total))
         return [used + _step(found)]
 
     def run(self, walker: Walker, terms: list[Expr], share: Share, used: Expr) -> Expr:
@@ -153,7 +154,8 @@ class _Loops:
         def entry(place: Place, used: Expr) -> State:
             if len(kept) == len(order) or self.method == LISTED:
                 return self._append(place, place.terms[1], place.terms[0], used)
-            return self._append(place, *walker.over(place, order[len(kept) :], add, FALSE, formula.start), used)
+            found, total = walker.over(place, order[len(kept) :], add, FALSE, formula.start)
+            return self._append(place, found, total, used)
 
         def gathered(place: Place, used: Expr, number: Expr) -> Expr:
             def insert(place: Place, count: Expr) -> State:
@@ -165,7 +167,8 @@ class _Loops:
 
             (count,) = walker.over(place, order[len(rows) :], insert, index(0))
             if self.result:
-                space.empty(count, lambda at, *own: self._write(place, used + at, *own), in_order=levels[-1].is_ordered)
+                empty = partial(space.empty, count, lambda at, *own: self._write(place, used + at, *own))
+                code.when(used + count <= self.result.entries, partial(empty, in_order=levels[-1].is_ordered))
             return used + count
 
         def row(place: Place, used: Expr, number: Expr) -> State:
@@ -244,26 +247,25 @@ def appended_result(b: NestBuilder, formula: Formula, target: SparseArray, may_l
     if method == WORKSPACE:  # each task clears one
         tasks = smaller(tasks, work // (4 * formula.shape[dims[-1]]) + 1)
     counts, arrays = new_array((MOST_TASKS,), I64), [each.array for each in formula.operands]
+    sharing = index(tasks)
+    if is_symbolic(made.entries):  # one thread may as well do it all as one task, and count nothing
+        sharing = select(make(PARAMETER, (), INDEX, THREADS) > 1, sharing, 1)
     with sparse_procedure(b, "count", [tasks], arrays, terms[1:], [counts]) as (code, (task,)):
-        loops, share = _Loops(code, formula, order, method, own, None), Share(index(task), tasks)
-        code.put(
-            counts, index(task), loops.run(Walker(code, formula, _LANES), [formula.start, terms[1]], share, index(0))
-        )
+
+        def count() -> None:
+            loops, walker = _Loops(code, formula, order, method, own, None), Walker(code, formula, _LANES)
+            code.put(counts, number, loops.run(walker, [formula.start, terms[1]], Share(number, sharing), index(0)))
+
+        code.when((number := index(task)) + 1 < sharing, count)
     with sparse_procedure(b, "kernel", [tasks], arrays, [*terms, counts.at(ZERO)], list(made.parts)) as (code, (task,)):
 
-        def before(end: Expr) -> Expr:
-            return code.between(index(0), end, lambda n, total: [total + index_at(counts, n)], index(0))[0]
-
-        def begin() -> None:
-            code.put(made.parts[0], index(0), index(0))
+        def fill() -> None:
+            loops, walker = _Loops(code, formula, order, method, own, made), Walker(code, formula, _LANES)
+            (first,) = code.between(index(0), number, lambda n, total: [total + index_at(counts, n)], index(0))
+            require_room(code, b, made, end := loops.run(walker, terms, Share(number, sharing), first))
+            code.when(number.eq(0), lambda: code.put(made.parts[0], index(0), index(0)))
             if not has_rows:
-                code.put(made.parts[0], index(1), total)
+                code.when((number + 1).eq(sharing), lambda: code.put(made.parts[0], index(1), end))
 
-        def run() -> None:
-            loops, share = _Loops(code, formula, order, method, own, made), Share(index(task), tasks)
-            code.when(index(task).eq(0), begin)
-            loops.run(Walker(code, formula, _LANES), terms, share, before(index(task)))
-
-        require_room(code, b, made, total := before(index(tasks)))
-        code.when(total <= made.entries, run)
+        code.when((number := index(task)) < sharing, fill)
     return made if is_final else convert(b, replace(made, is_bool=target.is_bool), target)

@@ -12,7 +12,6 @@ from tilewright.loops.expr import Array, Expr, constant, select
 from tilewright.loops.lower.procedure import Procedure, State
 from tilewright.loops.lower.table import NestBuilder
 from tilewright.loops.nest import new_array
-from tilewright.loops.sizes import ceildiv
 from tilewright.loops.spans import Span
 from tilewright.loops.sparse.checks import disorder, part_of, require_that
 from tilewright.loops.sparse.formula import FALSE, TRUE
@@ -21,7 +20,6 @@ from tilewright.runtime.encoding import COMPRESSED, DENSE, POSITIONS, SINGLETON,
 from tilewright.runtime.status import Status
 
 _DIGIT_BITS = 11
-_WINDOW, _LONGEST = 512, 63
 
 
 def counting_sort(
@@ -103,7 +101,7 @@ class _Conversion:
         elif level.kind == DENSE:
             code.between(parent * size, parent * size + size, go)
         else:
-            code.between(*(index_at(source.positions(number), parent + step) for step in (0, 1)), go)
+            code.between(index_at(source.positions(number), parent), index_at(source.positions(number), parent + 1), go)
 
     def _is_unsorted(self, code: Procedure, count: Expr, half: Expr, keys: Sequence[Array]) -> Expr:
         def falls(place: Expr) -> Expr:
@@ -204,53 +202,13 @@ def copy_indices(b: NestBuilder, source: SparseArray, target: SparseArray) -> li
     tasks, counts = tasks_for(source.entries // 2), source.counts()
     with sparse_procedure(b, "copy", [tasks], [source], [], list(target.parts[:-1])) as (code, (task,)):
         require_room(code, b, target, counts[source.encoding.last + 1])
+
+        def copy(old: Array, new: Array, at: Affine) -> None:
+            code.write(new, at, old.at_offset(at).to(new.dtype))
+
         for (role, level), (old, new) in zip(source.encoding.roles, pairs, strict=False):
             count = (counts[level] + 1 if role == POSITIONS else counts[level + 1]).minimum(new.size)
             first, end = part_of(count, task, tasks)
             span = Span(code.place(first), new.size + 64, length=code.place(end - first))
-            code.vectors(
-                span, new.dtype, lambda at, old=old, new=new: code.write(new, at, old.at_offset(at).to(new.dtype))
-            )  # type: ignore[misc]
+            code.vectors(span, new.dtype, partial(copy, old, new))
     return list(target.parts[:-1])
-
-
-def by_length(b: NestBuilder, x: SparseArray) -> SparseArray:
-    """For CSR: with neighbouring rows sorted by length, so that the processor can foresee where each one ends."""
-    (first, second), (positions, coordinates, values) = x.encoding.levels, x.parts
-    rows, made = x.shape[first.dim], [new_array(each.shape, each.dtype) for each in x.parts]
-    ends, numbers = new_array((2,), I32), new_array((rows,), I32)
-    with sparse_procedure(b, "reorder", [ceildiv(rows, _WINDOW)], [x], [], [ends, numbers, *made]) as (code, (window,)):
-        top = index(window * _WINDOW)
-        count = (rows - top).minimum(_WINDOW)
-
-        def length(row: Expr) -> Expr:
-            return index_at(positions, row + 1) - index_at(positions, row)
-
-        def copy(place: Expr, used: Expr) -> State:
-            row = code.get(numbers, place).to(INDEX)
-
-            def entry(step: Expr) -> None:
-                for old, new in (coordinates, made[1]), (values, made[2]):
-                    code.put(new, used + step, old.at_offset(ZERO, index_at(positions, row) + step))
-
-            code.between(index(0), length(row), entry)
-            code.put(made[0], place + 1, used + length(row))
-            return [used + length(row)]
-
-        def begin() -> None:
-            for array, place, value in (ends, 0, 0), (ends, 1, rows), (made[0], 0, 0):
-                code.write(array, Affine(place), constant(value, array.dtype))
-
-        code.when(top.eq(0), begin)
-        counts, buckets = code.local(_LONGEST + 1, I32), _LONGEST + 1
-        counting_sort(
-            code,
-            count,
-            counts,
-            buckets,
-            lambda n: length(top + n).minimum(_LONGEST),
-            lambda n, to: code.put(numbers, top + to, top + n),
-        )
-        code.between(top, top + count, copy, index_at(positions, top))
-    levels = first._replace(kind=COMPRESSED, is_ordered=False), second
-    return replace(x, encoding=replace(x.encoding, levels=levels), parts=[ends, numbers, *made], lists_all=True)

@@ -4,6 +4,7 @@ The lattice is a formula of ``and`` and ``or`` over the operands' `STORED` flags
 an ``or``. Where it is false, the term is the identity of its reduction, and so may be left out.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -190,6 +191,16 @@ class Formula:
     def sparse_loops(self) -> list[int]:
         """Those that some operand's entries depend on."""
         return sorted({loop for each in self.operands for loop in each.loops if loop is not None})
+
+    @property
+    def free_points(self) -> Size:
+        """Of the result's other loops."""
+        return math.prod(self.extents[loop] for loop in self.kept - {*self.sparse_loops})
+
+    @property
+    def joiner(self) -> str:
+        """What joins two terms for one element. With no reduction, those are entries that repeat."""
+        return self.combiner or arithmetic_op("add", self.term.dtype.widened)
 
     @property
     def is_sum(self) -> bool:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import permutations
+from typing import TypeVar
 
 from tilewright.loops.lower.table import NestBuilder
 from tilewright.loops.sizes import typical
 from tilewright.loops.sparse.convert import convert, in_order
-from tilewright.loops.sparse.formula import Formula, Operand, is_linear, is_needed, measured
+from tilewright.loops.sparse.formula import TRUE, Formula, Operand, is_linear, is_needed, measured
 from tilewright.loops.sparse.stored import SparseArray
 from tilewright.runtime.encoding import COMPRESSED, DENSE, Encoding, Level
 
+_T = TypeVar("_T")
 Order = tuple[int, ...]
 #: What it costs to convert one entry, where visiting one costs 1.
 CONVERSION = 30
@@ -58,7 +60,7 @@ def choose_order(formula: Formula, loops: Sequence[int], write: Callable[[Order]
     return min(permutations(loops) if len(loops) <= _MOST_TRIED else likely, key=cost)
 
 
-def once(b: NestBuilder, x: SparseArray, what: Hashable, make: Callable[[], SparseArray]) -> SparseArray:
+def once(b: NestBuilder, x: SparseArray, what: Hashable, make: Callable[[], _T]) -> _T:
     """Kernels that want the same copy of a tensor share it."""
     if (key := (what, x.encoding, x.shape, *x.parts)) not in b.shared:
         b.shared[key] = make()
@@ -100,7 +102,7 @@ def without_blocks(b: NestBuilder, formula: Formula, *, only_unlike: bool) -> Fo
 
 
 def is_loose(x: SparseArray) -> bool:
-    return x.encoding != x.encoding.canonical and not x.lists_all
+    return x.encoding != x.encoding.canonical
 
 
 def _may_stay_loose(formula: Formula, number: int, unordered: Iterable[int]) -> bool:
@@ -132,5 +134,5 @@ def in_that_order(
 
 def visits_all(formula: Formula, loops: Iterable[int]) -> bool:
     """Whether each of the loops takes every value, once."""
-    listed = {loop for x in formula.operands for loop in x.sparse_loops[x.array.lists_all :]}
-    return listed.isdisjoint(loops) or formula.lattice.data is True
+    listed = {loop for x in formula.operands for loop in x.sparse_loops}
+    return listed.isdisjoint(loops) or formula.lattice is TRUE

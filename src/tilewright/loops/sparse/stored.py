@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xdsl.dialects import arith
@@ -51,8 +51,6 @@ class SparseArray:
     is_weight: bool = False
     #: Its values are then bytes.
     is_bool: bool = False
-    #: Whether its first level lists every coordinate, though it is compressed.
-    lists_all: bool = False
     #: The result of checking its indices. Whatever reads that runs after the check.
     checked: Array | None = None
     sorted: Sorted | None = None
@@ -70,6 +68,9 @@ class SparseArray:
     @property
     def values(self) -> Array:
         return self.parts[-1]
+
+    def with_values(self, values: Array) -> "SparseArray":
+        return replace(self, parts=[*self.parts[:-1], values])
 
     @property
     def entries(self) -> Size:

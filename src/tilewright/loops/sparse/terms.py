@@ -1,9 +1,12 @@
 """Works out a formula's terms as its loops are entered: each part as soon as it can be, and so only once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, reduce
 
+from xdsl.dialects import builtin, vector
+
 from tilewright.dtypes import Size
+from tilewright.ir.definition import INT64_ARRAY
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.affine import Affine, variable
 from tilewright.loops.code import lanes_of
@@ -30,6 +33,7 @@ from tilewright.loops.sparse.formula import FOLD, STORED, TOTAL, Fold, variables
 from tilewright.loops.sparse.stored import index
 from tilewright.loops.vector_code import LANE
 
+_LANES = "lanes"  # a kind of expression: the vector of its arguments
 _MOST_UNROLLED, _MOST_HELD, _SUMS = 16, 8, 2
 
 
@@ -48,8 +52,31 @@ def across_lanes(code: Procedure, combiner: str, totals: Sequence[Expr]) -> Expr
     return known(code.across_lanes(combiner, code.emit(total)), total.dtype)
 
 
+def gathered(term: Expr, points: Sequence[Mapping[int, Affine]]) -> Expr:
+    """With one of the points in each lane."""
+
+    def by_lanes(expr: Expr) -> Expr:
+        is_alike = expr.op not in (LOAD, POSITION) or variables_in(expr).isdisjoint(points[0])
+        return expr if is_alike else make(_LANES, tuple(substitute(expr, each) for each in points), expr.dtype)
+
+    return rewrite(term, by_lanes)
+
+
+def _in_lanes(code: Procedure, elements: Sequence[Expr]) -> Expr:
+    value, where = code.spread(code.emit(elements[0]), len(elements)), INT64_ARRAY.encode([builtin.DYNAMIC_INDEX])
+    for lane, each in enumerate(elements[1:], 1):
+        value = code.pure(
+            vector.InsertOp, [code.emit(each), value, code.constant(lane)], value.type, static_position=where
+        )
+    return known(value, elements[0].dtype)
+
+
 def has_lanes(expr: Expr) -> bool:
     return LANE in variables_in(expr) or any(each.op == VALUE and lanes_of(each.data) for each in walk(expr))
+
+
+def _needs_building(expr: Expr) -> bool:
+    return any(each.op in (FOLD, _LANES) for each in walk(expr))
 
 
 def has_fold(expr: Expr) -> bool:
@@ -114,10 +141,12 @@ class Terms:
         def settle(expr: Expr, is_kept: bool = False) -> Expr:
             if expr.op in (CONSTANT, VALUE) or (expr.op == RARELY and waits_for(expr)):
                 return expr
-            args = expr.args if expr.op == RARELY and not has_fold(expr) else tuple(map(settle, expr.args))
+            args = expr.args if expr.op == RARELY and not _needs_building(expr) else tuple(map(settle, expr.args))
             rebuilt = make(expr.op, args, expr.dtype, expr.data)
             if waits_for(expr) or (is_kept and expr.op == "arith.mulf"):
                 return rebuilt
+            if expr.op == _LANES:
+                return _in_lanes(self._code, args)
             return self._fold(rebuilt) if expr.op == FOLD else self._code.known(rebuilt)
 
         return [settle(each, keeps_top) for each in terms]

@@ -10,20 +10,17 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
-from xdsl.dialects import builtin, vector
-
 from tilewright.dtypes import BOOL, I64, INDEX, Size
-from tilewright.ir.definition import INT64_ARRAY
 from tilewright.loops.affine import ZERO, Affine, flatten, variable
-from tilewright.loops.expr import LOAD, POSITION, Array, Expr, loads, rewrite, select, substitute
-from tilewright.loops.lower.procedure import Procedure, State, known
-from tilewright.loops.sparse.formula import ENTRY, FALSE, TRUE, Formula, Operand, flag, given, is_needed, variables_in
+from tilewright.loops.expr import Array, Expr, loads, rewrite, select, substitute
+from tilewright.loops.lower.procedure import Procedure, State
+from tilewright.loops.sparse.formula import ENTRY, FALSE, TRUE, Formula, Operand, flag, given, is_needed
 from tilewright.loops.sparse.stored import index, index_at
-from tilewright.loops.sparse.terms import Terms, in_vectors, spread
+from tilewright.loops.sparse.terms import Terms, gathered, in_vectors
 from tilewright.loops.vector_code import LANE
 from tilewright.runtime.encoding import COMPRESSED, DENSE, Level
 
-_FIRST_POSITION, _ANY = 500, 1 << 40  # the variable for each operand's position, and its extent
+_FIRST_POSITION, _ANY = 500, 1 << 40
 
 
 class Cursor(NamedTuple):
@@ -42,7 +39,7 @@ class Share(NamedTuple):
     """A task's part of the outermost loop."""
 
     number: Expr
-    of: Size
+    of: Size | Expr
 
 
 @dataclass(frozen=True)
@@ -57,14 +54,17 @@ Ranges = Mapping[int, State]
 Body = Callable[..., State | None]
 
 
+def position_of(number: int) -> int:
+    """The variable for that operand's position."""
+    return number + _FIRST_POSITION
+
+
 def value_offset(formula: Formula, number: int) -> Affine:
     """Where that operand's value is, with a variable for its position."""
     operand = formula.operands[number]
     array, first = operand.array, operand.array.encoding.last + 1
     sizes = tuple(level.size(array.shape) for level in array.encoding.levels[first:])
-    return variable(_FIRST_POSITION + number, _ANY) * math.prod(sizes) + flatten(
-        tuple(operand.at_levels[first:]), sizes
-    )
+    return variable(position_of(number), _ANY) * math.prod(sizes) + flatten(tuple(operand.at_levels[first:]), sizes)
 
 
 def with_values(formula: Formula, expr: Expr) -> Expr:
@@ -90,6 +90,23 @@ def first_where(code: Procedure, first: Expr, end: Expr, holds: Callable[[Expr],
     return code.as_long_as(lambda low, high: low < high, halve, first, end)[0]
 
 
+def share_of(
+    code: Procedure, share: Share | None, first: Expr, end: Expr, below: Sequence[Callable[[Expr], Expr]]
+) -> tuple[Expr, Expr]:
+    """Of a range, so that each task has as many entries. ``below`` gives those that come before a place."""
+    if not share or share.of == 1:
+        return first, end
+
+    def cost(at: Expr) -> Expr:
+        return reduce(lambda total, each: total + each(at), below, at)
+
+    def bound(number: Expr) -> Expr:
+        wanted = code.known(cost(first) + (cost(end) - cost(first)) * number / share.of)
+        return first_where(code, first, end, lambda at: cost(at) >= wanted) if below else wanted
+
+    return bound(share.number), bound(share.number + 1)
+
+
 def _lower_bound(code: Procedure, coordinates: Array, first: Expr, end: Expr, wanted: Expr) -> Expr:
     return first_where(code, first, end, lambda at: index_at(coordinates, at) >= wanted)
 
@@ -110,9 +127,7 @@ class Walker:
 
     def _positions(self, place: Place) -> dict[int, Affine]:
         pairs = enumerate(zip(self._operands, place.cursors, strict=True))
-        return {
-            _FIRST_POSITION + n: self.code.place(at.first, _ANY) for n, (x, at) in pairs if at.level == len(x.loops)
-        }
+        return {position_of(n): self.code.place(at.first, _ANY) for n, (x, at) in pairs if at.level == len(x.loops)}
 
     def offset(self, place: Place, offset: Affine) -> Affine:
         return offset.substitute({**place.indices, **self._positions(place)})
@@ -166,7 +181,7 @@ class Walker:
     def terms_at(self, place: Place) -> list[Expr]:
         """With all that can be known of them there worked out."""
         positions = self._positions(place)
-        flags = {n: cursor.present for n, cursor in enumerate(place.cursors) if _FIRST_POSITION + n in positions}
+        flags = {n: cursor.present for n, cursor in enumerate(place.cursors) if position_of(n) in positions}
         return self.terms.settled([given(substitute(term, positions), flags) for term in place.terms], keeps_top=True)
 
     def guarded(self, place: Place, body: Body, *state: Expr) -> State:
@@ -226,20 +241,6 @@ class Walker:
         following: Body = loop if loops else body
         return (following(place, *state) or ()) if all_points else self.guarded(place, following, *state)
 
-    def _part(self, share: Share | None, first: Expr, end: Expr, below: Sequence[Callable[[Expr], Expr]]) -> State:
-        """Of a range, so that each task has as many entries. ``below`` gives those that come before a place."""
-        if not share or share.of == 1:
-            return first, end
-
-        def cost(at: Expr) -> Expr:
-            return reduce(lambda total, each: total + each(at), below, at)
-
-        def bound(number: Expr) -> Expr:
-            wanted = self.code.known(cost(first) + (cost(end) - cost(first)) * number / share.of)
-            return first_where(self.code, first, end, lambda at: cost(at) >= wanted) if below else wanted
-
-        return self.code.known(bound(share.number)), self.code.known(bound(share.number + 1))
-
     def _entries_below(self, number: int, level: int) -> list[Callable[[Expr], Expr]]:
         array = self._operands[number].array
         is_first = not level and [x.kind for x in array.encoding.levels[1:2]] == [COMPRESSED]
@@ -250,7 +251,7 @@ class Walker:
 
     def _dense(self, place: Place, loop: int, body: Body, state: State, share: Share | None) -> State:
         below = [each for n in self._next_at(place, loop) for each in self._entries_below(n, place.cursors[n].level)]
-        first, end = self._part(share, index(0), index(self._formula.extents[loop]), below)
+        first, end = share_of(self.code, share, index(0), index(self._formula.extents[loop]), below)
         return self.code.between(first, end, lambda at, *state: body(self._bound(place, loop, at, {}), *state), *state)
 
     def at_entry(self, place: Place, loop: int, number: int, at: Expr) -> Place:
@@ -269,7 +270,7 @@ class Walker:
         if self._level(place, number).kind != COMPRESSED and cursor.end is cursor.first + 1:
             return step(first, *state) or ()
         return self.code.between(
-            *self._part(share, first, end, self._entries_below(number, cursor.level)), step, *state
+            *share_of(self.code, share, first, end, self._entries_below(number, cursor.level)), step, *state
         )
 
     def _merged_part(
@@ -279,15 +280,17 @@ class Walker:
         code, extent = self.code, index(self._formula.extents[loop])
         coordinates = {number: self._coordinates(place, number) for number in ranges}
         if is_dense is TRUE:
-            span = self._part(share, index(0), extent, ())
+            span = share_of(self.code, share, index(0), extent, ())
         else:
             number, (first, end) = next(iter(ranges.items()))
-            cuts = self._part(share, first, end, ())
+            cuts = share_of(self.code, share, first, end, ())
             low, high = (
                 select(at < end, index_at(coordinates[number], select(at < end, at, 0)), extent) for at in cuts
             )
             span = code.known(select(share.number > 0, low, 0)), code.known(high)
-        return {n: [_lower_bound(code, coordinates[n], *own, at) for at in span] for n, own in ranges.items()}, span
+        return {
+            n: [_lower_bound(code, coordinates[n], own[0], own[1], at) for at in span] for n, own in ranges.items()
+        }, span
 
     def _merge(self, place: Place, loop: int, body: Body, state: State, share: Share | None) -> State:
         """The state is the next coordinate, each operand's position, and then the body's own."""
@@ -341,18 +344,9 @@ class Walker:
         code, coordinates = self.code, self._coordinates(place, number)
         own = [code.place(index_at(coordinates, at + lane), self._formula.extents[loop]) for lane in range(lanes)]
 
-        def gathered(expr: Expr) -> Expr:
-            if expr.op not in (LOAD, POSITION) or loop not in variables_in(expr):
-                return expr
-            first, *others = (substitute(expr, {loop: each}) for each in own)
-            value, where = code.emit(spread(code, first, lanes)), INT64_ARRAY.encode([builtin.DYNAMIC_INDEX])
-            for lane, each in enumerate(others, 1):
-                operands = [code.emit(each), value, code.constant(lane)]
-                value = code.pure(vector.InsertOp, operands, value.type, static_position=where)
-            return known(value, expr.dtype)
-
-        positions = {_FIRST_POSITION + number: code.place(at, _ANY) + variable(LANE, lanes)}
-        return self.terms.settled([substitute(rewrite(place.terms[0], gathered), positions)], keeps_top=True)[0]
+        positions = {position_of(number): code.place(at, _ANY) + variable(LANE, lanes)}
+        term = substitute(gathered(place.terms[0], [{loop: each} for each in own]), positions)
+        return self.terms.settled([term], keeps_top=True)[0]
 
     def prefetch(self, place: Place, loop: int, number: int, at: Expr) -> None:
         """What the terms will read for the entry at that position, which may lie past the last."""

@@ -20,7 +20,7 @@ from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.types import spec_of
 from tilewright.loops.apply_schedule import FLUSH_DENORMALS
 from tilewright.loops.arena import aligned
-from tilewright.loops.code import STATUS, TASKS, Code
+from tilewright.loops.code import STATUS, TASKS, THREADS, Code
 from tilewright.targets.cpu.image import symbol
 from tilewright.targets.cpu.llvm_values import SPELLINGS, WORD, Instructions, Type, Value, literal, type_of
 from tilewright.targets.cpu.team import Team
@@ -115,6 +115,9 @@ class Function(Instructions):
         return self._values[value]
 
     def parameter(self, op: Any) -> list[Value]:
+        if op.of.data == THREADS:
+            field = self.let(None, f"getelementptr {Type(I8)}, ptr %team, i64 {Team.threads.offset}")
+            return [self.let(WORD, f"load {WORD}, {field}")]
         sizes = self.let(None, f"getelementptr {Type(I8)}, ptr %team, i64 {Team.sizes.offset}")
         slot = self._slot(self.let(None, f"load ptr, {sizes}").name, list(in_force().ranges).index(op.of.data))
         return [self.let(WORD, f"load {WORD}, {slot}")]

@@ -162,6 +162,15 @@ class Attributes(Holder):
     def put(self, subject: Any, key: Any, value: Any) -> None:
         object.__delattr__(subject, key) if value is ABSENT else object.__setattr__(subject, key, value)
 
+    def finder(self, key: Any) -> Callable[[], Any]:
+        def find() -> Any:
+            try:
+                return object.__getattribute__(self.subject, key)
+            except (AttributeError, ValueError):
+                return None
+
+        return find
+
 
 class Elements(Holder):
     """A list or a deque."""
