@@ -159,10 +159,6 @@ REFUSED = {
     "would form a dense result": generic(
         "ij:CSR jk:CSR -> ik:CSR", f"{binary(PLUS, name='t')}; {custom('t', 'minimumf')}", None, before=INFINITY
     ).text,
-    "writes an argument cannot also give a sparse result": ALIASES
-    + """func.func @main(%a: !a, %y: f32 {tilewright.in_place = 1}) -> (!a, f32) {
-      return %a, %y : !a, f32
-    }""".replace("!a", "tensor<6x8xf32, #CSR>"),
     "has an entry outside the shape [6, 8]": _constant("[[6, 0]], [1.0]"),
     "has two entries at one place": _constant("[[1, 0], [1, 0]], [1.0, 2.0]"),
     "needs 7 positions for level 1, not 6": plain("i::i32 j::i32 j -> ij:CSR", _ASSEMBLE, None).text,
@@ -173,3 +169,12 @@ REFUSED = {
 def test_refused(message):
     with pytest.raises(tw.Error, match=rf"<text>:\d+:\d+: error: .*{re.escape(message)}"):
         tw.compile(REFUSED[message])
+
+
+def test_a_function_may_write_an_argument_and_give_a_sparse_result():
+    text = """func.func @main(%a: !a, %y: tensor<3xf32> {tilewright.in_place = 1}) -> (!a, tensor<3xf32>) {
+      %z = arith.addf %y, %y : tensor<3xf32>
+      return %a, %z : !a, tensor<3xf32>
+    }""".replace("!a", "tensor<6x8xf32, #CSR>")
+    a, y = scipy.sparse.eye_array(6, 8, format="csr", dtype=np.float32), np.ones(3, np.float32)
+    assert (tw.compile(ALIASES + text)(a, y) != a).nnz == 0 and y.tolist() == [2, 2, 2]

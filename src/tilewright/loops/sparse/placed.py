@@ -7,11 +7,12 @@ operand's entries depend on. One of those is taken a tile of vectors at a time, 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.affine import Affine, variable
+from tilewright.loops.code import lanes_of
 from tilewright.loops.expr import Array, Expr, call, replaced, substitute
 from tilewright.loops.lower.procedure import Procedure, State, working_type
 from tilewright.loops.lower.table import NestBuilder
@@ -131,9 +132,19 @@ class Placed:
         array, loops = self.formula.operands[0].array, self.formula.operands[0].loops
         if loops[-1:] != [self.last] or array.encoding.entry_size(array.shape) != 1:
             return 1
-        rows = math.prod(typical(self.formula.extents[each]) for each in loops[:-1] if each is not None)
-        is_long = array.usual_entries >= _LONG_ROW * rows
-        return self.knobs("entry_lanes", self.lanes if is_long else 1, (1, 2, 4, 8, 16))
+        return self.knobs("entry_lanes", self.lanes if self._has_long_rows else 1, (1, 2, 4, 8, 16))
+
+    @property
+    def _has_long_rows(self) -> bool:
+        rows = math.prod(typical(self.formula.extents[each]) for each in self.order[:-1])
+        return any(each.array.usual_entries >= _LONG_ROW * rows for each in self.formula.operands)
+
+    @cached_property
+    def unroll(self) -> int:
+        """Of the innermost loop, where a narrow tile has too few sums to keep the processor busy."""
+        if self.vector is None or self.tile > 2 * self.lanes:
+            return 1
+        return self.knobs("unroll", 4 * self.lanes // self.tile if self._has_long_rows else 1, (1, 2, 4))
 
     @cached_property
     def ahead(self) -> int:
@@ -200,13 +211,31 @@ class _Task:
             return [spread(self.code, *pair) for pair in zip(place.terms, lanes, strict=True)]
         return [accumulated(combiner, *pair) for pair in zip(totals, place.terms, strict=True)]
 
+    def _unrolled(self, first: Expr, end: Expr, step: Callable[..., State], totals: State) -> State:
+        """Each copy of the step has sums of its own, so that none waits for another."""
+        code, copies, formula, size = self.code, self.kernel.unroll, self.kernel.formula, len(totals)
+        if copies > 1:
+
+            def steps(number: Expr, *sums: Expr) -> State:
+                return [x for n in range(copies) for x in step(first + number * copies + n, *sums[n * size :][:size])]
+
+            starts = [spread(code, formula.start.to(each.dtype), lanes_of(code.emit(each))) for each in totals]
+            sums = code.between(
+                index(0), count := code.known((end - first) / copies), steps, *totals, *starts * (copies - 1)
+            )
+            first, totals = (
+                first + count * copies,
+                [reduce(partial(call, formula.joiner), sums[n::size]) for n in range(size)],
+            )
+        return code.between(first, end, step, *totals)
+
     def _innermost(self, add: Callable[..., State], place: Place, *totals: Expr) -> State:
         kernel, walker = self.kernel, self.walker
         if kernel.last is None or (number := walker.lone_driver(place, kernel.last)) is None:
             return walker.over(place, kernel.inner[-1:], add, *totals)
         first, end = walker.entries_of(place, number)
         if kernel.entry_lanes == 1:
-            return self.code.between(first, end, partial(self._fetching, place, number, add), *totals)
+            return self._unrolled(first, end, partial(self._fetching, place, number, add), totals)
         term = partial(self._term_at, place, number)
         return [fold_range(self.code, first, end, kernel.entry_lanes, kernel.formula.joiner, term, *totals)]
 

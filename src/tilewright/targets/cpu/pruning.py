@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 
+from tilewright.dtypes import F32
 from tilewright.graph.sparse.pruned import Candidate, candidates, densities
 from tilewright.ir.functions import entries
 from tilewright.ir.parameters.assumptions import assuming
@@ -14,12 +15,15 @@ from tilewright.runtime.weights import read
 from tilewright.targets.cpu.host import on_host
 from tilewright.targets.cpu.machine import Machine
 
-_FEWEST_ELEMENTS = 1 << 14
+_FEWEST_ELEMENTS, _MARGIN = 1 << 14, 0.8
+#: Where a dense weight's element costs 1: an entry, with many vectors and with few; and transposing one of theirs.
+_ENTRY, _ENTRY_FOR_FEW, _TRANSPOSING = 3.6, 7, 24
 
 
 def _is_quicker(candidate: Candidate, density: float, machine: Machine) -> bool:
-    """In cycles for each element of the weight."""
-    return density < 0.35 and candidate.weight.size >= _FEWEST_ELEMENTS
+    weight, is_few = candidate.weight, candidate.vectors < 2 * machine.lanes(F32)
+    cost = density * weight.size * (_ENTRY_FOR_FEW if is_few else _ENTRY) + sum(weight.shape) * _TRANSPOSING
+    return weight.size >= _FEWEST_ELEMENTS and cost < _MARGIN * weight.size
 
 
 def worth_sparsifying(module: ModuleOp, weights: Weights, machine: Machine) -> tuple[int, ...]:
