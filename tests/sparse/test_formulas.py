@@ -9,17 +9,16 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, ModuleOp
 from xdsl.ir import Block
 
-from tilewright.dtypes import BY_NUMPY_NAME
+from tilewright.dtypes import BY_NUMPY_NAME, Spec
 from tilewright.graph.sparse.forms import Forms
 from tilewright.graph.sparse.outline import outline
-from tilewright.ir import sparse, ttir
+from tilewright.ir import sparse
 from tilewright.ir.functions import argument_tag, make_function
-from tilewright.ir.tensor import Tensor, apply, building, matmul, maximum, where
+from tilewright.ir.tensor import Tensor, building, maximum, where
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
 from tilewright.runtime.weights import ArrayWeight
-from tilewright.dtypes import Spec
 from tilewright.targets.cpu.host import on_host
 
 
@@ -31,7 +30,10 @@ def run(formula, operands, result=None, weights=(), room=1 << 12):
     block = Block([end := func.ReturnOp()], arg_types=[tensor_type(*each) for each in specs])
     with building(end, UNKNOWN_LOC):
         given = map(Tensor, block.args)
-        tensors = [next(given) if isinstance(x, np.ndarray) else sparse.assemble(*x[:2], [next(given) for _ in x[2]]) for x in operands]
+        tensors = [
+            next(given) if isinstance(x, np.ndarray) else sparse.assemble(*x[:2], [next(given) for _ in x[2]])
+            for x in operands
+        ]
         value = formula(*tensors)
         value = sparse.convert(value, result := result(value.shape) if callable(result) else result)
     end.detach()
@@ -56,23 +58,59 @@ def _on(op, ours):
 
 
 BINARY = [lambda a, b: a * b] * 3 + [lambda a, b: a + b, lambda a, b: a - b, _on(np.maximum, maximum)]
-UNARY = [lambda a: a] * 5 + [abs, lambda a: -a, lambda a: a * 2, lambda a: a * a, _on(lambda a: a * (a > 1), lambda a: where(a > 1, a, 0))]
+UNARY = [lambda a: a] * 5 + [
+    abs,
+    lambda a: -a,
+    lambda a: a * 2,
+    lambda a: a * a,
+    _on(lambda a: a * (a > 1), lambda a: where(a > 1, a, 0)),
+]
+
+
+#: With these, small operands go the ways of large ones: many tasks, long rows, sorting by digits, and no workspace.
+SMALL_LIMITS = {
+    "stored._FEW_CYCLES": 2,
+    "stored._MANY_CYCLES": 64,
+    "order._FEWEST_ROWS": 0,
+    "order._ROWS_PER_ENTRY": 0.02,
+    "convert._DIGIT_BITS": 2,
+    "convert._BUCKETS_PER_ENTRY": 0,
+    "appended._MOST_RANKED": 3,
+    "placed._LONG_ROW": 0,
+    "placed._BEYOND_CACHE": 0,
+    "dense_results._FEWEST_SHARED": 0,
+    "operands._MUCH_REUSE": 0,
+    "sliced._WINDOW": 16,
+}
 
 
 def case(seed):
     draw, generator = random.Random(seed), np.random.default_rng(seed)
     sizes = {letter: draw.choice([1, 2, 5, 6, 6, 12, 12, 19, 42]) for letter in "ijkl"}
     dtype, count = draw.choice([np.float32, np.float32, np.float64, np.int32]), draw.choice([1, 2, 2, 2, 3, 3])
-    words = ["".join(draw.sample("ijkl"[: draw.choice([2, 3, 3, 4])] + "", 2) if draw.random() < 0.7 else draw.sample("ijkl", draw.choice([1, 3]))) for _ in range(count)]
+    words = [
+        "".join(
+            draw.sample("ijkl"[: draw.choice([2, 3, 3, 4])] + "", 2)
+            if draw.random() < 0.7
+            else draw.sample("ijkl", draw.choice([1, 3]))
+        )
+        for _ in range(count)
+    ]
     letters = sorted({*"".join(words)})
     dense, operands = [], []
     for number, word in enumerate(words):
         shape = tuple(sizes[letter] for letter in word)
-        values = generator.integers(-3, 4, shape) * (generator.random(shape) < draw.choice([0, 0.1, 0.1, 0.3, 0.3, 0.9]))
+        values = generator.integers(-3, 4, shape) * (
+            generator.random(shape) < draw.choice([0, 0.1, 0.1, 0.3, 0.3, 0.9])
+        )
         dense.append(values.astype(dtype))
         encoding, is_loose = draw.choice(encodings(shape)), draw.random() < 0.6
-        parts = pack(dense[-1], encoding, draw if is_loose and draw.random() < 0.6 else None, draw.choice([np.int32, np.int64]))
-        operands.append(dense[-1] if number and draw.random() < 0.3 else (encoding.loose if is_loose else encoding, shape, parts))
+        parts = pack(
+            dense[-1], encoding, draw if is_loose and draw.random() < 0.6 else None, draw.choice([np.int32, np.int64])
+        )
+        operands.append(
+            dense[-1] if number and draw.random() < 0.3 else (encoding.loose if is_loose else encoding, shape, parts)
+        )
     unary, binary = [draw.choice(UNARY) for _ in range(count + 1)], [draw.choice(BINARY) for _ in range(count)]
     kept = draw.sample(letters, min(draw.choice([0, 1, 1, 2, 2, 2, 3, 3]), len(letters)))
     gone, how = tuple(dim for dim, x in enumerate(letters) if x not in kept), draw.choice(["sum"] * 5 + ["max"])
@@ -85,7 +123,9 @@ def case(seed):
         if gone and isinstance(total, Tensor) and not is_sparse(total):
             total = sparse.convert(total, None)
         total = getattr(total, how)(gone) if gone else total
-        return aligned(np.asarray(total) if isinstance(total, np.generic) else total, [x for x in letters if x in kept], kept)
+        return aligned(
+            np.asarray(total) if isinstance(total, np.generic) else total, [x for x in letters if x in kept], kept
+        )
 
     shape = tuple(sizes[letter] for letter in kept)
     result = draw.choice(encodings(shape)) if kept and draw.random() < 0.6 else None
@@ -99,9 +139,13 @@ def is_sparse(x):
 
 def check(seed):
     formula, dense, operands, result, weights = case(seed)
-    np.testing.assert_array_equal(run(formula, operands, result, weights, room=1 << 18), formula(*dense))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in SMALL_LIMITS.items() if seed % 2 else ():
+            patch.setattr(f"tilewright.loops.sparse.{name}", value)
+        np.testing.assert_array_equal(run(formula, operands, result, weights, room=1 << 18), formula(*dense))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sample(*map(str, range(60)))
+@pytest.mark.parametrize("seed", range(1500))
 def test_a_random_formula(seed):
     check(seed)

@@ -19,7 +19,7 @@ from tilewright.loops.sparse.stored import Sorted, SparseArray, index, index_at,
 from tilewright.runtime.encoding import COMPRESSED, DENSE, POSITIONS, SINGLETON, Level
 from tilewright.runtime.status import Status
 
-_DIGIT_BITS = 11
+_DIGIT_BITS, _BUCKETS_PER_ENTRY = 11, 4
 
 
 def counting_sort(
@@ -70,7 +70,7 @@ class _Conversion:
         self._source, self._target, self._levels = source, target, target.encoding.canonical.levels
         room, self._sizes = source.values.size, [level.size(source.shape) for level in self._levels]
         self._keys, self._values = [new_array((room,), I32) for _ in self._levels], source.values
-        whole = max(1 << _DIGIT_BITS, 4 * source.usual_entries)
+        whole = max(1 << _DIGIT_BITS, _BUCKETS_PER_ENTRY * source.usual_entries)
         #: A level that is about as long as the list is sorted in one pass, and a longer one a digit at a time.
         self._buckets = [size if size <= whole else 1 << _DIGIT_BITS for size in self._sizes]
         self._order, self._counts = new_array((2 * room,), I32), new_array((max(self._buckets),), I32)

@@ -16,11 +16,12 @@ Order = tuple[int, ...]
 #: What it costs to convert one entry, where visiting one costs 1.
 CONVERSION = 30
 _MOST_TRIED, _FEWEST_ROWS, _NARROW = 6, 1 << 16, 1 << 16
+_ROWS_PER_ENTRY = 16
 
 
 def is_modest(size: int, entries: int) -> bool:
     """Whether an array of that size is in proportion to the entries."""
-    return size <= max(_FEWEST_ROWS, 16 * entries)
+    return size <= max(_FEWEST_ROWS, _ROWS_PER_ENTRY * entries)
 
 
 def follows(operand: Operand, order: Order) -> bool:

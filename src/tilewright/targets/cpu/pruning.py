@@ -17,7 +17,7 @@ from tilewright.targets.cpu.machine import Machine
 
 _FEWEST_ELEMENTS, _MARGIN = 1 << 14, 0.8
 #: Where a dense weight's element costs 1: an entry, with many vectors and with few; and transposing one of theirs.
-_ENTRY, _ENTRY_FOR_FEW, _TRANSPOSING = 3.6, 7, 24
+_ENTRY, _ENTRY_FOR_FEW, _TRANSPOSING = 3.6, 5, 24
 
 
 def _is_quicker(candidate: Candidate, density: float, machine: Machine) -> bool:

@@ -1,0 +1,123 @@
+"""Matrices that are large enough to be shared among threads, laid out anew and sorted, against SciPy."""
+
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from numpy.testing import assert_array_equal
+
+import tilewright as tw
+from tilewright.errors import InvalidIRError, UnsupportedError
+from tilewright.runtime.encoding import Encoding
+
+
+def whole_numbers(rng, *shape):
+    """Sums of these are exact in any order."""
+    return rng.integers(-3, 4, shape).astype(np.float32)
+
+
+def uneven(rng, rows, columns, entries):
+    """A band, a few very long rows, and many empty ones."""
+    scattered = (rng.random(entries) ** 6 * rows).astype(np.int32), rng.integers(columns, size=entries, dtype=np.int32)
+    band = sp.eye_array(rows, columns, k=1, dtype=np.float32).multiply(np.arange(rows)[:, None] > rows // 2)
+    return sp.csr_array(sp.coo_array((whole_numbers(rng, entries), scattered), (rows, columns)) + band).astype(
+        np.float32
+    )
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("shape", [(5003, 6000), (70_001, 70_001)])
+def test_a_weight_times_a_vector(rng, shape):
+    a, x = uneven(rng, *shape, 40_000), whole_numbers(rng, shape[1])
+    assert_array_equal(tw.compile(lambda x: torch.relu(a @ x), (x,), threads=2)(x), np.maximum(a @ x, 0))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_product_with_long_rows_comes_sorted(rng, threads):
+    a = uneven(rng, 2000, 2000, 9000)
+    given = torch.sparse_csr_tensor(
+        *map(torch.from_numpy, (a.indptr, a.indices, a.data)), a.shape, check_invariants=True
+    )
+    product = tw.compile(lambda a: a @ a, (given,), threads=threads)(given)
+    parts = product.crow_indices(), product.col_indices(), product.values()
+    assert_array_equal(torch.sparse_csr_tensor(*parts, a.shape, check_invariants=True).to_dense(), (a @ a).toarray())
+
+
+def test_a_long_sum_stays_accurate():
+    a = sp.csr_array(np.full((2000, 2000), 0.1, np.float32))
+    assert tw.compile(lambda a: a.sum(), (a,))(a) == pytest.approx(4e5, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("columns", "knob", "value"),
+    [
+        ((), "row_lanes", 1),
+        ((), "row_lanes", 16),
+        ((), "entry_lanes", 4),
+        ((100,), "parallel", 0),
+        ((100,), "parallel", 1),
+        ((100,), "parallel", 2),
+        ((100,), "vectors", 3),
+        ((100,), "prefetch", 4),
+        ((5,), "unroll", 2),
+    ],
+)
+def test_a_knob_changes_the_code_and_not_the_values(rng, columns, knob, value):
+    a, x = uneven(rng, 3000, 500, 20_000), whole_numbers(rng, 500, *columns)
+    default = tw.compile(lambda x: a @ x, (x,), threads=2)
+    text, count = re.subn(rf'(name = "{knob}", value = )\d+', rf"\g<1>{value}", default.ir("schedule"))
+    changed = tw.compile(lambda x: a @ x, (x,), threads=2, schedule=text)
+    assert count and changed.ir("llvm") != default.ir("llvm")
+    assert_array_equal(changed(x), a @ x)
+
+
+def test_a_knob_takes_only_its_choices(rng):
+    a, x = uneven(rng, 30, 50, 200), whole_numbers(rng, 50)
+    text = re.sub(r'(name = "row_lanes", value = )\d+', r"\g<1>3", tw.compile(lambda x: a @ x, (x,)).ir("schedule"))
+    with pytest.raises(InvalidIRError, match=r"takes one of \[1, 4, 8, 16\] for the knob row_lanes, not 3"):
+        tw.compile(lambda x: a @ x, (x,), schedule=text)
+
+
+def test_layers_that_differ_only_in_their_sparse_formulas_stay_apart():
+    class Layer(torch.nn.Module):
+        def __init__(self, squash):
+            super().__init__()
+            self.squash, self.linears = squash, torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(8)))
+
+        def forward(self, a, x):
+            return self.squash(a @ self.linears(x))
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(map(Layer, [torch.sin, torch.cos] * 4))
+
+        def forward(self, a, x):
+            for layer in self.layers:
+                x = layer(a, x)
+            return x
+
+    model, example = Network().eval(), (torch.randn(6, 6).relu().to_sparse_csr(), torch.randn(6, 8))
+    torch.testing.assert_close(tw.compile(model, example)(*example), model(*example).detach())
+
+
+@pytest.mark.parametrize(
+    ("levels", "words"),
+    [
+        ("i : dense", "needs a level for j"),
+        ("i : dense, j : singleton", "needs a nonunique level above each singleton"),
+        ("i : compressed(nonunique), j : compressed", "and above no compressed one"),
+        ("i floordiv 2 : dense, j : compressed, i mod 3 : dense", "a floordiv and a mod by one number"),
+        ("i : dense, j : loose_compressed", "and not loose_compressed"),
+        ("i + j : dense, j : compressed", "must be a dimension"),
+    ],
+)
+def test_a_bad_encoding_is_refused(levels, words):
+    with pytest.raises((ValueError, UnsupportedError), match=words):
+        Encoding.parse(f"map = (i, j) -> ({levels})")
