@@ -182,7 +182,7 @@ class _Loops:
                     used,
                     share=inner_share,
                 )
-            if self.result and has_rows:
+            if self.result and has_rows and rows:
                 shape = tuple(formula.shape[level.dim] for level in levels[:-1])
                 at = flatten(tuple(formula.indices[level.dim] for level in levels[:-1]), shape).substitute(
                     place.indices
@@ -264,7 +264,7 @@ def appended_result(b: NestBuilder, formula: Formula, target: SparseArray, may_l
             (first,) = code.between(index(0), number, lambda n, total: [total + index_at(counts, n)], index(0))
             require_room(code, b, made, end := loops.run(walker, terms, Share(number, sharing), first))
             code.when(number.eq(0), lambda: code.put(made.parts[0], index(0), index(0)))
-            if not has_rows:
+            if not (has_rows and rows):  # there is one run of entries
                 code.when((number + 1).eq(sharing), lambda: code.put(made.parts[0], index(1), end))
 
         code.when((number := index(task)) < sharing, fill)
