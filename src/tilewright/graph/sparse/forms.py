@@ -23,6 +23,7 @@ VIEWS = (ttir.Reshape, ttir.Permute, ttir.Broadcast)
 PRODUCTS = (ttir.Matmul, ttir.Linear)
 #: A dense tensor with more elements than this gets the room that its entries turn out to need.
 _MOST_HELD = 1 << 26
+_LONGEST_DENSE = 1 << 22
 _NEED_BOTH = (ttir.Multiply, ttir.LogicalAnd, ttir.BitwiseAnd)
 
 
@@ -67,7 +68,7 @@ def natural_encoding(form: Form, shape: Shape) -> Encoding:
     _, encoding, _, dims = form.sources[0]
     short = iter(dim for dim in range(len(shape)) if dim not in dims)
     order = [next(short, None) if dim is None else dim for dim in dims]
-    if len(order) == len(shape) and None not in order and {*long_dims(shape)} <= {*dims}:
+    if len(order) == len(shape) == encoding.rank and None not in order and {*long_dims(shape)} <= {*dims}:
         permuted = encoding.permuted([order.index(dim) for dim in range(len(shape))])
         if all(not level.block or shape[level.dim] % level.block == 0 for level in permuted.levels):
             return permuted.canonical
@@ -91,6 +92,23 @@ def terms_of(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> T
     a = a.unsqueeze(0) if a.rank == 1 else a.transpose() if transpose_a else a
     b = b.unsqueeze(1) if b.rank == 1 else b.transpose() if transpose_b else b
     return a.unsqueeze(-1) * b.unsqueeze(-3)
+
+
+def entry_by_entry(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """For a view of a tensor whose entries may repeat: with the values changed before those are added up."""
+    if view := made_by(x, *VIEWS):
+        inner = entry_by_entry(view.operands[0], change)
+        return inner and apply(view.op, inner, **view.settings)
+    made = made_by(x, sparse.Assemble)
+    if not made or (encoding := Encoding.parse(made.settings["encoding"])) == encoding.canonical:
+        return None
+    return sparse.assemble(encoding, x.shape, [*made.operands[:-1], change(made.operands[-1])])
+
+
+def is_huge(summed: Form | None, size: Size) -> bool:
+    """For a reduction: whether it would take far more memory than its terms if it were dense, as with 10⁹ rows."""
+    has_no_rows = summed and summed.dims and all(each.encoding.levels[0].kind != DENSE for each in summed.sources)
+    return bool(has_no_rows) and not is_symbolic(size) and size > _LONGEST_DENSE
 
 
 def _stored_as(x: Tensor, encoding: Encoding, count: Size | None, fill: Number = 0) -> Form:
@@ -161,6 +179,9 @@ class Forms:
             if (number := self._constant(out, op, given) if is_plain else splat(out)) is not None:
                 self._numbers[out.value] = number
             return None
+        is_exact = out.dtype.is_float and given[0].dtype.is_float
+        if op is ttir.Typecast and not is_exact and (cast := entry_by_entry(given[0], lambda x: x.to(out.dtype))):
+            return self._spell(out, cast)
         if op in PRODUCTS:
             return self._product(out, *operands, **settings)
         if op in DECOMPOSITIONS and (op in ttir.ELEMENTWISE or op is ttir.Mean):
@@ -217,14 +238,16 @@ class Forms:
         if op in (ttir.ReduceOr, ttir.ReduceAnd) and x.dtype is not BOOL:
             return self._spell(out, x.to(BOOL).reduce(op, dims, settings["keep_dim"]).to(out.dtype))
         if form.fill != start:  # the places that have no entry count too
-            has = sparse.stored(x)
-            found, count = (
-                sparse.convert(term.reduce(how, dims, settings["keep_dim"]), None)
-                for term, how in ((where(has, x.widen(), start), op), (has.to(I64), ttir.Sum))
-            )
-            missing = math.prod(x.shape[dim] for dim in dims) - count
-            others = missing.to(found.dtype) * form.fill if op is ttir.Sum else form.fill
-            return self._spell(out, where(missing > 0, elementwise(JOINS[op], found, others), found).to(out.dtype))
+            has, size = sparse.stored(x), math.prod(x.shape[dim] for dim in dims)
+            found = where(has, x.widen(), start).reduce(op, dims, settings["keep_dim"])
+            count, summed = has.to(I64).sum(dims, settings["keep_dim"]), self.summed(out)
+            encoding = natural_encoding(summed, out.shape) if summed and is_huge(summed, out.size) else None
+            found, count = (sparse.convert(each, encoding) for each in (found, count))
+            others = (size - count).to(found.dtype) * form.fill if op is ttir.Sum else form.fill
+            total = where(count < size, elementwise(JOINS[op], found, others), found)
+            if encoding:
+                total = where(sparse.stored(count), total, form.fill * size if op is ttir.Sum else form.fill)
+            return self._spell(out, total.to(out.dtype))
         summed = self.summed(out)
         if op is not ttir.Sum or not summed or len(summed.dims) < 2:
             return None

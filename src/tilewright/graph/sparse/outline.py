@@ -16,7 +16,7 @@ from tilewright.graph.decompose import DECOMPOSITIONS
 from tilewright.graph.rewrite import is_dead, made_by
 from tilewright.graph.simplify import splat
 from tilewright.graph.sparse.fills import JOINS, identity
-from tilewright.graph.sparse.forms import PRODUCTS, VIEWS, Forms, most_entries, natural_encoding, terms_of
+from tilewright.graph.sparse.forms import PRODUCTS, VIEWS, Forms, is_huge, most_entries, natural_encoding, terms_of
 from tilewright.graph.sparse.joining import epilogues, sampled
 from tilewright.ir import sparse, ttir
 from tilewright.ir.definition import INT64, TableOp
@@ -25,9 +25,8 @@ from tilewright.ir.functions import IN_PLACE, add_tags, updates
 from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.ir.tensor import Tensor, apply, building, full, where
 from tilewright.ir.types import tensor_type
-from tilewright.runtime.encoding import DENSE, Encoding
+from tilewright.runtime.encoding import Encoding
 
-_LONGEST_DENSE = 1 << 22
 _LONGEST_FORMULA = 64
 _TO_DENSE = "\n  hint: call to_dense() first, if it is meant to be dense"
 
@@ -105,6 +104,7 @@ class _Body:
         if (
             form
             or x.value in outliner.sampled
+            or x.value in outliner.of_huge
             or (view and not outliner.is_computed(x) and not self._forms.of(view.operands[0]))
         ):
             return self._formula(x)
@@ -157,6 +157,7 @@ class _Outliner:
         self._epilogues = epilogues(self._ops, forms, self.sampled)
         self._held: dict[SSAValue, _Held] = {}
         self._dense: dict[SSAValue, Tensor] = {}
+        self.of_huge = self._of_huge()
         self._kept = self._worth_keeping()
 
     def _worth_keeping(self) -> set[SSAValue]:
@@ -181,10 +182,15 @@ class _Outliner:
         return bool(self.forms.of(x) and (is_whole or x.value in self._kept))
 
     def is_huge(self, x: Tensor) -> bool:
-        """Whether it is a reduction that would take far more memory than its terms, as for a matrix of 10⁹ rows."""
-        form = self.forms.summed(x)
-        has_no_rows = form and all(each.encoding.levels[0].kind != DENSE for each in form.sources)
-        return bool(form and has_no_rows and form.dims and not is_symbolic(x.size) and x.size > _LONGEST_DENSE)
+        return is_huge(self.forms.summed(x), x.size)
+
+    def _of_huge(self) -> set[SSAValue]:
+        """The elementwise results of huge reductions. A kernel that reads one works it out."""
+        found: set[SSAValue] = set()
+        for op in (op for op in self._ops if type(op) in ttir.ELEMENTWISE or isinstance(op, VIEWS)):
+            if any(each in found or self.is_huge(Tensor(each)) for each in op.operands):
+                found.update(op.results)
+        return found
 
     def _through_conversions(self, x: Tensor, encoding: Encoding | None) -> list[Tensor]:
         """It, and each value that it only converts and nothing else wants."""

@@ -189,9 +189,9 @@ def convert(b: NestBuilder, source: SparseArray, target: SparseArray, only_if: A
 
 def in_order(b: NestBuilder, x: SparseArray) -> SparseArray:
     """The same, sorted and with no repeats. Most are so already, and then nothing is copied."""
-    copy = replace(x, parts=[new_array(each.shape, each.dtype) for each in x.parts], checked=None)
-    convert(b, x, copy, found := disorder(b, x))
-    return replace(x, encoding=x.encoding.canonical, sorted=Sorted(found, copy.parts))
+    copies, either = ([new_array(each.shape, each.dtype) for each in x.parts] for _ in range(2))
+    convert(b, x, replace(x, parts=copies, checked=None), found := disorder(b, x))
+    return replace(x, encoding=x.encoding.canonical, parts=either, sorted=Sorted(found, x.parts, copies))
 
 
 def copy_indices(b: NestBuilder, source: SparseArray, target: SparseArray) -> list[Array]:

@@ -43,11 +43,11 @@ class Sliced(NamedTuple):
     @property
     def packed(self) -> int:
         """The indices in a word."""
-        return _packed(self.rest)
+        return _packed(self.rest, self.lanes)
 
 
-def _packed(x: SparseArray) -> int:
-    return 4 if max(x.shape) <= 1 << 16 else 2
+def _packed(x: SparseArray, lanes: int) -> int:
+    return min(4 if max(x.shape) <= 1 << 16 else 2, lanes)
 
 
 def in_slices(b: NestBuilder, x: SparseArray, lanes: int) -> Sliced:
@@ -57,7 +57,7 @@ def in_slices(b: NestBuilder, x: SparseArray, lanes: int) -> Sliced:
     encoding = Encoding((first._replace(kind=COMPRESSED), second), 32, 32)
     kept = [new_array(*each) for each in (((2,), I32), ((rows,), I32), ((rows + 1,), I32))]
     rest = replace(x, encoding=encoding, parts=[*kept, *(new_array(each.shape, each.dtype) for each in x.parts[1:])])
-    steps, starts, packed = new_array((count + 1,), I32), new_array((count + 1,), I32), _packed(x)
+    steps, starts, packed = new_array((count + 1,), I32), new_array((count + 1,), I32), _packed(x, lanes)
     groups = x.entries // lanes + count
     firsts, words = new_array((groups,), I32), new_array((groups * lanes // packed,), I64)
     made = Sliced(lanes, steps, starts, firsts, words, new_array(values.shape, values.dtype), rest)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from xdsl.dialects import arith
 
-from tilewright.dtypes import I64, INDEX, DType, Shape, Size
+from tilewright.dtypes import INDEX, DType, Shape, Size
 from tilewright.ir.parameters.sizes import smaller
 from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.expr import Array, Expr, Storage, constant, loads, position
@@ -36,11 +36,12 @@ def tasks_for(cycles: Size) -> Size:
 
 
 class Sorted(NamedTuple):
-    """A copy of the parts, which is made and read only if they turn out not to be in order."""
+    """The parts stand for the caller's own, or for a copy that is made only if those turn out not to be in order."""
 
     #: One number, which is 0 if they are.
     disorder: Array
-    parts: Sequence[Array]
+    given: Sequence[Array]
+    copies: Sequence[Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +84,8 @@ class SparseArray:
 
     @property
     def storages(self) -> list[Storage]:
-        others = [self.sorted.disorder, *self.sorted.parts] if self.sorted else []
-        return [each.storage for each in (*self.parts, *others, self.checked) if each]
+        parts = [self.sorted.disorder, *self.sorted.given, *self.sorted.copies] if self.sorted else self.parts
+        return [each.storage for each in (*parts, self.checked) if each]
 
     def counts(self) -> list[Expr]:
         """How many positions are in use above the first level, and then at each."""
@@ -109,12 +110,12 @@ def sparse_procedure(
 ) -> Iterator[tuple[Procedure, list[Affine]]]:
     """A procedure that reads the operands, each in its sorted copy if that has been made, and what the formulas do."""
     reads = [storage for each in operands for storage in each.storages]
-    reads += [load.data.array.storage for each in formulas for load in loads(each)]
+    own = {part.storage for each in operands for part in each.parts}
+    reads += [storage for each in formulas for load in loads(each) if (storage := load.data.array.storage) not in own]
     with procedure(b, f"sparse_{label}", tasks, reads, results, start) as (code, numbers):
-        for each in {each.sorted.disorder: each for each in operands if each.sorted}.values():
-            assert each.sorted
-            is_copied = code.emit(each.sorted.disorder.at(ZERO).to(I64).ne(0))
-            for own, copy in zip(each.parts, each.sorted.parts, strict=True):
-                buffers = code.buffers[copy.storage], code.buffers[own.storage]
-                code.buffers[own.storage] = code.pure(arith.SelectOp, [is_copied, *buffers], buffers[0].type)
+        for parts, (disorder, given, copies) in ((each.parts, each.sorted) for each in operands if each.sorted):
+            is_copied = code.emit(disorder.at(ZERO).ne(0))
+            for part, *choices in zip(parts, copies, given, strict=True):
+                buffers = [code.buffers[each.storage] for each in choices]
+                code.buffers[part.storage] = code.pure(arith.SelectOp, [is_copied, *buffers], buffers[0].type)
         yield code, numbers
