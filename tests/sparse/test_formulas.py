@@ -145,7 +145,7 @@ def check(seed):
         np.testing.assert_array_equal(run(formula, operands, result, weights, room=1 << 18), formula(*dense))
 
 
-@pytest.mark.sample(*map(str, (*range(60), 327, 486)))
+@pytest.mark.sample(*map(str, (*range(60), 327, 486, 1066)))
 @pytest.mark.parametrize("seed", range(1500))
 def test_a_random_formula(seed):
     check(seed)

@@ -121,3 +121,66 @@ def test_layers_that_differ_only_in_their_sparse_formulas_stay_apart():
 def test_a_bad_encoding_is_refused(levels, words):
     with pytest.raises((ValueError, UnsupportedError), match=words):
         Encoding.parse(f"map = (i, j) -> ({levels})")
+
+
+@pytest.mark.parametrize("k", [0, 2, -3, 9])
+def test_a_diagonal(rng, k):
+    def formula(a):
+        return a.diagonal(k), a.trace(k), a.count_nonzero(), (a - sp.eye_array(7, 9)).toarray()
+
+    a = uneven(rng, 7, 9, 60)
+    for ours, theirs in zip(tw.compile(formula, (a,))(a), formula(a), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("how", ["mean", "amax", "amin"])
+def test_a_product_may_reduce_otherwise(how):
+    example = (torch.randn(30, 20) - 1.5).relu().to_sparse_csr(), torch.randn(20, 11)
+    program = tw.compile(lambda a, x: torch.sparse.mm(a, x, how), example)
+    torch.testing.assert_close(program(*example), torch.sparse.mm(*example, how))
+
+
+def test_repeated_entries_are_cast_and_masked_one_by_one():
+    def formula(a, x):
+        return a.long().to_dense(), x.sparse_mask(a).to_dense()
+
+    example = torch.sparse_coo_tensor([[0, 0], [1, 1]], [0.6, 0.6], (2, 2), check_invariants=True), torch.randn(2, 2)
+    torch.testing.assert_close(tw.compile(formula, example)(*example), formula(*example))
+
+
+def test_unsorted_values_may_also_be_a_dense_operand():
+    def formula(w):
+        return torch.sparse_csr_tensor(torch.tensor([0, 3, 3, 3]), torch.tensor([2, 0, 1]), w, (3, 3)).abs() @ w
+
+    w = torch.tensor([1.0, -2.0, 5.0])
+    assert tw.compile(formula, (w,))(w).tolist() == [2 * 1 + 5 * -2 + 1 * 5, 0, 0]
+
+
+def test_an_outer_product_of_two_matrices():
+    a, b = torch.randn(3, 4).relu(), torch.randn(2, 5).relu()
+    program = tw.compile(lambda a, b: torch.einsum("ij,kl->ikjl", a, b), example := (a.to_sparse_csr(), b.to_sparse()))
+    torch.testing.assert_close(program(*example).to_dense(), torch.einsum("ij,kl->ikjl", a, b))
+
+
+def test_the_rows_of_a_huge_matrix_are_reduced_sparsely():
+    places, shape = ([5, 5, 10**9 - 1], [7, 8, 9]), (10**9, 10**9)
+    a = sp.coo_array(([1.0, 4.0, -2.0], places), shape)
+    most = tw.compile(lambda a: a.max(axis=1), (a,))(a)
+    assert dict(zip(*most.coords, most.data, strict=True)) == {5: 4, 10**9 - 1: 0}
+    given = torch.sparse_coo_tensor(places, a.data, shape, check_invariants=True)
+    logs = tw.compile(lambda a: torch.sparse.log_softmax(a, 1), (given,))(given).values()
+    torch.testing.assert_close(logs, torch.cat([torch.tensor([1.0, 4.0]).log_softmax(0), torch.zeros(1)]).double())
+
+
+def test_slices_with_only_two_lanes(rng):
+    a, x = uneven(rng, 51, 40, 300).astype(np.float64), rng.integers(9, size=40).astype(np.float64)
+    assert_array_equal(tw.compile(lambda x: a @ x, (x,), cpu="x86-64")(x), a @ x)
+
+
+def test_a_long_reduction_may_follow_another():
+    def formula(a, x):
+        return (a @ x) / (1 + abs(a).sum(axis=1))
+
+    size = 5_000_000
+    a, x = sp.coo_array((np.float32([1, -3]), ([7, size - 1], [9, 2])), (size, size)), np.arange(size, dtype=np.float32)
+    assert_array_equal(tw.compile(formula, (a, x))(a, x), formula(a, x))

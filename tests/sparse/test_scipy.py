@@ -158,7 +158,7 @@ REFUSED = {
     "data": lambda a: a.data,
     "indexing": lambda a: a[0],
     "writing": lambda a: a.__imul__(2),
-    "diagonal": lambda a: a.diagonal(),
+    "nonzero": lambda a: a.nonzero(),
     "would not keep": lambda a: a < 1,
 }
 

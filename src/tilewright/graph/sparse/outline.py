@@ -23,7 +23,7 @@ from tilewright.ir.definition import INT64, TableOp
 from tilewright.ir.diagnostics import blaming
 from tilewright.ir.functions import IN_PLACE, add_tags, updates
 from tilewright.ir.parameters.sizes import is_symbolic
-from tilewright.ir.tensor import Tensor, apply, building, full, where
+from tilewright.ir.tensor import Tensor, apply, build, building, full, where
 from tilewright.ir.types import tensor_type
 from tilewright.runtime.encoding import Encoding
 
@@ -85,6 +85,11 @@ class _Body:
         present = sparse.stored(value)
         return _Term(where(present, value, held.fill) if held.fill != 0 else value, present)
 
+    def _beside_sums(self, x: Tensor) -> _Term:
+        """An operand of an epilogue, which is worked out where no sparse operand's entries are at hand."""
+        is_held = x.value not in self._inside and (x.value in self._outliner.of_huge or self._outliner.is_huge(x))
+        return _Term(self._argument(self._outliner.dense(x))) if is_held else self.term(x)
+
     def term(self, x: Tensor) -> _Term:
         if x.value not in self._terms:
             self._terms[x.value] = self._term(x)
@@ -100,6 +105,8 @@ class _Body:
             return _Term(self._assembled(x, outliner.held(x)).value)
         if not form and (number := splat(x)) is not None:
             return _Term(full(x.shape, number, x.dtype))
+        if counted := made_by(x, ttir.Arange):
+            return _Term(build(ttir.Arange, [], x.shape, [x.dtype], **counted.settings)[0])
         view = made_by(x, *VIEWS)
         if (
             form
@@ -116,7 +123,8 @@ class _Body:
     def _formula(self, x: Tensor) -> _Term:
         made, form = made_by(x), self._forms.of(x)
         assert made
-        op, terms, settings = made.op, [self.term(each) for each in made.operands if each], made.settings
+        read = self._beside_sums if x.value in self._inside and not form and made.op not in JOINS else self.term
+        op, terms, settings = made.op, [read(each) for each in made.operands if each], made.settings
         values, present = [term.value for term in terms], terms[0].present
         if op is sparse.Convert:
             return terms[0]

@@ -50,7 +50,7 @@ TOTAL = "total"  # nothing: in an epilogue, the result of the reduction
 TRUE, FALSE = constant(True, BOOL), constant(False, BOOL)
 _AND, _OR, _SELECT = "arith.andi", "arith.ori", "arith.select"
 _SUMS, _PRODUCTS = ("arith.addf", "arith.addi"), ("arith.mulf", "arith.muli")
-_PLAIN = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.Full)
+_PLAIN = (ttir.Reshape, ttir.Permute, ttir.Broadcast, ttir.Full, ttir.Arange)
 _FIRST_REDUCED = 100  # the variables below this are the result's dimensions, and their blocks
 
 

@@ -1,9 +1,11 @@
 """Chooses the order of a formula's loops, and gives each operand an encoding that can be read in that order."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import permutations
+from itertools import permutations, starmap
 from typing import TypeVar
 
+from tilewright.ir.parameters.sizes import is_symbolic
 from tilewright.loops.lower.table import NestBuilder
 from tilewright.loops.sizes import typical
 from tilewright.loops.sparse.convert import convert, in_order
@@ -16,7 +18,7 @@ Order = tuple[int, ...]
 #: What it costs to convert one entry, where visiting one costs 1.
 CONVERSION = 30
 _MOST_TRIED, _FEWEST_ROWS, _NARROW = 6, 1 << 16, 1 << 16
-_ROWS_PER_ENTRY = 16
+_ROWS_PER_ENTRY, _LIKELY_ROW = 16, 4
 
 
 def is_modest(size: int, entries: int) -> bool:
@@ -31,6 +33,12 @@ def follows(operand: Operand, order: Order) -> bool:
     return all(turn == max(turns[: n + 1]) for n, (turn, level) in pairs if level.kind != DENSE and turn >= 0)
 
 
+def _likely_entries(x: SparseArray) -> int:
+    """An example may be nearly empty, and the order must also suit the calls that follow it."""
+    shape = list(map(typical, x.shape))
+    return max(x.usual_entries, min(_LIKELY_ROW * max(shape), math.prod(shape)) * is_symbolic(x.entries))
+
+
 def _visits(formula: Formula, order: Order) -> list[float]:
     """About how often each loop's body runs, if each operand's entries are spread evenly."""
     counts = [1.0]
@@ -41,8 +49,8 @@ def _visits(formula: Formula, order: Order) -> list[float]:
             array, own = formula.operands[number].array, [x for x in order if x in formula.operands[number].loops]
             if loop not in own:
                 return extent
-            first = min(typical(formula.extents[own[0]]), array.usual_entries)
-            return first if loop == own[0] else float((array.usual_entries / first) ** (1 / (len(own) - 1)))
+            first = min(typical(formula.extents[own[0]]), _likely_entries(array))
+            return first if loop == own[0] else float((_likely_entries(array) / first) ** (1 / (len(own) - 1)))
 
         counts.append(counts[-1] * measured(formula.lattice, fan, extent))
     return counts
@@ -53,7 +61,7 @@ def choose_order(formula: Formula, loops: Sequence[int], write: Callable[[Order]
 
     def cost(order: Order) -> float:
         visits, arrays = _visits(formula, order), (x.array for x in formula.operands if not follows(x, order))
-        conversions = sum(each.usual_entries * (0.1 if each.is_weight else CONVERSION) for each in arrays)
+        conversions = sum(_likely_entries(each) * (0.1 if each.is_weight else CONVERSION) for each in arrays)
         return sum(visits) + (visits[-1] + 1) * write(order) + conversions
 
     firsts = ([x for x in each.loops if x is not None] for each in formula.operands)
@@ -118,19 +126,26 @@ def in_that_order(
 ) -> Formula:
     """The result does not mind in what order the loops ``unordered`` run. The operand ``kept`` keeps its levels."""
 
-    def readable(number: int, operand: Operand) -> SparseArray:
+    def relaid(operand: Operand) -> SparseArray:
         x, levels, last = operand.array, operand.array.encoding.levels, operand.array.encoding.last + 1
-        is_ready = not is_loose(x) or (not x.is_weight and _may_stay_loose(formula, number, unordered))
-        has_runs = is_loose(x) and not all(level.is_unique for level in levels[: last - 1])
-        if number == kept or (follows(operand, order) and not x.is_weight and (is_ready or not has_runs)):
-            return x if is_ready else once(b, x, "in order", lambda: in_order(b, x))
-        turns = {
-            level: -1 if loop is None else order.index(loop) for level, loop in zip(levels, operand.loops, strict=False)
-        }
+        pairs = zip(levels, operand.loops, strict=False)
+        turns = {level: -1 if loop is None else order.index(loop) for level, loop in pairs}
         own = [*_compressed(x, sorted(turns, key=turns.__getitem__)), *levels[last:]] if last else levels
         return _stored_as(b, x, own, x.entries)
 
-    return formula.with_arrays([readable(number, each) for number, each in enumerate(formula.operands)])
+    def readable(number: int, operand: Operand) -> SparseArray:
+        x, levels = operand.array, operand.array.encoding.levels
+        if not is_loose(x) or (not x.is_weight and _may_stay_loose(formula, number, unordered)):
+            return x
+        has_runs = not all(level.is_unique for level in levels[: x.encoding.last])
+        return relaid(operand) if has_runs and number != kept else once(b, x, "in order", lambda: in_order(b, x))
+
+    # A conversion may make another level sparse, so the conversions come first.
+    stays = [n == kept or (follows(x, order) and not x.array.is_weight) for n, x in enumerate(formula.operands)]
+    formula = formula.with_arrays(
+        x.array if stay else relaid(x) for x, stay in zip(formula.operands, stays, strict=True)
+    )
+    return formula.with_arrays(starmap(readable, enumerate(formula.operands)))
 
 
 def visits_all(formula: Formula, loops: Iterable[int]) -> bool:

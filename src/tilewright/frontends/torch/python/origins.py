@@ -34,4 +34,5 @@ def role_of(frame: FrameType) -> Role:
     module = module_of(frame)
     if is_machinery(module):
         return "library" if module.startswith("tilewright.frontends") else "machinery"
-    return "library" if module.partition(".")[0] in sys.stdlib_module_names else "model"
+    is_library = module.partition(".")[0] in sys.stdlib_module_names or module.startswith("scipy.sparse.")
+    return "library" if is_library else "model"

@@ -7,8 +7,9 @@ from operator import mul
 from typing import Any, TypeVar
 
 from tilewright.dtypes import I64, Shape
+from tilewright.graph.sparse.forms import entry_by_entry, terms_of
 from tilewright.ir import sparse, ttir
-from tilewright.ir.tensor import Tensor, apply, concat, full, where
+from tilewright.ir.tensor import Tensor, apply, arange, concat, full, maximum, where
 from tilewright.runtime.formats import Format
 
 _F = TypeVar("_F", bound=Callable[..., Tensor])
@@ -79,3 +80,27 @@ def contracted(operands: Sequence[Tensor], terms: Sequence[str], kept: str) -> T
     product = reduce(mul, map(spread, operands, terms))
     summed, left = [dim for dim, x in enumerate(labels) if x not in kept], [x for x in labels if x in kept]
     return (product.sum(summed) if summed else product).permute(*map(left.index, kept)).to(operands[0].dtype)
+
+
+@_formula
+def masked(x: Tensor, mask: Tensor) -> Tensor:
+    """Eager keeps a value for each time that the mask has its place."""
+    counts = entry_by_entry(mask, lambda values: full(values.shape, 1, x.dtype))
+    return x * counts if counts else sampled(mask, x)
+
+
+@_formula
+def diagonal(x: Tensor, offset: int, length: int) -> Tensor:
+    rows, columns = arange(x.shape[0], offset).unsqueeze(1), arange(x.shape[1])
+    return as_dense(where(rows.eq(columns), x, 0).sum(1)).narrow(0, max(-offset, 0), length)
+
+
+@_formula
+def aggregated(a: Tensor, x: Tensor, how: str) -> Tensor:
+    """A product whose terms are averaged, or give their largest or smallest. An empty row gives zero."""
+    has, terms = sparse.stored(a), terms_of(a.widen(), x.widen(), transpose_a=False, transpose_b=False)
+    count = as_dense(has.to(terms.dtype).sum(1, keep=True))
+    if how == "mean":
+        return (as_dense(terms.sum(1)) / maximum(count, 1)).to(x.dtype)
+    op, start = (ttir.Max, -math.inf) if how in ("amax", "max") else (ttir.Min, math.inf)
+    return where(count > 0, where(has.unsqueeze(2), terms, start).reduce(op, 1), 0).to(x.dtype)

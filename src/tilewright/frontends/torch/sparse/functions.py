@@ -50,9 +50,18 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor:
 
 
 def _sparse_mm(a: Any, b: Any, reduce: str = "sum") -> torch.Tensor:
-    if reduce != "sum":
-        raise UnsupportedError(f"torch.sparse.mm is supported with reduce='sum', and not {reduce!r}")
-    return algebra.product(a, b, torch.mm)
+    if reduce == "sum":
+        return algebra.product(a, b, torch.mm)
+    if reduce not in ("mean", "amax", "max", "amin", "min") or format_in(b) or not b.is_floating_point():
+        raise ValueError(f"reduce={reduce!r} must be sum; or for a dense matrix of floats, mean, amax or amin")
+    return record(formulas.aggregated, (a, b, reduce), torch.mm(a, b).shape, b.dtype, None)
+
+
+def diagonal(x: Any, offset: int = 0) -> torch.Tensor:
+    if x.ndim != 2:
+        raise UnsupportedError(f"a diagonal is supported for a sparse matrix, and not for {x.ndim} dimensions")
+    shape = torch.diagonal(x, offset).shape
+    return record(formulas.diagonal, (x, offset, shape[0]), shape, x.dtype, None)
 
 
 def _sparse_sum(x: Any, dim: Any = None, *, dtype: Any = None) -> torch.Tensor:
@@ -69,7 +78,8 @@ def _sampled_addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: An
 def _mask(x: Any, mask: Any) -> torch.Tensor:
     if not format_in(mask) or x.shape != mask.shape:
         raise ValueError(f"the mask must be sparse, and of the shape {list(x.shape)}")
-    return sampled(mask, x)
+    is_coo = first_format(mask).name == "coo" and not ((parts := parts_in(mask)) and parts.is_coalesced)
+    return record(formulas.masked, (x, mask), x.shape, x.dtype, format_in(mask)) if is_coo else sampled(mask, x)
 
 
 def _softmax(is_log: bool, input: Any, dim: int, dtype: Any = None) -> torch.Tensor:
@@ -125,6 +135,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "sparse_sampled_addmm": _sampled_addmm,
     "sparse_mask": _mask,
+    "count_nonzero": lambda x: algebra.reduction("sum", algebra.keeping_zero("ne", x, 0)),
     "einsum": algebra.einsum,
     "add": algebra.add,
     "radd": _flipped(algebra.add),

@@ -12,10 +12,11 @@ from torch.overrides import handle_torch_function
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.sparse import algebra, storage
 from tilewright.frontends.torch.sparse.algebra import first_format, refuse_matrix
-from tilewright.frontends.torch.sparse.functions import FUNCTIONS, ZERO_PRESERVING
+from tilewright.frontends.torch.sparse.functions import FUNCTIONS, ZERO_PRESERVING, diagonal
 from tilewright.frontends.torch.sparse.stand_ins import as_dense, as_sparse, converted, format_in, sampled
 from tilewright.runtime.arrays import dtype_name
 from tilewright.runtime.formats import SCIPY_MATRIX, TORCH
+from tilewright.runtime.sparse import is_scipy
 
 
 def _torch_type(dtype: Any) -> Any:
@@ -96,6 +97,9 @@ METHODS: dict[str, Callable[..., Any]] = {
     "dot": _dot,
     **{name: partial(_reduced, name) for name in ("sum", "mean")},
     **{name: partial(_reduced, f"a{name}") for name in ("max", "min")},
+    "diagonal": lambda x, k=0: diagonal(x, k),
+    "trace": lambda x, offset=0: diagonal(x, offset).sum(),
+    "count_nonzero": FUNCTIONS["count_nonzero"],
     "transpose": _transpose,
     "astype": _astype,
     **dict.fromkeys(("copy", "conj", "conjugate"), lambda x, copy=True: as_sparse(x, first_format(x))),
@@ -107,9 +111,14 @@ METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
+def storable(x: Any) -> Any:
+    """An array of diagonals becomes a constant in CSR."""
+    return x.tocsr() if is_scipy(x) and x.format == "dia" else x
+
+
 def call_method(name: str, array: Any, *args: Any, **kwargs: Any) -> Any:
     """The trace intercepts this as it does torch's own functions. NumPy's operands become constants."""
-    given = [torch.as_tensor(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x for x in args]
+    given = [torch.as_tensor(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else storable(x) for x in args]
     if any(isinstance(x, np.matrix) for x in args):
         raise UnsupportedError("a numpy.matrix is not supported as an operand; use numpy.asarray")
     if name in ("__pow__", "power"):

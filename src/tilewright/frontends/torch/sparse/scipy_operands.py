@@ -10,7 +10,7 @@ import torch
 
 from tilewright.frontends.torch.one_thread import patch_for_this_thread
 from tilewright.frontends.torch.python.observer import unobserved
-from tilewright.frontends.torch.sparse.scipy_arrays import TracedArray, call_method
+from tilewright.frontends.torch.sparse.scipy_arrays import TracedArray, call_method, storable
 
 _BINARY = """__matmul__ __rmatmul__ __mul__ __rmul__ __add__ __radd__ __sub__ __rsub__ __truediv__ dot multiply maximum
     minimum __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
@@ -30,7 +30,7 @@ class _Methods:
                 is_as_made = all(vars(x).get(key) is value for key, value in made.items())
             if is_as_made:
                 return call_method("transpose", self._operand(source))
-        return x.tocsr() if x.format == "dia" else x
+        return storable(x)
 
     def binary(self, real: Callable[..., Any], name: str, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not args or not isinstance(args[0], torch.Tensor | TracedArray):
