@@ -184,3 +184,11 @@ def test_a_long_reduction_may_follow_another():
     size = 5_000_000
     a, x = sp.coo_array((np.float32([1, -3]), ([7, size - 1], [9, 2])), (size, size)), np.arange(size, dtype=np.float32)
     assert_array_equal(tw.compile(formula, (a, x))(a, x), formula(a, x))
+
+
+def test_a_nearly_empty_example_does_not_choose_a_quadratic_order():
+    """That would take 4 × 10¹⁰ steps."""
+    size = 200_000
+    a = sp.csr_array(([2.0], ([3], [5])), (size, size))
+    b = sp.eye_array(size, format="csc")
+    assert (tw.compile(lambda b: a @ b, (b,))(b) != a).nnz == 0

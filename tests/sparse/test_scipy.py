@@ -167,3 +167,15 @@ REFUSED = {
 def test_what_is_not_supported_is_refused(rng, words):
     with pytest.raises(UnsupportedError, match=words):
         tw.compile(REFUSED[words], sparse(rng, "csr_array", 4, 4))
+
+
+def test_numpy_arrays_meet_traced_ones(rng):
+    a, x, scale = sparse(rng, "csr_array", 5, 5, density=0.8), rng.random(5, np.float32), rng.random(5)
+
+    def function(x):
+        return a.sum(axis=0) * x - (a @ x) / scale
+
+    program = tw.compile(function, (x,))
+    for _ in range(2):
+        assert_same(program(x), function(x))
+        scale += 1

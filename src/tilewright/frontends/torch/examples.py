@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._export.non_strict_utils import make_constraints, make_fake_inputs, produce_guards_and_solve_constraints
 from torch._guards import tracing
@@ -55,6 +56,8 @@ class Example:
     #: The attributes of the arguments that a program does not take, each with its owner's path.
     left_out: tuple[tuple[str, str], ...] = ()
     is_on_gpu: bool = False
+    #: Whether it has an array of NumPy's or SciPy's, so that the function is written for those.
+    has_arrays: bool = False
 
     @cached_property
     def all_dims(self) -> Sequence[Dims]:
@@ -123,9 +126,10 @@ def _parameters(model: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = None) -> Example:
-    parameters, inputs, tensors = {}, [], []
+    parameters, inputs, tensors, has_arrays = {}, [], [], False
     for name, value in arguments.items():
         parameters[name], leaves = structure.flatten(value, name)
+        has_arrays |= any(isinstance(leaf, np.ndarray) for _, leaf in leaves)
         for path, leaf in leaves:
             try:
                 tensors.append(leaf if is_torch(leaf) else as_torch(dense(leaf.__array__()).copy()))
@@ -140,7 +144,7 @@ def describe(arguments: dict[str, Any], positional: int, dynamic_shapes: Any = N
     signature = Signature(parameters, positional, tuple(inputs), ["value", None])
     left_out = tuple(each for name, value in arguments.items() for each in structure.left_out(value, name))
     dims = flat_dims(dynamic_shapes, parameters, tensors)
-    return Example(signature, layouts, dims, left_out, any(map(is_on_gpu, tensors)))
+    return Example(signature, layouts, dims, left_out, any(map(is_on_gpu, tensors)), has_arrays)
 
 
 def example_for(

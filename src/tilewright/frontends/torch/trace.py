@@ -187,7 +187,7 @@ class Tracer:
         self.copies = Copies(self.pinned)
         self.recorder, self.observer = Recorder(mode), Observer(self.copies)
         try:
-            with tracing(TracingContext(mode)), traceable(), taking_traced_operands():
+            with tracing(TracingContext(mode)), traceable(), taking_traced_operands(self.example.has_arrays):
                 yield
         finally:
             undo(changes_in(self.observer.reach, self.copies))

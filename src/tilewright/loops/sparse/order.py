@@ -49,7 +49,10 @@ def _visits(formula: Formula, order: Order) -> list[float]:
             array, own = formula.operands[number].array, [x for x in order if x in formula.operands[number].loops]
             if loop not in own:
                 return extent
-            first = min(typical(formula.extents[own[0]]), _likely_entries(array))
+            first = typical(formula.extents[own[0]])
+            is_kept = follows(formula.operands[number], order) and not array.is_weight
+            has_rows = array.encoding.levels[0].kind == DENSE if is_kept else is_modest(first, array.usual_entries)
+            first = first if has_rows and len(own) > 1 else min(first, _likely_entries(array))  # empty rows count too
             return first if loop == own[0] else float((_likely_entries(array) / first) ** (1 / (len(own) - 1)))
 
         counts.append(counts[-1] * measured(formula.lattice, fan, extent))

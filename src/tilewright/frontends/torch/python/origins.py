@@ -34,5 +34,9 @@ def role_of(frame: FrameType) -> Role:
     module = module_of(frame)
     if is_machinery(module):
         return "library" if module.startswith("tilewright.frontends") else "machinery"
-    is_library = module.partition(".")[0] in sys.stdlib_module_names or module.startswith("scipy.sparse.")
+    if frame.f_code.co_qualname.endswith("__init__.<locals>.remove") and module == "weakref":
+        return "machinery"  # it runs whenever torch drops a value, and its names are not the model's
+    is_library = (
+        module.partition(".")[0] in sys.stdlib_module_names or module == "scipy.sparse._sputils"
+    )  # it has a memo
     return "library" if is_library else "model"

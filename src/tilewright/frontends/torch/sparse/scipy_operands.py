@@ -6,14 +6,18 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from tilewright.frontends.torch.one_thread import patch_for_this_thread
 from tilewright.frontends.torch.python.observer import unobserved
 from tilewright.frontends.torch.sparse.scipy_arrays import TracedArray, call_method, storable
+from tilewright.runtime.arrays import dtype_name
 
 _BINARY = """__matmul__ __rmatmul__ __mul__ __rmul__ __add__ __radd__ __sub__ __rsub__ __truediv__ dot multiply maximum
     minimum __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+_OPERATORS = [f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")]
 
 
 class _Methods:
@@ -47,6 +51,13 @@ class _Methods:
         return made
 
 
+def _with_array(real: Callable[..., Any], x: torch.Tensor, other: Any) -> Any:
+    if type(other) is not np.ndarray:
+        return real(x, other)
+    dtype = getattr(torch, np.result_type(dtype_name(x.dtype), other.dtype).name)
+    return real(x.to(dtype), torch.as_tensor(other).to(dtype))
+
+
 @cache
 def _definitions(module: Any) -> list[tuple[type, str]]:
     kinds = (getattr(module, name) for name in dir(module) if name.endswith(("_array", "_matrix")))
@@ -56,11 +67,16 @@ def _definitions(module: Any) -> list[tuple[type, str]]:
 
 
 @contextmanager
-def taking_traced_operands() -> Iterator[None]:
+def taking_traced_operands(has_arrays: bool) -> Iterator[None]:
+    """With ``has_arrays``, the traced tensors stand for NumPy's arrays, and so may meet others."""
     module, methods = sys.modules.get("scipy.sparse"), _Methods()
     with ExitStack() as stack:
         for owner, name in _definitions(module) if module else ():
             real = vars(owner)[name]
             own = partial(methods.transpose, real) if name == "transpose" else partial(methods.binary, real, name)
             stack.enter_context(patch_for_this_thread(owner, name, own))
+        for name in _OPERATORS if has_arrays else ():
+            stack.enter_context(
+                patch_for_this_thread(FakeTensor, name, partial(_with_array, getattr(FakeTensor, name)))
+            )
         yield
