@@ -3,7 +3,7 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,14 @@ class ExportError(Error):
 
 class UnsupportedError(Error):
     """The model needs an op, a type or a form that the compiler lacks."""
+
+
+class UnknownShapeError(UnsupportedError):
+    """A function's type leaves the shapes of some sparse arguments open, so that only a call can give them."""
+
+    #: The names of all its arguments, and of those.
+    parameters: Sequence[str] = ()
+    unknown: Sequence[str] = ()
 
 
 class InvalidIRError(Error):

@@ -14,7 +14,7 @@ from tilewright.graph.sparse.forms import Forms
 from tilewright.graph.sparse.outline import outline
 from tilewright.ir import sparse
 from tilewright.ir.functions import argument_tag, make_function
-from tilewright.ir.tensor import Tensor, building, maximum, where
+from tilewright.ir.tensor import Tensor, building, matmul, maximum, where
 from tilewright.ir.text import parse_ttir, to_text
 from tilewright.ir.ttcore import ArgumentType
 from tilewright.ir.types import tensor_type
@@ -149,3 +149,38 @@ def check(seed):
 @pytest.mark.parametrize("seed", range(1500))
 def test_a_random_formula(seed):
     check(seed)
+
+
+def _transposed(x):
+    return x.T if isinstance(x, np.ndarray) else x.permute(1, 0)
+
+
+STEPS = [
+    lambda x, y: x + _transposed(y),
+    lambda x, y: x * _transposed(y),
+    lambda x, y: x * x + y,
+    lambda x, y: abs(x) - y,
+    lambda x, y: x * y.sum(1).reshape(y.shape[0], 1),
+    lambda x, y: x * y.max(0),
+    _on(np.matmul, matmul),
+]
+
+
+@pytest.mark.sample(*map(str, range(8)))
+@pytest.mark.parametrize("seed", range(300))
+def test_a_random_chain_that_uses_its_operands_again(seed):
+    draw, generator, shape = random.Random(seed), np.random.default_rng(seed), (12, 12)
+    dense = [generator.integers(-2, 3, shape) * (generator.random(shape) < 0.25) for _ in range(2)]
+    operands = [
+        (each.loose, shape, pack(x, each, draw))
+        for x, each in zip(dense, draw.sample(encodings(shape), 2), strict=True)
+    ]
+    steps = [(draw.choice(STEPS), draw.randrange(count)) for count in range(2, 5)]
+
+    def formula(*values):
+        for step, other in steps:
+            values += (step(values[-1], values[other]),)
+        return values[-1]
+
+    result, weights = draw.choice([None, *encodings(shape)]), draw.choice([[], [], [0], [1]])
+    np.testing.assert_array_equal(run(formula, operands, result, weights, room=1 << 17), formula(*dense))

@@ -142,7 +142,12 @@ def test_a_product_may_reduce_otherwise(how):
 
 def test_repeated_entries_are_cast_and_masked_one_by_one():
     def formula(a, x):
-        return a.long().to_dense(), x.sparse_mask(a).to_dense()
+        return (
+            a.long().to_dense(),
+            a.coalesce().long().to_dense(),
+            a.to_sparse_csr().long().to_dense(),
+            x.sparse_mask(a).to_dense(),
+        )
 
     example = torch.sparse_coo_tensor([[0, 0], [1, 1]], [0.6, 0.6], (2, 2), check_invariants=True), torch.randn(2, 2)
     torch.testing.assert_close(tw.compile(formula, example)(*example), formula(*example))

@@ -144,7 +144,6 @@ _CSR = "(i : dense, j : compressed) }"
 _SLICE = "%r = tensor.extract_slice %x0[0, 0] [6, 1] [1, 1] : {0} to {1}"
 _ASSEMBLE = "%r = sparse_tensor.assemble (%x0, %x1), %x2 : ({0}, {1}), {2} to {3}"
 REFUSED = {
-    "has a dynamic size": _with("on_tensors", "6x8", "?x8"),
     "and not loose_compressed": _with("spmv_csr", _CSR, _CSR.replace("comp", "loose_comp")),
     "has the rank 1, and its tensor 2": _with("on_tensors", "#CSR>", "#SV>"),
     "has blocks of 2, which do not divide 7": _with("to_dense", "6x8", "7x8"),
@@ -178,3 +177,21 @@ def test_a_function_may_write_an_argument_and_give_a_sparse_result():
     }""".replace("!a", "tensor<6x8xf32, #CSR>")
     a, y = scipy.sparse.eye_array(6, 8, format="csr", dtype=np.float32), np.ones(3, np.float32)
     assert (tw.compile(ALIASES + text)(a, y) != a).nnz == 0 and y.tolist() == [2, 2, 2]
+
+
+def test_a_sparse_argument_may_have_any_shape(tmp_path):
+    text = """func.func @main(%a: tensor<?x?xf32, #CSR>, %x: tensor<?xf32>, %y: tensor<?xf32>) -> tensor<?xf32> {
+      %r = linalg.matvec ins(%a, %x : tensor<?x?xf32, #CSR>, tensor<?xf32>) outs(%y : tensor<?xf32>) -> tensor<?xf32>
+      return %r : tensor<?xf32>
+    }"""
+    program = tw.compile(ALIASES + text)
+    with pytest.raises(UnsupportedError, match="call the program first"):
+        program.save(tmp_path / "early.tw")
+    for rows, columns in (3, 5), (7, 2), (3, 5):
+        a, x = scipy.sparse.eye_array(rows, columns, k=1, dtype=np.float32), np.arange(columns, dtype=np.float32)
+        assert_array_equal(program(a, x, y=np.ones(rows, np.float32)), a @ x + 1)
+    assert "sparse.kernel" in program.ir()
+    with pytest.raises(tw.Error, match="5"):
+        program(a, x[:4], np.ones(rows, np.float32))
+    with pytest.raises(tw.Error, match=r"must have the shape \[\?, \?\]"):
+        program(scipy.sparse.coo_array(x), x, x)

@@ -165,14 +165,20 @@ def test_a_result_gets_more_room_and_keeps_it(compiles, monkeypatch):
     assert len(compiles) == 1
     assert program(calls[0]).values().untyped_storage().nbytes() < 100
     monkeypatch.setattr("tilewright.api.dynamic_program.LARGEST_DIMENSION", 9000)
+    program = tw.compile(lambda a: a @ a, (cross(2),))
     with pytest.raises(ResourceError, match="more than 9,000 entries"):
         program(cross(100))
 
 
-def test_a_huge_matrix_costs_only_its_entries():
+def test_a_huge_matrix_costs_only_its_entries(monkeypatch):
+    wanted = []
     indices, shape = torch.randint(10**9, (2, 1000)), (10**9, 10**9)
     a = torch.sparse_coo_tensor(indices, torch.randn(1000), shape, check_invariants=True)
-    both, total = tw.compile(lambda a: (2 * a + a.t(), a.sum()), (a,))(a)
+    program = tw.compile(lambda a: (2 * a + a.t(), a.sum(), a @ a.t(), torch.sparse.softmax(a, 0)), (a,))
+    monkeypatch.setattr("tilewright.runtime.memory.require", lambda count, _: wanted.append(count))
+    both, total, square, shares = program(a)
+    assert 0 < max(wanted) < 1 << 20
+    assert_same((square.values(), shares.values()), (a.coalesce().values() ** 2, torch.ones(1000)))
     expected = (2 * a + a.t()).coalesce()
     assert both.indices().equal(expected.indices())
     assert_same((both.values(), total), (expected.values(), a._values().sum()))
@@ -221,8 +227,8 @@ def test_bad_arguments_are_refused():
         (csr([0, 1, 2], [0, 2**32], [1.0, 2.0], (2, 3)), CallError, "out of range"),
         (csr([0, 1, 2], [0], [1.0], (2, 3)), CallError, "positions"),
         (torch.sparse_coo_tensor([[7], [0]], [1.0], (2, 3), check_invariants=False), CallError, "out of range"),
-        (csr(good.crow_indices(), torch.tensor([0, 3]).int(), [1.0, 2.0], (2, 3)), ExecutionError, None),
-        (csr(torch.tensor([0, 2, 1]).int(), good.col_indices(), [1.0, 2.0], (2, 3)), ExecutionError, None),
+        (csr(good.crow_indices(), torch.tensor([0, 3]).int(), [1.0, 2.0], (2, 3)), ExecutionError, "out of range"),
+        (csr(torch.tensor([0, 2, 1]).int(), good.col_indices(), [1.0, 2.0], (2, 3)), ExecutionError, "decrease"),
     ]
     for a, kind, words in bad:
         with pytest.raises(kind, match=words):

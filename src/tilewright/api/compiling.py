@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.api.assembly import build_program, source_of
 from tilewright.api.program import Example, Program
-from tilewright.errors import OptionError, needing
+from tilewright.api.shaped_program import ShapedProgram
+from tilewright.dtypes import Shape
+from tilewright.errors import OptionError, UnknownShapeError, needing
 from tilewright.options import Options, tuning_seconds
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.memory import uncollected
@@ -44,16 +46,27 @@ def compile(
     if dynamic_shapes is not None and (isinstance(model, str | os.PathLike) or hasattr(model, "graph_signature")):
         raise OptionError("dynamic_shapes is for a model that is yet to be traced; MLIR and an export have their own")
     if isinstance(model, str | os.PathLike):
-        from tilewright.frontends.mlir.meshes import MeshChoice
-        from tilewright.frontends.mlir.program import import_mlir
-
-        imported = import_mlir(model, options.entry, options.max_iterations, MeshChoice.of(options))
-        return from_imported(imported, options, from_torch=False)
+        return _from_mlir(model, options)
     options.check_traced()
     args = (args,) if is_tensor(args) or is_scipy(args) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
         raise OptionError("give the example as a tuple of positional arguments, then a dict of keyword arguments")
     return _from_torch(model, (tuple(args), dict(kwargs or {})), dynamic_shapes, options)
+
+
+def _from_mlir(source: str | os.PathLike[str], options: Options) -> Program:
+    from tilewright.frontends.mlir.meshes import MeshChoice
+    from tilewright.frontends.mlir.program import mlir_importer
+
+    read = mlir_importer(source, options.entry, options.max_iterations, MeshChoice.of(options))
+
+    def build(shapes: Mapping[str, Shape]) -> Program:
+        return from_imported(read(shapes), options, from_torch=False)
+
+    try:
+        return build({})
+    except UnknownShapeError as lack:
+        return ShapedProgram(build, lack)
 
 
 def _from_torch(model: Any, call: Example, dynamic_shapes: Any, options: Options) -> Program:

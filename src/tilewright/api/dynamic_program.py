@@ -24,6 +24,7 @@ from tilewright.runtime.signature import Input
 from tilewright.runtime.status import FullError
 from tilewright.runtime.weights import Weight
 
+_GROWTH = 4  # each try runs the whole program, and room that is not used is not touched
 _SHAPE = attrgetter("shape")
 
 
@@ -33,7 +34,7 @@ class _Callers:
     def __init__(self, variants: Variants, general: General | None) -> None:
         self.variants, self.general = variants, general
         self.sizes = variants.imported.example(can_import_again=bool(variants.again))
-        is_padded = variants.target.pads_lengths and Kernel.name not in variants.source.ttir
+        is_padded = variants.target.pads_lengths and not any(isinstance(op, Kernel) for op in variants.module.walk())
         self._lengths = lengths_of(variants.imported) if is_padded else []
         self._compiled, self._turn = Specializations[Program | None](), ForkSafeLock()
         #: The program for the example's sizes, with kernels of its own.
@@ -48,7 +49,7 @@ class _Callers:
         with self._turn:
             if full == LARGEST_DIMENSION:
                 raise ResourceError(f"a sparse result has more than {full:,} entries, which is the limit") from None
-            self.room, self.served = max(self.room, min(2 * full, LARGEST_DIMENSION)), {}
+            self.room, self.served = max(self.room, min(_GROWTH * full, LARGEST_DIMENSION)), {}
 
     def on_example(self, action: Callable[[], Any]) -> Any:
         """For an action that runs the example, as tuning does. Its program then gets the room that it needs."""

@@ -105,6 +105,11 @@ class Encoding:
         levels = (Level(dim, kind, is_unique=dim == order[-1]) for dim, kind in zip(order, kinds, strict=True))
         return cls(tuple(levels), bits, bits)
 
+    @classmethod
+    def narrowest(cls, levels: tuple[Level, ...], shape: Shape) -> Self:
+        """With coordinates of 16 bits if they will do, and otherwise 32."""
+        return cls(levels, 32, 16 if all(x.kind == DENSE or x.size(shape) <= 1 << 16 for x in levels) else 32)
+
     @property
     def rank(self) -> int:
         return max(each.dim for each in self.levels) + 1

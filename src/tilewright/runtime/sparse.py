@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.dtypes import Shape
 from tilewright.errors import CallError, UnsupportedError, needing
-from tilewright.runtime.arrays import Array, as_numpy, as_torch, is_ordinary, is_torch, owned_by_torch
+from tilewright.runtime.arrays import Array, as_numpy, as_torch, is_ordinary, is_torch, owned_by_torch, type_name
 from tilewright.runtime.formats import NAMES, SCIPY, SCIPY_MATRIX, TORCH, Format
 from tilewright.runtime.reformat import reformat
 
@@ -101,12 +101,14 @@ def split(value: Any, wanted: Format, name: str) -> list[Any]:
     value = value if is_torch(value) or value.format in NAMES else value.tocsr()
     source = format_of(value)
     parts = given = reader(source.library, source.name)(value)
+    if source.name == "coo" and len(parts) - 2 != value.ndim - source.dense_dims:
+        raise CallError(f"{name} has coordinates for {len(parts) - 2} of its {value.ndim} dimensions")
     if len({len(x) for x in parts[1:]}) > 1:
         raise CallError(f"{name} has {len(parts[1]):,} coordinates for {len(parts[-1]):,} values")
     if len(parts[-1]) < FEWEST_ENTRIES and len(parts[0]) and parts[0][-1] > len(parts[-1]):  # padding would hide it
         raise CallError(f"{name} has positions beyond its {len(parts[-1])} entries")
     is_alike = (source.name, source.block, source.dense_dims) == (wanted.name, wanted.block, wanted.dense_dims)
-    if not is_alike or any(x.itemsize * 8 != wanted.bits for x in parts[:-1]):
+    if not is_alike or any(type_name(x) != f"int{wanted.bits}" for x in parts[:-1]):
         parts = reformat(list(map(as_numpy, parts)), source, wanted, tuple(value.shape), name)
         parts = list(map(as_torch, parts)) if is_torch(value) else parts
     if len(parts[-1]) < FEWEST_ENTRIES:

@@ -15,7 +15,7 @@ from frontends.mlir.mutations import SEEDS
 import tilewright as tw
 from tilewright.cli.tensors import seeded
 from tilewright.frontends.mlir.limits import DEEPEST_NESTING
-from tilewright.frontends.mlir.program import import_mlir
+from tilewright.frontends.mlir.program import mlir_importer
 
 T = "tensor<2xf32>"
 
@@ -205,7 +205,7 @@ def python_calls(text):
 
     sys.setprofile(tick)
     try:
-        import_mlir(text, None, 1)
+        mlir_importer(text, None, 1)({})
     finally:
         sys.setprofile(None)
     return count
@@ -234,4 +234,4 @@ def test_a_long_run_of_one_character_does_not_make_a_pattern_backtrack(run):
     filler = run * 400_000
     inside = f'"{filler}"' if run in ('\\"', "a = [", "/") else filler
     text = function(f"%0 = stablehlo.negate %x {{a = #my.thing<{inside} b = 1>}} : {T}") + f"{{-# {inside} #-}}"
-    assert [each.name for each in import_mlir(text, None, 1).signature.inputs] == ["x", "i"]
+    assert [each.name for each in mlir_importer(text, None, 1)({}).signature.inputs] == ["x", "i"]

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,7 +21,7 @@ from tilewright.frontends.mlir.encodings import encoding_in
 from tilewright.frontends.mlir.importer import Function, Importer, updated_arguments
 from tilewright.frontends.mlir.meshes import NO_CHOICE, MeshChoice, mesh_for, presharded_in
 from tilewright.frontends.mlir.parser import Part, parse_source, without_comments
-from tilewright.frontends.mlir.sparse_calls import taking_parts, typical_entries, with_kernels
+from tilewright.frontends.mlir.sparse_calls import require_shapes, taking_parts, typical_entries, with_kernels
 from tilewright.frontends.mlir.table import op_name, setting
 from tilewright.graph.mesh.presharded import PRESHARDED
 from tilewright.ir.diagnostics import blaming, diagnostic, remember_source
@@ -182,6 +182,7 @@ def as_program(
     *,
     lift: bool = True,
     mesh: MeshChoice = NO_CHOICE,
+    sparse_shapes: Mapping[str, Shape] = {},
 ) -> Imported:
     """The file holds no values for the arguments that it tags as weights, so the caller passes those too."""
     label, forms = f"@{source.sym_name.data}", dict[str, Structure]()
@@ -196,7 +197,8 @@ def as_program(
 
     if any(map(encoding_in, source.function_type.inputs)):
         with blaming(label, source.location):
-            source, forms = taking_parts(source, names())
+            require_shapes(source, names(), sparse_shapes)
+            source, forms = taking_parts(source, names(), sparse_shapes)
     imported = import_dynamic(source, names(), read, typical_entries(forms)) if is_dynamic(source) else read(None)
     if not any(op.name.startswith("sparse.") for op in imported.module.walk()):
         return imported
@@ -230,11 +232,14 @@ def _with_signature(source: func.FuncOp, function: Function, forms: dict[str, St
     return Imported(ModuleOp([function.op]), signature, tuple(function.weights))
 
 
-def import_mlir(
+def mlir_importer(
     source: str | os.PathLike[str], entry: str | None, max_iterations: int, mesh: MeshChoice = NO_CHOICE
-) -> Imported:
+) -> Callable[[Mapping[str, Shape]], Imported]:
+    """It reads the text now, and imports it for the shapes of any sparse arguments that have a ``?``."""
     text, name = read_text(source)
-    return as_program(*_choose(parse(text, name), entry, name), max_iterations, mesh=mesh)
+    return lambda shapes: as_program(
+        *_choose(parse(text, name), entry, name), max_iterations, mesh=mesh, sparse_shapes=shapes
+    )
 
 
 def tests_in(path: Path) -> list[Definition]:

@@ -9,13 +9,15 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import DYNAMIC_INDEX, StringAttr, TensorType, TupleType
 from xdsl.ir import Attribute, Block, SSAValue
 
-from tilewright.errors import UnsupportedError
+from tilewright.dtypes import Shape
+from tilewright.errors import CallError, UnknownShapeError
 from tilewright.frontends import linalg
 from tilewright.frontends.imported import Imported
 from tilewright.frontends.linalg.forms import new_op
 from tilewright.frontends.mlir.encodings import EncodingAttr, encoding_in
 from tilewright.frontends.mlir.limits import shape_of
 from tilewright.frontends.mlir.table import storage_type
+from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.functions import NAME, make_function, tags_of
 from tilewright.ir.parameters.dialect import assumptions_of
 from tilewright.ir.sparse import ROOM, Kernel
@@ -39,9 +41,8 @@ def _result_formats(types: Sequence[Any]) -> Iterator[Format | None]:
             yield (found := _format_of(type)) and replace(found, is_canonical=True)
 
 
-def _assembled(block: Block, type: Any, format: Format) -> SSAValue:
+def _assembled(block: Block, type: Any, format: Format, shape: Shape) -> SSAValue:
     """Adds its parts to the block's arguments."""
-    shape = shape_of(type)
     positions, *others = format.part_specs(shape, storage_type(type), 0)
     specs = [positions, *(((DYNAMIC_INDEX, *sizes[1:]), dtype) for sizes, dtype in others)]
     parts = [block.insert_arg(TensorType(element_type(dtype), sizes), len(block.args)) for sizes, dtype in specs]
@@ -51,7 +52,28 @@ def _assembled(block: Block, type: Any, format: Format) -> SSAValue:
     return declared.results[0]
 
 
-def taking_parts(function: func.FuncOp, names: Sequence[str]) -> tuple[func.FuncOp, dict[str, Structure]]:
+def require_shapes(function: func.FuncOp, names: Sequence[str], shapes: Mapping[str, Shape]) -> None:
+    """Where a sparse argument's type has a ``?``, ``shapes`` must have one that fits it."""
+    pairs = zip(names, function.function_type.inputs, strict=True)
+    declared = {name: shape_of(type, partly=True) for name, type in pairs if encoding_in(type)}
+    if unknown := [name for name, shape in declared.items() if None in shape and name not in shapes]:
+        hint = "call the program first, or write a number for each ? of its type"
+        error = diagnostic(
+            UnknownShapeError, function.location, f"the sparse argument {unknown[0]} has a dynamic size\n  hint: {hint}"
+        )
+        error.parameters, error.unknown = names, unknown
+        raise error
+    for name, shape in shapes.items():
+        if len(shape) != len(declared[name]) or any(
+            x not in (None, y) for x, y in zip(declared[name], shape, strict=True)
+        ):
+            wanted = ", ".join("?" if size is None else str(size) for size in declared[name])
+            raise CallError(f"{name} must have the shape [{wanted}], not {list(shape)}")
+
+
+def taking_parts(
+    function: func.FuncOp, names: Sequence[str], shapes: Mapping[str, Shape]
+) -> tuple[func.FuncOp, dict[str, Structure]]:
     """A function beside it that takes each sparse argument's parts and calls it; and the structure of each argument."""
     linalg.load()
     block, passed, forms, tags = Block(), list[SSAValue](), dict[str, Structure](), list[dict[str, Attribute]]()
@@ -61,14 +83,10 @@ def taking_parts(function: func.FuncOp, names: Sequence[str]) -> tuple[func.Func
             tags.append({**tag, NAME: StringAttr(name)})
             passed.append(block.insert_arg(type, len(block.args)))
             continue
-        if None in (shape := shape_of(type, partly=True)):
-            raise UnsupportedError(
-                f"the sparse argument {name} has a dynamic size\n"
-                "  hint: write a number for each ? of its type; its number of entries may still change at each call"
-            )
+        shape = shapes.get(name) or shape_of(type)
         forms[name] = format.structure(shape)
         tags += [{NAME: StringAttr(f"{name}.{part}")} for part in format.part_names(len(shape))]
-        passed.append(_assembled(block, type, format))
+        passed.append(_assembled(block, type, format, shape))
     block.add_op(call := func.CallOp(function.sym_name.data, passed, function.function_type.outputs.data))
     caller = make_function(function.sym_name.data, block, call.results, tags=tags)
     caller.location = function.location

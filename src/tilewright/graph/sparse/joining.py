@@ -27,7 +27,7 @@ def _users(x: Tensor) -> list[Tensor] | None:
     return [Tensor(op.results[0]) for op in ops] if is_plain else None
 
 
-def sampled(ops: Sequence[Operation], forms: Forms) -> set[SSAValue]:
+def sampled_values(ops: Sequence[Operation], forms: Forms) -> set[SSAValue]:
     """The values that are wanted only at a sparse tensor's entries, and so are never formed."""
     #: For each, whether it is a term of a reduction. Reductions do not nest, which would repeat the inner one.
     found: dict[SSAValue, bool] = {}

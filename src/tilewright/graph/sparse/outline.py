@@ -17,7 +17,7 @@ from tilewright.graph.rewrite import is_dead, made_by
 from tilewright.graph.simplify import splat
 from tilewright.graph.sparse.fills import JOINS, identity
 from tilewright.graph.sparse.forms import PRODUCTS, VIEWS, Forms, is_huge, most_entries, natural_encoding, terms_of
-from tilewright.graph.sparse.joining import epilogues, sampled
+from tilewright.graph.sparse.joining import epilogues, sampled_values
 from tilewright.ir import sparse, ttir
 from tilewright.ir.definition import INT64, TableOp
 from tilewright.ir.diagnostics import blaming
@@ -161,7 +161,7 @@ class _Body:
 class _Outliner:
     def __init__(self, function: func.FuncOp, forms: Forms, room: Callable[[], Size]) -> None:
         self.forms, self._room, self._ops = forms, room, _ops(function.body.block)
-        self._fixed, self.sampled = fixed_values(function), sampled(self._ops, forms)
+        self._fixed, self.sampled = fixed_values(function), sampled_values(self._ops, forms)
         self._epilogues = epilogues(self._ops, forms, self.sampled)
         self._held: dict[SSAValue, _Held] = {}
         self._dense: dict[SSAValue, Tensor] = {}
@@ -308,17 +308,17 @@ class _Outliner:
         """In order, so that a kernel's operands are there already and nothing recurses far."""
         *ops, end = self._ops
         within = {value for last, group in self._epilogues.items() for value in group if value is not last}
-        wanted, changes = self._wanted(), dict[Operation, list[SSAValue]]()
+        changes: dict[Operation, list[SSAValue]] = {}
         for op in ops:
-            value = op.results[0] if isinstance(op, TableOp) and len(op.results) == 1 else None
+            x = Tensor(op.results[0]) if isinstance(op, TableOp) and len(op.results) == 1 else None
+            if x and (x.value in within or x.value in self.sampled):
+                continue
             with blaming(op.name, op.location):
-                if value in wanted and value not in within and value is not None:
-                    x = Tensor(value)
-                    self.held(x) if self.is_stored(x) else None if self.forms.of(x) else self.dense(x)
-                is_ours = value and (value in within or value in self.sampled or self.is_computed(Tensor(value)))
-                if not is_ours and any(isinstance(each.owner, TableOp) for each in op.operands):
+                if x and self.is_computed(x):
+                    self._make_early(x)
+                else:
                     changes[op] = [
-                        self.dense(Tensor(x)).value if isinstance(x.owner, TableOp) else x for x in op.operands
+                        self.dense(Tensor(y)).value if isinstance(y.owner, TableOp) else y for y in op.operands
                     ]
         results = []
         for x in map(Tensor, end.operands):
@@ -329,15 +329,14 @@ class _Outliner:
             op.operands = operands
         return [encoding for encoding, _ in results]
 
-    def _wanted(self) -> set[SSAValue]:
-        """The reductions and conversions that are sure to be stored as they are."""
-        found: set[SSAValue] = set()
-        for op in (op for op in self._ops if isinstance(op, TableOp) and len(op.results) == 1):
-            x = Tensor(op.results[0])
-            is_converted = any(isinstance(use.operation, sparse.Convert) for use in x.value.uses)
-            if not is_converted and not self.is_huge(x):
-                found.add(x.value)
-        return found
+    def _make_early(self, x: Tensor) -> None:
+        """If it is a reduction or a conversion that is sure to be stored as it is."""
+        if any(isinstance(use.operation, sparse.Convert) for use in x.value.uses) or self.is_huge(x):
+            return
+        if self.is_stored(x):
+            self.held(x)
+        elif not self.forms.of(x):
+            self.dense(x)
 
 
 def outline(function: func.FuncOp, room: Callable[[], Size]) -> list[Encoding | None]:

@@ -21,8 +21,6 @@ from tilewright.ir.tensor import Tensor, building
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.encoding import Encoding
 
-_NARROW = 1 << 16
-
 
 class Candidate(NamedTuple):
     """A product of a weight matrix and something that changes."""
@@ -89,9 +87,8 @@ class SparsifyWeights(Pass):
         chosen = [each for number, each in enumerate(candidates(function)) if number in self.products]
         for each in chosen:
             op, side, kept = each
-            rows = Encoding.compressed((kept, 1 - kept))
+            encoding = Encoding.narrowest(Encoding.compressed((kept, 1 - kept)).levels, each.weight.shape)
             with building(op, op.location):
-                encoding = Encoding(rows.levels, 32, 16 if each.weight.shape[1 - kept] <= _NARROW else 32)
                 op.operands[side] = sparse.convert(each.weight, encoding).value
         # There is room for every element, since the weight may be written. Memory that is not used is not touched.
         outline(function, lambda: max(each.weight.size for each in chosen))

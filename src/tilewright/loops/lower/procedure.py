@@ -26,7 +26,7 @@ from tilewright.loops.spans import Span, each_step
 from tilewright.loops.vector_code import LANE, VectorCode
 
 State = Sequence[Expr]
-_ANY = 1 << 62  # the extent of an index of which nothing is known
+ANY = 1 << 40  # the extent of an index of which nothing is known
 
 
 def working_type(dtype: DType) -> DType:
@@ -64,7 +64,7 @@ class Procedure(VectorCode):
         self.written.add(view.results[0])
         return array
 
-    def place(self, index: Expr, extent: Size = _ANY) -> Affine:
+    def place(self, index: Expr, extent: Size = ANY) -> Affine:
         """An index that is data, and lies below the extent."""
         return self.counter(self.emit(index.to(INDEX)), extent)
 

@@ -14,14 +14,14 @@ from tilewright.loops.expr import Array, Expr, constant, replaced
 from tilewright.loops.kernel import EXTENTS, FINGERPRINT, FLOPS, KNOBS
 from tilewright.loops.knobs import values_of
 from tilewright.loops.lower.table import Indices, NestBuilder, lowers
-from tilewright.loops.nest import Call, new_array
+from tilewright.loops.nest import new_array
 from tilewright.loops.sparse.appended import appended_result
 from tilewright.loops.sparse.checks import validate
 from tilewright.loops.sparse.convert import convert, copy_indices
 from tilewright.loops.sparse.dense_results import dense_result, own_values
 from tilewright.loops.sparse.formula import ENTRY, FALSE, STORED, Formula, Operand, as_bytes, read_formula, total_of
 from tilewright.loops.sparse.knobs import Knobs
-from tilewright.loops.sparse.order import once, without_blocks
+from tilewright.loops.sparse.layout import once, without_blocks
 from tilewright.loops.sparse.stored import SparseArray
 from tilewright.runtime.encoding import Encoding
 
@@ -109,20 +109,21 @@ def _element(array: Array, indices: Indices) -> Expr:
 
 @lowers(sparse.Kernel)
 def kernel(b: NestBuilder, *inputs: Array, encoding: str | None, entries: Size, grows: bool) -> list[Array]:
-    key, first = digest_of(b.op, {})[:16], len(b.steps)
+    key = digest_of(b.op, {})[:16]
     knobs = Knobs(values_of(b.chosen[key]) if key in b.chosen else {})
     formula = read_formula(b, inputs[: len(b.op.operands)], lambda x, is_checked: _prepared(b, x, is_checked))
     results = _results(b, formula, encoding, entries, grows, knobs)
-    for call in b.steps[first:]:
-        if isinstance(call, Call) and call.callee.startswith("sparse_kernel"):
-            own = {name: INT64_ARRAY.encode(numbers) for name, numbers in knobs.used.items()}
-            extents = " x ".join(map(str, formula.extents.values()))
-            b.procedures[call.callee].attributes |= {
-                FINGERPRINT: TEXT.encode(key),
-                EXTENTS: TEXT.encode(extents),
-                FLOPS: INT64.of(
-                    2 * formula.free_points * max((x.array.values.size for x in formula.operands), default=0)
-                ),
-                KNOBS: DictionaryAttr(own),
-            }
+    if knobs.used:
+        _describe(b, formula, key, knobs)
     return results
+
+
+def _describe(b: NestBuilder, formula: Formula, key: str, knobs: Knobs) -> None:
+    """For schedules and profiles."""
+    values = max((each.array.values.size for each in formula.operands), default=0)
+    b.procedures[knobs.procedure].attributes |= {
+        FINGERPRINT: TEXT.encode(key),
+        EXTENTS: TEXT.encode(" x ".join(map(str, formula.extents.values()))),
+        FLOPS: INT64.of(2 * formula.free_points * values),
+        KNOBS: DictionaryAttr({name: INT64_ARRAY.encode(numbers) for name, numbers in knobs.used.items()}),
+    }

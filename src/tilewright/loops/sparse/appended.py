@@ -23,8 +23,9 @@ from tilewright.loops.spans import Span
 from tilewright.loops.sparse.convert import convert, counting_sort, require_room
 from tilewright.loops.sparse.formula import FALSE, Fold, Formula, folded, total_of, variable_of, variables_in
 from tilewright.loops.sparse.knobs import Knobs
+from tilewright.loops.sparse.layout import in_that_order
 from tilewright.loops.sparse.operands import cycles, prepared_term
-from tilewright.loops.sparse.order import CONVERSION, Order, choose_order, in_that_order, is_modest, visits_all
+from tilewright.loops.sparse.order import CONVERSION, Order, choose_order, is_modest, visits_all
 from tilewright.loops.sparse.stored import MOST_TASKS, SparseArray, index, index_at, sparse_procedure, tasks_for
 from tilewright.loops.sparse.terms import accumulated, across_lanes, spread
 from tilewright.loops.sparse.walk import Place, Share, Walker, with_values
@@ -33,10 +34,6 @@ from tilewright.runtime.encoding import DENSE, Encoding
 
 DIRECT, WORKSPACE, LISTED = range(3)
 _LANES, _MOST_RANKED, _DIGIT_BITS = 8, 192, 8
-
-
-def _step(flag: Expr) -> Expr:
-    return flag.to(I64).to(INDEX)
 
 
 class _Workspace:
@@ -60,7 +57,7 @@ class _Workspace:
         if self._has_values:
             code.put(self._columns, count, column)
             code.put(self._sums, column, accumulated(combiner, code.get(self._sums, column), term))
-        return count + _step(is_new)
+        return count + is_new.to(INDEX)
 
     def _sort(self, count: Expr) -> None:
         code, columns, buckets = self._code, self._columns, 1 << _DIGIT_BITS
@@ -136,7 +133,7 @@ class _Loops:
     def _append(self, place: Place, found: Expr, total: Expr, used: Expr) -> State:
         if self.result:
             self.code.when(found & (used < self.result.entries), lambda: self._write(place, used, None, total))
-        return [used + _step(found)]
+        return [used + found.to(INDEX)]
 
     def run(self, walker: Walker, terms: list[Expr], share: Share, used: Expr) -> Expr:
         code, formula, order, levels = self.code, self.formula, self.order, self.encoding.levels
@@ -268,4 +265,5 @@ def appended_result(b: NestBuilder, formula: Formula, target: SparseArray, may_l
                 code.when((number + 1).eq(sharing), lambda: code.put(made.parts[0], index(1), end))
 
         code.when((number := index(task)) < sharing, fill)
+    knobs.note_procedure(b)
     return made if is_final else convert(b, replace(made, is_bool=target.is_bool), target)

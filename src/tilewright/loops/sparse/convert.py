@@ -6,7 +6,7 @@ from functools import partial, reduce
 from itertools import accumulate
 from operator import or_
 
-from tilewright.dtypes import I32, I64, INDEX
+from tilewright.dtypes import I32, INDEX
 from tilewright.loops.affine import ZERO, Affine
 from tilewright.loops.expr import Array, Expr, constant, select
 from tilewright.loops.lower.procedure import Procedure, State
@@ -153,7 +153,7 @@ class _Conversion:
             if level.kind == COMPRESSED:
                 used, filled = next(counters), next(counters)
                 fill(code, target.positions(number), filled, parent + 1, used)
-                used += is_new[next(n for n in range(number, len(levels)) if levels[n].is_unique)].to(I64).to(INDEX)
+                used += is_new[next(n for n in range(number, len(levels)) if levels[n].is_unique)].to(INDEX)
                 following += [used, parent + 1]
                 parent = code.known(used.minimum(target.entries) - 1)
             code.put(target.coordinates(number), parent, key)

@@ -11,9 +11,10 @@ from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.sizes import typical
 from tilewright.loops.sparse.formula import Formula, is_needed, total_of
 from tilewright.loops.sparse.knobs import Knobs
+from tilewright.loops.sparse.layout import in_that_order, once
 from tilewright.loops.sparse.operands import prepared_term
-from tilewright.loops.sparse.order import Order, choose_order, in_that_order, once
-from tilewright.loops.sparse.placed import OUTER, Placed, Target
+from tilewright.loops.sparse.order import Order, choose_order
+from tilewright.loops.sparse.placed import OUTER, Destination, Placed
 from tilewright.loops.sparse.sliced import in_slices, sliced_sums
 from tilewright.loops.sparse.walk import value_offset
 from tilewright.runtime.encoding import COMPRESSED, DENSE
@@ -66,7 +67,8 @@ def _by_slices(b: NestBuilder, formula: Formula, order: Order, knobs: Knobs, lan
     first, sums = (new_array(formula.shape, dtype) for _ in range(2))
     term = prepared_term(b, formula.with_arrays([x.with_values(sliced.values)]), {*order})
     sliced_sums(b, formula, term, sliced, first, is_parallel=bool(rest.parallel))
-    rest.build(Target(sums, row, None, first))
+    knobs.note_procedure(b)
+    rest.build(Destination(sums, row, None, first))
     return _finished(b, formula, sums, row)
 
 
@@ -85,14 +87,16 @@ def dense_result(b: NestBuilder, formula: Formula, knobs: Knobs) -> Array:
     held = tuple(shape[dim] for dim in dims)
     offset = flatten(tuple(formula.indices[dim] for dim in dims), held)
     if kernel.is_whole and kernel.shares_rows and offset == flatten(formula.indices, shape):
-        kernel.build(Target(result := new_array(shape, _held_as(formula.epilogue.dtype)), offset, _epilogue(formula)))
+        kernel.build(
+            Destination(result := new_array(shape, _held_as(formula.epilogue.dtype)), offset, _epilogue(formula))
+        )
         return result
     size, entries = math.prod(shape), sum(each.array.usual_entries for each in formula.operands)
     is_small = entries >= _FEWEST_SHARED and 4 * _PARTIAL_SUMS * typical(size) <= entries * free
     copies = _PARTIAL_SUMS if is_small and order and kernel.parallel & OUTER and not kernel.shares_rows else 1
     sums = new_array((copies, size), working_type(formula.term.dtype))
     start = None if kernel.is_whole else b.map(sums.shape, lambda _: formula.start.to(sums.dtype))
-    kernel.build(Target(sums, offset, total_of(formula.term.dtype) if kernel.is_whole else None, start, copies))
+    kernel.build(Destination(sums, offset, total_of(formula.term.dtype) if kernel.is_whole else None, start, copies))
     if copies > 1:
         term = sums.at(*variables((size, copies))[::-1])
         b.steps.append(Nest(sums := new_array((size,), sums.dtype), term, (copies,), formula.joiner, b.op.location))
@@ -109,5 +113,5 @@ def own_values(
     offset = value_offset(formula, number)
     vector = next((loop for loop in formula.kept - {*order} if offset.stride(loop) == 1), None)
     values = new_array(formula.operands[number].array.values.shape, _held_as(formula.epilogue.dtype))
-    Placed(b, formula, order, knobs, vector, is_own=True).build(Target(values, offset, _epilogue(formula)))
+    Placed(b, formula, order, knobs, vector, is_own=True).build(Destination(values, offset, _epilogue(formula)))
     return formula, values

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from tilewright.errors import require
+from tilewright.loops.lower.table import NestBuilder
+from tilewright.loops.nest import Call
 
 
 class Knobs:
@@ -10,6 +12,14 @@ class Knobs:
         self._given = given
         #: For each that was asked for: its value, and then its choices.
         self.used: dict[str, list[int]] = {}
+        #: The one that does most of the work, and so stands for the kernel.
+        self.procedure = ""
+
+    def note_procedure(self, b: NestBuilder) -> None:
+        """Takes the one that has just been called, unless it has one."""
+        call = b.steps[-1]
+        assert isinstance(call, Call)
+        self.procedure = self.procedure or call.callee
 
     def __call__(self, name: str, default: int, choices: Iterable[int]) -> int:
         listed = sorted({default, *choices})

@@ -21,8 +21,9 @@ from tilewright.loops.sizes import ceildiv, typical
 from tilewright.loops.spans import Span, each_step, each_tile
 from tilewright.loops.sparse.formula import Formula, total_of
 from tilewright.loops.sparse.knobs import Knobs
+from tilewright.loops.sparse.layout import is_loose
 from tilewright.loops.sparse.operands import cycles, laid_out, largest_operand, prepared_term
-from tilewright.loops.sparse.order import Order, is_loose, visits_all
+from tilewright.loops.sparse.order import Order, visits_all
 from tilewright.loops.sparse.stored import index, sparse_procedure, tasks_for
 from tilewright.loops.sparse.terms import accumulated, fold_range, has_fold, spread
 from tilewright.loops.sparse.walk import Place, Share, Walker
@@ -33,7 +34,7 @@ OUTER, INNER = 1, 2
 _MOST_VECTORS, _LONG_ROW, _AHEAD, _BEYOND_CACHE = 8, 16, 8, 16
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     array: Array
     offset: Affine
     #: Of each total. With None, the total is added to what is there.
@@ -154,7 +155,7 @@ class Placed:
         is_far = largest_operand(self.formula, self._term, self.last) > _BEYOND_CACHE * self.b.policy.cache_bytes
         return self.knobs("prefetch", _AHEAD * is_far, (0, 4, 8, 16))
 
-    def build(self, target: Target) -> None:
+    def build(self, target: Destination) -> None:
         b, formula, vector, term = self.b, self.formula, self.vector, self._term
         columns = Span.whole(1 if vector is None else formula.extents[vector])
         term = term if vector is None else laid_out(b, formula, term, vector, columns.size, self.tile)
@@ -183,6 +184,7 @@ class Placed:
                 walker.over(place, self.outer[:-1], partial(task.own_entries, row), share=share)
             else:
                 walker.over(place, self.outer, row, share=share if self._depth else None, all_points=self.is_whole)
+        self.knobs.note_procedure(b)
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ class _Task:
     kernel: Placed
     code: Procedure
     walker: Walker
-    target: Target
+    target: Destination
 
     def _term_at(self, place: Place, number: int, at: Expr, lanes: int) -> Expr:
         walker, loop = self.walker, self.kernel.last

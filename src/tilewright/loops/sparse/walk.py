@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
 
-from tilewright.dtypes import BOOL, I64, INDEX, Size
+from tilewright.dtypes import BOOL, INDEX, Size
 from tilewright.loops.affine import ZERO, Affine, flatten, variable
 from tilewright.loops.expr import Array, Expr, loads, rewrite, select, substitute
-from tilewright.loops.lower.procedure import Procedure, State
+from tilewright.loops.lower.procedure import ANY, Procedure, State
 from tilewright.loops.sparse.formula import ENTRY, FALSE, TRUE, Formula, Operand, flag, given, is_needed
 from tilewright.loops.sparse.stored import index, index_at
 from tilewright.loops.sparse.terms import Terms, gathered, in_vectors
 from tilewright.loops.vector_code import LANE
 from tilewright.runtime.encoding import COMPRESSED, DENSE, Level
 
-_FIRST_POSITION, _ANY = 500, 1 << 40
+_FIRST_POSITION = 500
 
 
 class Cursor(NamedTuple):
@@ -64,7 +64,7 @@ def value_offset(formula: Formula, number: int) -> Affine:
     operand = formula.operands[number]
     array, first = operand.array, operand.array.encoding.last + 1
     sizes = tuple(level.size(array.shape) for level in array.encoding.levels[first:])
-    return variable(position_of(number), _ANY) * math.prod(sizes) + flatten(tuple(operand.at_levels[first:]), sizes)
+    return variable(position_of(number), ANY) * math.prod(sizes) + flatten(tuple(operand.at_levels[first:]), sizes)
 
 
 def with_values(formula: Formula, expr: Expr) -> Expr:
@@ -127,7 +127,7 @@ class Walker:
 
     def _positions(self, place: Place) -> dict[int, Affine]:
         pairs = enumerate(zip(self._operands, place.cursors, strict=True))
-        return {position_of(n): self.code.place(at.first, _ANY) for n, (x, at) in pairs if at.level == len(x.loops)}
+        return {position_of(n): self.code.place(at.first) for n, (x, at) in pairs if at.level == len(x.loops)}
 
     def offset(self, place: Place, offset: Affine) -> Affine:
         return offset.substitute({**place.indices, **self._positions(place)})
@@ -323,7 +323,7 @@ class Walker:
             }
             after = body(self._bound(place, loop, least, moved), *carried[len(drivers) :]) or ()
             onward = (
-                at + has[n].to(I64).to(INDEX) if self._level(place, n).is_unique else moved[n].end.maximum(at)
+                at + has[n].to(INDEX) if self._level(place, n).is_unique else moved[n].end.maximum(at)
                 for n, at in ats.items()
             )
             return least + 1, *onward, *after
@@ -344,7 +344,7 @@ class Walker:
         code, coordinates = self.code, self._coordinates(place, number)
         own = [code.place(index_at(coordinates, at + lane), self._formula.extents[loop]) for lane in range(lanes)]
 
-        positions = {position_of(number): code.place(at, _ANY) + variable(LANE, lanes)}
+        positions = {position_of(number): code.place(at) + variable(LANE, lanes)}
         term = substitute(gathered(place.terms[0], [{loop: each} for each in own]), positions)
         return self.terms.settled([term], keeps_top=True)[0]
 

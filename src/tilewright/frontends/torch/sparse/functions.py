@@ -65,7 +65,7 @@ def diagonal(x: Any, offset: int = 0) -> torch.Tensor:
 
 
 def _sparse_sum(x: Any, dim: Any = None, *, dtype: Any = None) -> torch.Tensor:
-    return algebra.reduction("sum", x, dim, dtype=dtype or x.dtype)
+    return algebra.reduction("sum", x, dim, dtype=dtype or (None if x.dtype is torch.bool else x.dtype))
 
 
 def _sampled_addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> torch.Tensor:

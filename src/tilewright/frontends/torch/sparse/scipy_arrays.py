@@ -13,7 +13,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.sparse import algebra, storage
 from tilewright.frontends.torch.sparse.algebra import first_format, refuse_matrix
 from tilewright.frontends.torch.sparse.functions import FUNCTIONS, ZERO_PRESERVING, diagonal
-from tilewright.frontends.torch.sparse.stand_ins import as_dense, as_sparse, converted, format_in, sampled
+from tilewright.frontends.torch.sparse.stand_ins import as_dense, as_sparse, converted, format_in, merged, sampled
 from tilewright.runtime.arrays import dtype_name
 from tilewright.runtime.formats import SCIPY_MATRIX, TORCH
 from tilewright.runtime.sparse import is_scipy
@@ -38,7 +38,7 @@ def _reduced(name: str, x: Any, axis: Any = None, dtype: Any = None, **keywords:
         refuse_matrix(form, f"the {name} along an axis")
     dtype = _torch_type(dtype) or (torch.float64 if name == "mean" and not x.is_floating_point() else None)
     is_unsigned = dtype is None and np.dtype(dtype_name(x.dtype)).kind == "u"
-    result = algebra.reduction(name, x, axis, dtype=dtype, **keywords)
+    result = algebra.reduction(name, merged(x) if (name, axis) == ("sum", None) else x, axis, dtype=dtype, **keywords)
     return result.to(torch.uint64) if is_unsigned else result
 
 
@@ -81,7 +81,7 @@ def _mapped(name: str, x: Any) -> torch.Tensor:
     """NumPy takes integers to floats of its own choice."""
     is_exact = name in ("abs", "neg", "sign", "ceil", "floor", "trunc") or x.is_floating_point()
     dtype = x.dtype if is_exact else _torch_type(np.promote_types(dtype_name(x.dtype), np.float32))
-    return sampled(x, getattr(torch, name)(x.to(dtype)))
+    return sampled(x, getattr(torch, name)(merged(x).to(dtype)))
 
 
 _OPERATORS = "matmul rmatmul mul rmul add radd sub rsub truediv rtruediv eq ne lt le gt ge"

@@ -89,6 +89,11 @@ def sampled(pattern: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return record(formulas.sampled, (pattern, x), x.shape, x.dtype, format_in(pattern))
 
 
+def merged(x: torch.Tensor) -> torch.Tensor:
+    """With its repeated entries added up, so that a later cast does not take them one by one."""
+    return sampled(x, x)
+
+
 def from_parts(
     form: Format, shape: Sequence[int], parts: Sequence[torch.Tensor], recorder: Any, *, is_weight: bool = False
 ) -> torch.Tensor:

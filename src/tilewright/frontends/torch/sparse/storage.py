@@ -14,6 +14,7 @@ from tilewright.frontends.torch.sparse.stand_ins import (
     as_sparse,
     converted,
     format_in,
+    merged,
     parts_in,
     record,
     with_parts,
@@ -40,7 +41,9 @@ def reformatted(name: str, x: Any, blocksize: Any = None, dense_dim: int | None 
     bits = 64 if name == "coo" and old.library == TORCH else old.bits
     new = replace(old, name=name, block=block, dense_dims=dense_dims, bits=bits)
     if format_in(x) and (block, dense_dims) == (old.block, old.dense_dims):
-        return with_parts(as_sparse(x, new), parts_in(x) if new == old else None)
+        return with_parts(
+            as_sparse(merged(x) if old.name == "coo" != name else x, new), parts_in(x) if new == old else None
+        )
     return converted(x, new)
 
 
@@ -94,7 +97,7 @@ def from_compressed(*args: Any, layout: torch.layout, size: Any = None, dtype: A
 
 def coalesce(x: Any) -> torch.Tensor:
     parts = parts_in(x)
-    return with_parts(as_sparse(x, first_format(x)), parts if parts and parts.is_coalesced else None)
+    return with_parts(merged(x), parts if parts and parts.is_coalesced else None)
 
 
 #: Each method that gives a part: which one, and the formats that have it.
