@@ -197,3 +197,18 @@ def test_a_nearly_empty_example_does_not_choose_a_quadratic_order():
     a = sp.csr_array(([2.0], ([3], [5])), (size, size))
     b = sp.eye_array(size, format="csc")
     assert (tw.compile(lambda b: a @ b, (b,))(b) != a).nnz == 0
+
+
+SAMPLED = {
+    "residual": lambda s, u, v: (u @ v.T - s) * (s != 0),
+    "heads": lambda s, u, v: s.unsqueeze(2) * (u[:, None, :2] + v[None, :, :2]),
+    "distances": lambda s, u, v: s * ((u[:, None] - v[None]) ** 2).sum(-1),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLED)
+def test_what_is_sampled_is_never_formed(name):
+    s, u, v = (torch.randn(600, 600) - 3).relu(), torch.randn(600, 8), torch.randn(600, 8)
+    program = tw.compile(SAMPLED[name], example := (s.to_sparse(), u, v))
+    torch.testing.assert_close(program(*example).to_dense(), SAMPLED[name](s, u, v))
+    assert program._artifact.image.main.arena_bytes < s.numel()

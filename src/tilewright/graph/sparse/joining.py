@@ -36,7 +36,7 @@ def sampled_values(ops: Sequence[Operation], forms: Forms) -> set[SSAValue]:
         kind, form = type(user.value.owner), forms.of(user)
         if user.value in found:
             return kind in JOINS or (kind not in PRODUCTS and user.size == x.size)
-        is_sparse = form and form.sources and form.dims >= {*long_dims(user.shape)}
+        is_sparse = form and form.sources and len(form.dims) >= min(len(long_dims(user.shape)), 2)
         return bool(is_sparse and kind in ttir.ELEMENTWISE and user.size == x.size)
 
     for x in _values(ops):
@@ -46,7 +46,8 @@ def sampled_values(ops: Sequence[Operation], forms: Forms) -> set[SSAValue]:
         is_term = any(found.get(user.value) or type(user.value.owner) in JOINS for user in users)
         is_dense = not any(forms.of(Tensor(each)) for each in op.operands)  # type: ignore[union-attr]
         reduces = (type(op) in JOINS or isinstance(op, PRODUCTS)) and is_dense and not is_term
-        if reduces or type(op) in ttir.ELEMENTWISE or (isinstance(op, VIEWS) and (form or is_dense)):
+        is_made_dense = isinstance(op, sparse.Convert) and not forms.summed(Tensor(op.operands[0]))
+        if reduces or is_made_dense or type(op) in ttir.ELEMENTWISE or (isinstance(op, VIEWS) and (form or is_dense)):
             found[x.value] = is_term
     return set(found)
 

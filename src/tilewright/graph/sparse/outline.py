@@ -127,7 +127,7 @@ class _Body:
         op, terms, settings = made.op, [read(each) for each in made.operands if each], made.settings
         values, present = [term.value for term in terms], terms[0].present
         if op is sparse.Convert:
-            return terms[0]
+            return _Term(values[0]) if x.value in self._outliner.sampled else terms[0]
         if op is sparse.Stored:
             assert present
             return _Term(present, present)

@@ -99,7 +99,7 @@ def diagonal(x: Tensor, offset: int, length: int) -> Tensor:
 def aggregated(a: Tensor, x: Tensor, how: str) -> Tensor:
     """A product whose terms are averaged, or give their largest or smallest. An empty row gives zero."""
     has, terms = sparse.stored(a), terms_of(a.widen(), x.widen(), transpose_a=False, transpose_b=False)
-    count = as_dense(has.to(terms.dtype).sum(1, keep=True))
+    count = as_dense(masked(full(a.shape, 1, terms.dtype), a).sum(1, keep=True))
     if how == "mean":
         return (as_dense(terms.sum(1)) / maximum(count, 1)).to(x.dtype)
     op, start = (ttir.Max, -math.inf) if how in ("amax", "max") else (ttir.Min, math.inf)

@@ -37,6 +37,8 @@ def _reduced(name: str, x: Any, axis: Any = None, dtype: Any = None, **keywords:
     if axis is not None:
         refuse_matrix(form, f"the {name} along an axis")
     dtype = _torch_type(dtype) or (torch.float64 if name == "mean" and not x.is_floating_point() else None)
+    if dtype and x.is_floating_point() and not dtype.is_floating_point and axis is not None:  # SciPy casts the sums
+        return algebra.reduction(name, x, axis, **keywords).to(dtype)
     is_unsigned = dtype is None and np.dtype(dtype_name(x.dtype)).kind == "u"
     result = algebra.reduction(name, merged(x) if (name, axis) == ("sum", None) else x, axis, dtype=dtype, **keywords)
     return result.to(torch.uint64) if is_unsigned else result
