@@ -1,7 +1,6 @@
 """Makes one product of those that multiply one tensor by several weights, such as queries, keys and values."""
 
 from collections.abc import Hashable
-from itertools import accumulate
 from typing import Any
 
 from xdsl.dialects import func
@@ -50,8 +49,8 @@ def _merge(ops: list[Any], order: dict[Operation, int]) -> None:
         weight = concat([*map(Tensor, weights)], 0 if first.settings["transpose_b"] else 1)
         bias = (concat([*map(Tensor, each)], 0) for each in biases)
         whole = apply(type(first), Tensor(first.operands[0]), weight, *bias, dtype=results[0].dtype, **first.settings)
-        for result, start in zip(results, accumulate((x.shape[-1] for x in results), initial=0), strict=False):
-            result.value.replace_all_uses_with(whole.narrow(whole.rank - 1, start, result.shape[-1]).value)
+        for result, part in zip(results, whole.split(-1, [x.shape[-1] for x in results]), strict=True):
+            result.value.replace_all_uses_with(part.value)
 
 
 class MergeProducts(Pass):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -139,6 +140,10 @@ class Tensor:
     def slice(self, dim: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
         """As Python slices, with a positive step."""
         return self.narrow(dim, *shapes.slice_span(self.shape[dim], start, stop, step), step)
+
+    def split(self, dim: int, sizes: Sequence[int]) -> list[Tensor]:
+        """Into parts of those sizes, one after another."""
+        return [self.narrow(dim, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
     def narrow(self, dim: int, first: int, count: int, step: int = 1) -> Tensor:
         """So many elements, which must be there. Nothing is clamped, so a size that varies keeps a plain formula."""

@@ -20,6 +20,7 @@ from tilewright.loops.sparse.walk import value_offset
 from tilewright.runtime.encoding import COMPRESSED, DENSE
 
 _PARTIAL_SUMS, _FEWEST_SHARED = 8, 1 << 14
+_LEFT_OVER = 64  # about one entry in so many is in no slice
 
 
 def _held_as(dtype: DType) -> DType:
@@ -63,7 +64,7 @@ def _can_be_sliced(formula: Formula, order: Order) -> bool:
 def _by_slices(b: NestBuilder, formula: Formula, order: Order, knobs: Knobs, lanes: int) -> Array:
     x, dtype = formula.operands[0].array, working_type(formula.term.dtype)
     sliced, row = once(b, x, lanes, lambda: in_slices(b, x, lanes)), formula.indices[order[0]]
-    rest = Placed(b, formula.with_arrays([sliced.rest]), order, knobs, None)
+    rest = Placed(b, formula.with_arrays([sliced.rest]), order, knobs, None, slack=_LEFT_OVER)
     first, sums = (new_array(formula.shape, dtype) for _ in range(2))
     term = prepared_term(b, formula.with_arrays([x.with_values(sliced.values)]), {*order})
     sliced_sums(b, formula, term, sliced, first, is_parallel=bool(rest.parallel))

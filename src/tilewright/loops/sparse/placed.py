@@ -55,6 +55,8 @@ class Placed:
     vector: int | None
     #: Whether the result is the values for an operand's own entries, and not a dense tensor.
     is_own: bool = False
+    #: By how much its operands' room is likely to exceed their entries.
+    slack: int = 1
 
     @cached_property
     def lanes(self) -> int:
@@ -163,7 +165,7 @@ class Placed:
             *(formula.extents[x] for x in self._outermost),
             columns.count(self.tile) if self.parallel & INNER else 1,
         ]
-        work = cycles(formula, self._term, self.lanes) // max(typical(math.prod(others)), 1)
+        work = cycles(formula, self._term, self.lanes) // max(typical(math.prod(others)) * self.slack, 1)
         parts = tasks_for(work) if self.parallel & OUTER and self.shares_rows else target.copies
         epilogue = target.epilogue and b.policy.with_math_spelled(target.epilogue)
         arrays, formulas = [each.array for each in formula.operands], [term, *filter(None, [epilogue])]

@@ -26,6 +26,7 @@ from tilewright.loops.vector_code import LANE
 from tilewright.runtime.encoding import COMPRESSED, Encoding
 
 _WINDOW, _LONGEST = 4096, 255  # rows that are sorted together, and the length beyond which they count as equal
+_SHARING = 4  # threads that share a window write the same cache lines, so it takes more work to pay for one
 
 
 class Sliced(NamedTuple):
@@ -185,7 +186,7 @@ def _one_slice(code: Procedure, formula: Formula, term: Expr, x: Sliced, sums: A
 def sliced_sums(b: NestBuilder, formula: Formula, term: Expr, x: Sliced, sums: Array, *, is_parallel: bool) -> None:
     """Of the entries in the slices. The term reads their values."""
     count = x.steps.size - 1
-    tasks = tasks_for(x.values.size + 2 * sums.size) if is_parallel else 1
+    tasks = tasks_for((x.values.size + 2 * sums.size) // _SHARING) if is_parallel else 1
     reads = [term, *(each.at_offset(ZERO) for each in (x.steps, x.starts, x.firsts, x.words))]
     with sparse_procedure(b, "slices", [tasks], [], reads, [sums]) as (code, (task,)):
         before = [partial(index_at, x.steps)]

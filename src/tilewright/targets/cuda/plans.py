@@ -16,7 +16,7 @@ from tilewright.ir.definition import decode
 from tilewright.ir.functions import MAIN, functions, is_entry, is_routine, returned, updates
 from tilewright.ir.locations import main_path
 from tilewright.ir.parameters.assumptions import in_force
-from tilewright.ir.parameters.sizes import expression_of, is_symbolic, larger
+from tilewright.ir.parameters.sizes import is_symbolic, larger
 from tilewright.ir.types import spec_of
 from tilewright.loops.affine import variables
 from tilewright.loops.bufferize import leaf_callee
@@ -29,11 +29,11 @@ from tilewright.loops.sizes import in_example
 from tilewright.targets.cuda.image import FORMULA, Image, Kernel
 from tilewright.targets.cuda.lower import messages_of
 from tilewright.targets.cuda.replay import ALIGNMENT
-from tilewright.targets.describe import facts_of, in_example_specs, shapes_of
+from tilewright.targets.describe import facts_of, formula_text, in_example_specs, shapes_of
 
 
 def _number(size: Size) -> Any:
-    return {FORMULA: expression_of(size).text} if is_symbolic(size) else size
+    return {FORMULA: formula_text(size)} if is_symbolic(size) else size
 
 
 class Planner:

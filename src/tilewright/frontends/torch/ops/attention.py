@@ -1,7 +1,6 @@
 """Scaled dot-product attention, kept whole wherever TTIR's op can express it."""
 
 import math
-from itertools import accumulate
 from typing import Any
 
 from tilewright.dtypes import BOOL, F64, Shape
@@ -86,8 +85,7 @@ def flash_attention(call: Call, query: Tensor, key: Tensor, value: Tensor, *sett
 
 
 def _through_one(parts: list[Tensor]) -> list[Tensor]:
-    joined, starts = concat(parts, -1), accumulate((part.shape[-1] for part in parts), initial=0)
-    return [joined.narrow(-1, start, part.shape[-1]) for part, start in zip(parts, starts, strict=False)]
+    return concat(parts, -1).split(-1, [part.shape[-1] for part in parts])
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from tilewright.dtypes import BOOL, U8, Number
@@ -69,8 +68,7 @@ def select(call: Call, x: Tensor, dim: int, index: int) -> Tensor:
 
 @lowers(aten.split.Tensor, aten.split.sizes, *named("split_with_sizes split_with_sizes_copy chunk unsafe_split"))
 def split(call: Call, x: Tensor, _sizes: object, dim: int) -> list[Tensor]:
-    sizes = [spec.shape[dim] for spec in call.results if spec]
-    return [x.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return x.split(dim, [spec.shape[dim] for spec in call.results if spec])
 
 
 @lowers(aten.unbind.int, aten.unbind_copy.int)

@@ -5,7 +5,6 @@ Halves are computed in f32, and rounded once at the end.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +37,7 @@ class Cell(NamedTuple):
 
 
 def _parts(joined: Tensor, like: State) -> State:
-    starts = accumulate((each.shape[-1] for each in like), initial=0)
-    return [joined.narrow(joined.rank - 1, start, each.shape[-1]) for start, each in zip(starts, like, strict=False)]
+    return joined.split(-1, [each.shape[-1] for each in like])
 
 
 def _by_direction(sequence: Tensor) -> Tensor:
