@@ -43,7 +43,10 @@ def _coordinate(level, point):
 
 def pack(dense, encoding, random=None, index=np.int32):
     """The parts that hold its non-zeros. With a generator they are shuffled, and some are split in two."""
-    entries = [(tuple(_coordinate(x, point) for x in encoding.levels), dense[point]) for point in zip(*dense.nonzero(), strict=True)]
+    entries = [
+        (tuple(_coordinate(x, point) for x in encoding.levels), dense[point])
+        for point in zip(*dense.nonzero(), strict=True)
+    ]
     runs, parts, last = [entries], [], encoding.last
     for number, level in enumerate(encoding.levels):
         if level.kind == "dense":
@@ -59,7 +62,10 @@ def pack(dense, encoding, random=None, index=np.int32):
                     own[0] = [(key, value - 1) for key, value in own[0]]
                 random.shuffle(own)
             runs = [child for own in children for child in own]
-            parts += [np.cumsum([0, *map(len, children)]).astype(index), np.array([x[0][0][number] for x in runs], index)]
+            parts += [
+                np.cumsum([0, *map(len, children)]).astype(index),
+                np.array([x[0][0][number] for x in runs], index),
+            ]
     return [*parts, np.array([run[0][1] if run else 0 for run in runs], dense.dtype)]
 
 
@@ -74,7 +80,9 @@ def unpack(parts, encoding, shape):
         else:
             positions, coordinates = next(given), next(given)
             assert positions[0] == 0
-            points = [(*x, int(at)) for n, x in enumerate(points) for at in coordinates[positions[n] : positions[n + 1]]]
+            points = [
+                (*x, int(at)) for n, x in enumerate(points) for at in coordinates[positions[n] : positions[n + 1]]
+            ]
     assert encoding != encoding.canonical or points == sorted(set(points))
     values = next(given)
     dense = np.zeros(shape, values.dtype)
