@@ -1,6 +1,7 @@
 """Sparse storage level by level, written from MLIR's description of it and with none of the compiler's code."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -41,6 +42,10 @@ def _coordinate(level, point):
     return point[level.dim] % level.block if level.is_within else point[level.dim] // (level.block or 1)
 
 
+def _prefix(length, entry):
+    return entry[0][:length]
+
+
 def pack(dense, encoding, random=None, index=np.int32):
     """The parts that hold its non-zeros. With a generator they are shuffled, and some are split in two."""
     entries = [
@@ -55,7 +60,8 @@ def pack(dense, encoding, random=None, index=np.int32):
             parts.append(np.array([run[0][0][number] for run in runs], index))
         else:
             end = number + 1 if encoding.canonical.levels[number].is_unique else last + 1
-            children = [[[*same] for _, same in itertools.groupby(sorted(run), lambda x: x[0][:end])] for run in runs]
+            key = partial(_prefix, end)
+            children = [[[*same] for _, same in itertools.groupby(sorted(run), key)] for run in runs]
             for own in children if random else ():
                 if own and end == last + 1 and dense.dtype != bool:
                     own += [[(key, value * 0 + 1) for key, value in own[0]]]
