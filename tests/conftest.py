@@ -1,5 +1,7 @@
 """Each run has a code cache of its own, each test a seed, and slow suites are sampled."""
 
+import uuid
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -33,6 +35,14 @@ def own_code_cache(tmp_path_factory):
         patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("code")))
         patch.delenv("TILEWRIGHT_TUNING_FILE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(tmp_path_factory, monkeypatch):
+    """What one test tunes must not change what another compiles."""
+    path = tmp_path_factory.getbasetemp() / "tuning" / uuid.uuid4().hex / "tuning.json"
+    monkeypatch.setenv("TILEWRIGHT_TUNING_FILE", str(path))
+    return path
 
 
 @pytest.fixture(autouse=True)

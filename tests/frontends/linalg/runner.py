@@ -1,6 +1,7 @@
 """The oracle: upstream lowers a text to loops and to LLVM, and ``mlir-runner`` runs it."""
 
 import math
+import platform
 import re
 import shlex
 import shutil
@@ -115,6 +116,7 @@ def run_upstream(text, inputs, passes=_PASSES):
             "-e",
             "driver",
             "-entry-point-result=void",
+            *["--mattr=-avx512bf16"] * (platform.machine() == "x86_64"),  # that conversion flushes denormals
             f"-shared-libs={_LIBRARY}",
         ]
         done = subprocess.run(command, stdin=given, stdout=out, stderr=subprocess.PIPE, text=True, timeout=300)
