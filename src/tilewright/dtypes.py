@@ -25,6 +25,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        return self.name.upper().replace("UI", "U") if self.kind != "bool" else "BOOL"  # its name in this module
+
     @property
     def bytes(self) -> int:
         """The size in memory, where a bool takes a byte."""

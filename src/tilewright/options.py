@@ -133,6 +133,20 @@ def _text_or_path(name: str, given: Any) -> str:
     return os.fsdecode(given)
 
 
+def rule_texts(name: str, given: Any) -> list[str]:
+    """A string that has no comparison in it, and one line, is a file's path."""
+    texts = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        text = _text_or_path(name, each)
+        try:
+            is_text = isinstance(each, str) and re.search(r"[=<>\n]|pdl\.pattern", text)
+            texts.append(text if is_text else Path(text).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise OptionError(f"{name} takes equations or their file, and cannot read {text}: {reason}") from None
+    return texts
+
+
 def _budget(name: str, given: Any) -> float:
     return given and DEFAULT_BUDGET if isinstance(given, bool) else seconds_of(name, given)
 
@@ -173,6 +187,18 @@ class Options:
         Group.IMPORT, whole_number(), 10**8, "How often an MLIR `while` loop may repeat in one run.", saved=False
     )
     mesh: Any = option(Group.IMPORT, MESH, None, "The chips that an MLIR file's collectives span.")
+    saturate: bool = option(
+        Group.PRECISION, SWITCH, False, "Rewrites the graph by real algebra, wherever that is estimated to be faster."
+    )
+    accurate: bool = option(
+        Group.PRECISION, SWITCH, False, "Rewrites elementwise formulas by real algebra, so that they lose fewer bits."
+    )
+    rules: list[str] | None = option(
+        Group.PRECISION,
+        Kind("Equations or PDL, as text or in files", rule_texts, list[str], list, "RULES"),
+        None,
+        "More rules for `saturate` and `accurate`.",
+    )
     threads: int | None = option(
         Group.RUN,
         whole_number(MOST_THREADS),
@@ -182,6 +208,10 @@ class Options:
     freeze: bool = option(
         Group.RUN, SWITCH, False, "Takes the weights and Python state as they are, and checks neither.", saved=False
     )
+
+    def __attrs_post_init__(self) -> None:
+        if self.rules and not self.uses_algebra:
+            raise OptionError("rules are for saturate or accurate, and neither is asked for")
 
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
@@ -198,6 +228,10 @@ class Options:
     def to_save(self) -> dict[str, Any]:
         declared = self.declarations()
         return {"target": self.target} | {name: x for name, x in self.given().items() if declared[name].is_saved}
+
+    @property
+    def uses_algebra(self) -> bool:
+        return self.saturate or self.accurate
 
     @property
     def target_name(self) -> str:

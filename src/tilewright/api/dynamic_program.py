@@ -185,7 +185,8 @@ class DynamicProgram(Program):
 
     def ir(self, stage: str = "ttir") -> str:
         """``"ttir"`` is parametric, and for some targets so is ``"optimized"``. The others are for the example."""
-        if stage == "ttir" or (stage == "optimized" and self._variants.target.passes_for_any_shape()):
+        has_passes = self._variants.target.passes_for_any_shape() and not self._options.uses_algebra
+        if stage == "ttir" or (stage == "optimized" and has_passes):
             return printed((self._variants.imported if stage == "ttir" else self._variants.optimized).module.clone())
         return super().ir(stage)
 

@@ -141,6 +141,9 @@ class GuardedProgram(Program):
     def ir(self, stage: str = "ttir") -> str:
         return self._described().ir(stage)
 
+    def changes(self) -> list[str]:
+        return self._described().changes()
+
     def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
         self._described().emit(folder, kind)
 

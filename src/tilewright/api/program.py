@@ -229,6 +229,12 @@ class Program:
             raise OptionError(f"there is no stage {stage!r}; the stages are: {', '.join(stages)}")
         return torch_module_of(self._source) if stage == "torch" else self._artifact.text(stage)
 
+    def changes(self) -> list[str]:
+        """What ``saturate`` and ``accurate`` have changed, by source line, and why each search stopped."""
+        from tilewright.ir.changes import changes_in
+
+        return changes_in(self._artifact.text("optimized")) if self._options.uses_algebra else []
+
     @property
     def _artifact(self) -> Artifact:
         return self._executable.artifact  # type: ignore[no-any-return]

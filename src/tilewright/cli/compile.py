@@ -64,10 +64,12 @@ def compile(
                 program.save(output) if text is None else write_text(output, text)
     inputs = [{"name": each.name, "shape": each.shape, "dtype": each.dtype.name} for each in program.inputs]
     facts, summary = program._artifact.summary(program._source)
+    changes = program.changes()
+    facts |= {"changes": changes} if changes else {}
     if as_json:
         common = {"inputs": inputs, "compile_seconds": seconds, "output": output and str(output)}
         show_json(common | facts | ({"text": text} if text else {}))
     elif text is not None and not output:
         sys.stdout.write(text)
     else:
-        print(f"compiled in {seconds:.1f} s: {summary}")
+        print("\n".join([f"compiled in {seconds:.1f} s: {summary}", *changes]))

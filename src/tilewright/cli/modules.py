@@ -23,7 +23,9 @@ from tilewright.targets import target_for
 _VERBATIM = "tilewright.verbatim"
 _GRAPH_OP = re.compile(r'\b(ttir|stablehlo|chlo|check)\.\w+("\(| %| dense)')
 _LOOP_OP = re.compile(r'(?:^|=)[ \t]*+"?(linalg|arith|math|tensor)\.\w+', re.MULTILINE)
-_OWN_STAGE = re.compile(rf'{_VERBATIM}|"(ttnn|ttkernel)\.\w+"\(|tilewright\.(shared_dims|subroutine)')
+_OWN_STAGE = re.compile(
+    rf'{_VERBATIM}|"(ttnn|ttkernel)\.\w+"\(|\bequivalence\.graph\b|tilewright\.(shared_dims|subroutine)'
+)
 _BUFFERS = re.compile(r"\b(memref|vector)<")
 
 

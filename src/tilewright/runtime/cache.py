@@ -88,6 +88,7 @@ class Shelf:
 
 #: Whole programs load with no compiler. Single kernels shorten the compile of a program that has some of them.
 PROGRAMS, KERNELS = Shelf("", 1), Shelf("kernels", 1 / 16)
+FORMULAS = Shelf("formulas", 1 / 256)
 
 
 def _evict(directory: Path, room: float) -> None:

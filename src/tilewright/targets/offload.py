@@ -9,6 +9,8 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from tilewright.graph.algebra import algebra_passes
+from tilewright.graph.algebra.costs import CostModel, Roofline
 from tilewright.graph.const_eval import ConstEval, entries_of
 from tilewright.graph.hoist import SPARSE, Hoist, has_sparse_kernel
 from tilewright.graph.mesh.unroll import UnrollMesh
@@ -54,6 +56,9 @@ class DeviceConstEval(ConstEval):
 
 
 class OffloadTarget(Target):
+    #: For ``saturate``. By default, that of a small accelerator.
+    costs: CostModel = Roofline(1e12, weight_bytes=1e11, cached_bytes=1e11, launch_seconds=5e-6, columns=1)
+
     @abstractmethod
     def refusal(self, op: TableOp) -> str | None:
         """Why the host must run an op."""
@@ -74,7 +79,7 @@ class OffloadTarget(Target):
         hoist = Hoist(self._refusals, device_fills=False)
         return [
             Stage("ttir"),
-            Stage("optimized", [UnrollScans(), UnrollMesh(), *graph_passes()]),
+            Stage("optimized", [*algebra_passes(options, self.costs), UnrollScans(), UnrollMesh(), *graph_passes()]),
             Stage("hoisted", [hoist, DeviceConstEval()]),
         ]
 

@@ -23,7 +23,7 @@ from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import TTNN
 
 _CAST = re.compile(r"arith\.(ext\w+|trunc\w|[su]itofp|fpto[su]i|index_cast\w*|bitcast)")
-_UPSTREAM = "builtin func arith math scf cf tensor memref vector linalg affine bufferization"
+_UPSTREAM = "builtin func arith math scf cf tensor memref vector linalg affine bufferization equivalence"
 
 
 @cache

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.errors import OptionError
+from tilewright.options import Group
 from tilewright.runtime.limits import threads_for
 from tilewright.runtime.saved import Saved
 from tilewright.targets.cpu.image import Image
@@ -38,13 +39,13 @@ class CpuArtifact(ScheduledArtifact[Image]):
 
     @property
     def identity(self) -> str:
-        return f"{self.machine}\n{self.winograd, self.options.weight_dtype, self.pruned}"
+        return f"{self.machine}\n{self.winograd, self.pruned, self.options.given(Group.PRECISION)}"
 
     @property
     def recipe(self) -> "Recipe":
         from tilewright.targets.cpu.pipeline import Recipe
 
-        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd, self.pruned)
+        return Recipe(self.machine, self.schedules, self.options.weight_dtype, self.winograd, self.pruned, self.options)
 
     def without_winograd(self) -> Self:
         return replace(self, winograd=False)

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from tilewright.dtypes import F32
+from tilewright.graph.algebra import algebra_passes
+from tilewright.graph.algebra.costs import Roofline
 from tilewright.graph.decompose import Decompose
 from tilewright.graph.decompose.attention import Attending
 from tilewright.graph.fold import FoldConstants
@@ -30,7 +33,7 @@ from tilewright.loops.fuse import Fuse, KernelConstEval
 from tilewright.loops.invariants import HoistInvariants
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.to_nests import ToNests
-from tilewright.options import ByPath
+from tilewright.options import ByPath, Options
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.memory import uncollected
 from tilewright.targets.cpu.codegen import assembly, switching_often
@@ -53,6 +56,12 @@ def graph_passes() -> list[Pass]:
     return [Simplify(), FoldConstants(_evaluate), Recognise()]
 
 
+def costs_of(machine: Machine) -> Roofline:
+    """For one core of 3 GHz, whose two multipliers are busy four cycles in five."""
+    lanes = machine.lanes(F32)
+    return Roofline(4 * lanes * 2.4e9, weight_bytes=20e9, cached_bytes=50e9, launch_seconds=1e-7, columns=lanes)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """All that decides a module's machine code. Each method uses up the module that it is given."""
@@ -62,12 +71,15 @@ class Recipe:
     weight_dtype: ByPath = "f32"
     winograd: bool = False
     pruned: tuple[int, ...] = ()
+    options: Options = field(default_factory=Options)
 
     def default_schedule(self, kernel: FusedKernel) -> Iterable[Operation]:
         return default_schedule(kernel, self.machine)
 
     def pipeline(self, sink: Sink | None = None) -> list[Stage]:
         policy, narrow = CpuPolicy(self.machine), NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
+        sparsify = SparsifyWeights(self.pruned, enabled=bool(self.pruned))
+        algebra = algebra_passes(self.options, costs_of(self.machine))
         lower = (
             SelectRanks(),
             ShareLayers(),
@@ -76,10 +88,7 @@ class Recipe:
         )
         return [
             Stage("ttir"),
-            Stage(
-                "optimized",
-                [SparsifyWeights(self.pruned, enabled=bool(self.pruned)), narrow, UnrollMesh(), *graph_passes()],
-            ),
+            Stage("optimized", [sparsify, *algebra, narrow, UnrollMesh(), *graph_passes()]),
             Stage("linalg", lower),
             Stage("fused", [Fuse(policy, self.chosen), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen)]),

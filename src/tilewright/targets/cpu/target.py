@@ -38,7 +38,7 @@ class Cpu(Target):
         from tilewright.targets.cpu.machine import machine_for
         from tilewright.targets.cpu.pipeline import Recipe
 
-        return Recipe(machine_for(options.cpu), weight_dtype=options.weight_dtype).pipeline()
+        return Recipe(machine_for(options.cpu), weight_dtype=options.weight_dtype, options=options).pipeline()
 
     def passes_for_any_shape(self) -> "list[Pass]":
         from tilewright.graph.recognise import Recognise

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.errors import DeviceError
+from tilewright.options import Group
 from tilewright.runtime.saved import Saved
 from tilewright.targets.cuda.assembler import toolchain
 from tilewright.targets.cuda.finding import allows_tf32, find_gpu
@@ -42,13 +43,13 @@ class CudaArtifact(ScheduledArtifact[Image]):
 
     @property
     def identity(self) -> str:
-        return repr((self.arch, self.tf32, self.assembles and toolchain(), self.options.weight_dtype))
+        return repr((self.arch, self.tf32, self.assembles and toolchain(), self.options.given(Group.PRECISION)))
 
     @property
     def recipe(self) -> "Recipe":
         from tilewright.targets.cuda.pipeline import Recipe
 
-        return Recipe(self.arch, self.assembles, self.tf32, self.options.weight_dtype, self.schedules)
+        return Recipe(self.arch, self.assembles, self.tf32, self.options.weight_dtype, self.schedules, self.options)
 
     def text(self, stage: str) -> str:
         return "\n".join(kernel.text for kernel in self.image.code) if stage == "cuda_tile" else super().text(stage)

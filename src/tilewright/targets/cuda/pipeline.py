@@ -8,6 +8,8 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from tilewright.graph.algebra import algebra_passes
+from tilewright.graph.algebra.costs import Roofline
 from tilewright.graph.decompose import Decompose
 from tilewright.graph.decompose.attention import Attending
 from tilewright.graph.exact_products import MarkExactProducts
@@ -34,7 +36,7 @@ from tilewright.loops.invariants import HoistInvariants
 from tilewright.loops.kernel import FusedKernel, kernel_function
 from tilewright.loops.plan import Plan, read_plan
 from tilewright.loops.to_nests import ToNests
-from tilewright.options import ByPath
+from tilewright.options import ByPath, Options
 from tilewright.runtime.memory import uncollected
 from tilewright.targets.cpu.host import graph_passes
 from tilewright.targets.cuda.assembler import Assembler
@@ -60,6 +62,7 @@ class Recipe:
     tf32: bool = False
     weight_dtype: ByPath = "f32"
     chosen: Chosen = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
 
     @cached_property
     def _assembler(self) -> Assembler:
@@ -80,9 +83,16 @@ class Recipe:
         entry.properties["symbol"] = TEXT.encode(symbol := f"{kind}_{digest(print_entry(entry))[:10]}")
         return Kernel(symbol, print_entry(entry), bytecode(entry))
 
+    def _costs(self) -> Roofline:
+        """At 1.5 GHz, between the rates for halves and for f32, with memory that brings each multiprocessor 20 GB/s."""
+        gpu = GPUS[self.arch]
+        memory = gpu.multiprocessors * 20e9
+        return Roofline(gpu.multiprocessors * gpu.half_flops / 4 * 1.5e9, memory, 2 * memory, 2e-6, columns=32)
+
     def pipeline(self) -> list[Stage]:
         narrow = NarrowWeights(self.weight_dtype, enabled=self.weight_dtype != "f32")
         decompose = Decompose((WeightGradient, Within), Attending(skips_causal=True, multiplies_halves=True))
+        algebra = algebra_passes(self.options, self._costs())
         exact = MarkExactProducts(enabled=self.tf32)
         avoid = AvoidSpills(
             self._assembler,
@@ -93,7 +103,7 @@ class Recipe:
         )
         return [
             Stage("ttir"),
-            Stage("optimized", [UnrollMesh(), *graph_passes(), narrow, MergeProducts()]),
+            Stage("optimized", [*algebra, UnrollMesh(), *graph_passes(), narrow, MergeProducts()]),
             Stage("linalg", [exact, SelectRanks(), ShareLayers(), decompose, ToNests(_POLICY, tf32=self.tf32)]),
             Stage("fused", [Fuse(_POLICY), HoistInvariants(), KernelConstEval()]),
             Stage("schedule", [ChooseSchedules(self.default_schedule, self.chosen), avoid]),

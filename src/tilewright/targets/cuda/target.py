@@ -56,7 +56,7 @@ class Cuda(Target):
     def pipeline(self, options: CudaOptions) -> "list[Stage]":
         from tilewright.targets.cuda.pipeline import Recipe
 
-        return Recipe(options.arch or USUAL, weight_dtype=options.weight_dtype).pipeline()
+        return Recipe(options.arch or USUAL, weight_dtype=options.weight_dtype, options=options).pipeline()
 
     def passes_for_any_shape(self) -> "list[Pass]":
         from tilewright.graph.recognise import Recognise

@@ -14,10 +14,9 @@ from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
-from tilewright.ir import ttir
+from tilewright.graph.algebra.costs import product_sizes
 from tilewright.ir.chips import CYCLES_PER_MULTIPLY, LINK_BYTES_PER_SECOND, SPEEDS, Chip
 from tilewright.ir.host import REASON
-from tilewright.ir.tensor import Tensor
 from tilewright.ir.ttnn import DRAM, TILE, TILE_SIDE
 from tilewright.ir.types import spec_of
 from tilewright.targets.tenstorrent.buffers import DeviceLaunch, divide_up
@@ -157,11 +156,7 @@ def hoisted_ops(call: func.CallOp) -> list[Operation]:
 
 def op_seconds(op: Operation) -> float:
     """A loop counts as one pass over its operands."""
-    flops = 0
-    if isinstance(op, ttir.Matmul | ttir.Linear) and (a := Tensor(op.operands[0])).rank:
-        flops = 2 * Tensor(op.results[0]).size * a.shape[-2 if op.settings["transpose_a"] and a.rank > 1 else -1]
-    elif isinstance(op, ttir.Conv2d | ttir.Conv3d) and (weight := Tensor(op.operands[1])).size:
-        flops = 2 * Tensor(op.results[0]).size * weight.size // weight.shape[0]
+    flops = 2 * math.prod(product_sizes(op) or [0])
     moved = sum(spec_of(value).bytes for value in (*op.operands, *op.results) if isinstance(value.type, TensorType))
     return _OP_SECONDS + max(moved / _BYTES_PER_SECOND, flops / _FLOPS)
 

@@ -121,6 +121,7 @@ class CardOptions(Options):
     device: str | None = option(Group.RUN, choice("sim", "ttnn"), None, "What runs a call: by default, a card if any.")
 
     def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         if self.shard is not None and self.mesh_shape == ONE_CHIP and self.mesh is None:
             raise OptionError('shard needs several chips: give the target "n300", or a mesh such as (1, 2)')
 
