@@ -62,14 +62,15 @@ def repvgg():
     return _calibrated(model), (torch.randn(1, 3, 224, 224),)
 
 
-def lora(rank=64):
-    """BERT-base with seeded LoRA adapters on every linear layer, which are not merged."""
+def lora(rank=64, name="google-bert/bert-base-uncased"):
+    """A pretrained model with seeded LoRA adapters on every linear layer, which are not merged."""
     import peft
     import transformers
 
     torch.manual_seed(0)
     config = peft.LoraConfig(r=rank, lora_alpha=rank // 4, target_modules="all-linear", init_lora_weights=False)
-    model = peft.get_peft_model(transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased"), config)
+    model = peft.get_peft_model(transformers.AutoModel.from_pretrained(name, dtype=torch.float32), config)
+    model.config.use_cache = False
     return model.eval(), (torch.randint(1000, 20000, (1, 128)),)
 
 

@@ -75,6 +75,8 @@ class _Search:
 
     def _rewrite(self, root: Term, bad: Any, others: Any, *, expands: bool) -> None:
         """For the sake of some points at which it is bad, and some others."""
+        if not bad.size + others.size:
+            return
         sample = self._pool.sample
         ops = worst_ops(root, sample[bad].points, self._formula.dtype) if bad.size else []
         limits = Limits(self._effort.nodes, self._seconds_left(_REWRITING))

@@ -26,8 +26,7 @@ _ATOM = 9
 _UNSHADOWED = {"PI": "(acos -1)", "E": "(exp 1)", "INFINITY": "(/ 1 0)", "NAN": "(/ 0 0)"}
 _C_WORDS = """alignas alignof asm auto bool case char const constexpr default do double enum extern false float goto
 inline int long main nullptr register restrict short signed sizeof static struct switch true typedef typeof union
-unsigned void volatile y0 y1 yn j0 j1 jn gamma signgam nan isnan isinf isfinite signbit logb ldexp frexp modf rint fdim
-drem exp10 finite linux unix"""
+unsigned void volatile linux unix"""
 _IN_NUMPY = {f"a{each}": f"np.arc{each}" for each in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 _IN_NUMPY |= {"pow": "np.power", "fabs": "np.abs", "if": "np.where", "nearbyint": "np.rint"}
 _IN_NUMPY |= {each: f"np.logical_{each}" for each in ("and", "or", "not")}
@@ -202,9 +201,10 @@ def as_c(core: Core, body: Term, remarks: Sequence[str], taken: set[str]) -> str
             return [*lines, f"return {value};"]
         return [*lines, f"if ({value}) {{", *(f"    {line}" for line in block(term.args[1])), "}", *block(term.args[2])]
 
+    identifier = _identifier(f"improved {core.title}", taken)  # so that it is no function of C's library
     arguments = ", ".join(f"{kind} {each}" for each in writer.variables.values()) or "void"
     unused = [f"(void){word};" for each, word in writer.variables.items() if name(each) not in subterms([body])]
-    lines = [*_heading(core, remarks, "//"), f"{kind} {_identifier(core.title, taken)}({arguments}) {{"]
+    lines = [*_heading(core, remarks, "//"), f"{kind} {identifier}({arguments}) {{"]
     return "\n".join([*lines, *(f"    {line}" for line in (*unused, *block(body))), "}", ""])
 
 

@@ -3,22 +3,23 @@
 import operator
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tilewright.egraph import egglog
 from tilewright.egraph.graph import EGraph
 from tilewright.egraph.numbers import fold
-from tilewright.egraph.rules import Rule
-from tilewright.egraph.terms import NAME, evaluate, names_in
+from tilewright.egraph.rules import SIGNS, Rule
+from tilewright.egraph.terms import NAME, Term, evaluate, names_in
 from tilewright.errors import OptionError
 
 #: A rule that matches more often than this in a round sits out the next ones, so that it cannot starve the others.
 _MOST_MATCHES, _ROUNDS_OUT = 400, 2
-_TRIAL_NUMBERS = 4, 9, 25, 49, 121, 169
+#: Squares have exact roots, and most other functions are exact at 0 or 1.
+_TRIALS = (4, 9, 25, 49, 121, 169), (1, 1, 1, 1, 1, 1), (0, 0, 0, 0, 0, 0)
 
 
 class Limits(NamedTuple):
@@ -135,17 +136,24 @@ def _unsound(rule: Rule, numbers: Sequence[Fraction], where: str = "") -> Option
     return OptionError(f"the rule `{rule.text}` is unsound: {where}it makes {numbers[0]} equal to {numbers[1]}")
 
 
+def _at(given: Mapping[str, Fraction], term: Term) -> Any:
+    """Its exact value, if that is known."""
+
+    def meaning(each: Term, args: Sequence[Any]) -> Any:
+        if each.op in SIGNS:
+            return None if None in args else getattr(operator, each.op)(*args)
+        return given.get(each.value) if each.op == NAME else fold(each.op, *args) if args else each.value
+
+    return evaluate(term, meaning)
+
+
 def _try_on_numbers(rule: Rule) -> None:
-    given = dict(zip(names_in(rule.left), map(Fraction, _TRIAL_NUMBERS), strict=False))
-    sides = [
-        evaluate(
-            side, lambda x, args: given.get(x.value) if x.op == NAME else x.value if not args else fold(x.op, *args)
-        )
-        for side in rule.claim.args
-    ]
-    holds = rule.claim.op == "eq" and all(each.op in ("gt", "ge") and each.args[0].op == NAME for each in rule.signs)
-    if holds and not rule.tests and None not in sides and sides[0] != sides[1]:
-        raise _unsound(rule, sides, f"with {', '.join(f'{key} = {x}' for key, x in given.items())}, ")  # type: ignore[arg-type]
+    """A search may never bring two numbers together, and so let a wrong rule through."""
+    for numbers in _TRIALS if rule.claim.op == "eq" else ():
+        given = dict(zip(names_in(rule.left), map(Fraction, numbers), strict=False))
+        left, right = (_at(given, side) for side in rule.claim.args)
+        if None not in (left, right) and left != right and all(_at(given, each) for each in rule.conditions):
+            raise _unsound(rule, (left, right), f"with {', '.join(f'{key} = {x}' for key, x in given.items())}, ")
 
 
 def saturate(graph: EGraph, rules: Sequence[Rule], limits: Limits, typing: Typing | None = None) -> Saturation:
