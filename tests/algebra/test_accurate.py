@@ -57,7 +57,7 @@ def test_the_range_that_the_graph_implies_gives_a_shorter_formula():
     def change(limit):
         return tw.compile(lambda x: torch.log(1 + limit(x).exp()), (randn(8),), accurate=True).changes()[0]
 
-    assert "fmax" in change(lambda x: x) and " is now log1p(exp(x));" in change(lambda x: x.softmax(0))
+    assert "fmax" in change(lambda x: x) and " is now log1p(exp(x));" in change(lambda x: x.clamp(max=5))
 
 
 def test_an_accurate_model_is_left_as_it_was():
@@ -93,3 +93,31 @@ def test_it_goes_with_other_options(options):
     x = torch.tensor([-30.0, 0, 200])
     found = tw.compile(lambda x: FORMULAS["softplus"](torch, x), (x,), accurate=True, **options)(x)
     torch.testing.assert_close(found, nn.functional.softplus(x), atol=0, rtol=1e-5)
+
+
+def two_sum(a, b):
+    total = a + b
+    part = total - a
+    return total, part, (a - (total - part)) + (b - part)
+
+
+def split(a, b):
+    high = (scaled := a * 4097) - (scaled - a)
+    return high, a - high
+
+
+@pytest.mark.parametrize(
+    "trick", [two_sum, split, lambda a, b: b - ((a + b) - a), lambda a, b: ((a + 12582912.0) - 12582912.0) * b]
+)
+def test_a_formula_that_is_written_for_its_rounding_is_left(trick):
+    args = randn(99) * 100, randn(99) * 1e-3
+    torch.testing.assert_close(
+        tw.compile(trick, args, accurate=True)(*args), tw.compile(trick, args)(*args), atol=0, rtol=0
+    )
+
+
+def test_an_overflow_does_not_become_a_plausible_wrong_number():
+    x = torch.logspace(-3, 6, 400)
+    found = tw.compile(lambda x: x.erfc().log(), (x,), accurate=True)(x)
+    true = (torch.special.erfcx(x.double()).log() - x.double() ** 2).float()
+    torch.testing.assert_close(found[found.isfinite()], true[found.isfinite()], rtol=2e-2, atol=0)

@@ -17,6 +17,7 @@ from tilewright.egraph.signs import SIGN_RULES
 from tilewright.egraph.syntax import parse, spell
 from tilewright.egraph.terms import name
 from tilewright.errors import OptionError
+from tilewright.graph.algebra.vocabulary import scalar_rules
 
 AMPLE = Limits(10**6, math.inf, 1000)
 SUMS = [*one_way("a + b == b + a"), *both_ways("(a + b) + c == a + (b + c)")]
@@ -78,9 +79,7 @@ def test_a_pattern_of_pdl_is_a_rule():
     assert are_equal(rules, "sin(y) + sin(y)", "2 * sin(y)") and not are_equal(rules, "x + y", "2 * x")
 
 
-@pytest.mark.parametrize(
-    "unsound", ["a + b == a * b", "exp(a) == 0", "exp(a) / b == 2", "exp(a) / b == 2 if b > 0 and a < 0"]
-)
+@pytest.mark.parametrize("unsound", ["exp(a) / b == 2", "exp(a) / b == 2 if b > 0 and a < 0"])
 def test_an_unsound_rule_is_named(unsound):
     rules = users_rules(["a * b == b * a", "a / a == 1", "0 / a == 0", unsound, "a + 0 == a"], ARITIES)
     with pytest.raises(OptionError, match="is unsound") as caught:
@@ -98,13 +97,26 @@ def test_an_unsound_rule_is_named(unsound):
         ("a ^ 2 == a * a", r"a power is written \*\*"),
         ("a + == 1", "not a Python expression"),
         ("__import__('os') == a", "not arithmetic"),
+        ("a + b == a * b", "is unsound: with a = .*, b = .*, its sides are"),
+        ("abs(a) == a", "is unsound"),
+        ("relu(a) == a", "is unsound"),
+        ("exp(a) == 1 + a", "is unsound"),
+        ("sin(a) > 0", "is unsound"),
+        ("abs(a) == a if a > 1", "has the condition `a > 1`"),
+        ("a + b == b + a if size(a) > 1.5", "has the condition"),
+        ("exp(a) > 0 if rank(a) == 1", "its conditions must be on signs"),
+        ("sum(a * 2, -1) == sum(a, -1) * 2", "a name for its dimension"),
+        ("sum(a, d) == a * d", "as a dimension and as a tensor"),
+        ("hypot(a @ b, 0) == abs(a @ b)", "mixes what only tensors have"),
+        (PDL.replace("pdl.type\n", "pdl.type : f32\n", 1), "asks for one type"),
+        (PDL.replace("arith.addf", "tosa.add"), "uses tosa.add"),
         (PDL.replace("pdl.operand", "pdl.operant"), "not valid PDL"),
         (PDL.replace("pdl.replace %sum with %product", "pdl.erase %sum"), "doubling must replace one op"),
     ],
 )
 def test_a_bad_rule_is_refused(text, words):
     with pytest.raises(OptionError, match=words):
-        users_rules([text], ARITIES)
+        scalar_rules((text,))
 
 
 @pytest.mark.parametrize("text", ["-(a - 1 / 3) ** 2.5", "a if a <= b and (not b > 1e-300) else abs(pi @ a)"])

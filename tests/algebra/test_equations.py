@@ -17,7 +17,7 @@ from tilewright.egraph.rules import rule
 from tilewright.egraph.terms import NAME, NUMBER, evaluate, names_in, subterms
 from tilewright.graph.algebra.equations import EQUATIONS, WEIGHTS
 from tilewright.graph.algebra.operators import OPERATORS, Cut, Norm, Window
-from tilewright.graph.algebra.typing import TensorType, TensorTyping
+from tilewright.graph.algebra.typing import TensorKind, TensorTyping
 from tilewright.graph.to_torch.torch_module import torch_module
 from tilewright.ir import ttir
 from tilewright.ir.functions import MAIN, make_function
@@ -65,7 +65,16 @@ IN_TORCH = {
     "batches_as": lambda x, shape: x.reshape((*shape[:-2], *x.shape[-2:])),
 }
 MATRICES = [(), (4,), (1, 4), (4, 1), (4, 4), (4, 4), (2, 4), (4, 2), (4, 4, 4), (4, 1, 4), (1, 4, 4), (2, 2, 4, 4)]
-IMAGES = [(2, 4, 4, 4), (2, 4, 4, 4), (1, 5, 4, 2)]
+IMAGES = [
+    (2, 4, 4, 4),
+    (2, 4, 4, 4),
+    (2, 4, 4, 4),
+    (1, 5, 4, 2),
+    (2, 1, 1, 4),
+    (2, 1, 4, 4),
+    (1, 4, 4, 4),
+    (2, 4, 4, 1),
+]
 FILTERS = [
     (4, 4, 1, 1),
     (4, 4, 1, 1),
@@ -102,7 +111,7 @@ def draw_types(checked, draws):
         if name in settings:
             return settings[name](draws)
         shapes = FILTERS if name in filters else IMAGES if filters and name in "xy" else MATRICES
-        return TensorType(draws.choice(shapes), name in WEIGHTS or draws.random() < 0.3)
+        return TensorKind(draws.choice(shapes), name in WEIGHTS or draws.random() < 0.3)
 
     return {name: draw(name) for name in names_in(checked.left)}
 
@@ -145,7 +154,7 @@ def as_built(side, values):
 def check(checked, most):
     count = 0
     for types in islice(admitted(checked), most):
-        values = {name: torch.randn(x.shape).double() if isinstance(x, TensorType) else x for name, x in types.items()}
+        values = {name: torch.randn(x.shape).double() if isinstance(x, TensorKind) else x for name, x in types.items()}
         with suppress(OutOfRange):
             torch.testing.assert_close(as_built(checked.right, values), in_torch(checked.left, values), equal_nan=True)
             count += 1
@@ -158,7 +167,13 @@ def test_a_rule_holds_for_the_shapes_that_it_admits(checked, request):
 
 
 @pytest.mark.parametrize(
-    "text", ["a @ b == b @ a", "(a @ b) * s == a @ (b * s)", "sum(a + b, d) == sum(a, d) + sum(b, d)"]
+    "text",
+    [
+        "conv(x, w, p) + conv(y, w, p) == conv(x + y, w, p)",
+        "a @ b == b @ a",
+        "(a @ b) * s == a @ (b * s)",
+        "sum(a + b, d) == sum(a, d) + sum(b, d)",
+    ],
 )
 def test_a_wrong_rule_is_found(text):
     with pytest.raises(AssertionError, match="not close"):

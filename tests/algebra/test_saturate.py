@@ -1,5 +1,6 @@
 """``saturate=True``: the same values from less work, on each target and through each interface."""
 
+import re
 
 import pytest
 import torch
@@ -75,10 +76,46 @@ def test_the_same_values_take_fewer_multiplications(case):
 
 
 def test_a_scale_and_a_norms_factors_go_into_the_weights():
-    model = Formula(
-        lambda m, x, y: m.a(x * m.scale) + m.b(y) * 0.3, a=nn.Linear(8, 8), b=nn.Linear(8, 8), scale=randn(8)
-    )
-    assert_matches_torch(model, randn(512, 8), randn(512, 8), options={"saturate": True}, **CLOSE)
+    parts = {"first": nn.Conv2d(8, 8, 1), "norm": norm(8), "a": nn.Conv2d(8, 8, 1)}
+    parts |= {"b": nn.Linear(16, 8), "scale": randn(16)}
+    model = Formula(lambda m, x, y: (m.a(m.norm(m.first(x).relu())), m.b(y * m.scale) * 0.3), **parts)
+    args = randn(1, 8, 32, 32), randn(512, 16)
+    text = assert_matches_torch(model, *args, options={"saturate": True}, **CLOSE).ir("optimized")
+    on_activations = re.compile(r"ttir.(multiply|batch_norm\w*).*-> tensor<(512x|1x32x32x|1x8x32x)")
+    assert on_activations.search(tw.compile(model, args).ir("optimized")) and not on_activations.search(text)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda m, x: m.a(x - m.mean),
+        lambda m, x: m.a((x - m.mean) / m.deviation),
+        lambda m, x: m.conv((x - m.mean).T.reshape(1, 16, 32, 16)),
+        lambda m, x: (x - m.mean).mean(0),
+        lambda m, x: (x - m.mean).sum(0),
+    ],
+)
+def test_an_exact_difference_is_not_taken_apart(formula):
+    parts = {"a": nn.Linear(16, 4), "conv": nn.Conv2d(16, 2, 1), "deviation": torch.rand(16) + 4}
+    model = Formula(formula, mean=torch.full((16,), 4e5), **parts)
+    assert_matches_torch(model, randn(512, 16) + 1e5, options={"saturate": True}, rtol=1e-4, atol=1e-4)
+
+
+def test_what_only_drops_ops_is_reported_too():
+    def function(a, b):
+        return (a @ b).exp().log()
+
+    changes = tw.compile(function, (randn(256, 256),) * 2, saturate=True, rules="log(exp(a)) == a").changes()
+    assert "test_saturate.py:" in changes[-2] and "times as fast" in changes[-1]
+
+
+def test_a_condition_on_shapes_may_do_arithmetic():
+    def count(columns):
+        rule, args = "exp(a) * exp(b) == exp(a + b) if rows(a) * 2 < columns(a) + 1", tuple(randn(2, 20, columns))
+        program = tw.compile(lambda a, b: a.exp() * b.exp(), args, saturate=True, rules=rule)
+        return program.ir("optimized").count("ttir.exp")
+
+    assert (count(40), count(39)) == (1, 2)
 
 
 def test_the_original_stays_where_nothing_is_faster():
@@ -128,7 +165,7 @@ def test_torch_compile_takes_the_option():
 @pytest.mark.parametrize(
     "options", [{"target": "n150", "device": "sim"}, {"target": "cuda", "device": "sim"}], ids=["card", "gpu"]
 )
-def test_another_target_uses_its_own_costs(options):
+def test_another_target_merges_an_adapter_too(options):
     model, x = adapted()
     program = tw.compile(model, (x,), saturate=True, **options)
     assert F.cosine_similarity(program(x).flatten(), model(x).flatten(), 0) > 0.999

@@ -40,7 +40,7 @@ def passes():
     for title, name in ("The CPU", "cpu"), ("NVIDIA GPUs", "cuda"), ("Cards", "n150"):
         target, given = target_for(name), options_from({"target": name})
         stages = {each.name: f"`{stage.name}`" for stage in target.pipeline(given) for each in stage.passes}
-        listed = {each.name: each for each in reversed(target.passes(given))}
+        listed = {each.name: each for each in sorted(target.passes(given), key=lambda each: each.enabled)}
         rows = [
             [
                 f"`{each.name}`",

@@ -17,7 +17,7 @@ from tilewright.accuracy.truth import true_values
 from tilewright.dtypes import DType
 from tilewright.egraph.graph import EGraph
 from tilewright.egraph.rules import Rule
-from tilewright.egraph.search import Limits, saturate
+from tilewright.egraph.search import Limits, Stop, saturate
 from tilewright.egraph.syntax import exact
 from tilewright.egraph.terms import Term, evaluate, make, name, names_in, number, substitute, subterms
 
@@ -35,9 +35,8 @@ def worst_ops(root: Term, points: Points, dtype: DType) -> list[Term]:
         with np.errstate(all="ignore"):
             found = rounded(OPERATORS[term.op].compute(*(true[each] for each in term.args)), dtype)
         errors[term] = np.where(np.isnan(true[term]), 0, bits_of_error(found, true[term], dtype)).mean()
-    return sorted((each for each in errors if errors[each] > _LEAST_BITS), key=errors.__getitem__)[
-        : -_WORST_OPS - 1 : -1
-    ]
+    lossy = sorted((each for each in errors if errors[each] > _LEAST_BITS), key=errors.__getitem__)
+    return lossy[::-1][:_WORST_OPS]
 
 
 def _conjugates(term: Term) -> Iterator[tuple[Term, Term]]:
@@ -101,7 +100,7 @@ class Rewriter:
     dtype: DType
     lacking: Collection[str]
 
-    def __call__(self, root: Term, ops: Sequence[Term], points: Points, limits: Limits) -> list[Term]:
+    def __call__(self, root: Term, ops: Sequence[Term], points: Points, limits: Limits) -> tuple[list[Term], Stop]:
         """The forms that suit the points. ``ops`` are the worst."""
         graph, seeds = EGraph(), []
         for term in dict.fromkeys((*ops, root)):
@@ -112,4 +111,4 @@ class Rewriter:
         graph.signs += [(graph.add(name(variable)), sign) for variable, sign in self.signs]
         top = graph.add(root)
         found = saturate(graph, self.rules, limits)
-        return [*seeds, *accurate_forms(found.graph, found.places[top], points, self.dtype, self.lacking)]
+        return [*seeds, *accurate_forms(found.graph, found.places[top], points, self.dtype, self.lacking)], found.stop

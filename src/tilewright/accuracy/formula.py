@@ -58,6 +58,8 @@ class Improvement:
     costs: tuple[float, float]
     #: Why the search stopped, in words.
     stop: str
+    #: It is not, if a limit on time was reached.
+    is_repeatable: bool
 
     @property
     def remarks(self) -> list[str]:

@@ -101,7 +101,6 @@ expm1(a) / (exp(a) + 1) == tanh(a / 2)
 log(a + sqrt(a * a + 1)) == asinh(a)
 log(a + sqrt(a * a - 1)) == acosh(a)
 log((1 + a) / (1 - a)) == 2 * atanh(a)
-log((1 - a) / (1 + a)) == -2 * atanh(a)
 1 - erf(a) == erfc(a)
 1 + erf(a) == erfc(-a)
 1 - erfc(a) == erf(a)
@@ -147,7 +146,6 @@ a ** c / b ** c == (a / b) ** c
 (a * b) ** c == a ** c * b ** c if a >= 0 and b >= 0
 (a ** b) ** c == a ** (b * c) if a > 0
 cosh(a) - 1 == 2 * (sinh(a / 2) * sinh(a / 2))
-2 * cosh(a) - 2 == 4 * (sinh(a / 2) * sinh(a / 2))
 1 - tanh(a) == 2 / (1 + exp(2 * a))
 1 + tanh(a) == 2 / (1 + exp(-2 * a))
 1 - tanh(a) * tanh(a) == 1 / cosh(a) / cosh(a)
@@ -184,7 +182,6 @@ cos(a) - 1 == -2 * (sin(a / 2) * sin(a / 2))
 1 - sin(a) * sin(a) == cos(a) * cos(a)
 cos(a) * cos(a) - sin(a) * sin(a) == cos(2 * a)
 1 + tan(a) * tan(a) == 1 / (cos(a) * cos(a))
-(1 - cos(a)) / sin(a) == tan(a / 2)
 sin(a) / (1 + cos(a)) == tan(a / 2)
 sin(a) * cos(a) == sin(2 * a) / 2
 sin(a + b) == sin(a) * cos(b) + cos(a) * sin(b)

@@ -11,7 +11,7 @@ from tilewright.accuracy.candidates import Rewriter, first_guesses, series_of, t
 from tilewright.accuracy.formula import BITS, UNIFORM, Effort, Errors, Formula, Improvement, NoPointsError
 from tilewright.accuracy.identities import IDENTITIES
 from tilewright.accuracy.operators import cost_of, size_of
-from tilewright.accuracy.pool import BRANCH_BITS, SIZE_BITS, Pool, errors_of, losses_of, serious
+from tilewright.accuracy.pool import BRANCH_BITS, SIZE_BITS, Pool, errors_of, losses_of, scores_of, serious
 from tilewright.accuracy.sampling import EDGES, MODERATE, NEAR, Sample, Sampler, joined
 from tilewright.accuracy.truth import PRECISIONS
 from tilewright.egraph.search import Limits, Stop
@@ -39,7 +39,8 @@ class _Search:
         self.sampler = Sampler(formula, effort.seed, is_total=is_total)
         self._pool = Pool(formula, self._draw(), lacking)
         self._rewriter = Rewriter((*IDENTITIES, *effort.rules), list(self._signs()), formula.dtype, lacking)
-        self.stop = Stop.ROUNDS.value
+        #: Why the whole search stopped, and why that of each e-graph did.
+        self.stop, self.graph_stops = Stop.ROUNDS.value, list[Stop]()
 
     def _draw(self) -> Sample:
         drawn = joined([self.sampler.draw(way, count).weighing(share) for way, (count, share) in _MIX.items()])
@@ -80,7 +81,9 @@ class _Search:
         sample = self._pool.sample
         ops = worst_ops(root, sample[bad].points, self._formula.dtype) if bad.size else []
         limits = Limits(self._effort.nodes, self._seconds_left(_REWRITING))
-        self._consider(self._rewriter(root, ops, sample[np.union1d(bad, others)].points, limits))
+        forms, stop = self._rewriter(root, ops, sample[np.union1d(bad, others)].points, limits)
+        self.graph_stops.append(stop)
+        self._consider(forms)
         if expands and bad.size and (len(sample.points) == 1 or not self._is_total):
             self._consider(series_of(root, ops, sample[serious(errors_of(root, self._formula, sample)) > 0].points))
 
@@ -91,8 +94,9 @@ class _Search:
         for number in range(_SEARCHES):
             row = next((n for n in (0, *pool.front) if pool.terms[n] not in done), None)
             left = serious(pool.errors.min(0))
-            if row is None or (number >= _SERIES_SEARCHES and left @ pool.sample.weights < BRANCH_BITS / 4):
-                self.stop = "no error was left that more forms could mend"
+            is_mended = left @ pool.sample.weights < BRANCH_BITS / 4
+            if row is None or (number >= _SERIES_SEARCHES and is_mended):
+                self.stop = "no error was left to mend" if is_mended else "it had rewritten each form that it found"
                 return
             if not self._seconds_left(_REWRITING):
                 return
@@ -136,7 +140,7 @@ class _Search:
             if (term := self._pool.branch(leaves).term) is original:
                 break
             fresh = self._draw()
-            before, after = (errors_of(each, formula, fresh) for each in (original, term))
+            before, after = (scores_of(each, formula, fresh) for each in (original, term))
             is_harmed = (after > _HARMED_BITS[0]) & (after > before + _HARMED_BITS[1])
             gain = (losses_of(before, before, fresh) - losses_of(after, before, fresh)).sum()
             gain -= SIZE_BITS * (size_of(term) - size_of(original))
@@ -158,6 +162,10 @@ def improve(formula: Formula, effort: Effort, *, is_total: bool = False) -> Impr
         sample = sample[np.isfinite(sample.true)]
         if len(sample) >= (_FEWEST_POINTS if formula.variables else 1):
             errors[way] = Errors(sample.points, *(errors_of(each, formula, sample) for each in (formula.body, body)))
+    is_repeatable = search.stop != Stop.TIME.value and Stop.TIME not in search.graph_stops
+    stop, full = search.stop, search.graph_stops.count(Stop.NODES)
+    stop += f"; {full} of its {len(search.graph_stops)} e-graphs reached the limit on nodes" * bool(full)
     if any(each.after.mean() > each.before.mean() + _MOST_LOSS for each in errors.values()):
         body, errors = formula.body, {way: each._replace(after=each.before) for way, each in errors.items()}
-    return Improvement(formula, body, errors, (cost_of(formula.body), cost_of(body)), search.stop)
+        stop += "; its result was worse at fresh points, and was dropped"
+    return Improvement(formula, body, errors, (cost_of(formula.body), cost_of(body)), stop, is_repeatable)

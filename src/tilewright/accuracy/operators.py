@@ -121,7 +121,7 @@ OPERATORS: dict[str, Operator] = {
     "lgamma": Operator(1, 30, partial(_from_math, math.lgamma)),
 }
 ARITIES = {op: each.arity for op, each in OPERATORS.items()}
-MOST_OPS = 300
+MOST_OPS, _MOST_CASES = 300, 64
 
 
 def check(formula: Formula) -> None:
@@ -199,11 +199,16 @@ def size_of(root: Term) -> float:
     return sum(OPERATORS[each.op].cost for each in subterms([root]) if each.args)
 
 
+def is_branch(root: Term) -> bool:
+    """Whether it is taken as a tree of cases. Branches that share branches may have too many, and are then values."""
+    return 1 < evaluate(root, lambda term, args: sum(args[1:]) if term.op == "if" else 1) <= _MOST_CASES
+
+
 def cost_of(root: Term) -> float:
     """The same, along its costliest branch."""
 
     def along(term: Term, tests: list[Term]) -> float:
-        if term.op == "if":
+        if is_branch(term):
             return 1 + max(along(each, [*tests, term.args[0]]) for each in term.args[1:])
         return sum(OPERATORS[each.op].cost for each in subterms([term, *tests]) if each.args)
 

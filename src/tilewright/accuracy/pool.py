@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from tilewright.accuracy.formula import Floats, Formula
-from tilewright.accuracy.operators import PREDICATES, bits_of_error, in_floats, size_of
+from tilewright.accuracy.operators import PREDICATES, bits_of_error, in_floats, limits_of, size_of
 from tilewright.accuracy.regimes import Brancher, Tree
 from tilewright.accuracy.sampling import Sample, joined
 from tilewright.egraph.terms import Term, call, name, names_in, subterms
@@ -16,6 +16,8 @@ from tilewright.egraph.terms import Term, call, name, names_in, subterms
 _NOISE_BITS, _NOISE_WEIGHT = 2.0, 0.2
 #: How much more a bit counts if the original did not lose it.
 _HARM_WEIGHT = 2.0
+#: A result that has lost this share of its digits is wrong. To hide that counts so many times the worst error.
+_WRONG_SHARE, _HIDDEN_WEIGHT = 0.75, 1.5
 #: In bits of mean error: what a branch must save, and what an addition in the text must.
 BRANCH_BITS, SIZE_BITS = 0.015, 0.0004
 MOST_LEAVES = 12
@@ -33,6 +35,15 @@ def losses_of(errors: Floats, before: Floats, sample: Sample) -> Floats:
 
 def errors_of(term: Term, formula: Formula, sample: Sample, known: dict[Term, Floats] | None = None) -> Floats:
     return bits_of_error(in_floats(term, sample.points, formula.dtype, known), sample.true, formula.dtype)
+
+
+def scores_of(term: Term, formula: Formula, sample: Sample, known: dict[Term, Floats] | None = None) -> Floats:
+    """Its errors, except that a plausible wrong number is worse than the original's infinity or NaN, which shows."""
+    known, dtype = {} if known is None else known, formula.dtype
+    errors = errors_of(term, formula, sample, known)
+    old, new = (in_floats(each, sample.points, dtype, known) for each in (formula.body, term))
+    is_hidden = ~np.isfinite(old) & np.isfinite(new) & (errors > -np.log2(limits_of(dtype)[0]) * _WRONG_SHARE)
+    return np.where(is_hidden, dtype.bits * _HIDDEN_WEIGHT, errors)
 
 
 def _tests(formula: Formula) -> list[Term]:
@@ -76,11 +87,11 @@ class Pool:
             if term not in self._seen and not any(each.op in self._lacking for each in subterms([term])):
                 self._seen.add(term)
                 terms.append(term)
-                errors.append(errors_of(term, self._formula, self.sample, known := known if len(known) < 999 else {}))
+                errors.append(scores_of(term, self._formula, self.sample, known := known if len(known) < 999 else {}))
         self._tabulate(terms, errors)
 
     def add_points(self, more: Sample) -> None:
-        added = (errors_of(each, self._formula, more) for each in self.terms)
+        added = (scores_of(each, self._formula, more) for each in self.terms)
         self.sample = joined([self.sample, more])
         self._tabulate(self.terms, map(np.append, self.errors, added))
 

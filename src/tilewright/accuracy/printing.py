@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.accuracy.formula import Formula
 from tilewright.accuracy.fpcore import PRECISIONS, SYMBOLS, Core, Problem
-from tilewright.accuracy.operators import CONSTANTS, OPERATORS, check, float_of
+from tilewright.accuracy.operators import CONSTANTS, OPERATORS, check, float_of, is_branch
 from tilewright.dtypes import F32, F64, DType
 from tilewright.egraph.syntax import parse
 from tilewright.egraph.terms import NAME, NUMBER, Term, call, evaluate, make, name, names_in, subterms
@@ -30,9 +30,20 @@ unsigned void volatile linux unix"""
 _IN_NUMPY = {f"a{each}": f"np.arc{each}" for each in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
 _IN_NUMPY |= {"pow": "np.power", "fabs": "np.abs", "if": "np.where", "nearbyint": "np.rint"}
 _IN_NUMPY |= {each: f"np.logical_{each}" for each in ("and", "or", "not")}
-_IN_NUMPY |= {each: f"np.vectorize(math.{each})" for each in ("erf", "erfc", "lgamma", "remainder")}
-_IN_NUMPY["tgamma"] = "np.vectorize(math.gamma)"
-_RESERVED = {*keyword.kwlist, *_C_WORDS.split(), *OPERATORS, *(f"{each}f" for each in OPERATORS), "np", "math"}
+_IN_NUMPY |= {each: f"np.vectorize(math.{each}, otypes=[float])" for each in ("erf", "erfc")}
+# Python's own raise at a pole, even in the branch that is not taken.
+_IN_NUMPY |= {"tgamma": "special.gamma", "lgamma": "special.gammaln"}
+_REMAINDER = "lambda x, y: math.remainder(x, y) if y and math.isfinite(x) else math.nan"
+_IN_NUMPY["remainder"] = f"np.vectorize({_REMAINDER}, otypes=[float])"
+_RESERVED = {
+    *keyword.kwlist,
+    *_C_WORDS.split(),
+    *OPERATORS,
+    *(f"{each}f" for each in OPERATORS),
+    "np",
+    "math",
+    "special",
+}
 
 
 def _shared(root: Term, also: Collection[Term] = ()) -> list[Term]:
@@ -57,7 +68,7 @@ def _exactly(value: Fraction) -> str:
 
 
 def _fpcore_lines(root: Term, variables: Sequence[str]) -> list[str]:
-    if root.op == "if":
+    if is_branch(root):
         test, *sides = (_fpcore_lines(each, variables) for each in root.args)
         lines = [f"(if {' '.join(map(str.strip, test))}", *(f"  {line}" for side in sides for line in side)]
         return [*lines[:-1], f"{lines[-1]})"]
@@ -174,6 +185,7 @@ def as_python(core: Core, body: Term, remarks: Sequence[str], taken: set[str]) -
         *_heading(core, remarks, "#"),
         f"def {_identifier(core.title, taken)}({', '.join(writer.variables.values())}):",
     ]
+    lines += ["    from scipy import special", ""] * any(each.op.endswith("gamma") for each in subterms([body]))
     lines += [f"    {each} = np.asarray({each}, {kind})" for each in writer.variables.values()]
     lines += ['    with np.errstate(all="ignore"):', *(f"        {word} = {text}" for word, text in bindings.items())]
     return "\n".join([*lines, f"        return {kind}({value})", ""])
@@ -195,9 +207,9 @@ def as_c(core: Core, body: Term, remarks: Sequence[str], taken: set[str]) -> str
     writer = _Writer(core, literal, function)
 
     def block(term: Term) -> list[str]:
-        bindings, value = writer.statements(term.args[0] if term.op == "if" else term)
+        bindings, value = writer.statements(term.args[0] if is_branch(term) else term)
         lines = [f"const {kind} {word} = {text};" for word, text in bindings.items()]
-        if term.op != "if":
+        if not is_branch(term):
             return [*lines, f"return {value};"]
         return [*lines, f"if ({value}) {{", *(f"    {line}" for line in block(term.args[1])), "}", *block(term.args[2])]
 

@@ -28,14 +28,6 @@ def _term(rows: list[tuple[str, list[int], str]]) -> Term:
     return terms[-1]
 
 
-def _search(formula: Formula, effort: Effort) -> Outcome:
-    try:
-        found = improve(formula, effort, is_total=True)
-    except NoPointsError:
-        return Outcome(formula.body, "")
-    return Outcome(found.body, "; ".join(found.remarks))
-
-
 @lru_cache(maxsize=256)
 def improved(formula: Formula, effort: Effort) -> Outcome:
     rules = [each.text for each in effort.rules]
@@ -43,6 +35,11 @@ def improved(formula: Formula, effort: Effort) -> Outcome:
     if data := cache.FORMULAS.fetch(key):
         rows, verdict = json.loads(data)
         return Outcome(_term(rows), verdict)
-    outcome = _search(formula, effort)
-    cache.FORMULAS.store({key: json.dumps([_rows(outcome.body), outcome.verdict]).encode()})
+    try:
+        found = improve(formula, effort, is_total=True)
+    except NoPointsError:
+        return Outcome(formula.body, "")
+    outcome = Outcome(found.body, "; ".join(found.remarks))
+    if found.is_repeatable:
+        cache.FORMULAS.store({key: json.dumps([_rows(outcome.body), outcome.verdict]).encode()})
     return outcome

@@ -22,6 +22,7 @@ from tilewright.runtime.limits import threads_for
 if TYPE_CHECKING:
     from tilewright.accuracy.formula import Effort, Improvement
     from tilewright.accuracy.fpcore import Core, Problem
+    from tilewright.egraph.rules import Rule
 
 Language = StrEnum("Language", ["fpcore", "python", "c"])
 Precision = StrEnum("Precision", ["binary64", "binary32", "binary16"])
@@ -44,6 +45,12 @@ def _text_of(source: str, pre: str | None, precision: str | None) -> tuple[str, 
     except OSError as error:
         raise FileError(f"cannot read {source}: {error.strerror}") from None
     return decode_text(data, source), "<stdin>" if source == "-" else source
+
+
+def _rules(given: list[str]) -> "tuple[Rule, ...]":
+    from tilewright.graph.algebra.vocabulary import scalar_rules
+
+    return scalar_rules(tuple(rule_texts("--rules", given)))
 
 
 def _attempt(effort: "Effort", core: "Core | Problem") -> "tuple[Improvement | Problem, float]":
@@ -85,7 +92,11 @@ def _facts(found: "Improvement") -> dict[str, Any]:
 
 def improve(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="An FPCore file, - for stdin, or a Python expression.")
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="An FPCore file, - for stdin, or a Python expression. Put -- before one that starts with -.",
+        ),
     ],
     emit: Annotated[Language, typer.Option(help="The language to print.")] = Language.fpcore,
     html: Annotated[Path | None, typer.Option(help="Write a page that plots error against each input.")] = None,
@@ -103,17 +114,15 @@ def improve(
         import tilewright.accuracy.improve  # noqa: F401
         from tilewright.accuracy.formula import Effort
         from tilewright.accuracy.fpcore import Problem, read_cores
-        from tilewright.accuracy.operators import ARITIES
         from tilewright.accuracy.page import page_of
         from tilewright.accuracy.printing import LANGUAGES
-        from tilewright.egraph.rules import users_rules
 
     try:
         seconds = seconds_of("--time-limit", time_limit)
     except OptionError as error:
         raise typer.BadParameter(str(error)) from None
     language, (text, file) = LANGUAGES[emit], _text_of(source, pre, precision)
-    own = tuple(users_rules(rule_texts("--rules", rules or []), ARITIES))
+    own = _rules(rules) if rules else ()
     if not (cores := list(map(language.adapt, read_cores(text)))):
         raise FileError(f"{file} has no core")
     effort, taken = Effort(seed, seconds, node_limit, own, language.lacking), set[str]()

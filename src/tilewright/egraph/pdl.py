@@ -11,12 +11,11 @@ from xdsl.ir import SSAValue
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from tilewright.egraph.syntax import spell
+from tilewright.egraph.syntax import OPERATOR_NAMES, spell
 from tilewright.egraph.terms import Term, call, name, number
 from tilewright.errors import OptionError, require
 
-#: The ops whose names differ from their operators', without the dialect.
-OPERATOR_NAMES = {"subtract": "sub", "multiply": "mul", "abs": "fabs", "maximum": "fmax", "minimum": "fmin"}
+_DIALECTS = "ttir", "arith", "math"
 _FLOAT_OPS = {f"{op}f": op for op in ("add", "sub", "mul", "div", "neg", "pow")}
 _FLOAT_OPS |= {"absf": "fabs", "maximumf": "fmax", "minimumf": "fmin"}
 
@@ -43,7 +42,9 @@ def _term(value: SSAValue, names: dict[SSAValue, Term]) -> Term:
         return _term(op.parent_, names)
     require(isinstance(op, pdl.OperationOp) and op.opName, "may use only operands, and the results of named ops")
     assert isinstance(op, pdl.OperationOp) and op.opName
-    if (word := op.opName.data.partition(".")[2]) in ("constant", "full"):
+    dialect, _, word = op.opName.data.partition(".")
+    require(dialect in _DIALECTS, f"uses {op.opName.data}, which is not of {' or '.join(_DIALECTS)}")
+    if word in ("constant", "full"):
         return _constant(op)
     require(not op.attribute_values, f"gives {op.opName.data} attributes, which a rule cannot match")
     return call((OPERATOR_NAMES | _FLOAT_OPS).get(word, word), *(_term(each, names) for each in op.operand_values))
@@ -52,6 +53,8 @@ def _term(value: SSAValue, names: dict[SSAValue, Term]) -> Term:
 def _equation(pattern: pdl.PatternOp) -> str:
     for op in pattern.walk():
         require(not op.name.startswith("pdl.apply_native"), "calls native code, which is not supported")
+        is_constrained = isinstance(op, pdl.TypeOp) and op.constantType is not None
+        require(not is_constrained, "asks for one type, and a rule holds for all")
     rewrite = pattern.body.block.last_op
     found = [op for op in pattern.walk() if isinstance(op, pdl.ReplaceOp)]
     require(isinstance(rewrite, pdl.RewriteOp) and len(found) == 1, "must replace one op")

@@ -4,7 +4,7 @@ A rule adds its right side wherever it finds its left. In place of an equation i
 ``"exp(a) > 0"``, for the conditions of other rules to use.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tilewright.egraph.syntax import parse
@@ -56,7 +56,8 @@ def rule(text: str) -> Rule:
     for each in set(names_in(claim, *condition)) - set(names_in(claim.args[0])):
         raise ValueError(f"uses {each}, which its left side lacks")
     require(claim.op != "eq" or claim.args[0].args, "must have an operator on its left side")
-    return Rule(text, claim, tuple(part for each in condition for part in conjuncts(each)))
+    parts = (part for each in condition for part in conjuncts(each) if part is not call("TRUE"))
+    return Rule(text, claim, tuple(parts))
 
 
 def _lines(table: str) -> Iterator[str]:
@@ -71,8 +72,13 @@ def both_ways(table: str) -> list[Rule]:
     return [each for forward in one_way(table) for each in (forward, forward.reverse())]
 
 
-def users_rules(texts: Iterable[str], arities: Mapping[str, int]) -> list[Rule]:
-    """Each text is lines of rules, or a module of PDL. ``arities`` has the operators that they may use."""
+def users_rules(
+    texts: Iterable[str], arities: Mapping[str, int], check: Callable[[Rule], None] = lambda _: None
+) -> list[Rule]:
+    """Each text is lines of rules, or a module of PDL. ``arities`` has the operators that they may use.
+
+    ``check`` raises `ValueError` with a reason that follows a name for the rule.
+    """
     from tilewright.egraph.pdl import equations_in, is_pdl
 
     found = []
@@ -83,6 +89,8 @@ def users_rules(texts: Iterable[str], arities: Mapping[str, int]) -> list[Rule]:
                 is_known = term.value is not None or arities.get(term.op) == len(term.args)
                 require(is_known, f"uses {term.op} of {len(term.args)}, and there is no such operator")
             require(made.left.op != NAME or made.conditions, "would hold of everything")
+            require(made.claim.op == "eq" or not made.tests, "states a sign, so its conditions must be on signs too")
+            check(made)
         except ValueError as reason:
             raise OptionError(f"the rule `{line}` {reason}") from None
     return found

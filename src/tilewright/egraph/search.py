@@ -3,23 +3,20 @@
 import operator
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from tilewright.egraph import egglog
 from tilewright.egraph.graph import EGraph
 from tilewright.egraph.numbers import fold
-from tilewright.egraph.rules import SIGNS, Rule
-from tilewright.egraph.terms import NAME, Term, evaluate, names_in
+from tilewright.egraph.rules import Rule
 from tilewright.errors import OptionError
 
 #: A rule that matches more often than this in a round sits out the next ones, so that it cannot starve the others.
 _MOST_MATCHES, _ROUNDS_OUT = 400, 2
-#: Squares have exact roots, and most other functions are exact at 0 or 1.
-_TRIALS = (4, 9, 25, 49, 121, 169), (1, 1, 1, 1, 1, 1), (0, 0, 0, 0, 0, 0)
 
 
 class Limits(NamedTuple):
@@ -132,35 +129,9 @@ def _search(graph: EGraph, rules: Sequence[Rule], limits: Limits, typing: Typing
         return Saturation(*engine.contents(most), stop, rounds)
 
 
-def _unsound(rule: Rule, numbers: Sequence[Fraction], where: str = "") -> OptionError:
-    return OptionError(f"the rule `{rule.text}` is unsound: {where}it makes {numbers[0]} equal to {numbers[1]}")
-
-
-def _at(given: Mapping[str, Fraction], term: Term) -> Any:
-    """Its exact value, if that is known."""
-
-    def meaning(each: Term, args: Sequence[Any]) -> Any:
-        if each.op in SIGNS:
-            return None if None in args else getattr(operator, each.op)(*args)
-        return given.get(each.value) if each.op == NAME else fold(each.op, *args) if args else each.value
-
-    return evaluate(term, meaning)
-
-
-def _try_on_numbers(rule: Rule) -> None:
-    """A search may never bring two numbers together, and so let a wrong rule through."""
-    for numbers in _TRIALS if rule.claim.op == "eq" else ():
-        given = dict(zip(names_in(rule.left), map(Fraction, numbers), strict=False))
-        left, right = (_at(given, side) for side in rule.claim.args)
-        if None not in (left, right) and left != right and all(_at(given, each) for each in rule.conditions):
-            raise _unsound(rule, (left, right), f"with {', '.join(f'{key} = {x}' for key, x in given.items())}, ")
-
-
 def saturate(graph: EGraph, rules: Sequence[Rule], limits: Limits, typing: Typing | None = None) -> Saturation:
     """Users' rules come last. Ours can only clash on terms that are nowhere defined together, as in two branches."""
     egglog.require_own_process()
-    for rule in (each for each in rules if each.is_users):
-        _try_on_numbers(rule)
 
     def clashes(used: int) -> bool:
         try:
@@ -173,9 +144,8 @@ def saturate(graph: EGraph, rules: Sequence[Rule], limits: Limits, typing: Typin
     except _Clash as clash:
         ours = sum(not each.is_users for each in rules)
         if ours < len(rules) and not clashes(ours):
-            raise _unsound(
-                rules[bisect_left(range(len(rules)), True, ours + 1, key=clashes) - 1], clash.numbers
-            ) from None
+            rule, (a, b) = rules[bisect_left(range(len(rules)), True, ours + 1, key=clashes) - 1], clash.numbers
+            raise OptionError(f"the rule `{rule.text}` is unsound: it makes {a} equal to {b}") from None
         if not clash.rounds:
             return Saturation(graph, list(range(len(graph.classes))), Stop.CLASH, 0)
         return saturate(graph, rules, limits._replace(rounds=clash.rounds - 1), typing)._replace(stop=Stop.CLASH)

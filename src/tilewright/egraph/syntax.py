@@ -17,6 +17,8 @@ _MODULES = ("math", "np", "numpy", "torch")
 _CONSTANTS = {"pi": "PI", "e": "E", "inf": "INFINITY", "nan": "NAN"}
 _SYNONYMS = {"abs": "fabs", "max": "fmax", "min": "fmin", "power": "pow", "gamma": "tgamma", "where": "if"}
 _SYNONYMS |= {f"arc{each}": f"a{each}" for each in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")}
+#: The ops of MLIR whose names differ from their operators', without the dialect.
+OPERATOR_NAMES = {"subtract": "sub", "multiply": "mul", "abs": "fabs", "maximum": "fmax", "minimum": "fmin"}
 LARGEST_EXPONENT = 9999
 
 

@@ -10,9 +10,9 @@ from tilewright.ir.text import TextParser
 CHANGES = "tilewright.changes"
 
 
-def record(function: func.FuncOp, change: str) -> None:
+def record(function: func.FuncOp, *changes: str) -> None:
     earlier = decode(function.attributes.get(CHANGES, ArrayAttr([])))
-    function.attributes[CHANGES] = ArrayAttr(map(StringAttr, (*earlier, change)))
+    function.attributes[CHANGES] = ArrayAttr(map(StringAttr, (*earlier, *changes)))
 
 
 def changes_in(text: str) -> list[str]:

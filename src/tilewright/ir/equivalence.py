@@ -6,7 +6,7 @@ Each value stands in one ``equivalence.class``, and ops take only classes. The o
 from collections.abc import Callable, Hashable, Iterator
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import LocationAttr
+from xdsl.dialects.builtin import IntegerAttr, LocationAttr
 from xdsl.dialects.equivalence import ClassOp, GraphOp, YieldOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
@@ -16,6 +16,8 @@ from tilewright.ir.passes import PARAMETRIC_GRAPH, Level
 from tilewright.ir.tensor import Tensor, building
 
 EGRAPH = Level("an e-graph of TTIR", f"equivalence {PARAMETRIC_GRAPH.dialects}", is_verbatim=True)
+#: On an e-graph: how many of its first ops are the original program.
+_ORIGINAL_OPS = "tilewright.original_ops"
 
 
 def graph_in(function: func.FuncOp) -> GraphOp | None:
@@ -47,6 +49,7 @@ class Equivalences:
         *ops, end = outer.ops
         body = Block([*map(outer.detach_op, ops), YieldOp(*end.operands)])
         outer.insert_op_before(graph := GraphOp(end.operand_types, Region(body)), end)
+        graph.attributes[_ORIGINAL_OPS] = IntegerAttr(len(ops), 64)
         end.operands = graph.results
         return graph
 
@@ -59,6 +62,11 @@ class Equivalences:
     def ops(self) -> list[Operation]:
         """The nodes."""
         return [op for op in self.block.ops if not isinstance(op, ClassOp | YieldOp)]
+
+    def original_ops(self) -> list[Operation]:
+        """None, if the e-graph was not made from a program."""
+        count = self.graph.attributes.get(_ORIGINAL_OPS)
+        return self.ops()[: count.value.data] if isinstance(count, IntegerAttr) else []
 
     def classes(self) -> list[SSAValue]:
         return [op.result for op in self.block.ops if isinstance(op, ClassOp)]

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from tilewright.accuracy.formula import Formula
+from tilewright.accuracy.formula import Effort, Formula
 from tilewright.accuracy.operators import CONSTANTS, OPERATORS, float_of
-from tilewright.egraph.syntax import parse, spell
+from tilewright.accuracy.tricks import depends_on_rounding
+from tilewright.egraph.syntax import spell
 from tilewright.egraph.terms import NAME, NUMBER, Term, call, evaluate, name, names_in, number, substitute, subterms
 from tilewright.errors import needing
-from tilewright.graph.algebra.operators import ELEMENTWISE, ELEMENTWISE_NAMES
+from tilewright.graph.algebra.operators import ELEMENTWISE, ELEMENTWISE_NAMES, in_c_functions
 from tilewright.graph.algebra.ranges import Range, ranges_in
 from tilewright.graph.rewrite import rewrite
 from tilewright.graph.simplify import splat
@@ -27,11 +28,8 @@ from tilewright.ir.tensor import Tensor, apply, building, full, where
 #: A longer formula is taken in parts.
 MOST_OPS, _VARIABLES = 24, "xyzuvw"
 MOST_SECONDS = 10.0
-_DEFINITIONS = {"reciprocal": "1 / x", "rsqrt": "1 / sqrt(x)", "sigmoid": "1 / (1 + exp(-x))"}
-_DEFINITIONS |= {"silu": "x / (1 + exp(-x))", "gelu": "x * 0.5 * (1 + erf(x * sqrt(0.5)))"}
-_DEFINED = {op: parse(text) for op, text in _DEFINITIONS.items()}
-#: TTIR's maximum gives a NaN where C's does not. It is more often a clamp, and then it gives a range.
-_READ = {op: each for op, each in ELEMENTWISE_NAMES.items() if each in (OPERATORS | _DEFINED).keys() - {"fmax", "fmin"}}
+#: These are clamps, which lose nothing and give a range. And TTIR's maximum gives a NaN where C's does not.
+_READ = {op: each for op, each in ELEMENTWISE_NAMES.items() if each not in ("fmax", "fmin", "relu", "relu6")}
 _BUILDERS: dict[str, Callable[..., Tensor]] = {"le": Tensor.__le__, "if": where, "copysign": copysign}
 _LACKING = tuple(op for op in OPERATORS if op not in (*ELEMENTWISE, *_BUILDERS, *CONSTANTS))
 
@@ -54,10 +52,15 @@ def _formulas(function: func.FuncOp) -> Iterator[tuple[Operation, _Found]]:
         return _Found(term := inputs.setdefault(value, name(str(len(inputs)))), {term: value}, 0)
 
     def joined(word: str, parts: Sequence[_Found]) -> _Found:
-        args = [each.term for each in parts]
-        term = substitute(_DEFINED[word], {name("x"): args[0]}) if word in _DEFINED else call(word, *args)
+        term = in_c_functions(word, [each.term for each in parts])
         ops = sum(each.ops for each in {part.term: part for part in parts}.values()) + 1
         return _Found(term, {key: x for each in parts for key, x in each.inputs.items()}, ops)
+
+    def leave(value: SSAValue) -> None:
+        """Takes it and its parts out of the formulas, so that they are computed as they are written."""
+        if found.pop(value, None):
+            for each in value.owner.operands:  # type: ignore[union-attr]
+                leave(each)
 
     for op in function.walk():
         types = {Tensor(each).dtype for each in (*op.operands, *op.results)} if type(op) in _READ else set()
@@ -65,6 +68,8 @@ def _formulas(function: func.FuncOp) -> Iterator[tuple[Operation, _Found]]:
             whole = joined(_READ[type(op)], [found.get(each) or as_input(each) for each in op.operands])  # type: ignore[index]
             if len(whole.inputs) <= len(_VARIABLES) and sum(bool(x.args) for x in subterms([whole.term])) <= MOST_OPS:
                 found[op.results[0]] = whole
+                if depends_on_rounding(whole.term):
+                    leave(op.results[0])
                 continue
             found[op.results[0]] = joined(_READ[type(op)], list(map(as_input, op.operands)))  # type: ignore[index]
         needed |= dict.fromkeys(op.operands)
@@ -104,12 +109,11 @@ class MakeAccurate(Pass):
 
     def apply_to(self, function: func.FuncOp) -> None:
         with needing("egraph", "accurate"):
-            from tilewright.accuracy.formula import Effort
             from tilewright.accuracy.remembering import improved
             from tilewright.graph.algebra.vocabulary import scalar_rules
 
         effort = Effort(seconds=self.seconds, rules=scalar_rules(tuple(self.rules)), lacking=_LACKING)
-        range_of, replaced = ranges_in(function), dict[SSAValue, SSAValue]()
+        range_of, replaced, changes = ranges_in(function), dict[SSAValue, SSAValue](), []
         for op, found in list(_formulas(function)):
             out, keys = Tensor(op.results[0]), list(map(name, names_in(found.term)))
             variables = dict(zip(keys, map(name, _VARIABLES), strict=False))
@@ -122,9 +126,8 @@ class MakeAccurate(Pass):
                     inputs = {x.value: Tensor(found.inputs[key]) for key, x in variables.items()}
                     replaced[out.value] = _build(better.body, inputs, out).value
                 change = f"{_shown(body, out)} is now {_shown(better.body, out)}"
-                record(function, f"{describe(op.location) or 'an op'}: {change}; {better.verdict}")
+                changes.append(f"{describe(op.location) or 'an op'}: {change}; {better.verdict}")
         for old, new in reversed(replaced.items()):
             old.replace_all_uses_with(new)
-        if not replaced:
-            record(function, "accurate: no formula could be improved, so the program is as it was")
+        record(function, *changes or ["accurate: no formula could be improved, so the program is as it was"])
         rewrite(function)  # with no rules, it removes what is dead

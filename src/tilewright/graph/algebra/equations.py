@@ -25,7 +25,6 @@ a * reciprocal(b) == a / b
 (a + b) + c == a + (b + c) if not (is_weight(a) or is_weight(b) or is_weight(c))
 (a * b) * c == a * (b * c) if size(b) < size(a) and size(c) < size(a)
 (a * b) * c == (a * c) * b if size(a) <= size(b) and size(c) < size(b)
-(a + b) * g == a * g + b * g
 a * b + a * c == a * (b + c)
 a * f + b * f == (a + b) * f
 a * f + a == a * (f + 1)
@@ -35,8 +34,6 @@ _PRODUCTS = """
 a @ b + a @ c == a @ (b + c)
 a @ c + b @ c == (a + b) @ c
 a @ w + a == a @ (w + eye_like(w))
-(a + b) @ w == a @ w + rows_for(b, w) @ w
-w @ (a + b) == w @ a + w @ b
 a @ b + f == linear(a, b, f)
 (a * s) @ b == a @ (transpose(s) * b) if rows(s) == 1
 a @ (b * s) == (a * transpose(s)) @ b if columns(s) == 1
@@ -56,8 +53,7 @@ _CONVOLUTIONS = """
 conv(x, w, p) + f == biased_conv(x, w, f, p)
 conv(x, w, p) * f == conv(x, w * per_filter(f), p)
 conv(x * f, w, p) == conv(x, w * per_channel(f, w, p), p)
-conv(x + f, w, p) == conv(x, w, p) + filter_sums(w * per_channel(f, w, p)) if is_unpadded(p)
-conv(x, w, p) + conv(y, w, p) == conv(x + y, w, p)
+conv(x, w, p) + conv(y, w, p) == conv(x + y, w, p) if shape(x) == shape(y)
 conv(x, w, p) + conv(x, v, q) == conv(x, w + enlarged(v, q, w, p), p)
 conv(x, w, p) + x == conv(x, w + identity_like(w, p), p)
 conv(x, w, p) + x * f == conv(x, w + identity_like(w, p) * per_filter(f), p)
@@ -65,6 +61,23 @@ conv(conv(x, v, q), w, p) == conv(x, composed(w, v), q) if is_pointwise(w, p) an
 conv(conv(x, v, q), w, p) == conv(x, composed(w, v), p) if is_pointwise(v, q) and groups(p) == 1
 concat(conv(x, v, p), conv(x, w, p), d) == conv(x, stacked(v, w), p) if d == -1 and groups(p) == 1
 slice(conv(x, w, p), c) == conv(x, filters(w, c), p) if axis(c) == -1 and groups(p) == 1
+"""
+
+#: A sum is taken apart only if one part has been rounded already. Else ``x - mean``, which is exact, would become a
+#: difference of two large and rounded numbers. Each is such a part, and the condition on which it is.
+_ROUNDED_IMAGES = ("conv(x, v, q)", "True"), ("x * s", "size(s) > 1")
+_ROUNDED = *_ROUNDED_IMAGES, ("a @ c", "True"), ("(a + c)", "True"), ("normalize(a, n)", "True")
+
+_DISTRIBUTING = """
+({0} + b) * g == {0} * g + b * g if {1}
+({0} + b) @ w == ({0}) @ w + rows_for(b, w) @ w if {1}
+w @ ({0} + b) == w @ ({0}) + w @ b if {1}
+sum({0} + b, d) == sum({0}, d) + sum(stretched(b, {0}, d), d) if {1}
+mean({0} + b, d) == mean({0}, d) + mean(b, d) if {1}
+"""
+
+_SHIFTED_IMAGES = """
+conv({0} + f, w, p) == conv({0}, w, p) + filter_sums(w * per_channel(f, w, p)) if is_unpadded(p) and {1}
 """
 
 #: For each of sum, mean and slice.
@@ -77,9 +90,7 @@ _NARROWING = """
 {0}(conv(x, w, p), d) == conv({0}(x, d), w, p) if axis(d) < -1 and is_pointwise(w, p)
 """
 
-_SUMS_AND_SLICES = """
-sum(a + b, d) == sum(a, d) + sum(stretched(b, a, d), d)
-mean(a + b, d) == mean(a, d) + mean(b, d)
+_SLICES = """
 slice(a @ b, c) == slice(a, c) @ slice(b, c) if axis(c) < -2
 slice(a + b, c) == slice(a, c) + slice(b, c)
 slice(a * b, c) == slice(a, c) * slice(b, c)
@@ -108,7 +119,9 @@ _TABLES = (
     _PRODUCTS,
     _CONVOLUTIONS,
     *map(_NARROWING.format, ("sum", "mean", "slice")),
-    _SUMS_AND_SLICES,
+    _SLICES,
+    *(_DISTRIBUTING.format(*each) for each in _ROUNDED),
+    *(_SHIFTED_IMAGES.format(*each) for each in _ROUNDED_IMAGES),
     *(f"slice({name}(a), c) == {name}(slice(a, c))\n" for name, op in ELEMENTWISE.items() if len(op.OPERANDS) == 1),
     *map(_RESHAPING.format, ("reshape", "rows_as", "batches_as")),
     _THROUGH_RESHAPES,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from itertools import chain
 
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
@@ -54,6 +55,13 @@ class Extraction:
 
     def _args(self, op: object) -> tuple[int, ...]:
         return tuple(self.numbers[each] for each in inputs_of(op)) if isinstance(op, Operation) else ()
+
+    def bypassed(self) -> dict[Operation, float]:
+        """The ops of the original that even `original` lacks, as ``log(exp(a))`` is lost to ``a``, with their costs."""
+        kept = {self.members[n][k].owner for n, k in needed(self.choices, self.original, self.roots).items()}
+        pairs = zip(chain(*self.members), chain(*self.choices), strict=True)
+        costs = {member.owner: choice.cost for member, choice in pairs}
+        return {op: costs[op] for op in self._graph.original_ops() if op.results and op not in kept}
 
     def price(self, model: CostModel) -> None:
         known: dict[Hashable, float] = {}
@@ -115,13 +123,14 @@ class Extract(Pass):
         (found := Extraction(function)).price(self.model)
         original = needed(found.choices, found.original, found.roots)
         chosen = extract(found.choices, found.roots, found.original, _LOCAL_MARGIN)
-        before, after = (cost_of(found.choices, each) for each in (original, chosen))
-        if after >= before * (1 - _WHOLE_MARGIN):
-            record(function, "saturate: nothing was estimated to be faster, so the program is as it was")
-            found.keep(original)
-            return
-        changed = (found.members[n][k].owner for n, k in sorted(original.items()) if chosen.get(n, k) != k)
-        for place in dict.fromkeys(describe(op.location) for op in changed if isinstance(op, Operation)):
-            record(function, f"{place or 'an op'}: computed another way")
-        record(function, f"saturate: the result is estimated to be {before / after:.2f} times as fast")
+        if cost_of(found.choices, chosen) >= cost_of(found.choices, original) * (1 - _WHOLE_MARGIN):
+            chosen = original
+        bypassed = found.bypassed()
+        replaced = (found.members[n][k].owner for n, k in sorted(original.items()) if chosen.get(n, k) != k)
+        changed = [op for op in (*bypassed, *replaced) if isinstance(op, Operation)]
+        places = dict.fromkeys(describe(op.location) or "an op" for op in changed)
+        before, after = cost_of(found.choices, original) + sum(bypassed.values()), cost_of(found.choices, chosen)
+        gain = f"is estimated to be {before / after:.2f} times as fast" if after else "needs no work"
+        verdict = f"the result {gain}" if changed else "nothing was estimated to be faster, so the program is as it was"
+        record(function, *(f"{each}: computed another way" for each in places), f"saturate: {verdict}")
         found.keep(chosen)

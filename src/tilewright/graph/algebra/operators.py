@@ -6,13 +6,15 @@ from the last, as they do in broadcasting.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import Shape
-from tilewright.egraph.pdl import OPERATOR_NAMES
+from tilewright.egraph import terms
+from tilewright.egraph.syntax import OPERATOR_NAMES, parse
+from tilewright.egraph.terms import Term, call, substitute
 from tilewright.errors import require
 from tilewright.ir import shapes, ttir
 from tilewright.ir.definition import TableOp
@@ -23,6 +25,15 @@ _UNARY += " gelu relu relu6 sigmoid silu"
 _BINARY = "add subtract multiply div pow atan2 maximum minimum"
 ELEMENTWISE = {OPERATOR_NAMES.get(each, each): ttir.BY_NAME[each] for each in f"{_UNARY} {_BINARY}".split()}
 ELEMENTWISE_NAMES = {op: name for name, op in ELEMENTWISE.items()}
+_DEFINITIONS = {"reciprocal": "1 / x", "rsqrt": "1 / sqrt(x)", "sigmoid": "1 / (1 + exp(-x))"}
+_DEFINITIONS |= {"silu": "x / (1 + exp(-x))", "gelu": "x * 0.5 * (1 + erf(x * sqrt(0.5)))"}
+_DEFINITIONS |= {"relu": "max(x, 0)", "relu6": "min(max(x, 0), 6)"}
+_DEFINED = {op: parse(text) for op, text in _DEFINITIONS.items()}
+
+
+def in_c_functions(op: str, args: Sequence[Term]) -> Term:
+    """A call, or else the definition of an elementwise operator that C's library lacks."""
+    return substitute(_DEFINED[op], {terms.name("x"): args[0]}) if op in _DEFINED else call(op, *args)
 
 
 class Cut(NamedTuple):
@@ -124,6 +135,7 @@ operator(lambda a, b, dim: concat([a, b], dim), "concat")
 operator(lambda a, norm: apply(norm.op, a, normalized_shape=norm.shape, epsilon=norm.epsilon), "normalize")
 operator(lambda a: a.rank, "rank")
 operator(lambda a: a.size, "size")
+operator(lambda a: a.shape, "shape")
 operator(lambda a: (1, 1, *a.shape)[-2], "rows")
 operator(lambda a: (1, *a.shape)[-1], "columns")
 operator(lambda how: how.dim if isinstance(how, Cut) else -len(how.shape) if isinstance(how, Norm) else how, "axis")

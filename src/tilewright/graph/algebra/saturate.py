@@ -11,10 +11,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import UNKNOWN_LOC, LocationAttr, ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from tilewright.dtypes import BF16, F32, F64, DType
+from tilewright.dtypes import F32, F64, DType
 from tilewright.egraph.graph import EGraph, Node
 from tilewright.egraph.terms import NUMBER
-from tilewright.errors import needing
+from tilewright.errors import OptionError, needing
 from tilewright.graph.algebra.extract import Extraction
 from tilewright.graph.algebra.operators import OPERATORS
 from tilewright.graph.algebra.reading import READERS, Reading
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from tilewright.egraph.search import Saturation
     from tilewright.graph.algebra.typing import TensorTyping
 
-#: In f16, a product in another order may overflow.
-_TYPES = F32, F64, BF16
+#: In 16 bits, a product in another order may overflow, and a merged weight rounds a small adapter away.
+_TYPES = F32, F64
 FIRST_NODES, NODES_AN_OP, MOST_SECONDS = 5000, 20, 3.0
 
 
@@ -75,7 +75,7 @@ class _Translation:
         self._locations: dict[int, LocationAttr] = {}
 
     def _number(self, meaning: Any, copy: bool = False) -> int:
-        from tilewright.graph.algebra.typing import TensorType
+        from tilewright.graph.algebra.typing import TensorKind
 
         if (key := (type(meaning), meaning, copy)) not in self._numbers:
             self._numbers[key] = number = self.egraph.new_class()
@@ -83,11 +83,8 @@ class _Translation:
             if isinstance(meaning, Fraction):
                 self.egraph.classes[number].append(Node(NUMBER, (), meaning))
             else:
-                kind = (
-                    TensorType(Tensor(meaning).shape, meaning in self._fixed)
-                    if isinstance(meaning, SSAValue)
-                    else meaning
-                )
+                is_tensor = isinstance(meaning, SSAValue)
+                kind = TensorKind(Tensor(meaning).shape, meaning in self._fixed) if is_tensor else meaning
                 self.typing.types[number] = self.typing.word_for(kind)
         return self._numbers[key]
 
@@ -148,7 +145,7 @@ class _Translation:
 
 def _fits(value: Fraction, dtype: DType) -> bool:
     """The product of two scales may overflow, or lose its digits, where neither does."""
-    return abs(value) < 1e308 and math.isclose(dtype.convert(float(value)), value, rel_tol=2**-7)
+    return abs(value) < 1e308 and math.isclose(dtype.convert(float(value)), value, rel_tol=2**-20)
 
 
 def _cuts(graph: Equivalences, fixed: set[SSAValue]) -> set[SSAValue]:
@@ -169,6 +166,8 @@ class Saturate(Pass):
     seconds: float = MOST_SECONDS
 
     def apply_to(self, function: func.FuncOp) -> None:
+        if not (self.nodes >= 0 and self.seconds >= 0):
+            raise OptionError(f"saturate takes limits of 0 or more, not nodes={self.nodes} and seconds={self.seconds}")
         with needing("egraph", "saturate"):
             from tilewright.egraph.search import Limits, saturate
             from tilewright.graph.algebra.typing import TensorTyping
@@ -186,11 +185,6 @@ class Saturate(Pass):
             cuts = set(map(graph.find, cuts))
             for op, reading in (each for each in readings if _dtype(each[0]) is dtype):
                 translation.read(op, reading, cuts)
-            found = saturate(
-                translation.egraph,
-                rules,
-                Limits(self.nodes or FIRST_NODES + NODES_AN_OP * len(readings), self.seconds),
-                typing,
-            )
-            translation.write(found)
+            limits = Limits(self.nodes or FIRST_NODES + NODES_AN_OP * len(readings), self.seconds)
+            translation.write(found := saturate(translation.egraph, rules, limits, typing))
             record(function, f"saturate: {found}")

@@ -18,18 +18,22 @@ from tilewright.ir.parameters.assumptions import Assumptions, assuming
 from tilewright.ir.tensor import Tensor, building
 from tilewright.ir.types import tensor_type
 
-_LOGIC: dict[str, Callable[..., Any]] = {op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne")}
-_LOGIC |= {"and": lambda a, b: a and b, "or": lambda a, b: a or b, "not": operator.not_}
-#: With those of conditions.
-EVERY_ARITY = ARITIES | dict.fromkeys(_LOGIC, 2) | {"not": 1, "is_weight": 1}
-#: What an operator raises for arguments that it does not suit.
-_UNSUITED = ValueError, TypeError, AttributeError, LookupError, ArithmeticError, UnsupportedError
+#: What a condition may do with sizes and dimensions.
+ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne", "add", "sub", "mul", "neg")},
+    "and": lambda a, b: a and b,
+    "or": lambda a, b: a or b,
+    "not": operator.not_,
+}
+EVERY_ARITY = ARITIES | {"is_weight": 1}
+#: What an operator raises for shapes that it does not suit.
+_UNSUITED = ValueError, IndexError, ZeroDivisionError, UnsupportedError
 
 
-class TensorType(NamedTuple):
+class TensorKind(NamedTuple):
     shape: Shape
     #: Whether it depends only on weights.
-    is_fixed: bool
+    is_weight: bool
 
 
 class TensorTyping:
@@ -50,30 +54,30 @@ class TensorTyping:
         block = Block([end := func.ReturnOp()])
         fixed = {}
         for each in meanings:
-            if isinstance(each, TensorType):
-                fixed[block.insert_arg(tensor_type(each.shape, self._dtype), len(block.args))] = each.is_fixed
+            if isinstance(each, TensorKind):
+                fixed[block.insert_arg(tensor_type(each.shape, self._dtype), len(block.args))] = each.is_weight
         tensors = map(Tensor, block.args)
         with building(end, UNKNOWN_LOC), assuming(self._assumptions()) as assumed:
             known = len(assumed.conditions)
-            result = OPERATORS[op](*(next(tensors) if isinstance(each, TensorType) else each for each in meanings))
+            result = OPERATORS[op](*(next(tensors) if isinstance(each, TensorKind) else each for each in meanings))
             if any(each.data.kind == "==" for each in list(assumed.conditions)[known:]):
                 return None  # two sizes are equal only in the example
         if not isinstance(result, Tensor):
             return result
         used = (each for each in block.args if each.first_use or each is result.value)
-        return TensorType(result.shape, all(fixed[each] for each in used if isinstance(each, BlockArgument)))
+        return TensorKind(result.shape, all(fixed[each] for each in used if isinstance(each, BlockArgument)))
 
     def type_of(self, op: str, args: Sequence[str]) -> str | None:
         if (key := (op, *args)) not in self._results:
             try:
-                found = TensorType((), True) if op == NUMBER else self._build(op, [self._meanings[x] for x in args])
+                found = TensorKind((), True) if op == NUMBER else self._build(op, [self._meanings[x] for x in args])
             except _UNSUITED:
                 found = None
             self._results[key] = None if found is None else self.word_for(found)
         return self._results[key]
 
     def is_free(self, word: str | None) -> bool:
-        return bool(word and getattr(self._meanings[word], "is_fixed", False))
+        return bool(word and getattr(self._meanings[word], "is_weight", False))
 
     def _holds(self, test: Term, known: dict[Term, str | None]) -> bool:
         def meaning(term: Term, args: Sequence[Any]) -> str | None:
@@ -84,9 +88,9 @@ class TensorTyping:
                 return self.word_for(int(term.value))
             if term.op == "is_weight":
                 return self.word_for(self.is_free(args[0]))
-            if term.op in _LOGIC and not any(isinstance(each, TensorType) for each in values):
+            if term.op in ON_INTEGERS and not any(isinstance(each, TensorKind) for each in values):
                 with assuming(self._assumptions()):
-                    return self.word_for(_LOGIC[term.op](*values))
+                    return self.word_for(ON_INTEGERS[term.op](*values))
             return self.type_of(term.op, args)
 
         word = evaluate(test, meaning, {term: each for term, each in known.items() if term.op == NAME})
