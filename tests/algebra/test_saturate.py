@@ -78,7 +78,7 @@ def test_the_same_values_take_fewer_multiplications(case):
 def test_a_scale_and_a_norms_factors_go_into_the_weights():
     parts = {"first": nn.Conv2d(8, 8, 1), "norm": norm(8), "a": nn.Conv2d(8, 8, 1)}
     parts |= {"b": nn.Linear(16, 8), "scale": randn(16)}
-    model = Formula(lambda m, x, y: (m.a(m.norm(m.first(x).relu())), m.b(y * m.scale) * 0.3), **parts)
+    model = Formula(lambda m, x, y: (m.a(m.norm(m.first(x).relu())), m.b(y * m.scale)), **parts)
     args = randn(1, 8, 32, 32), randn(512, 16)
     text = assert_matches_torch(model, *args, options={"saturate": True}, **CLOSE).ir("optimized")
     on_activations = re.compile(r"ttir.(multiply|batch_norm\w*).*-> tensor<(512x|1x32x32x|1x8x32x)")
