@@ -13,7 +13,7 @@ from printing import header, row
 from six import MODELS
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 from tilewright.ir.chips import BOARDS
 from tilewright.runtime.comparing import correlation
 from tilewright.targets.tenstorrent.mock.judge import Judge

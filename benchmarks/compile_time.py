@@ -15,7 +15,7 @@ def measure(what, source):
     import transformers
 
     import tilewright as tw
-    from tilewright.cli.hub import example_inputs, load_pretrained
+    from tilewright.api.hub import example_inputs, load_pretrained
 
     if source.isdigit():
         sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": 1000}

@@ -18,7 +18,7 @@ from threads import speeds
 from torch.export import Dim
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 from tilewright.runtime.arrays import difference
 
 SENTENCES, BATCH = 200, 8

@@ -19,7 +19,7 @@ from printing import header, row
 from six import MODELS
 
 import tilewright as tw
-from tilewright.cli.hub import load_causal, load_tokenizer
+from tilewright.api.hub import load_causal, load_tokenizer
 from tilewright.targets.cpu.machine import host
 from tilewright.targets.cpu.roofline import memory_speed
 

@@ -5,7 +5,7 @@ from printing import header, row
 from six import MODELS
 
 import tilewright as tw
-from tilewright.cli.hub import load_causal, load_tokenizer
+from tilewright.api.hub import load_causal, load_tokenizer
 from tilewright.targets.tenstorrent.mock.judge import Judge
 
 MAX_LENGTH, PROMPT = 256, 8

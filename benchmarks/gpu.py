@@ -14,8 +14,8 @@ from six import MODELS
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
-from tilewright.cli.hub import load_causal
-from tilewright.cli.sources import open_source
+from tilewright.api.hub import load_causal
+from tilewright.api.sources import open_source
 
 TURNS, CALLS = 10, 20
 

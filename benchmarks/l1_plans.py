@@ -15,7 +15,7 @@ from tenstorrent.calibration import compare
 from tenstorrent.crowds import crowded
 
 import tilewright as tw
-from tilewright.cli.hub import example_inputs, load_pretrained
+from tilewright.api.hub import example_inputs, load_pretrained
 from tilewright.ir.chips import BOARDS
 from tilewright.targets.tenstorrent.memory.policies import HEURISTICS
 from tilewright.targets.tenstorrent.mock.judge import Judge

@@ -9,7 +9,7 @@ from pathlib import Path
 from six import MODELS
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 from tilewright.cli.tensors import seeded
 
 ROUNDS = 11

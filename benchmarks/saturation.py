@@ -17,7 +17,7 @@ from threads import speeds
 from torch.utils._pytree import tree_leaves
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import models

@@ -25,7 +25,7 @@ from sparse_matrices import GENERATED, generated, sources
 from sparse_peers import PEERS, Foreign, MissingError, aligned, to_torch
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 
 WIDTH, TOLERANCE = 64, 1e-3
 BURST_SECONDS, REST_SECONDS = 0.005, 0.01

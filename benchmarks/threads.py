@@ -7,7 +7,7 @@ from printing import header, row
 from six import MODELS
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 
 COUNTS = (1, 2, 32)
 

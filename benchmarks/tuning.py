@@ -10,7 +10,7 @@ from six import MODELS
 from threads import speeds
 
 import tilewright as tw
-from tilewright.cli.hub import load_pretrained
+from tilewright.api.hub import load_pretrained
 
 
 def poor(text):

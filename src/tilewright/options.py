@@ -17,6 +17,7 @@ from tilewright.errors import OptionError
 MOST_THREADS = 1024
 MOST_CHIPS = 64  # the simulator builds each chip's ops
 DEFAULT_BUDGET = 60.0
+_LEARNED, _LEARNED_SECONDS = "learned", 18.0
 _TIME_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 #: Rows and columns of chips.
 Mesh: TypeAlias = tuple[int, int]
@@ -147,8 +148,26 @@ def rule_texts(name: str, given: Any) -> list[str]:
     return texts
 
 
-def _budget(name: str, given: Any) -> float:
-    return given and DEFAULT_BUDGET if isinstance(given, bool) else seconds_of(name, given)
+class Budget(NamedTuple):
+    """What ``tune`` asks for."""
+
+    seconds: float
+    #: Whether a policy proposes the first candidates, and whether a search follows.
+    is_learned: bool = False
+    explores: bool = True
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> Self:
+        learned, plus, time = map(str.strip, given.lower().partition("+")) if isinstance(given, str) else ("", "", "")
+        if learned == _LEARNED:
+            return cls(seconds_of(name, time), True) if plus else cls(_LEARNED_SECONDS, True, False)
+        return cls(DEFAULT_BUDGET if given is True else seconds_of(name, given))
+
+
+def _budget(name: str, given: Any) -> float | str:
+    if given is False:
+        return given
+    return str(given) if (budget := Budget.of(name, given)).is_learned else budget.seconds
 
 
 SWITCH = choice(False, True)._replace(flag=bool)
@@ -266,17 +285,29 @@ class ScheduleOptions(Options):
         "Edited schedules, as the stage `schedule` prints them.",
         saved=False,
     )
-    tune: float | None = option(
+    tune: float | str | None = option(
         Group.SEARCH,
-        Kind("Seconds, text such as `5m`, `True` for a minute, or `False`", _budget, metavar="TIME"),
+        Kind(
+            "Seconds, text such as `5m`, `True` for a minute, `learned`, `learned+5m`, or `False`",
+            _budget,
+            metavar="TIME",
+        ),
         None,
-        "How long to search for faster schedules. `False` ignores what earlier searches found.",
+        "How long to search for faster schedules, and whether a trained policy proposes them. `False` ignores what "
+        "earlier searches found.",
+        saved=False,
+    )
+    tune_policy: str | None = option(
+        Group.SEARCH,
+        Kind("A path", _text_or_path, Path, metavar="FILE"),
+        None,
+        'The policy for `tune="learned"`, in place of the one that ships.',
         saved=False,
     )
 
 
-def tuning_seconds(options: Options) -> float:
-    return (options.tune or 0) if isinstance(options, ScheduleOptions) else 0
+def tuning_budget(options: Options) -> Budget | None:
+    return Budget.of("tune", options.tune) if isinstance(options, ScheduleOptions) and options.tune else None
 
 
 def is_scheduled(options: Options) -> bool:
@@ -305,4 +336,4 @@ def specializing(options: Options, *, is_first: bool) -> Iterator[Options]:
         yield options
         return
     with in_part():
-        yield options.replace(tune=None) if tuning_seconds(options) else options
+        yield options.replace(tune=None) if tuning_budget(options) else options

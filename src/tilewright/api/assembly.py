@@ -7,7 +7,7 @@ from tilewright.api.presharded_program import PreshardedProgram, has_presharded
 from tilewright.api.program import Example, Program
 from tilewright.dtypes import I64, Spec
 from tilewright.errors import InvalidIRError
-from tilewright.options import Options, specializing, tuning_seconds
+from tilewright.options import Options, specializing, tuning_budget
 from tilewright.runtime import saved, structure
 from tilewright.runtime.weights import Freezer
 from tilewright.targets import Artifact, Device, target_for
@@ -58,8 +58,8 @@ def build_program(
     program = Program(source, device.load(artifact), device, from_torch=from_torch)
     if not source.signature.fixed:
         program._executable.bind_weights(program._weights)
-    if seconds := tuning_seconds(options):
-        program._tune(seconds, example)
+    if budget := tuning_budget(options):
+        program._tune(budget, example)
 
     def build_another(source: saved.Saved, module: "ModuleOp") -> Program:
         with specializing(artifact.options, is_first=False) as later:

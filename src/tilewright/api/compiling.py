@@ -10,7 +10,7 @@ from tilewright.api.program import Example, Program
 from tilewright.api.shaped_program import ShapedProgram
 from tilewright.dtypes import Shape
 from tilewright.errors import OptionError, UnknownShapeError, needing
-from tilewright.options import Options, tuning_seconds
+from tilewright.options import Options, tuning_budget
 from tilewright.runtime.arrays import is_tensor
 from tilewright.runtime.memory import uncollected
 from tilewright.runtime.sparse import is_scipy
@@ -81,7 +81,7 @@ def _from_torch(model: Any, call: Example, dynamic_shapes: Any, options: Options
 
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise OptionError("cannot compile TorchScript: give the Python module that it was made from")
-    build = partial(from_imported, from_torch=True, example=call if tuning_seconds(options) and any(call) else None)
+    build = partial(from_imported, from_torch=True, example=call if tuning_budget(options) and any(call) else None)
     if isinstance(model, torch.export.ExportedProgram):
         return build(convert(adopt(model)), options)
     if not callable(model):

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.api.shortcut import MISSED, Shortcut, shortcut_for
 from tilewright.errors import CallError, OptionError, needing
+from tilewright.options import Budget
 from tilewright.runtime import memory, saved, structure
 from tilewright.runtime.arrays import Array, as_numpy, dense, is_on_gpu, is_torch, overlapping, owned_by_torch, view_of
 from tilewright.runtime.executable import Executable
@@ -22,10 +23,10 @@ from tilewright.runtime.signature import Input, Signature
 from tilewright.runtime.state import State, overlap_error, require_writable
 from tilewright.runtime.weights import FrozenWeight, LiveWeight, Weight, refresh
 from tilewright.targets import Artifact, Device, target_for
-from tilewright.targets.timing import Log, Timed
+from tilewright.targets.timing import Log, Timed, Trial
 
 if TYPE_CHECKING:
-    from tilewright.tune.tuner import Outcome, Progress
+    from tilewright.tune.tuner import Adviser, Outcome, Progress
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -103,19 +104,23 @@ class Program:
 
         return seeded(self._source.ttir, self._signature)
 
-    def _tune(
-        self, seconds: float, example: Example | None, progress: "Progress" = lambda share, doing: None
-    ) -> "Outcome":
+    def _trial(self, example: Example | None) -> Trial:
         """No result is written back, so the program's state and the example stay as they are."""
-        with needing("tune", "tuning"):
-            from tilewright.tune.tuner import Tuner
         tensors = self._signature.bind(*example) if example else self._seeded()
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
         arguments = {position: as_numpy(x) for position, x in arguments.items()}
         arguments |= {position: arguments[position].copy() for position in self._timed.written}
+        return Trial(self._timed, arguments, weights)
+
+    def _tune(
+        self, budget: Budget, example: Example | None, progress: "Progress" = lambda share, doing: None
+    ) -> "Outcome":
+        adviser = _adviser(getattr(self._options, "tune_policy", None)) if budget.is_learned else None
+        with needing("tune", "tuning"):
+            from tilewright.tune.tuner import Tuner
         with memory.collecting(True):  # each trial leaves a module
             trim = partial(_without_spare_room, self._signature.results)
-            outcome = Tuner(self._timed, arguments, weights, seconds, progress, trim).run()
+            outcome = Tuner(self._trial(example), budget.seconds, progress, trim, adviser, budget.explores).run()
         self._executable, self._shortcut = outcome.executable, None
         return outcome
 
@@ -286,6 +291,13 @@ class Program:
     def refresh(self) -> None:
         """For ``freeze=True``: takes the weights and the model's Python state as they are now."""
         refresh([*self._source.weights, *(weight for _, weight in self._passed.values())])
+
+
+def _adviser(path: str | None) -> "Adviser":
+    with needing("learn", 'tune="learned"'):
+        from tilewright.tune.learned.policy import SHIPPED, Policy
+    (policy := Policy.load(path or SHIPPED)).require_actions()
+    return policy.advise
 
 
 def _without_spare_room(form: structure.Structure, results: Sequence[Array]) -> Sequence[Array]:

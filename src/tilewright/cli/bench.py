@@ -10,11 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.api.program import Program
+from tilewright.api.sources import Source, open_source
 from tilewright.cli import flags, tensors
 from tilewright.cli.profile import profile_report, show_profile
 from tilewright.cli.race import Runner
-from tilewright.cli.sources import Source, open_source, target_of
 from tilewright.cli.sparse import comparable
+from tilewright.cli.targets import target_of
 from tilewright.cli.terminal import show_json, show_table, step
 from tilewright.runtime import structure
 from tilewright.runtime.limits import threads_for

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.api.program import Program
+from tilewright.api.sources import open_generator, open_source
 from tilewright.cli import flags
-from tilewright.cli.sources import open_generator, open_source, with_a_reporting_target
+from tilewright.cli.targets import with_a_reporting_target
 from tilewright.cli.terminal import show_json, step
 from tilewright.targets import target_for
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.sources import open_source
 from tilewright.cli import flags
-from tilewright.cli.sources import open_source, target_of
+from tilewright.cli.targets import target_of
 from tilewright.cli.terminal import show_json, step
 from tilewright.errors import FileError
 from tilewright.runtime.files import replacing

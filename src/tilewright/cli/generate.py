@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tilewright.api.sources import open_generator
 from tilewright.cli import flags
-from tilewright.cli.sources import open_generator
 from tilewright.cli.terminal import show_json, step
 from tilewright.errors import OptionError
 
@@ -92,7 +92,7 @@ def generate(
         return
     import torch
 
-    from tilewright.cli.hub import load_tokenizer
+    from tilewright.api.hub import load_tokenizer
 
     tokenizer = load_tokenizer(tokenizer_name or generator._latest.settings.get("name"))
     encoded = _tokens(tokenizer, sys.stdin.read() if prompt == "-" else prompt, system, chat)

@@ -13,6 +13,7 @@ from tilewright.cli.compile import compile
 from tilewright.cli.generate import generate
 from tilewright.cli.improve import improve
 from tilewright.cli.kernel import kernel
+from tilewright.cli.learn import learn
 from tilewright.cli.opt import WithPasses, opt
 from tilewright.cli.report import report
 from tilewright.cli.run import run
@@ -21,7 +22,7 @@ from tilewright.cli.tune import tune
 from tilewright.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (run, compile, check, report, bench, tune, generate, kernel, improve):
+for _command in (run, compile, check, report, bench, tune, generate, kernel, improve, learn):
     app.command()(_command)
 app.command(
     cls=WithPasses,

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tilewright.cli.sources import Source
+from tilewright.api.sources import Source
 from tilewright.cli.tensors import copied
 from tilewright.errors import OptionError
 from tilewright.runtime import structure

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.api.program import Program
+from tilewright.api.sources import open_source
 from tilewright.cli import flags
 from tilewright.cli.compile import write_text
-from tilewright.cli.sources import open_source, with_a_reporting_target
+from tilewright.cli.targets import with_a_reporting_target
 from tilewright.cli.terminal import show_json, step
 from tilewright.errors import TooLargeError
 

@@ -10,8 +10,8 @@ import typer
 
 from tilewright.api import compiling as api
 from tilewright.api.program import Program
+from tilewright.api.sources import Source, open_source
 from tilewright.cli import flags, tensors
-from tilewright.cli.sources import Source, open_source
 from tilewright.cli.sparse import comparable, stored_values
 from tilewright.cli.terminal import error_text, show_json, show_table, step
 from tilewright.errors import Error

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors.numpy
 
 from tilewright.api.program import Program
+from tilewright.api.sources import Source
 from tilewright.cli.inputs import read_inputs
-from tilewright.cli.sources import Source
 from tilewright.cli.sparse import is_half, with_library, write_matrix_market, write_npz
 from tilewright.dtypes import BF16
 from tilewright.errors import FileError, OptionError, needing

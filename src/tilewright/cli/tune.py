@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilewright.api.sources import open_source
 from tilewright.cli import flags, tensors
 from tilewright.cli.compile import write_text
 from tilewright.cli.profile import short_list
-from tilewright.cli.sources import open_source, target_of
+from tilewright.cli.targets import target_of
 from tilewright.cli.terminal import progress_bar, show_json, show_table, step
 from tilewright.errors import OptionError
-from tilewright.options import DEFAULT_BUDGET, seconds_of
+from tilewright.options import DEFAULT_BUDGET, Budget
 from tilewright.targets import tuning_file
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def _show(report: dict[str, Any]) -> None:
 def tune(
     name: flags.SourceName,
     budget: Annotated[
-        str, typer.Option(metavar="TIME", help="How long to search, such as 90s or 5m.")
+        str, typer.Option(metavar="TIME", help="How long to search, such as 90s or 5m; or learned, or learned+5m.")
     ] = f"{DEFAULT_BUDGET:g}s",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Also write the schedules here, for --schedule.")
@@ -66,7 +67,7 @@ def tune(
 ) -> None:
     """Search for faster schedules on this CPU. Later compiles use the winners, and a search that is stopped resumes."""
     try:
-        seconds = seconds_of("it", budget)
+        wanted = Budget.of("it", budget)
     except OptionError as error:
         raise typer.BadParameter(str(error), param_hint="--budget") from None
     if "tune" in keywords:
@@ -79,7 +80,7 @@ def tune(
         program = source.compile(**keywords)
     try:
         with progress_bar() as progress:
-            outcome = program._tune(seconds, tensors.arguments(source, program), progress)
+            outcome = program._tune(wanted, tensors.arguments(source, program), progress)
     except KeyboardInterrupt:
         print("stopped; the same command takes the search up again", file=sys.stderr)
         raise

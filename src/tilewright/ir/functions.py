@@ -122,8 +122,11 @@ def returned(function: func.FuncOp) -> list[SSAValue]:
     return list(terminator.operands)
 
 
-def types_of(function: func.FuncOp) -> tuple[list[Spec], list[Spec]]:
-    """Of its arguments, and of its results."""
+#: Of a function's arguments, and of its results.
+Types = tuple[list[Spec], list[Spec]]
+
+
+def types_of(function: func.FuncOp) -> Types:
     return list(map(spec_of, function.args)), list(map(spec_of, returned(function)))
 
 

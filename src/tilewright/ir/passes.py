@@ -3,8 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
@@ -47,6 +47,13 @@ DEVICE_GRAPH = Level("TTIR for a device", GRAPH.dialects, is_verbatim=True)
 
 #: Every pass that has been defined, by name.
 PASSES: dict[str, type["Pass"]] = {}
+_CHOICES = "choices"
+_T = TypeVar("_T")
+
+
+def knob(default: _T, *others: _T) -> _T:
+    """Declares a parameter of a pass that a search may set to any of these, since they all give the same values."""
+    return field(default=default, metadata={_CHOICES: (default, *others)})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -76,6 +83,10 @@ class Pass(_Parameters):
     @classmethod
     def summary(cls) -> str:
         return str(cls.__doc__).partition("\n")[0]
+
+    @classmethod
+    def knobs(cls) -> dict[str, Sequence[Any]]:
+        return {each.name: each.metadata[_CHOICES] for each in fields(cls) if _CHOICES in each.metadata}
 
     @classmethod
     def keywords(cls, given: Mapping[str, str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp, TensorType, UnitAttr
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
+from tilewright.errors import OptionError
 from tilewright.graph.const_eval import ConstEval
 from tilewright.ir import block
 from tilewright.ir.definition import decode
@@ -17,7 +18,7 @@ from tilewright.ir.locations import fused
 from tilewright.ir.parameters import dialect as param
 from tilewright.ir.parameters.assumptions import if_any
 from tilewright.ir.parameters.sizes import is_symbolic
-from tilewright.ir.passes import Pass
+from tilewright.ir.passes import Pass, knob
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.types import spec_of
 from tilewright.loops.calls import CallWriter
@@ -97,6 +98,10 @@ class Fuse(Pass):
     policy: LoopPolicy
     #: A kernel's schedule says how wide its panels are.
     chosen: Chosen = field(default_factory=dict)
+    #: Whether a nest that is not inlined may join its reader's kernel, as a stage.
+    stages: bool = knob(True, False)
+    #: Which right operands are packed: weights and those that many rows reuse; all of them; or only weights.
+    packs: str = knob("reused", "all", "weights")
 
     def _panel_widths(self, group: Group) -> list[int]:
         if self.chosen and (sequence := self.chosen.get(fingerprint(kernel := _outline(group, self.policy)[0]))):
@@ -104,6 +109,8 @@ class Fuse(Pass):
         return [stage.panel for stage in group.stages]
 
     def apply(self, module: ModuleOp) -> None:
+        if self.packs not in (choices := self.knobs()["packs"]):
+            raise OptionError(f"packs must be one of {', '.join(choices)}, not {self.packs!r}")
         kernels, layers = dict[object, func.FuncOp](), dict[str, Layer]()
         taken = {function.sym_name.data for function in functions(module)}
         for function in filter(is_routine, functions(module)):
@@ -111,10 +118,8 @@ class Fuse(Pass):
                 continue
             flow, constant = flow_of(function), set(weights(function))
             fixed = {array.storage for array, arg in zip(flow.arguments, function.args, strict=True) if arg in constant}
-            groups = group(
-                reorder(inline(copy_operands(flow, fixed, self.policy), fixed, self.policy)), fixed, self.policy
-            )
-            groups = lay_out(groups, self._panel_widths)
+            nests = reorder(inline(copy_operands(flow, fixed, self.policy, self.packs), fixed, self.policy))
+            groups = lay_out(group(nests, fixed, self.policy, may_join=self.stages), self._panel_widths)
             steps: list[Step] = [
                 _call(each, kernels, taken, self.policy) if isinstance(each, Group) else each for each in groups
             ]

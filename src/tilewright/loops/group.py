@@ -138,7 +138,7 @@ def with_one_row_dimension(group: Group) -> Group:
     return Group([stage.reshaped(shape) for stage in group.stages], shape)
 
 
-def group(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> list[Group | Call]:
+def group(flow: Flow, weights: set[Storage], policy: LoopPolicy, *, may_join: bool) -> list[Group | Call]:
     """From the last nest back, each joins the kernel of its readers if they are all in one."""
     static = weight_only(flow, weights)
     found: list[Group | Call] = []
@@ -150,7 +150,7 @@ def group(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> list[Group |
             nest, storage = step if step.packed_dims else normalize(step), step.result.storage
             only, *others = readers.get(storage) or [0]
             reader = None if others or nest.pinned or storage in results else found[only]
-            if isinstance(reader, Group) and len(reader.stages) < _MOST_STAGES:
+            if may_join and isinstance(reader, Group) and len(reader.stages) < _MOST_STAGES:
                 same_time = (storage in static) == (reader.stages[-1].result.storage in static)
                 joined = _joined(reader, nest, static, policy) if same_time else None
             if joined:

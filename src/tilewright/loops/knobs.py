@@ -15,7 +15,7 @@ _TEXTS, _LISTS = ("name", "because"), ("choices", "order")
 _FORMULAS = (schedule.FORMULA.encode, EXPRESSION.encode)
 
 
-def _formula(op: TableOp, key: str) -> Any:
+def formula_of(op: TableOp, key: str) -> Any:
     """In an op's generic form it may be a string."""
     value = op.plain_settings[key]
     return parse(value) if isinstance(value, str) and op.SETTINGS[key].encode in _FORMULAS else value
@@ -28,7 +28,7 @@ def _settings(op: Any, evaluate: Evaluator) -> dict[str, Any]:
         raise ValueError(f"needs its {missing[0]}")
     settings = op.plain_settings
     for key in (key for key in settings if key in op.properties):
-        if isinstance(formula := _formula(op, key), Expression):
+        if isinstance(formula := formula_of(op, key), Expression):
             settings[key] = evaluate(formula)
         kind, what = (str, "text") if key in _TEXTS else (tuple, "a list") if key in _LISTS else (int, "a number")
         if not isinstance(settings[key], kind):
@@ -50,15 +50,15 @@ def transforms(sequence: schedule.Sequence, changed: Point | None = None) -> Ite
                 continue
             settings = _settings(op, evaluate := evaluate or Evaluator(point, symbols))
             if isinstance(op, schedule.Constraint) and not settings["holds"]:
-                holds = _formula(op, "holds")
-                values = ", ".join(f"{name} = {point[name]}" for name in _used(holds, symbols) if name in point)
+                holds = formula_of(op, "holds")
+                values = ", ".join(f"{name} = {point[name]}" for name in knobs_in(holds, symbols) if name in point)
                 broken = f"{holds.text} is broken by {values or 'any knobs'}"
                 raise ValueError(": ".join(filter(None, [broken, settings["because"]])))
         if not isinstance(op, schedule.Constraint):
             yield op, settings
 
 
-def _used(formula: Expression, symbols: Mapping[str, Expression]) -> list[str]:
+def knobs_in(formula: Expression, symbols: Mapping[str, Expression]) -> list[str]:
     """The knobs in it, and in the symbols that it reaches."""
     reached = [formula]
     for each in reached:
@@ -82,7 +82,7 @@ def choices_of(sequence: schedule.Sequence) -> dict[str, list[int]]:
 def knobs_with(sequence: schedule.Sequence, name: str) -> list[str]:
     """The other knobs in the constraints that this one is in."""
     ops = (op for op in sequence.body.block.ops if isinstance(op, schedule.Constraint))
-    sets = (_used(_formula(op, "holds"), symbols_in(sequence.body.block.ops)) for op in ops)
+    sets = (knobs_in(formula_of(op, "holds"), symbols_in(sequence.body.block.ops)) for op in ops)
     return sorted(
         {other for names in sets if name in names for other in names if other in values_of(sequence)} - {name}
     )

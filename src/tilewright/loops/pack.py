@@ -36,7 +36,7 @@ def _is_like_a_panel(nest: Nest, right: Expr, width: int) -> bool:
     return strides == [1, columns] and at_least(2 * width, columns) and at_least(nest.reduction[-1], _LONG_SUM)
 
 
-def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow:
+def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy, packs: str) -> Flow:
     """A copy's dimensions are the batch, then those that are summed over, then the columns."""
     static, copies, steps = weight_only(flow, weights), dict[tuple[Expr, Shape], Array](), list[Step]()
 
@@ -61,8 +61,10 @@ def copy_operands(flow: Flow, weights: set[Storage], policy: LoopPolicy) -> Flow
                 policy.panel_width(typical(step.shape[-1]), found.sum_type),
             )
             rows = math.prod(size for dim, size in enumerate(step.shape) if dim not in varying)
-            is_worth_it = typical(rows) >= policy.fewest_packed_rows and not _is_like_a_panel(step, found.right, width)
-            if width and (found.right.data.array.storage in static or is_worth_it):
+            is_reused = typical(rows) >= policy.fewest_packed_rows and not _is_like_a_panel(step, found.right, width)
+            if width and (
+                found.right.data.array.storage in static or packs == "all" or (packs == "reused" and is_reused)
+            ):
                 step = with_copy(step, found.right, width)
         steps.append(step)
     return replace(flow, steps=steps)

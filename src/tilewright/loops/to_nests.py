@@ -29,7 +29,7 @@ from tilewright.ir.functions import (
 )
 from tilewright.ir.parameters.assumptions import LARGEST_DIMENSION
 from tilewright.ir.parameters.sizes import is_symbolic, same
-from tilewright.ir.passes import PARAMETRIC_GRAPH, Level, Pass
+from tilewright.ir.passes import PARAMETRIC_GRAPH, Level, Pass, knob
 from tilewright.ir.schedule import Chosen
 from tilewright.ir.types import signless, spec_of
 from tilewright.loops.affine import variable
@@ -202,7 +202,7 @@ class ToNests(Pass):
     gives = NESTS
     policy: LoopPolicy
     #: Whether a convolution may use Winograd's method. The call must then be made again if it stops as inexact.
-    winograd: bool = False
+    winograd: bool = knob(False, True)
     #: Whether a matrix product or a convolution may round its f32 operands to TensorFloat-32.
     tf32: bool = False
     #: A sparse kernel's knobs decide how its operands are laid out, so they are read here.

@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from tilewright.runtime import cache
 from tilewright.runtime.places import folder_restorer, without_folders
@@ -71,6 +71,12 @@ class ScheduledArtifact(Artifact, Generic[_Image]):
         made: _Image = self.recipe.compile(module())
         cache.PROGRAMS.store({key(used(made)): made.with_places(without_folders).to_bytes()})
         return made
+
+    def with_scheduled(self, module: "ModuleOp") -> Self:
+        """With the code of a module at the stage ``schedule``, which other passes may have made of its TTIR."""
+        other = replace(self)
+        other.image = self.recipe.compile(module, "schedule", (self.arguments, self.results))
+        return other
 
     def text(self, stage: str) -> str:
         return str(self.recipe.text(self.module(), stage))

@@ -94,3 +94,11 @@ class Timed(Executable):
     @abstractmethod
     def load_scheduled(self, module: "ModuleOp") -> Callable[[dict[int, Array], Weights, Log | None], Sequence[Array]]:
         """Compiles another module of that stage, for the same device. It may refuse a schedule as unsupported."""
+
+
+class Trial(NamedTuple):
+    """A program, with a call to time it on."""
+
+    program: Timed
+    arguments: dict[int, Array]
+    weights: Weights

@@ -2,12 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.dtypes import BY_NUMPY_NAME
 from tilewright.runtime.arrays import Array, difference
 
-_LEAST_GAIN = 0.01
+_LEAST_GAIN, _HOPELESS = 0.01, 1.25
+_FIRST_PAIRS, _MOST_PAIRS = 3, 9
 _TOLERANCES = {64: 1e-9, 32: 1e-4, 16: 2e-2}  # by a float's bits: a schedule may only reorder sums
 
 
@@ -23,3 +24,14 @@ def is_faster(ratios: Sequence[float]) -> bool:
     """From the ratios of its times to its rival's. An equal would win so many turns about one time in twenty."""
     wins = sum(ratio < 1 for ratio in ratios)
     return wins >= len(ratios) / 2 + 0.82 * math.sqrt(len(ratios)) and statistics.median(ratios) < 1 - _LEAST_GAIN
+
+
+def race(ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
+    """It ends early once the outcome is plain."""
+    ratios: list[float] = []
+    while len(ratios) < _MOST_PAIRS:
+        ratios.append(ours() / theirs())
+        middle = statistics.median(ratios)
+        if middle > _HOPELESS or (len(ratios) >= _FIRST_PAIRS and (middle > 1 or max(ratios) < 1 / _HOPELESS)):
+            break
+    return ratios

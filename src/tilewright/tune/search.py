@@ -5,7 +5,8 @@ import math
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import optuna
@@ -14,15 +15,15 @@ from tilewright.errors import InvalidIRError, UnsupportedError
 from tilewright.ir import schedule
 from tilewright.ir.text import to_text
 from tilewright.loops.knobs import choices_of, knobs_with, values_of, with_values
-from tilewright.tune.judge import agree, is_faster
+from tilewright.tune.judge import agree, is_faster, race
 from tilewright.tune.rig import Candidate, Rig
 from tilewright.tune.track import WholeProgram
 
 Point = dict[str, int]
 _NEAR_THE_BEST = 0.8  # the share of the points that are a step or two from the best, rather than from Optuna's model
 _DRAWS = 40  # in vain, before the search counts as finished
-_FIRST_PAIRS, _MOST_PAIRS = 3, 9
-_HOPELESS = 1.25
+#: How many of a policy's points are tried.
+ADVISED = 10
 _KEPT_POINTS = 400
 
 
@@ -55,6 +56,8 @@ class Search:
         self.best, self._first_score = self.start, 1.0
         self._losses: Counter[str] = Counter()
         self._champion: Candidate | None = None
+        self._advice: Iterator[Point] = iter(())
+        self._explores = True
         self.trials, self.wrong, self.finished = 0, 0, not self.start
         earlier = searches.get(self.problem, {"knobs": [], "points": []})
         points = [(score, dict(zip(earlier["knobs"], values, strict=True))) for score, *values in earlier["points"]]
@@ -116,6 +119,11 @@ class Search:
             self.start | {name: value for name, value in point.items() if value in self._choices.get(name, ())}
         )
 
+    def advise(self, points: Iterable[Point], *, explores: bool) -> None:
+        """The first few that are new are tried before any other. Unless it ``explores``, the search then ends."""
+        self._advice = islice((each for each in points if self._key(each) not in {None, *self._seen}), ADVISED)
+        self._explores = explores
+
     def _moved(self, point: Point, name: str, steps: int) -> Point:
         choices = self._choices[name]
         return point | {name: choices[min(max(self._nearest(name, point[name]) + steps, 0), len(choices) - 1)]}
@@ -132,6 +140,9 @@ class Search:
         return next(filter(self._key, repairs), point)
 
     def _proposals(self) -> Iterator[Point]:
+        yield from self._advice
+        if not self._explores:
+            return
         while self._hints:
             yield self._hints.pop(0)
         if lesson := self.lesson:
@@ -163,7 +174,7 @@ class Search:
         if not agree(candidate.results, champion.results):
             self.wrong += 1
             return False
-        ratios = _race(candidate.time, champion.time)
+        ratios = race(candidate.time, champion.time)
         self._note(point, score := self._score * statistics.median(ratios))
         steps = {name: self._nearest(name, point[name]) - self._nearest(name, self.best[name]) for name in point}
         steps = {name: count for name, count in steps.items() if count}
@@ -174,14 +185,3 @@ class Search:
             self._hints += [self._moved(point, *move) for move in steps.items() if len(steps) == 1]  # press on
             self.best, self._score, self._champion = point, score, candidate
         return won
-
-
-def _race(ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
-    """It ends early once the outcome is plain."""
-    ratios: list[float] = []
-    while len(ratios) < _MOST_PAIRS:
-        ratios.append(ours() / theirs())
-        middle = statistics.median(ratios)
-        if middle > _HOPELESS or (len(ratios) >= _FIRST_PAIRS and (middle > 1 or max(ratios) < 1 / _HOPELESS)):
-            break
-    return ratios

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,16 +16,17 @@ from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import kernel_of
 from tilewright.loops.knobs import values_of, with_values
 from tilewright.runtime.arrays import Array
-from tilewright.runtime.executable import Weights
 from tilewright.targets import tuning_file
-from tilewright.targets.timing import Timed
+from tilewright.targets.timing import Timed, Trial
 from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
-from tilewright.tune.search import Search
+from tilewright.tune.search import Point, Search
 from tilewright.tune.track import FEWEST_TURNS, Track, WholeProgram
 
 #: Is told the share of the budget that has gone, and what is being done.
 Progress = Callable[[float, str], None]
+#: Takes a kernel, its schedule and the number of threads.
+Adviser = Callable[[func.FuncOp, schedule.Sequence, int], Iterable[Point]]
 _SMALLEST_SHARE = 0.005
 _MOST_KERNELS = 32
 _RACE_SHARE = 0.05  # of the budget, for each of the two races of the whole model
@@ -52,14 +53,16 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Tuner:
-    start: Timed
-    arguments: dict[int, Array]
-    weights: Weights
+    trial: Trial
     budget: float
     progress: Progress = lambda share, doing: None
     trim: Callable[[Sequence[Array]], Sequence[Array]] = list
+    #: Proposes each kernel's first points; and whether the search goes on after those.
+    adviser: Adviser | None = None
+    explores: bool = True
 
     def __post_init__(self) -> None:
+        self.start, self.arguments, self.weights = self.trial
         self.start.warm_up()
         self._began = time.perf_counter()
 
@@ -81,19 +84,22 @@ class Tuner:
             if isinstance(op, func.CallOp) and op.parent_op() is main
         }
         sequences = {op.fingerprint: op for op in module.ops if isinstance(op, schedule.Sequence)}
-        weight_bytes, searches = sum(spec_of(arg).bytes for arg in fixed), {}
+        weight_bytes, searches = sum(spec_of(arg).bytes for arg in fixed), dict[str, Search]()
         for key, timed in list(times.items())[:_MOST_KERNELS]:
             if key in sequences and timed.seconds >= _SMALLEST_SHARE * total:
                 kernel = kernel_of(named[name := sequences[key].kernel.string_value()])
                 known = earlier.get(key, {}).get("searches", {})
-                if kernel is None:
-                    searches[key] = Search(sequences[key], WholeProgram(track), known)
+                if kernel is None:  # a policy knows nothing of sparse kernels
+                    searches |= {key: Search(sequences[key], WholeProgram(track), known)} if self.explores else {}
                     continue
                 passed = zip(kernel.arguments, calls[name].operands if name in calls else (), strict=False)
                 weights = {array.storage for array, operand in passed if operand in fixed}
                 rig = Rig(kernel, weights, self.start, timed.seconds / timed.calls, weight_bytes)
                 searches[key] = Search(sequences[key], rig, known)
                 searches[key].suggest(values_of(self.start.default_schedule(name, kernel)))
+                if self.adviser:
+                    advice = self.adviser(named[name], sequences[key], self.start.threads)
+                    searches[key].advise(advice, explores=self.explores)
         return searches
 
     def _store(self, changes: tuning_file.Kernels) -> None:

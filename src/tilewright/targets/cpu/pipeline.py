@@ -19,7 +19,7 @@ from tilewright.graph.recognise import Recognise
 from tilewright.graph.selection import SelectRanks
 from tilewright.graph.simplify import Simplify
 from tilewright.graph.sparse.pruned import SparsifyWeights
-from tilewright.ir.functions import entries, types_of
+from tilewright.ir.functions import Types, entries, types_of
 from tilewright.ir.host import RunningArgmax, WeightGradient
 from tilewright.ir.parameters.assumptions import assuming
 from tilewright.ir.parameters.dialect import assumptions_of
@@ -100,9 +100,9 @@ class Recipe:
 
     @uncollected()
     @switching_often()
-    def compile(self, module: ModuleOp, after: str = "ttir") -> Image:
-        """The module is at the stage ``after``."""
-        linker, (arguments, results) = Linker(self.machine), types_of(entries(module)[0])
+    def compile(self, module: ModuleOp, after: str = "ttir", types: Types | None = None) -> Image:
+        """The module is at the stage ``after``. ``types`` are the program's, if passes have changed its arguments."""
+        linker, (arguments, results) = Linker(self.machine), types or types_of(entries(module)[0])
         Compilation(module, self.pipeline(linker)).skip_to(after).run_to("vector")
         with assuming(assumptions_of(module).make_formal()):
             return linker.link(module, arguments, results)

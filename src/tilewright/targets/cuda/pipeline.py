@@ -20,7 +20,7 @@ from tilewright.graph.narrow import NarrowWeights
 from tilewright.graph.selection import SelectRanks
 from tilewright.ir.definition import TEXT
 from tilewright.ir.digest import digest
-from tilewright.ir.functions import entries, types_of
+from tilewright.ir.functions import Types, entries, types_of
 from tilewright.ir.host import WeightGradient, Within
 from tilewright.ir.parameters.assumptions import assuming, in_force
 from tilewright.ir.parameters.dialect import assumptions_of
@@ -114,9 +114,9 @@ class Recipe:
         return Compilation(module, self.pipeline()).run_to(stage).module
 
     @uncollected()
-    def compile(self, module: ModuleOp, after: str = "ttir") -> Image:
-        """The module is at the stage ``after``."""
-        arguments, results = types_of(entries(module)[0])
+    def compile(self, module: ModuleOp, after: str = "ttir", types: Types | None = None) -> Image:
+        """The module is at the stage ``after``. ``types`` are the program's, if passes have changed its arguments."""
+        arguments, results = types or types_of(entries(module)[0])
         Compilation(module, self.pipeline()).skip_to(after).run_to("blocks")
         with assuming(assumptions_of(module).make_formal()):
             planner = Planner(module, _POLICY, self._blocks)

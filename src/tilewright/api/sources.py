@@ -10,35 +10,16 @@ from typing import TYPE_CHECKING, Any
 from tilewright.api import compiling as api
 from tilewright.api.loading import load_with
 from tilewright.api.program import Program
-from tilewright.cli.flags import require_target
 from tilewright.dtypes import Shape
 from tilewright.errors import FileError, OptionError, needing
-from tilewright.runtime import saved, structure
+from tilewright.runtime import structure
 from tilewright.runtime.arrays import is_torch
-from tilewright.targets import target_for
 
 if TYPE_CHECKING:
     from tilewright.api.generation.generator import Generator
 
 _KINDS = "a .mlir, .pt2 or .tw file, file.py:function, or hf:NAME"
 _MLIR = (".mlir", ".mlirbc")  # the reader says what to do with bytecode
-
-
-def _stored_options(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a saved program count unless the flags give a target."""
-    return saved.load(_existing(name)).options if "target" not in keywords and name.lower().endswith(".tw") else {}
-
-
-def target_of(name: str, keywords: Mapping[str, Any]) -> Any:
-    return {"target": "cpu", **_stored_options(name, keywords), **keywords}["target"]
-
-
-def with_a_reporting_target(name: str, keywords: dict[str, Any], purpose: str) -> dict[str, Any]:
-    """With no target, a file that was saved for such a one keeps its options, and anything else is for an n150."""
-    if target_for((stored := _stored_options(name, keywords)).get("target", "cpu")).has_reports:
-        return stored | {"device": None} | keywords
-    require_target(keywords.get("target", "n150"), "has_reports", purpose)
-    return {"target": "n150"} | keywords
 
 
 @dataclass(frozen=True)
@@ -79,7 +60,7 @@ class Source:
         return program
 
 
-def _existing(name: str) -> Path:
+def existing(name: str) -> Path:
     if not Path(name).is_file():
         raise FileError(f"there is no file {name}; a source is {_KINDS}")
     return Path(name)
@@ -119,15 +100,15 @@ def open_source(name: str, shape: Shape | None = None, *, weights: bool = True) 
     file, _, function = name.rpartition(":")
     try:
         if name.startswith("hf:"):
-            from tilewright.cli.hub import load_pretrained
+            from tilewright.api.hub import load_pretrained
 
             model, kwargs = load_pretrained(name.removeprefix("hf:"), shape, weights=weights)
             return Source(model, (), kwargs)
         if shape is not None:
             raise OptionError("--shape is for hf: sources; the others carry their own shapes")
         if file.endswith(".py"):
-            return _from_function(_existing(file), function)
-        path = _existing(name)
+            return _from_function(existing(file), function)
+        path = existing(name)
         if path.suffix.lower() == ".pt2":
             return _from_export(path)
     except ModuleNotFoundError as error:
@@ -141,7 +122,7 @@ def open_source(name: str, shape: Shape | None = None, *, weights: bool = True) 
 def open_generator(name: str, max_length: int | None, keywords: Mapping[str, Any]) -> "Generator":
     if name.startswith("hf:"):
         with needing("hf", name):
-            from tilewright.cli.hub import load_causal
+            from tilewright.api.hub import load_causal
 
         return api.compile_generator(load_causal(name.removeprefix("hf:")), max_length, **keywords)
     if max_length is not None:

@@ -1,0 +1,132 @@
+"""A trained network, its file, and what it proposes. docs/learning.md describes each version of the format."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+from xdsl.dialects import func
+
+from tilewright.errors import FileError, OptionError
+from tilewright.ir import schedule
+from tilewright.runtime.files import replacing
+from tilewright.tune.learned.decisions import Decision
+from tilewright.tune.learned.knobs import Knobs, Setting
+from tilewright.tune.learned.network import Network
+
+FORMAT, VERSION = "tilewright.policy", 1
+SHIPPED = Path(__file__).with_name("policy.safetensors")
+_NETWORK, _MOST_WIDTH, _MOST_LAYERS = "network.", 1024, 16
+#: Points are drawn so many at a time. Each round is more adventurous than the last, since repeats are of no use.
+_AT_ONCE, _TEMPERATURES = 16, (1, 1.5, 2.5, 5)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Torch's other threads would spin while a candidate is timed."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def transforms() -> list[str]:
+    return [op.name for op in schedule.Schedule.operations]
+
+
+@dataclass
+class Policy:
+    network: Network
+    #: The names of the actions that run passes, and of the ops that schedules are made of.
+    passes: Sequence[str]
+    transforms: Sequence[str]
+    #: Its ``width`` and ``layers``, and how it was made.
+    facts: dict[str, Any]
+    name: str = "a new policy"
+    #: Whatever else its file holds, such as an optimizer's state.
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def untrained(cls, passes: Sequence[str], *, width: int, layers: int) -> Self:
+        return cls(Network(len(passes), width, layers), passes, transforms(), {"width": width, "layers": layers})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] = SHIPPED) -> Self:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                facts = json.loads(file.metadata()[FORMAT])
+                if facts["version"] > VERSION:
+                    raise FileError(f"{path} has format version {facts['version']}, which needs a newer Tilewright")
+                if not (0 < facts["width"] <= _MOST_WIDTH and 0 <= facts["layers"] <= _MOST_LAYERS):
+                    raise ValueError("its network is beyond the limits")
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            with torch.random.fork_rng([]):
+                network = Network(len(facts["passes"]), facts["width"], facts["layers"])
+            own = {key.removeprefix(_NETWORK): tensors.pop(key) for key in list(tensors) if key.startswith(_NETWORK)}
+            if not all(each.isfinite().all() for each in own.values()):
+                raise ValueError("some of its weights are not finite")
+            network.load_state_dict(own)
+            return cls(network, facts.pop("passes"), facts.pop("transforms"), facts, os.fspath(path), tensors)
+        except OSError as error:
+            raise FileError(f"cannot read the policy {path}: {error.strerror or error}") from None
+        except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise FileError(f"{path} is not a policy that `tilewright learn` wrote, or is damaged: {error}") from None
+
+    def save(self, path: Path, extras: Mapping[str, Tensor] = {}) -> None:
+        facts = self.facts | {"version": VERSION, "passes": list(self.passes), "transforms": list(self.transforms)}
+        tensors = {f"{_NETWORK}{key}": each for key, each in self.network.state_dict().items()} | dict(extras)
+        with replacing(path) as new:
+            new.write_bytes(safetensors.torch.save(tensors, {FORMAT: json.dumps(facts)}))
+
+    def require_actions(self, passes: Sequence[str] | None = None) -> None:
+        """The passes matter only where it is to choose those."""
+        ours, wanted = [*self.transforms, *(self.passes if passes else ())], [*transforms(), *(passes or ())]
+        if ours != wanted:
+            lacks, has = (", ".join(each for each in a if each not in b) for a, b in ((wanted, ours), (ours, wanted)))
+            reasons = [f"lacks {lacks}"] * bool(lacks) + [f"has {has}, which is not an action here"] * bool(has)
+            reason = " and ".join(reasons) or "has them in another order"
+            hint = "train one for these with `tilewright learn`"
+            raise OptionError(f"the policy {self.name} is for another set of actions: it {reason}\n  hint: {hint}")
+
+    def logits(self, decisions: Sequence[Decision], encoded: Sequence[Tensor] | None = None) -> Tensor:
+        """Of the actions that run passes, and then of a knob's choices. ``encoded`` is a graph that they all share."""
+        graphs = {id(each.graph): each.graph for each in decisions}
+        numbers = {key: number for number, key in enumerate(graphs)}
+        arrays = [each.arrays(len(self.passes)) for each in decisions]
+        seen = {key: torch.from_numpy(np.stack([each[key] for each in arrays])) for key in arrays[0]}
+        which = torch.tensor([numbers[id(each.graph)] for each in decisions])
+        return self.network(encoded or self.network.encoder(list(graphs.values())), which, seen)[0]  # type: ignore[no-any-return]
+
+    def _draw(self, knobs: Knobs, temperatures: Sequence[float], random: np.random.Generator) -> list[list[Setting]]:
+        drawn: list[list[Setting]] = [[] for _ in temperatures]
+        with torch.no_grad(), one_thread():
+            encoded = self.network.encoder([knobs.graph])
+            for _ in knobs.order:
+                logits = self.logits(list(map(knobs.decision, drawn)), encoded)[:, len(self.passes) :].numpy()
+                for settings, row, temperature in zip(drawn, logits, temperatures, strict=True):
+                    is_legal = knobs.options(settings)[1]
+                    noisy = row[: len(is_legal)] + temperature * random.gumbel(size=len(is_legal))
+                    settings.append(knobs.choose(settings, int(np.where(is_legal, noisy, -np.inf).argmax())))
+        return drawn
+
+    def advise(self, kernel: func.FuncOp, sequence: schedule.Sequence, threads: int) -> Iterator[dict[str, int]]:
+        """Nothing is worked out until the first point is asked for."""
+        yield from self.propose(Knobs(kernel, sequence, threads))
+
+    def propose(self, knobs: Knobs, seed: int = 0) -> Iterator[dict[str, int]]:
+        """Distinct points that meet the constraints. The first has the likeliest choice at each step."""
+        random, seen = np.random.default_rng(seed), set[tuple[int, ...]]()
+        for temperature in _TEMPERATURES:
+            for point in map(knobs.point, self._draw(knobs, [0, *[temperature] * _AT_ONCE], random)):
+                if (key := tuple(point.values())) not in seen:
+                    seen.add(key)
+                    yield point
