@@ -21,7 +21,7 @@ from tilewright.tune.learned.network import Network
 
 #: Rewards are logarithms, and are not rescaled. So a choice that is this much slower ends up 1/e as likely.
 _TEMPERATURE = 0.02
-_RATE, _EPOCHS, _BATCH = 4e-4, 4, 256
+_RATE, _EPOCHS, _BATCH = 5e-4, 5, 256
 #: A rollout has so many steps of each environment.
 STEPS = 128
 
@@ -100,6 +100,8 @@ def make_ppo(network: Network, envs: Sequence[CompileEnv], shelf: Shelf, seed: i
         n_epochs=_EPOCHS,
         gamma=1,
         gae_lambda=0.9,
+        clip_range=0.3,
+        vf_coef=1,
         normalize_advantage=False,
         ent_coef=_TEMPERATURE,
         seed=seed,

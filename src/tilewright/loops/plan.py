@@ -91,8 +91,9 @@ def _apply_to_stage(plan: Plan, stage: StagePlan, nest: Nest, op: TableOp, setti
         legal = sorted(stage.order[:rank]) + sorted(stage.order[rank:]) == list(range(depth))
         require(legal, f"must list each of the {depth} dimensions once, and keep reductions inside")
     elif isinstance(op, schedule.Vectorize):
-        require(not stage.widths and dim >= rank - 1, "takes one dimension: the result's last, or a reduced one")
-        stage.widths[dim] = settings["width"]
+        stage.widths |= {dim: settings["width"]} if settings["width"] > 1 else {}
+        is_legal = len(stage.widths) <= 1 and dim >= rank - 1
+        require(is_legal, "takes one dimension: the result's last, or a reduced one")
     elif isinstance(op, schedule.Unroll):
         stage.unrolls[dim] = settings["factor"]
     else:

@@ -1,10 +1,11 @@
 """Default schedules for maps and reductions."""
 
 import math
+from collections.abc import Iterable
 
 from tilewright.dtypes import BOOL, INDEX, Shape
 from tilewright.ir import schedule
-from tilewright.loops.draft import Draft, Formula, ceil, evenly, tile_sizes
+from tilewright.loops.draft import Draft, Formula, ceil, evenly, product, tile_sizes
 from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
@@ -18,6 +19,9 @@ _TASK_ROWS = 24  # of a product
 _ACCUMULATORS = 4  # independent chains that hide the latency of an addition
 _SMALL_BODY = 16
 _SHORT = 8
+_FACTORS = 1, 2, 4, 8
+#: Of a large body, and of a small one.
+_MOST_COPIES = 8, 64
 
 
 def _lanes(nest: Nest, machine: Machine) -> int:
@@ -50,6 +54,35 @@ def _pixels(machine: Machine) -> int:
     return machine.vector_registers // 2 - 2
 
 
+def _unroll(draft: Draft, name: str, number: int, dim: int, value: int, choices: Iterable[int]) -> Formula:
+    if (factor := draft.knob(f"{name}_{number}", value, choices)) != 1:
+        draft.add(schedule.Unroll, stage=number, dim=dim, factor=factor)
+    return factor
+
+
+def _vectorize(draft: Draft, number: int, nest: Nest, dim: int, tile: Shape, lanes: int) -> None:
+    """A short reduction may take its vectors across the results instead, which spares it the sums of lanes."""
+    widths = (each for each in (lanes // 4, lanes // 2, lanes) if 1 < each <= tile[dim])
+    width, last = draft.knob(f"lanes_{number}", min(lanes, tile[dim]), widths), len(nest.shape) - 1
+    if 0 <= last < dim and nest.shape[last] >= lanes and math.prod(nest.reduction) <= _ACCUMULATORS * lanes:
+        across = draft.knob(f"across_{number}", 0, (0, 1))
+        draft.add(schedule.Vectorize, stage=number, dim=last, width=f"1 + {across} * {lanes - 1}")
+        width = f"{across} + (1 - {across}) * {width}"
+    draft.add(schedule.Vectorize, stage=number, dim=dim, width=width)
+
+
+def _jam(draft: Draft, number: int, nest: Nest, dim: int, copies: Formula, most: int) -> None:
+    """Beside the copies along the vectors' dimension: of the next row, and of a short reduction."""
+    rank, factors = len(nest.shape), [copies]
+    if rows := [each for each in range(min(dim, rank)) if nest.shape[each] > 1]:
+        factors.append(_unroll(draft, "rows", number, rows[-1], 1, (x for x in _FACTORS if x <= nest.shape[rows[-1]])))
+    if nest.combiner and dim != (last := len(nest.extents) - 1):
+        terms = nest.extents[last]
+        factors.append(_unroll(draft, "terms", number, last, 1, [terms] if terms <= 2 * _SHORT else _FACTORS))
+    if sum(isinstance(each, str) for each in factors) > 1:
+        draft.fit(product(*factors), most, "more copies of the body would only lengthen the code")
+
+
 def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, machine: Machine) -> None:
     nest = kernel.stages[number]
     rank, lanes = len(nest.shape), _lanes(nest, machine)
@@ -59,9 +92,7 @@ def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, mac
     dim = max(
         candidates, key=lambda dim: (_is_contiguous(nest, dim)[0], min(tile[dim], lanes), _is_contiguous(nest, dim))
     )
-    widths = (each for each in (lanes // 2, lanes) if 1 < each <= tile[dim])
-    width = draft.knob(f"lanes_{number}", min(lanes, tile[dim]), widths)
-    draft.add(schedule.Vectorize, stage=number, dim=dim, width=width)
+    _vectorize(draft, number, nest, dim, tile, lanes)
     small = sum(1 for _ in walk(nest.body)) <= _SMALL_BODY
     if (chosen := _selector(nest, kernel.shared)) is not None:
         draft.add(schedule.Unroll, stage=number, dim=chosen, factor=nest.shape[chosen])
@@ -72,12 +103,9 @@ def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, mac
         draft.add(schedule.Unroll, stage=number, dim=len(tile) - 1, factor=nest.reduction[-1])
     else:
         vectors = max(tile[dim] // lanes, 1)
-        copies = min(_ACCUMULATORS, vectors) if nest.combiner and small else 1
-        unroll = draft.knob(
-            f"unroll_{number}", copies, (each for each in (1, 2, 4, 8)[: 4 if small else 2] if each <= vectors)
-        )
-        if unroll != 1:
-            draft.add(schedule.Unroll, stage=number, dim=dim, factor=unroll)
+        usual = min(_ACCUMULATORS, vectors) if nest.combiner and small else 1
+        choices = (each for each in _FACTORS[: 4 if small else 3] if each <= vectors)
+        _jam(draft, number, nest, dim, _unroll(draft, "unroll", number, dim, usual, choices), _MOST_COPIES[small])
     if rank <= dim < len(tile) - 1:
         order = [*(each for each in range(len(tile)) if each != dim), dim]
         draft.add(schedule.Interchange, stage=number, order=order)

@@ -51,7 +51,7 @@ def registers(draft: Draft, nest: Nest, rows: int, machine: Machine, suffix: str
     lanes, most = machine.lanes(nest.result.dtype), machine.vector_registers
     needed = ceil(nest.shape[-1], lanes)
     vectors = draft.knob(f"vectors{suffix}", _vectors(nest, machine), range(1, min(needed, _MOST_VECTORS) + 1))
-    tall = draft.knob(f"rows{suffix}", evenly(rows, register_rows(nest, machine)), range(1, min(rows, most // 2) + 1))
+    tall = draft.knob(f"rows{suffix}", evenly(rows, register_rows(nest, machine)), range(1, min(rows, most - 4) + 1))
     because = f"the sums, one row of a panel and one factor must fit in {most} vector registers"
     draft.require(f"{product(tall, vectors)} + {vectors} + 1 <= {most}", because)
     return Registers(tall, vectors, lanes)
