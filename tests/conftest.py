@@ -40,7 +40,7 @@ def own_code_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def tuning_file(tmp_path_factory, monkeypatch):
     """What one test tunes must not change what another compiles."""
-    path = tmp_path_factory.getbasetemp() / "tuning" / uuid.uuid4().hex / "tuning.json"
+    path = tmp_path_factory.getbasetemp() / f"tuning-{uuid.uuid4().hex}" / "tuning.json"
     monkeypatch.setenv("TILEWRIGHT_TUNING_FILE", str(path))
     return path
 

@@ -16,7 +16,11 @@ from manual.pages import examples
 from tilewright.targets.tenstorrent.mock.environment import interpreter, mock_environment
 
 # The last of a repeated flag counts, and the page's own must still parse.
-_CUT_SHORT = {"bench": ["--rounds", "1", "--peers", "eager"], "tune": ["--budget", "0.1s"]}
+_CUT_SHORT = {
+    "bench": ["--rounds", "1", "--peers", "eager"],
+    "tune": ["--budget", "0.1s"],
+    "learn": ["--budget", "0", "--imitate", "2"],
+}
 
 
 def _process(command, **keywords):

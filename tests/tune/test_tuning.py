@@ -1,5 +1,6 @@
 """The search, on a clock of the test's own. Candidates are really compiled and run, but their times are made up."""
 
+import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -28,7 +29,7 @@ def clock(monkeypatch):
         return replace(candidate, time=lambda: point.get("rows", 1), results=[clock.spoil(point, *candidate.results)])
 
     def race(self, rival):
-        return track.Race({kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.kernels}, [clock.in_model])
+        return track.Race({kernel.fingerprint: [clock.in_model] * 5 for kernel in rival.kernels}, [clock.in_model] * 5)
 
     monkeypatch.setattr(rig.Rig, "build", built)
     monkeypatch.setattr(track.Track, "_race", race)
@@ -157,3 +158,30 @@ def test_other_models_keep_their_cached_code(linear, monkeypatch):
     store(host().key(1), {"another kernel": {"schedule": "text"}})
     monkeypatch.delattr("tilewright.targets.cpu.pipeline.Recipe.compile")
     assert tw.compile(*linear, threads=1)._artifact.image.code == code
+
+
+def test_the_policy_proposes_ten_points_and_the_best_is_kept(clock, linear):
+    model, x = linear
+    default, tuned = tw.compile(model, x), tw.compile(model, x, tune="learned")
+    assert 11 <= len(clock.points) < 16 and clock.points[0]["rows"] == rows(default)
+    assert rows(tuned) == min(point["rows"] for point in clock.points)
+    assert_close(tuned(x), model(x).detach())
+
+
+def test_the_search_can_go_on_from_the_policys_points(clock, linear, tuning_file):
+    tw.compile(*linear, tune="learned")
+    proposed, clock.points = clock.points, []
+    tuning_file.unlink()
+    tw.compile(*linear, tune="learned+25s")
+    assert clock.points[: len(proposed)] == proposed != clock.points
+
+
+def test_the_policy_does_not_erase_what_a_search_has_found(clock, linear, tuning_file):
+    def scores():
+        (kernel,) = (x for cpu in json.loads(tuning_file.read_text())["cpus"].values() for x in cpu.values())
+        return {tuple(point[1:]) for search in kernel["searches"].values() for point in search["points"]}
+
+    tw.compile(*linear, tune=25)
+    searched = scores()
+    tw.compile(*linear, tune="learned+40s")
+    assert searched < scores()

@@ -110,7 +110,7 @@ class Program:
         _, arguments, weights = self._arguments(dict(enumerate(tensors)))
         arguments = {position: as_numpy(x) for position, x in arguments.items()}
         arguments |= {position: arguments[position].copy() for position in self._timed.written}
-        return Trial(self._timed, arguments, weights)
+        return Trial(self._timed, arguments, weights, partial(_without_spare_room, self._signature.results))
 
     def _tune(
         self, budget: Budget, example: Example | None, progress: "Progress" = lambda share, doing: None
@@ -119,8 +119,7 @@ class Program:
         with needing("tune", "tuning"):
             from tilewright.tune.tuner import Tuner
         with memory.collecting(True):  # each trial leaves a module
-            trim = partial(_without_spare_room, self._signature.results)
-            outcome = Tuner(self._trial(example), budget.seconds, progress, trim, adviser, budget.explores).run()
+            outcome = Tuner(self._trial(example), budget.seconds, progress, adviser, budget.explores).run()
         self._executable, self._shortcut = outcome.executable, None
         return outcome
 

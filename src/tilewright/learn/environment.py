@@ -18,7 +18,7 @@ from tilewright.learn.programs import Generated, generate
 from tilewright.learn.timer import Timer
 from tilewright.learn.workload import Workload
 from tilewright.targets import options_from, target_for
-from tilewright.tune.learned.decisions import MOST_CHOICES, Decision, Stage
+from tilewright.tune.learned.decisions import MOST_CHOICES, Decision, DecisionStage
 from tilewright.tune.learned.graphs import BOUND, NODE_FEATURES, Edge, Graph
 
 #: The reward for a candidate that fails, which no slow one goes below; and for an action that is refused.
@@ -69,7 +69,7 @@ class CompileEnv(gymnasium.Env[Any, Any]):
         #: The names of the actions that run passes, which come first.
         self.passes = [each.name for each in moves_in(target.pipeline(options_from(self._keywords)))]
         self._is_flat, self._chooses_passes, self._repeats = observation == "flat", chooses_passes, repeats
-        self._timer, self._workloads = Timer(timeout), OrderedDict[object, Workload]()
+        self._timer, self._workloads = Timer(timeout), OrderedDict[object, tuple[Any, Workload]]()
         self._episodes_left = self._refusals = 0
         self.episode: Episode
         self.action_space = spaces.Discrete(len(self.passes) + MOST_CHOICES)
@@ -80,7 +80,9 @@ class CompileEnv(gymnasium.Env[Any, Any]):
             low, high = (0, _MOST_NODES) if array.dtype == np.int64 else (-BOUND, BOUND)
             return spaces.Box(low, high, array.shape, array.dtype)
 
-        blank = Decision(Stage.PASSES, Graph(np.zeros((1, NODE_FEATURES), np.float32), *np.zeros((2, 0), np.int64)))
+        blank = Decision(
+            DecisionStage.PASSES, Graph(np.zeros((1, NODE_FEATURES), np.float32), *np.zeros((2, 0), np.int64))
+        )
         arrays = blank.arrays(len(self.passes))
         if self._is_flat:
             return like(_flat(blank, arrays))
@@ -94,17 +96,17 @@ class CompileEnv(gymnasium.Env[Any, Any]):
         return {"graph": spaces.GraphInstance(*(each.copy() for each in decision.graph)), **arrays}
 
     def workload(self, source: Any) -> Workload:
-        """The latest few are kept, with their measurements."""
+        """The latest few are kept, with their measurements. So is each source, or another could take its `id`."""
         key = source if isinstance(source, Generated | str | os.PathLike) else id(source)
         if key not in self._workloads:
             opened = _opened(source)
             example = (opened.args, opened.kwargs) if opened.args or opened.kwargs else None
             name = getattr(source, "name", source if isinstance(source, str) and "\n" not in source else "a program")
-            self._workloads[key] = Workload(name, opened.compile(**self._keywords)._trial(example), self._timer)
+            self._workloads[key] = source, Workload(name, opened.compile(**self._keywords)._trial(example), self._timer)
             if len(self._workloads) > max(_KEPT_WORKLOADS, 0 if callable(self._sources) else len(self._sources)):
                 self._workloads.popitem(last=False)
         self._workloads.move_to_end(key)
-        return self._workloads[key]
+        return self._workloads[key][1]
 
     def _draw(self) -> Workload:
         sources, random = self._sources, self.np_random
@@ -118,6 +120,7 @@ class CompileEnv(gymnasium.Env[Any, Any]):
             workload, self._episodes_left = self._draw(), self._repeats - 1
         else:
             workload, self._episodes_left = self.episode.workload, self._episodes_left - 1
+        workload.drop_spare_forms()
         is_whole = self._chooses_passes or not workload.default.kernels  # or else there would be nothing to decide
         self.episode, self._refusals = Episode(workload, self.passes, chooses_passes=is_whole), 0
         return self._observe(), {"program": workload.name}

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.learn.timer import Measurement
 from tilewright.learn.workload import Workload
 from tilewright.loops.knobs import values_of
-from tilewright.tune.learned.decisions import MOST_CHOICES, Decision, Stage
+from tilewright.tune.learned.decisions import MOST_CHOICES, Decision, DecisionStage
 from tilewright.tune.learned.knobs import Knobs, Setting
 
 MOST_PASSES = 32
@@ -43,7 +43,9 @@ class Episode:
             knobs, settings = current
             return knobs.decision(settings)
         names = {each.move.name for each in self.form.path if each.move}
-        return Decision(Stage.PASSES, self.form.graph, passes=[n for n, x in enumerate(self._passes) if x in names])
+        return Decision(
+            DecisionStage.PASSES, self.form.graph, passes=[n for n, x in enumerate(self._passes) if x in names]
+        )
 
     def _unsuited(self, name: str) -> str | None:
         if (move := self.workload.moves.get(name)) is None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tilewright.learn.environment import CompileEnv
-from tilewright.tune.learned.decisions import Decision, Stage
+from tilewright.tune.learned.decisions import Decision, DecisionStage
 from tilewright.tune.learned.policy import Policy
 
 _EPOCHS, _PROGRAMS_A_BATCH, _RATE = 12, 8, 2e-3
@@ -27,7 +27,7 @@ def _lessons(env: CompileEnv) -> Iterator[Lesson]:
     while not episode.is_over:
         decision, mask, action = episode.decision(), episode.mask(), episode.default_action()
         steps = abs(np.arange(len(mask)) - action)
-        odds = mask * (np.where(steps, _OTHER_PASS, 1) if decision.stage is Stage.PASSES else _NEIGHBOUR**steps)
+        odds = mask * (np.where(steps, _OTHER_PASS, 1) if decision.stage is DecisionStage.PASSES else _NEIGHBOUR**steps)
         yield Lesson(decision, mask, (odds / odds.sum()).astype(np.float32))
         episode.take(action)
 

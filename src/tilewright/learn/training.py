@@ -1,6 +1,7 @@
 """Trains a policy, in a folder from which a run that was stopped goes on."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from tilewright.errors import FileError
+from tilewright.errors import FileError, OptionError
 from tilewright.learn.curve import Update, plot
 from tilewright.learn.environment import CompileEnv
 from tilewright.learn.imitation import imitate
@@ -72,9 +73,15 @@ class Training:
         if self.imitated and not self.start:
             imitate(policy, envs, self.imitated, self.seed, self.say)
         policy.extras = {}
-        policy.facts |= {"commands": policy.facts.get("commands", []), "updates": []}
-        policy.facts.setdefault("imitation_seconds", round(time.perf_counter() - began))
+        facts = {"commands": [], "earlier_seconds": 0, "updates": []} | policy.facts
+        spent = time.perf_counter() - began + sum(Update(*each).seconds for each in facts["updates"][-1:])
+        policy.facts = facts | {"earlier_seconds": facts["earlier_seconds"] + round(spent), "updates": []}
+        policy.facts["origin"] = self._origin
         return policy
+
+    @property
+    def _origin(self) -> str:
+        return f"from {self.start.name}" if self.start else f"with {self.layers} layers, imitating {self.imitated}"
 
     def _save(self, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
         state = optimizer.state_dict()["state"]
@@ -87,7 +94,7 @@ class Training:
 
     def _improve(self, policy: Policy, envs: list[CompileEnv]) -> None:
         updates, shelf = policy.facts["updates"], Shelf()
-        ppo = make_ppo(policy.network, envs, shelf, (self.seed + 1000 * len(updates)) % (1 << 31))
+        ppo = make_ppo(policy.network, envs, shelf, random.Random(f"{self.seed} {len(updates)}").getrandbits(31))
         optimizer, state = ppo.policy.optimizer, dict[int, dict[str, Any]]()
         for name, tensor in policy.extras.items():
             state.setdefault(int(name.partition(".")[0]), {})[name.partition(".")[2]] = tensor
@@ -120,6 +127,9 @@ class Training:
             checkpoint = self.folder / CHECKPOINT
             policy = Policy.load(checkpoint) if checkpoint.exists() else self._first_policy(envs)
             policy.require_actions(envs[0].passes)
+            if (origin := policy.facts["origin"]) != self._origin:
+                hint = "give the flags that it began with, or another folder"
+                raise OptionError(f"the run in {self.folder} began {origin}, not {self._origin}\n  hint: {hint}")
             policy.facts["commands"] = list(dict.fromkeys([*policy.facts["commands"], self.command]))
             self._improve(policy, envs)
         return policy

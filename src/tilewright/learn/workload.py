@@ -26,7 +26,7 @@ from tilewright.tune.learned.knobs import Knobs
 
 #: An episode sets the knobs of at most so many kernels, each with at least this share of the estimated work.
 MOST_KERNELS, _LEAST_SHARE = 8, 0.04
-_FLOPS_A_BYTE = 4
+_FLOPS_A_BYTE, _KEPT_FORMS = 4, 128
 
 
 @dataclass(eq=False)
@@ -44,6 +44,11 @@ class Form:
     def path(self) -> list["Form"]:
         """Those that its passes have made, ending with itself."""
         return [*self.before.path, self] if self.before else []
+
+    @property
+    def count(self) -> int:
+        """Of itself and all that have been made from it."""
+        return 1 + sum(each.count for each in self._after.values())
 
     @property
     def is_scheduled(self) -> bool:
@@ -97,10 +102,15 @@ class Workload:
         #: How many candidates have been run.
         self.measurements = 0
 
-    @cached_property
+    @property
     def default(self) -> Form:
         """After the target's own pipeline."""
         return reduce(Form.after, self.default_moves, self.start)
+
+    def drop_spare_forms(self) -> None:
+        """Each holds a module, and passes have countless orders. The timings are kept, by their code."""
+        if self.start.count > _KEPT_FORMS:
+            self.start, self._by_choices = Form(self.start.module, self.start.threads), {}
 
     def _scheduled(self, form: Form, chosen: schedule.Chosen) -> ModuleOp:
         """A schedule decides how its operands are laid out, so the passes that read schedules run again."""

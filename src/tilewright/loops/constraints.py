@@ -1,16 +1,16 @@
 """A schedule's constraints, for a search that sets one knob at a time and must never reach a dead end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.ir import schedule
 from tilewright.ir.parameters.dialect import symbols_in
 from tilewright.ir.parameters.evaluator import Evaluator
 from tilewright.ir.parameters.expression import Expression
-from tilewright.loops.knobs import Point, choices_of, formula_of, knobs_in
+from tilewright.loops.knobs import Point, formula_of, knobs_in
 
 
-class Constraint(NamedTuple):
+class Requirement(NamedTuple):
     holds: Expression
     because: str
 
@@ -19,12 +19,12 @@ class Constraint(NamedTuple):
 
 
 class Constraints:
-    def __init__(self, sequence: schedule.Sequence) -> None:
-        self.choices, self._symbols = choices_of(sequence), symbols_in(sequence.body.block.ops)
+    def __init__(self, sequence: schedule.Sequence, choices: Mapping[str, Sequence[int]]) -> None:
+        self.choices, self._symbols = choices, symbols_in(sequence.body.block.ops)
         self._names: dict[Expression, list[str]] = {}
         self._values: dict[tuple[Any, ...], Any] = {}
         ops = (op for op in sequence.body.block.ops if isinstance(op, schedule.Constraint))
-        self.all = [Constraint(formula_of(op, "holds"), op.settings["because"]) for op in ops]
+        self.all = [Requirement(formula_of(op, "holds"), op.settings["because"]) for op in ops]
 
     def names(self, formula: Any) -> list[str]:
         """The knobs in a formula. A plain number has none."""
@@ -40,7 +40,7 @@ class Constraints:
             self._values[key] = Evaluator({name: point[name] for name in names}, self._symbols)(formula)
         return self._values[key]
 
-    def _extended(self, point: Point, constraints: Sequence[Constraint]) -> Point | None:
+    def _extended(self, point: Point, constraints: Sequence[Requirement]) -> Point | None:
         """By backtracking. The constraint with the fewest open knobs goes first, so that a dead end shows early."""
         pending = []
         for each in constraints:
@@ -59,7 +59,7 @@ class Constraints:
         found = self._extended(point, self.all)
         return None if found is None else {name: found.get(name, each[0]) for name, each in self.choices.items()}
 
-    def broken_by(self, point: Point) -> list[Constraint]:
+    def broken_by(self, point: Point) -> list[Requirement]:
         """For one that cannot be completed: constraints that cannot hold together, none of which can be spared."""
         needed = list(self.all)
         for each in self.all:

@@ -102,3 +102,10 @@ class Trial(NamedTuple):
     program: Timed
     arguments: dict[int, Array]
     weights: Weights
+    #: Cuts the parts of sparse results to the entries that they hold.
+    trim: Callable[[Sequence[Array]], Sequence[Array]] = list
+
+    def call(self, program: Timed, log: Log | None = None) -> Sequence[Array]:
+        """Of its own program or a rival. The arguments stay as they are."""
+        written = {position: self.arguments[position].copy() for position in program.written}
+        return self.trim(program(self.arguments | written, self.weights, log))

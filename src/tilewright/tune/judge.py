@@ -20,10 +20,10 @@ def agree(actual: Sequence[Array], expected: Sequence[Array]) -> bool:
     return all(difference([ours], [theirs]) <= tolerance(theirs) for ours, theirs in zip(actual, expected, strict=True))
 
 
-def is_faster(ratios: Sequence[float]) -> bool:
+def is_faster(ratios: Sequence[float], by: float = _LEAST_GAIN) -> bool:
     """From the ratios of its times to its rival's. An equal would win so many turns about one time in twenty."""
     wins = sum(ratio < 1 for ratio in ratios)
-    return wins >= len(ratios) / 2 + 0.82 * math.sqrt(len(ratios)) and statistics.median(ratios) < 1 - _LEAST_GAIN
+    return wins >= len(ratios) / 2 + 0.82 * math.sqrt(len(ratios)) and statistics.median(ratios) < 1 - by
 
 
 def race(ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:

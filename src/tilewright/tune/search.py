@@ -120,7 +120,7 @@ class Search:
         )
 
     def advise(self, points: Iterable[Point], *, explores: bool) -> None:
-        """The first few that are new are tried before any other. Unless it ``explores``, the search then ends."""
+        """The first few that are new are tried after the known ones. Unless it ``explores``, the search then ends."""
         self._advice = islice((each for each in points if self._key(each) not in {None, *self._seen}), ADVISED)
         self._explores = explores
 
@@ -140,11 +140,11 @@ class Search:
         return next(filter(self._key, repairs), point)
 
     def _proposals(self) -> Iterator[Point]:
+        while self._hints:
+            yield self._hints.pop(0)
         yield from self._advice
         if not self._explores:
             return
-        while self._hints:
-            yield self._hints.pop(0)
         if lesson := self.lesson:
             self.lesson = None
             yield self._like(lesson)

@@ -1,8 +1,7 @@
 """Runs a whole model: to profile it, and to race it against itself with other schedules."""
 
-import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +9,7 @@ from tilewright.errors import warn
 from tilewright.ir import schedule
 from tilewright.ir.text import to_text
 from tilewright.loops.knobs import Point, with_values
-from tilewright.runtime.arrays import Array
-from tilewright.runtime.executable import Weights
-from tilewright.targets.timing import Log, Timed
+from tilewright.targets.timing import Timed, Trial
 from tilewright.tune.judge import agree, is_faster
 from tilewright.tune.profile import KernelTime, kernel_times, record
 from tilewright.tune.rig import Candidate
@@ -29,21 +26,13 @@ class Race(NamedTuple):
 
 @dataclass(frozen=True)
 class Track:
-    start: Timed
-    arguments: dict[int, Array]
-    weights: Weights
+    trial: Trial
     #: How long one race lasts.
     seconds: float
     say: Callable[[str], None]
-    #: Cuts the parts of sparse results to the entries that they hold.
-    trim: Callable[[Sequence[Array]], Sequence[Array]] = list
-
-    def call(self, program: Timed, log: Log | None = None) -> Sequence[Array]:
-        written = {position: self.arguments[position].copy() for position in program.written}
-        return self.trim(program(self.arguments | written, self.weights, log))
 
     def times(self, program: Timed, runs: int = 1) -> dict[str, KernelTime]:
-        logs = [record(lambda log: self.call(program, log), program) for _ in range(runs)]
+        logs = [record(lambda log: self.trial.call(program, log), program) for _ in range(runs)]
         times = kernel_times(program, logs)
         return {each.kernel.fingerprint or each.kernel.name: each for each in times}
 
@@ -52,7 +41,7 @@ class Track:
         while len(race.whole) < FEWEST_TURNS or time.perf_counter() < until:
             self.say("racing the whole model")
             order = 1 if len(race.whole) % 2 else -1
-            new, old = [self.times(program) for program in (rival, self.start)[::order]][::order]
+            new, old = [self.times(program) for program in (rival, self.trial.program)[::order]][::order]
             for key in new.keys() & old.keys():
                 race.kernels.setdefault(key, []).append(new[key].seconds / old[key].seconds)
             race.whole.append(sum(each.seconds for each in new.values()) / sum(each.seconds for each in old.values()))
@@ -60,22 +49,24 @@ class Track:
 
     def winners(self, texts: dict[str, str]) -> tuple[Timed, Race, dict[str, str]]:
         """Those that win in the model go on to a fresh race, which the whole must win. Otherwise nothing changes."""
-        rival, compiled, expected = self.start, dict[str, str](), self.call(self.start)
+        rival, compiled, expected = self.trial.program, dict[str, str](), self.trial.call(self.trial.program)
         for final in (False, True) if texts else ():
             self.say("compiling the model with the new schedules")
             rival, compiled = (
-                rival if texts == compiled else self.start.with_schedules(self.start.schedules.changed(texts)),
+                rival
+                if texts == compiled
+                else self.trial.program.with_schedules(self.trial.program.schedules.changed(texts)),
                 texts,
             )
-            if not agree(self.call(rival), expected):
+            if not agree(self.trial.call(rival), expected):
                 warn("the tuned model's results differ from its own, so nothing is changed")
                 break
             race = self._race(rival)
-            if final and statistics.median(race.whole) < 1:
+            if final and is_faster(race.whole, by=0):
                 return rival, race, texts
             if not (texts := {key: text for key, text in texts.items() if is_faster(race.kernels.get(key, [1]))}):
                 break
-        return self.start, Race({}, [1]), {}
+        return self.trial.program, Race({}, [1]), {}
 
 
 @dataclass(frozen=True)
@@ -88,10 +79,10 @@ class WholeProgram:
         return sorted(point.items())
 
     def build(self, sequence: schedule.Sequence, point: Point) -> Candidate:
-        start, texts = self.track.start, {sequence.fingerprint: to_text(with_values(sequence, point))}
+        start, texts = self.track.trial.program, {sequence.fingerprint: to_text(with_values(sequence, point))}
         program = start.with_schedules(start.schedules.changed(texts))
 
         def time() -> float:
             return sum(each.seconds for each in self.track.times(program, runs=3).values())
 
-        return Candidate(time, self.track.call(program))
+        return Candidate(time, self.track.trial.call(program))

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from tilewright.ir.text import to_text
 from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import kernel_of
 from tilewright.loops.knobs import values_of, with_values
-from tilewright.runtime.arrays import Array
 from tilewright.targets import tuning_file
 from tilewright.targets.timing import Timed, Trial
 from tilewright.tune.profile import KernelTime
@@ -56,13 +55,12 @@ class Tuner:
     trial: Trial
     budget: float
     progress: Progress = lambda share, doing: None
-    trim: Callable[[Sequence[Array]], Sequence[Array]] = list
     #: Proposes each kernel's first points; and whether the search goes on after those.
     adviser: Adviser | None = None
     explores: bool = True
 
     def __post_init__(self) -> None:
-        self.start, self.arguments, self.weights = self.trial
+        self.start = self.trial.program
         self.start.warm_up()
         self._began = time.perf_counter()
 
@@ -77,7 +75,7 @@ class Tuner:
         module, earlier = self.start.scheduled_module(), tuning_file.stored(self.start.device_key)
         total = sum(each.seconds for each in times.values())
         main, named = entries(module)[0], {function.sym_name.data: function for function in functions(module)}
-        fixed = {arg for arg in main.args if arg.first_use and arg.index not in self.arguments}
+        fixed = {arg for arg in main.args if arg.first_use and arg.index not in self.trial.arguments}
         calls = {
             op.callee.string_value(): op
             for op in module.walk()
@@ -133,12 +131,11 @@ class Tuner:
             self._save(searches)
 
     def run(self) -> Outcome:
-        tuning_file.store(
-            self.start.device_key, {}
-        )  # a file that cannot be written is refused before the time is spent
+        # A file that cannot be written is refused before the time is spent.
+        tuning_file.store(self.start.device_key, {})
         self._say("profiling")
-        track = Track(self.start, self.arguments, self.weights, self.budget * _RACE_SHARE, self._say, self.trim)
-        track.call(self.start)
+        track = Track(self.trial, self.budget * _RACE_SHARE, self._say)
+        self.trial.call(self.start)
         times, began = track.times(self.start, runs=3), self._spent
         before, searches = sum(each.seconds for each in times.values()), self._searches(track, times)
         # Each race may follow a compile, which takes about as long as getting to the searches did.

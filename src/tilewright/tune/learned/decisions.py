@@ -12,7 +12,7 @@ from tilewright.tune.learned.graphs import Features, Graph
 MOST_CHOICES, REMEMBERED, CHOICE_FEATURES = 32, 16, 36
 
 
-class Stage(IntEnum):
+class DecisionStage(IntEnum):
     #: Which passes run, in what order, with what options.
     PASSES = 0
     #: Tiles, the order of loops, and which are parallel.
@@ -22,7 +22,7 @@ class Stage(IntEnum):
 
 
 class Decision(NamedTuple):
-    stage: Stage
+    stage: DecisionStage
     graph: Graph
     #: The node of the knob, and a row for each of its choices.
     focus: int = 0
@@ -40,7 +40,7 @@ class Decision(NamedTuple):
         for row, (node, chosen) in enumerate(self.settled[::-1][:REMEMBERED]):
             nodes[row], settled[row] = node, chosen
         return {
-            "stage": np.eye(len(Stage), dtype=np.float32)[self.stage],
+            "stage": np.eye(len(DecisionStage), dtype=np.float32)[self.stage],
             "focus": np.array([self.focus]),
             "choices": choices,
             "settled_nodes": nodes,

@@ -1,4 +1,4 @@
-"""A kernel's knobs as a series of decisions. It never reads a knob's name or its default, only what the knob does."""
+"""A kernel's knobs as a series of decisions. An agent is told what each choice does, and not which is the default."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from tilewright.ir.definition import TableOp
 from tilewright.loops.constraints import Constraints
 from tilewright.loops.draft import ceil
 from tilewright.loops.kernel import kernel_of
-from tilewright.loops.knobs import Point, formula_of
-from tilewright.tune.learned.decisions import CHOICE_FEATURES, MOST_CHOICES, Decision, Stage
+from tilewright.loops.knobs import Point, choices_of, formula_of
+from tilewright.tune.learned.decisions import CHOICE_FEATURES, MOST_CHOICES, Decision, DecisionStage
 from tilewright.tune.learned.graphs import BOUND, Edge, Features, Graph, GraphBuilder, Kind, magnitude
 
 #: For each transform that cuts a loop, the setting that says into how much.
@@ -59,14 +59,16 @@ class Knobs:
         kernel = kernel_of(function)
         assert kernel is not None
         self.sequence, self._function, self._kernel, self._threads = sequence, function, kernel, threads
-        self._constraints = Constraints(sequence)
         #: A long list is thinned out evenly.
-        self.choices = {name: x[:: ceil(len(x), MOST_CHOICES)] for name, x in self._constraints.choices.items()}
-        self._constraints.choices = self.choices
+        self.choices = {name: x[:: ceil(len(x), MOST_CHOICES)] for name, x in choices_of(sequence).items()}
+        self._constraints = Constraints(sequence, self.choices)
         ops = (op for op in sequence.body.block.ops if not isinstance(op, schedule.Knob | schedule.Constraint))
         self._transforms = [self._read(op) for op in ops if isinstance(op, TableOp) and op.name.startswith("schedule.")]
         in_bodies = {name for each in self._transforms if each.op in _IN_BODIES for name in each.knobs}
-        self.stages = {name: Stage.BODIES if name in in_bodies else Stage.LOOPS for name in self.choices}
+        in_bodies -= {name for each in self._transforms if each.op is schedule.Tile for name in each.knobs}
+        self.stages = {
+            name: DecisionStage.BODIES if name in in_bodies else DecisionStage.LOOPS for name in self.choices
+        }
         #: The knobs, as they are to be set.
         self.order = sorted(self.choices, key=self.stages.__getitem__)
         self._nodes: dict[str, int] = {}

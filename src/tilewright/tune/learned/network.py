@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.nn import GATv2Conv, global_max_pool, global_mean_pool
 
-from tilewright.tune.learned.decisions import CHOICE_FEATURES, MOST_CHOICES, Stage
+from tilewright.tune.learned.decisions import CHOICE_FEATURES, MOST_CHOICES, DecisionStage
 from tilewright.tune.learned.graphs import NODE_FEATURES, Edge, Graph
 
 _ATTENTION_HEADS = 4
@@ -63,7 +63,7 @@ class Network(nn.Module):
     def __init__(self, pass_actions: int, width: int, layers: int) -> None:
         super().__init__()
         self.encoder, self.settled = Encoder(width, layers), _perceptron(width + CHOICE_FEATURES, width, width)
-        self.context = nn.Sequential(_perceptron(5 * width + len(Stage), 2 * width, 2 * width), nn.ReLU())
+        self.context = nn.Sequential(_perceptron(5 * width + len(DecisionStage), 2 * width, 2 * width), nn.ReLU())
         self.passes = _perceptron(2 * width + pass_actions, width, pass_actions)
         self.loops, self.bodies, self.value = KnobHead(width), KnobHead(width), _perceptron(2 * width, width, 1)
 
@@ -75,7 +75,7 @@ class Network(nn.Module):
         settled = self.settled(settled) * is_set
         focus = nodes[first + seen["focus"].long()][:, 0]
         context = self.context(torch.cat([wholes[which], focus, settled[:, 0], settled.sum(1) / 4, seen["stage"]], 1))
-        heads = ((self.loops, Stage.LOOPS), (self.bodies, Stage.BODIES))
+        heads = ((self.loops, DecisionStage.LOOPS), (self.bodies, DecisionStage.BODIES))
         knobs = sum(head(context, seen["choices"] * seen["stage"][:, stage, None, None]) for head, stage in heads)
         passes = self.passes(torch.cat([context, seen["passes"]], 1))
         return torch.cat([passes, knobs], 1), self.value(context)  # type: ignore[list-item]
