@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TTNN ?= .ttnn
 CORPUS ?= ../shared/corpus
 
-.PHONY: demo ttnn test test-all corpus lint bench
+.PHONY: demo ttnn vulkan test test-all corpus lint bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,14 @@ ttnn: $(TTNN)/installed
 ifneq ($(wildcard $(TTNN)/installed),)
 export TTNN_PYTHON ?= $(abspath $(TTNN))/bin/python
 endif
+
+# A Vulkan device that runs on the CPU, with Khronos's tools and grammar. Debian's lavapipe is too old.
+.vulkan/installed:
+	micromamba create --quiet --yes --prefix $(abspath .vulkan) --channel conda-forge 'mesa-lavapipe>=26' \
+		libvulkan-loader vulkan-validation-layers spirv-tools spirv-headers
+	touch $@
+
+vulkan: .vulkan/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2

@@ -1,6 +1,7 @@
 """Judges the learned policy on programs from families that it was not trained on.
 
-search [SEEDS] [POLICY...]   the policies at 10 measurements, against random search at 50 and Optuna at 20
+search [EACH] [POLICY...]    the policies at 10 measurements, against random search at 50 and Optuna at 20,
+                             on so many programs of each family
 shapes                       tune="learned" against the defaults, on unusual shapes
 six                          the same on the six models, with the time that it adds
 iree                         the same programs as `search`, against iree-compile and iree-benchmark-module on PATH
@@ -17,8 +18,8 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import closing
-from functools import cache
-from itertools import cycle, islice
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ from tilewright.learn.programs import HELD_OUT, TRAINING, generate
 from tilewright.tune.learned.policy import SHIPPED, Policy
 
 mean = statistics.geometric_mean
-RACE_TURNS, CLIMBS = 15, 30
+SEEDS, RACE_TURNS, CLIMBS = 5, 15, 30
 
 
 def programs(families, each, seed):
@@ -61,8 +62,15 @@ def nearest(knobs, wanted):
 
 def by_policy(policy):
     def candidates(kernels, measure, seed):
-        proposals = [list(islice(policy.propose(each, seed), 10)) for each in kernels]
-        return islice(zip(*map(cycle, proposals), strict=True), max(map(len, proposals)))
+        tried = []
+
+        def best(number):
+            return dict(max(tried, key=measure)[number])
+
+        proposals = [policy.propose(each, partial(best, n), seed) for n, each in enumerate(kernels)]
+        while any(points := [next(each, None) for each in proposals]):
+            tried.append(frozen(points := [each or best(n) for n, each in enumerate(points)]))
+            yield points
 
     return candidates
 
@@ -127,7 +135,7 @@ def contest(workload, methods, seeds):
     return {name: list(map(raced, found)) for name, found in winners.items()}, max(known, 1)
 
 
-def search(seeds="5", *others):
+def search(each="5", *others):
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     shipped = by_policy(Policy.load(SHIPPED))
     methods = {"The policy, 10": (shipped, 10), "The policy, 1": (shipped, 1)}
@@ -135,10 +143,14 @@ def search(seeds="5", *others):
     methods |= {"Random, 50": (by_chance, 50), "Optuna, 20": (by_optuna, 20)}
     results, families = [], defaultdict(list)
     with closing(CompileEnv()) as env:
-        for program in programs(HELD_OUT, 5, seed=2027):
-            results.append(result := contest(env.workload(program), methods, int(seeds)))
+        for program in programs(HELD_OUT, int(each), seed=2027):
+            results.append(result := contest(env.workload(program), methods, SEEDS))
             families[program.name.split()[0]].append(result)
             print(program.name, json.dumps(result), file=sys.stderr)
+    show(methods, results, families)
+
+
+def show(methods, results, families):
     header("Method, measurements", "Of the defaults", "Over seeds", "Of the best known", "Over programs, 10% to 90%")
     for name in methods:
         by_seed = [mean(each) for each in zip(*(found[name] for found, _ in results), strict=True)]

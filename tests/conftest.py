@@ -2,10 +2,11 @@
 
 import uuid
 
+import lavapipe
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
+lavapipe.use()
 settings.register_profile(
     "sample", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -47,4 +48,6 @@ def tuning_file(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch
+
     torch.manual_seed(0)

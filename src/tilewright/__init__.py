@@ -1,4 +1,4 @@
-"""Tilewright, a tensor compiler. The names in ``__all__`` are public, here and in `kernels`; the rest is private."""
+"""Tilewright, a tensor compiler. The names in ``__all__`` are public, here and in `kernels` and `amdgcn`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -15,11 +15,11 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tilewright.targets.cuda import device, loaded
+from tilewright.targets.cuda import device
 from tilewright.targets.cuda.assembler import Assembler
-from tilewright.targets.cuda.replay import Launch, Span
 from tilewright.targets.cuda.sim.kernel import SimulatedKernel
 from tilewright.targets.cuda.tile_ir.types import type_of
+from tilewright.targets.gpu.replay import Launch, Span
 
 SHIM = """
 void *(*lookup)(const char *);
@@ -252,8 +252,7 @@ class Driver:
             return made
 
         patch.setattr(Assembler, "__call__", noting)
-        for module in device, loaded:
-            patch.setattr(module, "span_of", lambda x: self.lent.append(span(x)[:2]) or span(x))
+        patch.setattr(device, "span_of", lambda x: self.lent.append(span(x)[:2]) or span(x))
 
 
 class Tensors:

@@ -26,7 +26,7 @@ def run_edited(function, edits, monkeypatch):
             assert count
         return SimulatedKernel(text)
 
-    monkeypatch.setattr("tilewright.targets.cuda.sim.gpu.SimulatedKernel", edited)
+    monkeypatch.setattr("tilewright.targets.cuda.sim.kernel.SimulatedKernel", edited)
     return simulated(function, (x := torch.randn(1000),))(x)
 
 

@@ -41,7 +41,9 @@ def test_the_shipped_policy_is_small_current_and_says_how_it_was_made(env):
 
 @pytest.mark.parametrize("path", [SHIPPED, VERSION_1], ids=["shipped", "version 1"])
 def test_proposals_are_distinct_legal_and_seeded(path, knobs):
-    points, again = (list(islice(Policy.load(path).propose(knobs), 10)) for _ in range(2))
+    points, again = (
+        list(islice(Policy.load(path).propose(knobs, lambda: values_of(knobs.sequence)), 10)) for _ in range(2)
+    )
     assert points == again and len({tuple(each.items()) for each in points}) == 10
     assert all(knobs._constraints.complete(each) == each for each in points)
 
@@ -67,7 +69,7 @@ def test_imitation_learns_the_defaults(tmp_path, env):
     (source := tmp_path / "linear.mlir").write_text(generate(np.random.default_rng(3), "linear").text)
     report(f"learn {source} -o {tmp_path} --imitate 48 --budget 0")
     (knobs, *_), policy = env.workload(str(source)).default.kernels, Policy.load(tmp_path / "policy.safetensors")
-    defaults, first = values_of(knobs.sequence), next(policy.propose(knobs))
+    defaults, first = values_of(knobs.sequence), next(policy.propose(knobs, dict))
     assert sum(first[name] != defaults[name] for name in first) <= 1
 
 

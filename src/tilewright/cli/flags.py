@@ -60,7 +60,10 @@ def _flag(name: str, takers: list[Target]) -> inspect.Parameter:
     (least, most), names = kind.bounds, [f"--{name.replace('_', '-')}"]
     settings: dict[str, Any] = {"help": _help(name, takers), "metavar": kind.metavar, "min": least, "max": most}
     if name == "target":
-        settings |= {"help": "cpu (the default), cuda, n150, p150, n300 or a .json file.", "callback": known_target}
+        settings |= {
+            "help": "cpu (the default), cuda, vulkan, amdgpu, n150, p150, n300 or a .json file.",
+            "callback": known_target,
+        }
     annotation = Annotated[kind.flag | None, typer.Option(*names, **settings)]  # type: ignore[name-defined]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=None)
 

@@ -14,16 +14,17 @@ from tilewright.errors import DeviceError, KernelError, OptionError
 def kernel(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A Python file whose cases() yields calls of kernels.")],
     target: Annotated[str, typer.Option(callback=flags.known_target, help="n150, p150 or a .json file.")] = "n150",
+    arch: Annotated[str | None, typer.Option(help="For AMDGPU kernels: gfx942 or gfx1100.")] = None,
     schedules: Annotated[int, typer.Option(min=1, help="How many orders of the threads to try.")] = 20,
     seed: Annotated[int, typer.Option(min=0, help="The first schedule.")] = 0,
     step_limit: Annotated[int | None, typer.Option(min=1, help="Calls and passes of loops, on all cores.")] = None,
     case: Annotated[int | None, typer.Option(min=1, help="Take only this case, counting from 1.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a Perfetto trace of the first case.")] = None,
-    emit: Annotated[Path | None, typer.Option(help="Write the first case's C++ and kernel.py to this folder.")] = None,
+    emit: Annotated[Path | None, typer.Option(help="Write the first case's code to this folder.")] = None,
     mock: Annotated[bool, typer.Option("--mock", help="Also have real ttnn launch each on its mock device.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Simulate a file's tile kernels, report hangs and races, and compare the results with their references."""
+    """Simulate a file's tile kernels or AMDGPU kernels, report hangs and races, and compare the results with their references."""
     from tilewright.ir.chips import chip_for
     from tilewright.kernels import cases
     from tilewright.kernels.sim.outcome import STEP_LIMIT
@@ -39,6 +40,15 @@ def kernel(
         with ExitStack() as stack:
             judges: dict[str, Judge] = {}
             for each in found if case is None else [found[case - 1]]:
+                if isinstance(each, cases.SelfCheckingCase):
+                    if trace or mock:
+                        raise OptionError("--trace and --mock are for tile kernels")
+                    with step(f"simulating {each}"):
+                        found_out, words = each.check(arch, None if passed else emit)
+                    passed.append({"case": str(each)} | found_out)
+                    if not as_json:
+                        print(f"{each}: {words}")
+                    continue
                 with step(f"simulating {each}"):
                     compiled = each.kernel.compile(*each.tensors, target=(card := each.chip or chip), **each.settings)
                     if emit and not passed:

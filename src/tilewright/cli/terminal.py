@@ -43,7 +43,7 @@ def step(doing: str, *, animated: bool = True) -> Iterator[Stopwatch]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[float, str], None]]:
     """Takes the share that is done, and words. It is drawn only when told, since an animation would take a core."""
-    console, tenths = Console(file=sys.stderr), set[int]()
+    console, tenth = Console(file=sys.stderr), -1
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
@@ -51,9 +51,10 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
         task = bar.add_task("", total=1)
 
         def show(share: float, doing: str) -> None:
+            nonlocal tenth
             bar.update(task, completed=share, description=doing, refresh=True)
-            if not console.is_terminal and int(share * 10) not in tenths:
-                tenths.add(int(share * 10))
+            if not console.is_terminal and int(share * 10) != tenth:
+                tenth = int(share * 10)
                 print(f"{share:4.0%} {doing}", file=sys.stderr, flush=True)
 
         yield show

@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from xdsl import irdl
-from xdsl.ir import Data, Dialect, SSAValue, TypeAttribute
+from xdsl.ir import Data, Dialect, Operation, SSAValue, TypeAttribute
 
 from tilewright.dtypes import DType
-from tilewright.ir.definition import define_loosely
+from tilewright.ir.definition import define_loosely, settings_of
 from tilewright.ir.types import dtype_of, element_type, signless
 
 #: On a kernel: how many blocks it has; how many a multiprocessor should hold at once; and the warps of each.
@@ -95,3 +95,8 @@ FailIf = define_loosely("block.fail_if", "message")
 
 _OPS = [Id, Size, Constant, Lanes, Multiple, Map, Load, Store, Gather, Scatter, Product, Reduce, Loop, Yield, FailIf]
 BLOCK = Dialect("block", [*_OPS], [TileType])
+
+
+def messages_of(kernel: Operation) -> list[str]:
+    """A failure's status is its position here, counted from 1."""
+    return list(dict.fromkeys(settings_of(op)["message"] for op in kernel.walk() if isinstance(op, FailIf)))

@@ -3,6 +3,7 @@
 import linecache
 import runpy
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,15 @@ from tilewright.kernels.split import is_single
 from tilewright.runtime.arrays import Array, is_tensor, is_torch, type_name
 
 
-def cases_in(path: Path) -> list[Case]:
+class SelfCheckingCase(ABC):
+    """A case of a kernel for other hardware than a Tenstorrent core."""
+
+    @abstractmethod
+    def check(self, arch: str | None, folder: Path | None) -> tuple[dict[str, Any], str]:
+        """Writes its code to the folder, if there is one. Gives what it found: for scripts, and in words."""
+
+
+def cases_in(path: Path) -> list[Any]:
     if not path.is_file():
         raise FileError(f"there is no file {path}")
     linecache.checkcache(file := str(path))
@@ -28,7 +37,7 @@ def cases_in(path: Path) -> list[Case]:
     with users_code(file):
         function = runpy.run_path(file, run_name=path.stem).get("cases")
         found = list(function()) if callable(function) else []
-    if not found or not all(isinstance(each, Case) for each in found):
+    if not found or not all(isinstance(each, Case | SelfCheckingCase) for each in found):
         raise FileError(f"{path} needs a function cases(), which yields calls such as my_kernel.case(x, y)")
     return found
 

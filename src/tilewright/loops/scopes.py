@@ -55,3 +55,11 @@ class ScopedBuilder:
         self.scopes.append(Scope(block, depth if guarded else self.scopes[-1].floor))
         yield block
         self.scopes.pop()
+
+
+def remove_unused(body: Block) -> None:
+    """For a dialect in which an op that has results and no region has no effect."""
+    for op in reversed(list(body.walk())):
+        if op.results and not op.regions and not any(result.first_use for result in op.results):
+            op.detach()
+            op.drop_all_references()

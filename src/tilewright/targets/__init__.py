@@ -15,6 +15,7 @@ _GROUP = "tilewright.targets"
 _BUILT_IN = {"cpu": "tilewright.targets.cpu.target:Cpu"}
 _BUILT_IN |= dict.fromkeys(("n150", "p150", "n300"), "tilewright.targets.tenstorrent.target:Tenstorrent")
 _BUILT_IN["cuda"] = "tilewright.targets.cuda.target:Cuda"
+_BUILT_IN |= {"vulkan": "tilewright.targets.vulkan.target:Vulkan", "amdgpu": "tilewright.targets.amdgpu.target:Amdgpu"}
 
 
 @cache

@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from xdsl.dialects import func
 
@@ -19,13 +20,13 @@ from tilewright.targets import tuning_file
 from tilewright.targets.timing import Timed, Trial
 from tilewright.tune.profile import KernelTime
 from tilewright.tune.rig import Rig
-from tilewright.tune.search import Point, Search
+from tilewright.tune.search import Search
 from tilewright.tune.track import FEWEST_TURNS, Track, WholeProgram
 
 #: Is told the share of the budget that has gone, and what is being done.
 Progress = Callable[[float, str], None]
-#: Takes a kernel, its schedule and the number of threads.
-Adviser = Callable[[func.FuncOp, schedule.Sequence, int], Iterable[Point]]
+#: Takes a kernel, its schedule, the number of threads, and what gives the best point so far.
+Adviser = Callable[[func.FuncOp, schedule.Sequence, int, Callable[[], Any]], Iterable[Any]]
 _SMALLEST_SHARE = 0.005
 _MOST_KERNELS = 32
 _RACE_SHARE = 0.05  # of the budget, for each of the two races of the whole model
@@ -96,7 +97,8 @@ class Tuner:
                 searches[key] = Search(sequences[key], rig, known)
                 searches[key].suggest(values_of(self.start.default_schedule(name, kernel)))
                 if self.adviser:
-                    advice = self.adviser(named[name], sequences[key], self.start.threads)
+                    best = partial(getattr, searches[key], "best")
+                    advice = self.adviser(named[name], sequences[key], self.start.threads, best)
                     searches[key].advise(advice, explores=self.explores)
         return searches
 

@@ -18,6 +18,7 @@ from tilewright.ir.functions import functions
 from tilewright.ir.parameters.dialect import Param
 from tilewright.ir.sparse import Sparse
 from tilewright.ir.text import TextParser
+from tilewright.ir.thread import THREAD
 from tilewright.ir.ttcore import TTCore
 from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import TTNN
@@ -75,7 +76,7 @@ def _verify(module: ModuleOp) -> None:
 
 def parse_stage(part: Part) -> ModuleOp:
     context, dialects, parsers = Context(), get_all_dialects(), list[Parser]()
-    own = schedule.Schedule, block.BLOCK, Param, TTIR, TTCore, host.Host, Sparse, TTNN, ttkernel.dialect()
+    own = schedule.Schedule, block.BLOCK, THREAD, Param, TTIR, TTCore, host.Host, Sparse, TTNN, ttkernel.dialect()
     others = Dialect("others", [*upstream.MISSING, host.CheckedIndices, host.DecodeAttention])
     for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), *own, others):
         context.load_dialect(dialect)

@@ -17,7 +17,7 @@ from tilewright.ir.types import memref_type, scalar_attribute, signless
 from tilewright.loops.affine import DIV, VAR, Affine, Atom
 from tilewright.loops.blocks.formula import Loop, Read
 from tilewright.loops.expr import PARAMETER, Expr, Storage, constant
-from tilewright.loops.scopes import ScopedBuilder, Values
+from tilewright.loops.scopes import ScopedBuilder, Values, remove_unused
 from tilewright.loops.sizes import at_least, divides, in_example, typical
 from tilewright.loops.vector_code import stored_type
 
@@ -62,10 +62,7 @@ class BlockCode(ScopedBuilder):
         self.open([number for number in grid if number not in self.counters], self.pure(block.Id, (), tile_type(I32)))
 
     def function(self, name: str, **how: object) -> func.FuncOp:
-        for op in reversed(list(self._block.walk())):
-            if op.results and not op.regions and not any(result.first_use for result in op.results):
-                op.detach()
-                op.drop_all_references()
+        remove_unused(self._block)
         function = make_function(name, self._block, [], **how)  # type: ignore[arg-type]
         function.attributes[block.GRID] = INT64.of(self._blocks)
         return function

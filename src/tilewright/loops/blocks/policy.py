@@ -93,6 +93,9 @@ def _cheap_operands(group: Group) -> set[Storage]:
 class BlockPolicy(LoopPolicy):
     #: Spells the math ops that the target lacks.
     expand: Callable[[Expr], Expr]
+    #: The most that one kernel can be given, and the bytes beyond which a buffer counts as several.
+    most_buffers: float = math.inf
+    buffer_bytes: float = math.inf
     fewest_tasks = 64
     longest_lone_row = 1 << 17
     longest_streamed_side = 256
@@ -124,7 +127,9 @@ class BlockPolicy(LoopPolicy):
         return _RUN if terms >= _FEWEST_RUNS * _RUN and results <= _FEW_RESULTS else None
 
     def can_fuse(self, group: Group) -> bool:
-        if not _keeps_checks(group.stages):
+        reads = {x for stage in group.stages for x in stage.reads} - {stage.result.storage for stage in group.stages}
+        sizes = (typical(x.size) * x.dtype.bytes for x in (*reads, group.stages[-1].result.storage))
+        if not _keeps_checks(group.stages) or sum(1 + size // self.buffer_bytes for size in sizes) >= self.most_buffers:
             return False
         formula = formula_of(FusedKernel([], group.stages, len(group.rows)))
         plain = sum(typical(stage.points) for stage in group.stages if stage.combiner)

@@ -18,11 +18,9 @@ from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.sizes import ceildiv, typical_extent
 
 Sizes = Mapping[int, int]
-# In elements: the tile of a map; of a reduction; the least worth a block; and a run that memory delivers at full speed.
-_MAP_TILE, _FOLD_TILE, _SMALLEST_TILE, _RUN = 1024, 4096, 256, 32
+_RUN = 32  # elements that memory delivers at full speed
 _WINDOW = 8  # a reduction this short is a plain loop
-_FULL_ROWS, _FEWEST_LANES, _WIDEST = 64, 16, 256  # a matrix unit needs the first to run at its full rate
-_SUMS_PER_WARP, _STAGES = 4096, 4.5  # f32 sums in a warp's registers; tiles of operands in shared memory at once
+_WIDEST = 256
 # In cycles, for one multiprocessor.
 _BYTES_PER_CYCLE, _STEP_CYCLES, _START_CYCLES, _RESULTS_PER_CYCLE = 40, 60, 2000, 16
 _PLAIN_FLOPS = 128
@@ -36,6 +34,22 @@ class GpuModel(NamedTuple):
     half_flops: int
     #: The most warps that can share one product's tile.
     warps: int
+    #: The f32 sums in a warp's registers; the warps of a product that has no matrix unit; and such a unit's f32 rate.
+    sums_per_warp: int = 4096
+    plain_warps: int = 1
+    single_flops: int = 0
+    #: The tiles of a product's operands that are in shared memory at once, with a matrix unit and without.
+    stages: float = 4.5
+    plain_stages: float = 13.5
+    #: Of a product's tile: the rows that a matrix unit needs for its full rate, the shortest side, and the most terms.
+    full_rows: int = 64
+    fewest_lanes: int = 16
+    most_terms: int = _WIDEST
+    #: The elements in the tile of a map, and in that of a reduction.
+    map_tile: int = 1024
+    fold_tile: int = 4096
+    #: Whether a schedule says how many blocks and warps a multiprocessor holds.
+    takes_occupancy: bool = True
 
 
 def _padded(extent: int) -> int:
@@ -78,14 +92,14 @@ class _Problem:
     def plain_sizes(self) -> Sizes:
         """Runs of memory first, then all of a block's own loops, and then as many rows as leave enough blocks."""
         sizes, contiguous = dict.fromkeys(range(len(self.extents)), 1), self._contiguous()
-        room = max((_FOLD_TILE if self.folds else _MAP_TILE) >> self._strain, 1)
+        room = max((self.gpu.fold_tile if self.folds else self.gpu.map_tile) >> self._strain, 1)
 
         def grow(number: int, widest: float = math.inf) -> None:
             while sizes[number] < min(widest, self.widest[number]):
                 wider = sizes | {number: 2 * sizes[number]}
                 leaves_few = self.steps(self.grid, wider) < 2 * self.gpu.multiprocessors and number in self.grid
                 if self.largest(wider) > room or (
-                    leaves_few and widest > _RUN and self.largest(sizes) >= _SMALLEST_TILE
+                    leaves_few and widest > _RUN and self.largest(sizes) >= self.gpu.map_tile // 4
                 ):
                     return
                 sizes.update(wider)
@@ -101,7 +115,7 @@ class _Problem:
         dtype = self.products[fold].dtype
         if dtype.bits == 16 or (dtype is F32 and fold.data.tf32):
             return self.gpu.half_flops * 16 / dtype.bits
-        return _PLAIN_FLOPS * 32 / dtype.bits
+        return (dtype is F32 and self.gpu.single_flops) or _PLAIN_FLOPS * 32 / dtype.bits
 
     @property
     def is_plain(self) -> bool:
@@ -111,7 +125,7 @@ class _Problem:
     def roles(self, fold: Expr) -> tuple[int, int, int]:
         """The loops of a product's rows, columns and terms that a tile spans."""
         rows, columns = (
-            max(loops, key=lambda n: (min(self.extents[n], _FULL_ROWS), n)) for loops in self.products[fold][2:]
+            max(loops, key=lambda n: (min(self.extents[n], self.gpu.full_rows), n)) for loops in self.products[fold][2:]
         )
         return rows, columns, fold.data.loops[-1]
 
@@ -125,18 +139,29 @@ class _Problem:
 
     def _fits(self, sizes: Sizes) -> bool:
         """Without matrix units, the operands pass through registers too."""
-        warps = 1 if self.is_plain else self.gpu.warps if len(self.products) == 1 else 4
+        warps = (
+            self.gpu.plain_warps
+            if self.is_plain
+            else self.gpu.warps
+            if len(self.products) == 1
+            else min(self.gpu.warps, 4)
+        )
         staged = sum((m + n) * k * found.dtype.bytes for _, found, m, n, k in self._tiles(sizes))
-        room = self.gpu.shared_bytes / _STAGES * min(len(self.products), 2) / (3 if self.is_plain else 1)
-        fits = self.sums(sizes) << self._strain <= warps * _SUMS_PER_WARP and staged << self._strain <= room
-        return fits and self.largest(sizes) <= self.gpu.warps * _SUMS_PER_WARP
+        room = (
+            self.gpu.shared_bytes
+            * min(len(self.products), 2)
+            / (self.gpu.plain_stages if self.is_plain else self.gpu.stages)
+        )
+        fits = all(k <= self.gpu.most_terms for *_, k in self._tiles(sizes))
+        fits &= self.sums(sizes) << self._strain <= warps * self.gpu.sums_per_warp and staged << self._strain <= room
+        return fits and self.largest(sizes) <= self.gpu.warps * self.gpu.sums_per_warp
 
     def _cycles(self, sizes: Sizes) -> float:
         cycles = _START_CYCLES + self.sums(sizes) / _RESULTS_PER_CYCLE
         for fold, found, m, n, k in self._tiles(sizes):
             rate = self._rate(fold)
             # Plain arithmetic waits for shared memory, unless each thread has many sums to use an operand for.
-            rate *= min(m / _FULL_ROWS if rate > _PLAIN_FLOPS else math.sqrt(m * n) / _FULL_ROWS, 1)
+            rate *= min(m / self.gpu.full_rows if rate > _PLAIN_FLOPS else math.sqrt(m * n) / self.gpu.full_rows, 1)
             step = max(2 * m * n * k / rate, (m + n) * k * found.dtype.bytes / _BYTES_PER_CYCLE) + _STEP_CYCLES
             around = {
                 n for outer in self.folds if not self.free[fold].isdisjoint(outer.data.loops) for n in self.free[outer]
@@ -144,16 +169,18 @@ class _Problem:
             cycles += step * self.steps({*self.free[fold], *fold.data.loops, *around} - {*self.grid}, sizes)
         return cycles * ceildiv(self.steps(self.grid, sizes), self.gpu.multiprocessors)
 
-    def choices(self, number: int, least: int = _FEWEST_LANES, widest: int = _WIDEST) -> list[int]:
-        top = min(self.widest[number], widest)
+    def choices(self, number: int, least: int = 0, widest: int = _WIDEST) -> list[int]:
+        least, top = least or self.gpu.fewest_lanes, min(self.widest[number], widest)
         return [1 << power for power in range(min(least, top).bit_length() - 1, top.bit_length())]
 
     def product_sizes(self) -> Sizes:
         """The quickest by estimate that fits. Rows go below a matrix unit's only if nothing else does."""
         roles = list(map(self.roles, self.products))
         numbers = sorted({number for each in roles for number in each})
-        for fewest_rows in _FEWEST_LANES if self.is_plain else _FULL_ROWS, _FEWEST_LANES:
-            options = [self.choices(n, fewest_rows if n in (x[0] for x in roles) else _FEWEST_LANES) for n in numbers]
+        for fewest_rows in self.gpu.fewest_lanes if self.is_plain else self.gpu.full_rows, self.gpu.fewest_lanes:
+            options = [
+                self.choices(n, fewest_rows if n in (x[0] for x in roles) else self.gpu.fewest_lanes) for n in numbers
+            ]
             candidates = [dict(zip(numbers, each, strict=True)) for each in itertools.product(*options)]
             if fitting := list(filter(self._fits, candidates)):
                 return min(fitting, key=self._cycles)
@@ -163,8 +190,8 @@ class _Problem:
 def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, strain: int = 0) -> Iterable[Operation]:
     """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
     problem, draft = _Problem(kernel, gpu, strain), Draft()
-    smallest = {n: min(problem.widest[n], _FEWEST_LANES) for x in problem.products for n in problem.roles(x)}
-    has_products = 0 < len(smallest) <= _MOST_SEARCHED and problem.largest(smallest) <= _SUMS_PER_WARP
+    smallest = {n: min(problem.widest[n], gpu.fewest_lanes) for x in problem.products for n in problem.roles(x)}
+    has_products = 0 < len(smallest) <= _MOST_SEARCHED and problem.largest(smallest) <= gpu.sums_per_warp
     sizes = problem.product_sizes() if has_products else problem.plain_sizes()
     names = {
         n: role
@@ -181,7 +208,9 @@ def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, strain: int = 0) -> 
         if sum(isinstance(tiles.get(number), str) for number in loops) > 1:
             elements = product(*(tiles.get(number, 1) for number in loops))
             draft.fit(
-                elements, gpu.warps * _SUMS_PER_WARP if has_products else 4 * _FOLD_TILE, "a tile fits the registers"
+                elements,
+                gpu.warps * gpu.sums_per_warp if has_products else 4 * gpu.fold_tile,
+                "a tile fits the registers",
             )
     grid = [number for number in problem.grid if number in tiles]
     # Blocks that run together then share the larger operand of a product.
@@ -191,9 +220,9 @@ def default_schedule(kernel: FusedKernel, gpu: GpuModel, *, strain: int = 0) -> 
     for (stage, dim), number in sorted(problem.origins.items()):
         if number in tiles and number not in problem.grid:
             draft.add(schedule.Tile, stage=stage, dim=dim, size=tiles[number])
-    if has_products and not problem.is_plain:
+    if has_products and gpu.takes_occupancy and not problem.is_plain:
         is_large, is_many = (
-            problem.sums(sizes) > 4 * _SUMS_PER_WARP,
+            problem.sums(sizes) > 4 * gpu.sums_per_warp,
             problem.steps(problem.grid, sizes) > 2 * gpu.multiprocessors,
         )
         blocks = draft.knob("blocks", 2 if is_many and not is_large and not strain else 1, (1, 2, 3, 4))

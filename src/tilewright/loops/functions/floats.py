@@ -124,3 +124,19 @@ def split(x: Expr) -> tuple[Expr, Expr]:
     denormal = x < 2.0 ** (1 - form.bias)
     normal = select(denormal, x * 2.0**form.mantissa_bits, x)
     return split_normal(normal, select(denormal, x.like(-form.mantissa_bits), 0))
+
+
+def copysign_by_bits(size: Expr, sign: Expr) -> Expr:
+    return times_sign(abs(size), sign)
+
+
+def fma_by_halves(a: Expr, b: Expr, c: Expr) -> Expr:
+    """Dekker's product, for hardware that may round twice. It is exact where ``c`` cancels the rounded product."""
+
+    def halves(x: Expr) -> tuple[Expr, Expr]:
+        high = (bits_of(x) & -1 << (format_of(x).mantissa_bits + 2) // 2).bitcast(x.dtype)
+        return high, x - high
+
+    product, (a_high, a_low), (b_high, b_low) = a * b, halves(a), halves(b)
+    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    return product + c + select(abs(product) < math.inf, error, 0)

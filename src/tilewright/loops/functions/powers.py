@@ -7,6 +7,7 @@ from tilewright.loops.expr import CONSTANT, Expr, call, rarely, select
 from tilewright.loops.functions.coefficients import CBRT
 from tilewright.loops.functions.exponentials import EXP_RANGE, exp2, expm1_of_rest, nearest_exponent, scale
 from tilewright.loops.functions.floats import (
+    bits_of,
     copysign,
     exact_product,
     exact_sum,
@@ -85,10 +86,21 @@ def cbrt(x: Expr) -> Expr:
     return select((size > 0) & (size < math.inf), copysign(scale_normal(root, shifted), x), x)
 
 
-def remainder(x: Expr, y: Expr) -> Expr:
-    """Exact. While floats can count that far, the rounded quotient is right or one too large."""
-    size, divisor = abs(x), abs(y)
-    quotient = size / divisor
-    rest = fma(call("math.trunc", quotient), -divisor, size)
-    rest = select(size < divisor, size, select(rest < 0, rest + divisor, rest))
-    return rarely(quotient >= 2.0 ** (format_of(x).mantissa_bits + 1), x % y, copysign(rest, x))
+def _near_remainder(size: Expr, divisor: Expr) -> Expr:
+    """While floats can count that far, the rounded quotient is right or one too large."""
+    rest = fma(call("math.trunc", size / divisor), -divisor, size)
+    return select(size < divisor, size, select(rest < 0, rest + divisor, rest))
+
+
+def remainder(x: Expr, y: Expr, *, has_library: bool = True) -> Expr:
+    """Exact. With no library for a huge quotient, multiples of the divisor are taken away, from the largest down."""
+    size, divisor, form = abs(x), abs(y), format_of(x)
+    if has_library:
+        return rarely(
+            size / divisor >= 2.0 ** (form.mantissa_bits + 1), x % y, copysign(_near_remainder(size, divisor), x)
+        )
+    unit = split(divisor)[1] * 2.0 ** (2 - form.mantissa_bits)
+    for _ in range((2 * form.bias + form.mantissa_bits) // (form.mantissa_bits - 3) + 1):
+        multiple = unit * (bits_of(size) & bits_of(x.like(math.inf))).bitcast(x.dtype)
+        size = _near_remainder(size, select(multiple > divisor, multiple, divisor))
+    return select(y.eq(0), math.nan, copysign(size, x))

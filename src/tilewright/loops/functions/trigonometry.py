@@ -1,7 +1,7 @@
 """sin, cos and tan, and their inverses. All count an angle in quarter turns, and take the rest from a polynomial."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, call, rarely, select
@@ -19,8 +19,9 @@ from tilewright.loops.functions.floats import (
     polynomial,
     times_sign,
 )
+from tilewright.loops.functions.huge_angles import reduce_huge
 
-#: Beyond this, three floats hold too little of π, and the C library takes over.
+#: Beyond this, three floats hold too little of π, and the C library takes over where there is one.
 _LARGEST_ANGLE = {F32: 2.0**18, F64: 2.0**40}
 
 
@@ -45,26 +46,32 @@ def _sine(shifted: Expr, r: Expr, low: Expr) -> Expr:
     return times_sign(select(has_sign_bit(_bit_as_sign(shifted, 0)), cosine, sine), _bit_as_sign(shifted, 1))
 
 
-def _unless_huge(op: str, x: Expr, usual: Expr) -> Expr:
-    return rarely(abs(x) > _LARGEST_ANGLE[x.dtype], call(op, x), usual)
+def _reduce_any(size: Expr) -> tuple[Expr, ...]:
+    is_huge = size > _LARGEST_ANGLE[size.dtype]
+    pairs = zip((*reduce_huge(size), size.like(0)), _reduce(size), strict=True)
+    return tuple(select(is_huge, far, near) for far, near in pairs)
 
 
-def sin(x: Expr) -> Expr:
-    return _unless_huge("math.sin", x, times_sign(_sine(*_reduce(abs(x))), x))
+def _periodic(op: str, formula: Callable[..., Expr]) -> Callable[..., Expr]:
+    def function(x: Expr, *, has_library: bool = True) -> Expr:
+        if not has_library:
+            return formula(x, *_reduce_any(abs(x)))
+        return rarely(abs(x) > _LARGEST_ANGLE[x.dtype], call(op, x), formula(x, *_reduce(abs(x))))
+
+    return function
 
 
-def cos(x: Expr) -> Expr:
-    shifted, r, low = _reduce(abs(x))
-    return _unless_huge("math.cos", x, _sine(shifted + 1, r, low))
-
-
-def tan(x: Expr) -> Expr:
-    shifted, r, low = _reduce(abs(x))
+def _tangent(x: Expr, shifted: Expr, r: Expr, low: Expr) -> Expr:
     square = r * r
     tangent, error = exact_sum(r, fma(r * square, polynomial(square, TAN[x.dtype]), fma(square, low, low)))
     inverse = -1 / tangent
     inverse = fma(inverse, fma(inverse, error, fma(inverse, tangent, 1)), inverse)
-    return _unless_huge("math.tan", x, times_sign(select(has_sign_bit(_bit_as_sign(shifted, 0)), inverse, tangent), x))
+    return times_sign(select(has_sign_bit(_bit_as_sign(shifted, 0)), inverse, tangent), x)
+
+
+sin = _periodic("math.sin", lambda x, *reduced: times_sign(_sine(*reduced), x))
+cos = _periodic("math.cos", lambda x, shifted, r, low: _sine(shifted + 1, r, low))
+tan = _periodic("math.tan", _tangent)
 
 
 def _angle(quarters: Expr, t: Expr, square: Expr, coefficients: Sequence[float]) -> Expr:

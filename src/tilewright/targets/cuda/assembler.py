@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tilewright.errors import OptionError, UnsupportedError, needing
 from tilewright.runtime import cache as code_cache
 from tilewright.runtime.limits import threads_for
-from tilewright.targets.cuda.image import Kernel
+from tilewright.targets.gpu.image import Kernel
 
 _PACKAGE = "nvidia-cuda-tileiras"
 #: A cubin also holds code that the driver runs on the CPU.
@@ -75,7 +75,7 @@ def usage_of(cubin: bytes) -> Usage:
 
 
 def spills(kernel: Kernel) -> bool:
-    return usage_of(kernel.cubin).stack_bytes > _TABLE_BYTES * bool(_TRIGONOMETRY.search(kernel.text))
+    return usage_of(kernel.binary).stack_bytes > _TABLE_BYTES * bool(_TRIGONOMETRY.search(kernel.text))
 
 
 def _assemble(arch: str, bytecode: bytes) -> bytes:
@@ -112,4 +112,4 @@ class Assembler:
             made = dict(zip(missing, workers.map(partial(_assemble, self._arch), missing), strict=True))
         code_cache.KERNELS.store({self._identity(bytecode): cubin for bytecode, cubin in made.items()})
         self._cubins |= {bytecode: cubin or made[bytecode] for bytecode, cubin in found.items()}
-        return [each._replace(cubin=self._cubins[each.bytecode]) for each in wanted]
+        return [each._replace(binary=self._cubins[each.bytecode]) for each in wanted]

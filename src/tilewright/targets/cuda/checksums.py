@@ -16,9 +16,9 @@ from tilewright.loops.expr import position, select
 from tilewright.loops.kernel import FusedKernel, kernel_function
 from tilewright.loops.nest import Call, Flow, Nest, new_array
 from tilewright.runtime.arrays import bounds, memory_of
-from tilewright.targets.cuda.image import Image
 from tilewright.targets.cuda.pipeline import Recipe
-from tilewright.targets.cuda.replay import ALIGNMENT, Span
+from tilewright.targets.gpu.image import Image
+from tilewright.targets.gpu.replay import ALIGNMENT, Span
 
 _PIECE_WORDS, _FEWEST_PIECES = 1 << 14, 64
 _ALL_MEMORY = 1 << 60

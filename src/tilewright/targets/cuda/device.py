@@ -1,20 +1,20 @@
-"""A GPU or its simulator as a device, and torch's tensors as its buffers."""
+"""An NVIDIA GPU or its simulator as a device, and torch's tensors as its buffers."""
 
 import sys
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
 
 from tilewright.dtypes import Spec
-from tilewright.errors import CallError
+from tilewright.errors import CallError, DeviceError
 from tilewright.runtime.arrays import dtype_name, is_lazy, is_on_gpu
-from tilewright.runtime.locks import ForkSafeLock
+from tilewright.runtime.watch import WatchGpu
 from tilewright.targets.cuda.artifact import CudaArtifact
-from tilewright.targets.cuda.finding import as_our_errors, find_gpu, torch_cuda
-from tilewright.targets.cuda.replay import ALIGNMENT, Span, Workspace, uploaded
-from tilewright.targets.interface import Device
-
-if TYPE_CHECKING:
-    from tilewright.targets.cuda.phased import PhasedArtifact
+from tilewright.targets.cuda.finding import find_gpu, torch_cuda
+from tilewright.targets.gpu.device import GpuDevice
+from tilewright.targets.gpu.image import Image
+from tilewright.targets.gpu.loaded import LoadedImage
+from tilewright.targets.gpu.replay import ALIGNMENT, Span
 
 
 def is_ready(tensor: Any) -> bool:
@@ -30,35 +30,25 @@ def span_of(tensor: Any) -> Span:
     return Span(tensor.data_ptr(), tensor.nbytes, tensor)
 
 
-class CudaDevice(Device):
-    """It looks for its GPU only when that is needed, so a program can be compiled and emitted without one."""
+class CudaDevice(GpuDevice):
+    def find(self) -> Any:
+        if not self.is_simulated:
+            return find_gpu(self.name)
+        from tilewright.targets.cuda.sim.kernel import SimulatedKernel
+        from tilewright.targets.gpu.simulated import SimulatedGpu
 
-    def __init__(self, name: str | None) -> None:
-        self._name, self.is_simulated, self._turn = name, name == "sim", ForkSafeLock()
-        self._opened: tuple[Any, Workspace] | None = None
+        return SimulatedGpu(SimulatedKernel)
 
-    def open(self) -> tuple[Any, Workspace]:
-        with self._turn:
-            if self._opened is None:
-                if self.is_simulated:
-                    from tilewright.targets.cuda.sim.gpu import SimulatedGpu
-                gpu = SimulatedGpu() if self.is_simulated else find_gpu(self._name)
-                self._opened = gpu, Workspace(gpu)
-            return self._opened
-
-    @cached_property
-    def gpu(self) -> Any:
-        return self.open()[0]
+    def require_arch(self, arch: str) -> None:
+        if not self.is_simulated and self.gpu.arch != arch:
+            hint = "leave out arch to run it here"
+            raise DeviceError(f"the program is for {arch}, and the GPU is an {self.gpu.arch}\n  hint: {hint}")
 
     def stream(self) -> int:
         """The caller's."""
         return (
             cuda.current_stream(self.gpu.index).cuda_stream if not self.is_simulated and (cuda := torch_cuda()) else 0
         )
-
-    def wait(self) -> None:
-        with as_our_errors(), self.gpu.current():
-            self.gpu.synchronize(self.stream())
 
     def require_own(self, name: str, tensor: Any) -> None:
         if self.is_simulated:
@@ -69,15 +59,14 @@ class CudaDevice(Device):
                 f"{name} is on cuda:{tensor.get_device()}, and the program on cuda:{self.gpu.index}\n  hint: {hint}"
             )
 
-    def allocate(self, count: int) -> Span:
-        return self.gpu.allocate(count)  # type: ignore[no-any-return]
-
     def wrap(self, array: Any) -> Span:
-        if is_on_gpu(array):
-            self.require_own("a weight", array)
-            return span_of(made_ready(array).detach())
-        with self.gpu.current():
-            return uploaded(self.gpu, array)
+        if not is_on_gpu(array):
+            return super().wrap(array)
+        self.require_own("a weight", array)
+        return span_of(made_ready(array).detach())
+
+    def span_of(self, tensor: Any) -> Span:
+        return span_of(tensor)
 
     def empty(self, spec: Spec) -> Any:
         """A torch tensor on the GPU."""
@@ -86,7 +75,23 @@ class CudaDevice(Device):
             spec.shape, dtype=getattr(torch, dtype_name(spec.dtype.numpy)), device=f"cuda:{self.gpu.index}"
         )
 
-    def load(self, artifact: "CudaArtifact | PhasedArtifact") -> Any:
+    def watch(self, image: Image, arch: str) -> WatchGpu:
+        return partial(_watch, image, arch, self)
+
+    def load(self, artifact: Any) -> Any:
         from tilewright.targets.cuda.executable import CudaExecutable
 
-        return CudaExecutable(artifact, self) if isinstance(artifact, CudaArtifact) else artifact.loaded_on(self)
+        return CudaExecutable(artifact, self) if isinstance(artifact, CudaArtifact) else super().load(artifact)
+
+
+def _watch(
+    image: Image, arch: str, device: CudaDevice, tensors: Mapping[int, tuple[str, Any]]
+) -> Callable[[], dict[int, Hashable]]:
+    """Kernels read a weight where it lies, unless it has been prepared or is not dense."""
+    from tilewright.targets.cuda.checksums import Checksums
+
+    for name, tensor in tensors.values():
+        device.require_own(f"the weight {name}", tensor)
+    prepared = {source for each in image.preparations for source in each.sources}
+    copied = {n: x for n, (_, x) in tensors.items() if x.numel() and (n in prepared or not is_ready(x))}
+    return Checksums(copied, arch, lambda image: LoadedImage(image, arch, device)) if copied else dict

@@ -11,18 +11,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tilewright.targets.cuda.replay import NOTHING, Launch, Span, has_dependent_launch
+from tilewright.targets.cuda.gpus import has_dependent_launch
+from tilewright.targets.gpu.replay import NOTHING, DriverError, Launch, OutOfMemoryError, Span
 
 _OLDEST_DRIVER = 13000
 _DRIVER = "install NVIDIA's driver 580 or later"
-
-
-class DriverError(RuntimeError):
-    """The driver is missing, or has refused something."""
-
-
-class OutOfMemoryError(DriverError):
-    pass
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -178,8 +171,8 @@ class Gpu:
         return float(_call(cu.cuEventElapsedTime, start.handle, end.handle)) / 1000
 
     def load(self, kernel: Any) -> Any:
-        """It has a ``cubin`` and a ``symbol``."""
-        module = _Held(self, _call(cu.cuModuleLoadData, kernel.cubin), cu.cuModuleUnload)
+        """It has a ``symbol``, and its cubin as ``binary``."""
+        module = _Held(self, _call(cu.cuModuleLoadData, kernel.binary), cu.cuModuleUnload)
         return _call(cu.cuModuleGetFunction, module.handle, kernel.symbol.encode()), module
 
     def launch(self, launch: Launch, stream: int) -> None:

@@ -1,13 +1,11 @@
 """Finds the GPU that the option ``device`` names, and what torch has set for it."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from tilewright.errors import DeviceError, ExecutionError, ResourceError, needing
+from tilewright.errors import DeviceError, needing
 from tilewright.targets.cuda.gpus import GPUS
-from tilewright.targets.cuda.replay import CheckFailedError
+from tilewright.targets.gpu.replay import DriverError
 
 _NO_GPU = 'with no GPU, device="sim" runs the kernels, and emit() writes them out'
 
@@ -28,23 +26,9 @@ def allows_tf32() -> bool:
     return torch is not None and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-@contextmanager
-def as_our_errors() -> Iterator[None]:
-    """The modules that an emitted program copies have errors of their own."""
-    try:
-        yield
-    except CheckFailedError as error:
-        raise ExecutionError(*error.args) from None
-    except RuntimeError as error:
-        driver = sys.modules.get("tilewright.targets.cuda.driver")
-        if not driver or not isinstance(error, driver.DriverError):
-            raise
-        raise (ResourceError if isinstance(error, driver.OutOfMemoryError) else DeviceError)(*error.args) from None
-
-
 def find_gpu(device: str | None) -> Any:
     with needing("cuda", "running on a GPU"):
-        from tilewright.targets.cuda.driver import DriverError, open_gpu
+        from tilewright.targets.cuda.driver import open_gpu
 
     index = (device or "").partition(":")[2] or (cuda.current_device() if (cuda := torch_cuda()) else 0)
     try:

@@ -2,15 +2,8 @@
 
 from collections.abc import Callable
 
-from tilewright.dtypes import SIGNED_BY_BITS
 from tilewright.loops.expr import Expr, call, rewrite, select
-from tilewright.loops.functions import error_functions, exponentials, logarithms, powers, trigonometry
-
-
-def _copysign(size: Expr, sign: Expr) -> Expr:
-    bits = SIGNED_BY_BITS[size.dtype.bits]
-    return (size.bitcast(bits) & bits.highest | sign.bitcast(bits) & bits.lowest).bitcast(size.dtype)
-
+from tilewright.loops.functions import error_functions, exponentials, floats, logarithms, powers, trigonometry
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     "math.erf": error_functions.erf,
@@ -22,7 +15,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "math.acos": trigonometry.acos,
     "math.atan": trigonometry.atan,
     "math.cbrt": powers.cbrt,
-    "math.copysign": _copysign,
+    "math.copysign": floats.copysign_by_bits,
     "math.trunc": lambda x: select(x < 0, call("math.ceil", x), call("math.floor", x)),
 }
 

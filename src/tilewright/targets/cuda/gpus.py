@@ -23,3 +23,8 @@ GPUS = {
     "sm_121": Architecture(48, 100 << 10, 1024, 4),  # GB10
 }
 USUAL = "sm_90"
+
+
+def has_dependent_launch(arch: str) -> bool:
+    """Whether a kernel may start before the last has ended. Each then waits for that itself."""
+    return int(arch.removeprefix("sm_")) >= 90

@@ -13,13 +13,13 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from tilewright.dtypes import DType
 from tilewright.errors import UnsupportedError
 from tilewright.ir import block
-from tilewright.ir.block import Axis, tile_of
+from tilewright.ir.block import Axis, messages_of, tile_of
 from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT, decode, settings_of
 from tilewright.ir.types import spec_of
 from tilewright.loops.kernel import OVERWRITES
 from tilewright.loops.nest import identity
 from tilewright.loops.scopes import ScopedBuilder
-from tilewright.targets.cuda.replay import ALIGNMENT, has_dependent_launch
+from tilewright.targets.cuda.gpus import has_dependent_launch
 from tilewright.targets.cuda.tile_ir.ops import NO_TMA, OPS, ROWS, Entry
 from tilewright.targets.cuda.tile_ir.text import bits_of
 from tilewright.targets.cuda.tile_ir.types import (
@@ -32,6 +32,7 @@ from tilewright.targets.cuda.tile_ir.types import (
     dtype_named,
     type_of,
 )
+from tilewright.targets.gpu.replay import ALIGNMENT
 
 _SIGNED, _UNSIGNED = {"sign": "signed"}, {"sign": "unsigned"}
 #: The ops of `arith` and `math` that have another name here.
@@ -67,11 +68,6 @@ def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
 
 def _setting(value: Any) -> Attribute:
     return (TEXT if isinstance(value, str) else INT64 if isinstance(value, int) else INT64_ARRAY).encode(value)
-
-
-def messages_of(kernel: func.FuncOp) -> list[str]:
-    """A failure's status is its position here, counted from 1."""
-    return list(dict.fromkeys(settings_of(op)["message"] for op in kernel.walk() if isinstance(op, block.FailIf)))
 
 
 def _uses_tensor_cores(op: Operation) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +16,7 @@ from xdsl.dialects import func
 
 from tilewright.errors import FileError, OptionError
 from tilewright.ir import schedule
+from tilewright.loops.knobs import Point
 from tilewright.runtime.files import replacing
 from tilewright.tune.learned.decisions import Decision
 from tilewright.tune.learned.knobs import Knobs, Setting
@@ -24,8 +25,8 @@ from tilewright.tune.learned.network import Network
 FORMAT, VERSION = "tilewright.policy", 1
 SHIPPED = Path(__file__).with_name("policy.safetensors")
 _NETWORK, _MOST_WIDTH, _MOST_LAYERS = "network.", 1024, 16
-#: Points are drawn so many at a time. Each round is more adventurous than the last, since repeats are of no use.
-_AT_ONCE, _TEMPERATURES = 16, (1, 1.5, 2.5, 5)
+#: How many points are drawn whole, and then how many knobs of the best. Each repeat makes the next draw bolder.
+_DRAWN_WHOLE, _FREED, _TEMPERATURE, _MOST_REPEATS = 4, 2, 2, 16
 
 
 @contextmanager
@@ -106,27 +107,37 @@ class Policy:
         which = torch.tensor([numbers[id(each.graph)] for each in decisions])
         return self.network(encoded or self.network.encoder(list(graphs.values())), which, seen)[0]  # type: ignore[no-any-return]
 
-    def _draw(self, knobs: Knobs, temperatures: Sequence[float], random: np.random.Generator) -> list[list[Setting]]:
-        drawn: list[list[Setting]] = [[] for _ in temperatures]
+    def _draw(self, knobs: Knobs, encoded: Any, temperature: float, kept: Point, random: np.random.Generator) -> Point:
+        """A knob that is ``kept`` has that value, if the others still allow it."""
+        settings: list[Setting] = []
+        for name in knobs.order:
+            is_legal, choices = knobs.options(settings)[1], np.array(knobs.choices[name])
+            if name in kept:
+                scores = -abs(choices - kept[name])
+            else:
+                with torch.no_grad(), one_thread():
+                    logits = self.logits([knobs.decision(settings)], encoded)[0, len(self.passes) :].numpy()
+                scores = logits[: len(choices)] + temperature * random.gumbel(size=len(choices))
+            settings.append(knobs.choose(settings, int(np.where(is_legal, scores, -np.inf).argmax())))
+        return knobs.point(settings)
+
+    def advise(
+        self, kernel: func.FuncOp, sequence: schedule.Sequence, threads: int, best: Callable[[], Point]
+    ) -> Iterator[Point]:
+        """Nothing is worked out until the first point is asked for."""
+        yield from self.propose(Knobs(kernel, sequence, threads), best)
+
+    def propose(self, knobs: Knobs, best: Callable[[], Point], seed: int = 0) -> Iterator[Point]:
+        """Distinct points that meet the constraints. The first has the likeliest choice at each step, and a few more
+        are drawn whole. Each later one is the ``best`` that has been measured, with some of its knobs drawn again."""
+        random, seen, repeats = np.random.default_rng(seed), list[Point](), 0
         with torch.no_grad(), one_thread():
             encoded = self.network.encoder([knobs.graph])
-            for _ in knobs.order:
-                logits = self.logits(list(map(knobs.decision, drawn)), encoded)[:, len(self.passes) :].numpy()
-                for settings, row, temperature in zip(drawn, logits, temperatures, strict=True):
-                    is_legal = knobs.options(settings)[1]
-                    noisy = row[: len(is_legal)] + temperature * random.gumbel(size=len(is_legal))
-                    settings.append(knobs.choose(settings, int(np.where(is_legal, noisy, -np.inf).argmax())))
-        return drawn
-
-    def advise(self, kernel: func.FuncOp, sequence: schedule.Sequence, threads: int) -> Iterator[dict[str, int]]:
-        """Nothing is worked out until the first point is asked for."""
-        yield from self.propose(Knobs(kernel, sequence, threads))
-
-    def propose(self, knobs: Knobs, seed: int = 0) -> Iterator[dict[str, int]]:
-        """Distinct points that meet the constraints. The first has the likeliest choice at each step."""
-        random, seen = np.random.default_rng(seed), set[tuple[int, ...]]()
-        for temperature in _TEMPERATURES:
-            for point in map(knobs.point, self._draw(knobs, [0, *[temperature] * _AT_ONCE], random)):
-                if (key := tuple(point.values())) not in seen:
-                    seen.add(key)
-                    yield point
+        while repeats < _MOST_REPEATS:
+            freed = random.choice(knobs.order, _FREED + repeats // 4)
+            kept = {name: x for name, x in best().items() if name not in freed} if len(seen) >= _DRAWN_WHOLE else {}
+            point = self._draw(knobs, encoded, (_TEMPERATURE + repeats / 2) * bool(seen), kept, random)
+            repeats = repeats + 1 if point in seen else 0
+            if not repeats:
+                seen.append(point)
+                yield point

@@ -1,6 +1,5 @@
 """A launch's view of memory: what it may touch, and whether its accesses are in any order."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,25 +8,12 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.errors import KernelError
 from tilewright.runtime.arrays import Array
-from tilewright.targets.cuda.replay import Span
+from tilewright.targets.gpu.replay import Span
+from tilewright.targets.gpu.simulated import array_at, hazard
 
 #: A token: the numbers of the accesses, and of the wait for the last kernel, that come before whatever takes it.
 Token = frozenset[int]
 WAIT = -1
-
-
-def hazard(kind: str, symbol: str, what: str) -> KernelError:
-    error = KernelError(f"{kind} in the kernel {symbol}: {what}")
-    error.hazard = kind
-    return error
-
-
-def array_at(span: Span) -> Array:
-    return (
-        np.frombuffer(memoryview((ctypes.c_char * span.nbytes).from_address(span.address)), np.uint8)
-        if span.nbytes
-        else np.empty(0, np.uint8)
-    )
 
 
 class Buffer:

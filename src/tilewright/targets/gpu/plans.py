@@ -26,10 +26,9 @@ from tilewright.loops.nest import Nest, new_array
 from tilewright.loops.placement import Callee
 from tilewright.loops.policy import LoopPolicy
 from tilewright.loops.sizes import in_example
-from tilewright.targets.cuda.image import FORMULA, Image, Kernel
-from tilewright.targets.cuda.lower import messages_of
-from tilewright.targets.cuda.replay import ALIGNMENT
 from tilewright.targets.describe import facts_of, formula_text, in_example_specs, shapes_of
+from tilewright.targets.gpu.image import FORMULA, Image, Kernel
+from tilewright.targets.gpu.replay import ALIGNMENT
 
 
 def _number(size: Size) -> Any:
@@ -110,7 +109,7 @@ class Planner:
     def image(self, arguments: list[Spec], results: list[Spec], code: list[Kernel]) -> Image:
         """The specs are those of the TTIR function, and the code is that of `kernels`."""
         kernels = [
-            {"blocks": _number(decode(x.attributes[block.GRID])), "checks": messages_of(x)}
+            {"blocks": _number(decode(x.attributes[block.GRID])), "checks": block.messages_of(x)}
             for x in self.kernels.values()
         ]
         return Image(

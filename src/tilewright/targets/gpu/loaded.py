@@ -1,20 +1,18 @@
 """An image whose kernels are on a device: it binds weights, and makes calls."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import DeviceError
 from tilewright.runtime.arrays import is_on_gpu
 from tilewright.runtime.executable import Binder, Bound, Entry, Weights
 from tilewright.runtime.weights import FrozenWeight, LiveWeight
-from tilewright.targets.cuda.device import CudaDevice, is_ready, span_of
-from tilewright.targets.cuda.finding import as_our_errors
-from tilewright.targets.cuda.image import Image
-from tilewright.targets.cuda.replay import NOTHING, Code, Launch, Replay, Span
+from tilewright.targets.gpu.device import GpuDevice, as_our_errors
+from tilewright.targets.gpu.image import Image
+from tilewright.targets.gpu.replay import NOTHING, Code, Launch, Replay, Span
 from tilewright.targets.timing import Log
 
 _TICK = 1e-9
@@ -26,16 +24,13 @@ def _is_borrowed(tensor: Any) -> bool:
 
 
 class LoadedImage:
-    def __init__(self, image: Image, arch: str, device: CudaDevice) -> None:
+    def __init__(self, image: Image, arch: str, device: GpuDevice) -> None:
         gpu, self._workspace = device.open()
-        if not device.is_simulated and gpu.arch != arch:
-            raise DeviceError(
-                f"the program is for {arch}, and the GPU is an {gpu.arch}\n  hint: leave out arch to run it here"
-            )
+        device.require_arch(arch)
         with as_our_errors(), gpu.current():
             self._code = Code(gpu, image.code, image.constants)
         self._arch, self._device, self._updates = arch, device, {pair[0]: pair[1] for pair in image.updates}
-        self._binder = Binder(image, device, shares_memory=False, watch_gpu=partial(_watch, image, arch, device))
+        self._binder = Binder(image, device, shares_memory=False, watch_gpu=device.watch(image, arch))
         self._take(image)
 
     def _take(self, image: Image) -> None:
@@ -83,29 +78,16 @@ class LoadedImage:
         (held, has_weights_on_gpu), device = bound.handles, self._device
         given = list(held)
         for position, x in arguments.items():
-            given[position] = x if isinstance(x, np.ndarray) else span_of(x)
+            given[position] = x if isinstance(x, np.ndarray) else device.span_of(x)
         is_on = has_weights_on_gpu or not all(isinstance(x, np.ndarray) for x in arguments.values())
         make = device.empty if is_on else lambda spec: np.empty(spec.shape, spec.dtype.numpy)
         results = [
             arguments[self._updates[n]] if n in self._updates else make(x) for n, x in enumerate(self.image.results)
         ]
-        self.call(given, [x if isinstance(x, np.ndarray) else span_of(x) for x in results], log)
+        self.call(given, [x if isinstance(x, np.ndarray) else device.span_of(x) for x in results], log)
         if is_on and any(map(_is_borrowed, arguments.values())):
             device.wait()
         return results
 
     def __call__(self, arguments: dict[int, Any], weights: Weights, log: Log | None = None) -> Sequence[Any]:
         return self.run(self.bind(weights), arguments, log)
-
-
-def _watch(
-    image: Image, arch: str, device: CudaDevice, tensors: Mapping[int, tuple[str, Any]]
-) -> Callable[[], dict[int, Hashable]]:
-    """Kernels read a weight where it lies, unless it has been prepared or is not dense."""
-    from tilewright.targets.cuda.checksums import Checksums
-
-    for name, tensor in tensors.values():
-        device.require_own(f"the weight {name}", tensor)
-    prepared = {source for each in image.preparations for source in each.sources}
-    copied = {n: x for n, (_, x) in tensors.items() if x.numel() and (n in prepared or not is_ready(x))}
-    return Checksums(copied, arch, lambda image: LoadedImage(image, arch, device)) if copied else dict

@@ -10,6 +10,7 @@ A plan has the ``sizes`` that every kernel takes; for each of its ``kernels``, t
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -24,6 +25,14 @@ _STAGED_ALIGNMENT = 256
 
 class CheckFailedError(IndexError):
     """A kernel has failed a check, such as that of an index. The GPU is still usable."""
+
+
+class DriverError(RuntimeError):
+    """The driver is missing, or has refused something."""
+
+
+class OutOfMemoryError(DriverError):
+    pass
 
 
 class Span(NamedTuple):
@@ -70,9 +79,18 @@ class Runner(Protocol):
     def end(self, stream: int) -> None: ...
 
 
-def has_dependent_launch(arch: str) -> bool:
-    """Whether a kernel may start before the last has ended. Each then waits for that itself."""
-    return int(arch.removeprefix("sm_")) >= 90
+class LaunchList(NamedTuple):
+    """Stands in for a graph, on a GPU that has none."""
+
+    gpu: Runner
+    launches: list[Launch]
+
+    def update(self, number: int, launch: Launch) -> None:
+        self.launches[number] = launch
+
+    def launch(self, stream: int) -> None:
+        for each in self.launches:
+            self.gpu.launch(each, stream)
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
@@ -91,6 +109,8 @@ class Workspace:
     def __init__(self, gpu: Runner) -> None:
         self._gpu, self._turn, self._memory = gpu, threading.RLock(), NOTHING
         self._stream = 0
+        #: Those whose recordings keep the memory alive.
+        self.users: weakref.WeakSet[Replay] = weakref.WeakSet()
 
     @contextmanager
     def taken(self, nbytes: int, stream: int) -> Iterator[Span]:
@@ -98,6 +118,8 @@ class Workspace:
             self._gpu.begin(stream, self._stream)
             if self._memory.nbytes < nbytes:
                 self._memory = NOTHING
+                for user in self.users:
+                    user.forget()
                 self._memory = self._gpu.allocate(nbytes)
             try:
                 self._stream = stream
@@ -116,7 +138,7 @@ class Code:
 
 
 class _Recording:
-    """Steps as one CUDA graph. When a buffer has moved, only the launches that take it are changed."""
+    """Steps as one graph. When a buffer has moved, only the launches that take it are changed."""
 
     def __init__(
         self, gpu: Runner, steps: Sequence[Any], launch: Callable[[Any, list[Span]], Launch], buffers: list[Span]
@@ -147,6 +169,9 @@ class Replay:
         self._may_fail = not self._is_straight or any(plan["kernels"][each[0]]["checks"] for each in self._parts[-1])
         self._recordings: list[_Recording] = []
         self._has_run = False
+
+    def forget(self) -> None:
+        self._recordings = []
 
     def _spans(self, regions: Sequence[Any], buffers: list[Span]) -> list[Span]:
         return [(self._code.constants if n < 0 else buffers)[n].part(offset, nbytes) for n, offset, nbytes in regions]
@@ -220,6 +245,7 @@ class Replay:
     def _main(self, buffers: list[Span], stream: int, watcher: Watcher | None) -> None:
         """A graph takes longer to make than one run does, so it is made for the second."""
         if self._has_run and self._is_straight and not self._recordings:
+            self._workspace.users.add(self)
             self._recordings = [_Recording(self._gpu, steps, self._launch, buffers) for steps in self._parts]
         for number, steps in enumerate(self._parts):
             if self._recordings and not watcher:

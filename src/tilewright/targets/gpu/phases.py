@@ -1,6 +1,6 @@
-"""Cuts a function with sparse kernels into phases: whole programs, for the host and the GPU in turn."""
+"""Cuts a function that the GPU cannot run whole into phases: whole programs, for the host and the GPU in turn."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import func
@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from tilewright.graph.const_eval import weight_only
-from tilewright.graph.hoist import SPARSE, Hoist, has_sparse_kernel
+from tilewright.graph.hoist import Hoist
 from tilewright.ir.control import outside_values
 from tilewright.ir.definition import TableOp
 from tilewright.ir.functions import IN_PLACE, MAIN, make_function, returned, tags_of
@@ -20,10 +20,6 @@ class Phase(NamedTuple):
     #: The numbers of its arguments and results. The whole function's arguments have their positions.
     takes: list[int]
     gives: list[int]
-
-
-def _refusals(ops: Sequence[Operation]) -> dict[Operation, str]:
-    return {op: SPARSE for op in ops if has_sparse_kernel(op)}
 
 
 def _outline(
@@ -52,13 +48,14 @@ def _outline(
     return ModuleOp([make_function(MAIN, block, [copies[x] for x in given], public=True, tags=tags)]), taken
 
 
-def phases_of(function: func.FuncOp) -> tuple[list[Phase], list[int]]:
+def phases_of(function: func.FuncOp, refusal: Callable[[Operation], str | None]) -> tuple[list[Phase], list[int]]:
     """With the numbers of the function's results.
 
     Dense work on the weights alone is copied into each phase that needs it, whose own const-eval then runs it once.
     """
-    aside = weight_only(function, lambda op: isinstance(op, TableOp) and not has_sparse_kernel(op))
-    groups, results = Hoist(_refusals, const_eval="device").phases(function, set(aside)), returned(function)
+    aside = weight_only(function, lambda op: isinstance(op, TableOp) and not refusal(op))
+    hoist = Hoist(lambda ops: {op: reason for op in ops if (reason := refusal(op))}, const_eval="device")
+    groups, results = hoist.phases(function, set(aside)), returned(function)
     placed, numbers = {op for _, ops in groups for op in ops}, {x: n for n, x in enumerate[SSAValue](function.args)}
     phases, wanted = list[Phase](), set(results)
 

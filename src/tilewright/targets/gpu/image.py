@@ -17,9 +17,11 @@ FORMULA = "formula"
 class Kernel(NamedTuple):
     symbol: str
     text: str
-    bytecode: bytes
-    #: Empty for the simulator.
-    cubin: bytes = b""
+    #: What an assembler is given, if that is not the text; and what the driver is, which a simulator may do without.
+    bytecode: bytes = b""
+    binary: bytes = b""
+    #: What else a launch must know.
+    facts: Mapping[str, Any] = {}
 
 
 def _changed(data: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
@@ -70,7 +72,7 @@ class Image(Entries):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Image":
         fields = cls.read_fields(json.loads(data))
-        fields["code"] = [Kernel(symbol, text, *map(base64.b64decode, rest)) for symbol, text, *rest in fields["code"]]
+        fields["code"] = [Kernel(*x[:2], *map(base64.b64decode, x[2:4]), x[4]) for x in fields["code"]]  # type: ignore[call-arg]
         fields["kernels"] = [KernelFacts(*each) for each in fields["kernels"]]
         fields["constants"] = list(map(base64.b64decode, fields["constants"]))
         fields["calls"] = [tuple(each) for each in fields["calls"]]

@@ -1,0 +1,1 @@
+"""AMD's GPUs, as assembly that our own passes schedule and allocate."""

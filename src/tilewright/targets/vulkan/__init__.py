@@ -1,0 +1,1 @@
+"""Any GPU that has a Vulkan driver."""

@@ -1,0 +1,1 @@
+"""The `spirv` dialect, its binary form, and the joining of its modules."""
