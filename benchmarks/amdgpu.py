@@ -1,4 +1,4 @@
-"""Our AMDGPU assembly against LLVM's for the same threads: vector registers, and llvm-mca's cycles for one pass over the code.
+"""Our AMDGPU assembly against LLVM's for the same threads: registers, and llvm-mca's cycles for one pass.
 
 It needs opt-22, llc-22 and llvm-mca-22. LLVM optimizes at -O3, but unrolls no loop, so that the two do the same work.
 """
@@ -187,7 +187,7 @@ def tool(name, arch, text, *flags):
 def cost(arch, assembly):
     code = "\n".join(re.findall(r"^\s+(?:[sv]|ds|global|buffer|scratch)_.*|^\.L\w+:", assembly, re.MULTILINE))
     cycles = re.search(r"Total Cycles: +(\d+)", tool("llvm-mca", arch, code, "-iterations=1"))[1]
-    return int(re.search(r"vgpr_count\W+(\d+)", assembly)[1]), int(cycles)
+    return int(re.search(r"\.vgpr_count\W+(\d+)", assembly)[1]), int(cycles)
 
 
 def pairs(function, shape, dtype, arch):

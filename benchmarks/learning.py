@@ -223,13 +223,20 @@ def iree():
     for program in programs(HELD_OUT, 5, seed=2027):
         text = re.sub(r" \{ttcore\.argument_type[^}]*\}", "", tw.compile(program.text).ir("linalg"))
         types = re.findall(r"tensor<(\w+)>", re.search(r"@main\((.*?)\)", text)[1])
-        with tempfile.NamedTemporaryFile(suffix=".vmfb") as module:
-            command = ["iree-compile", "-", "-o", module.name, "--iree-llvmcpu-target-cpu=host", *flags.split()]
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "iree-compile",
+                "-",
+                "-o",
+                module := f"{folder}/program.vmfb",
+                "--iree-llvmcpu-target-cpu=host",
+                *flags.split(),
+            ]
             if subprocess.run(command, input=text.encode(), check=False, capture_output=True).returncode:
                 print(f"IREE does not compile {program.name}", file=sys.stderr)
                 continue
             calls = list(map(called, tuned(text)[:2]))
-            turns = [[iree_seconds(module.name, types), *map(our_seconds, calls)] for _ in range(3)]
+            turns = [[iree_seconds(module, types), *map(our_seconds, calls)] for _ in range(3)]
         families[program.name.split()[0]].append([statistics.median(x[0] / x[n] for x in turns) for n in (1, 2)])
     header("Family", "Programs", "The defaults, against IREE", "Learned, against IREE")
     for family, found in (families | {"All": [x for each in families.values() for x in each]}).items():

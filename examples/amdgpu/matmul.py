@@ -1,4 +1,4 @@
-"""A product of f16 matrices on the matrix cores. Each wave makes 16 × 16 results, and the right operand is transposed."""
+"""A product of f16 matrices on the matrix cores. Each wave makes 16 × 16 results, and ``b`` is transposed."""
 
 import numpy as np
 

@@ -103,11 +103,11 @@ def require(condition: object, reason: str) -> None:
 
 
 @contextmanager
-def needing(extra: str, what: str) -> Iterator[None]:
+def needing(extra: str, what: str, kind: type[Error] = OptionError) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise OptionError(f"{what} needs {error.name}: install the extra [{extra}]") from None
+        raise kind(f"{what} needs {error.name}: install the extra [{extra}]") from None
 
 
 def warn(message: str) -> None:

@@ -8,9 +8,11 @@ ROOT = Path(__file__).parents[2]
 SOURCE, GRAMMAR = ROOT / "src/tilewright/targets/vulkan", ROOT / ".vulkan/include/spirv/unified1"
 NUMBERS = SOURCE / "spirv/numbers.json"
 KINDS = """AddressingModel BuiltIn Capability CooperativeMatrixLayout CooperativeMatrixUse Decoration ExecutionMode
-ExecutionModel FunctionControl LoopControl MemoryAccess MemoryModel MemorySemantics Scope SelectionControl StorageClass"""
+ExecutionModel FunctionControl LoopControl MemoryAccess MemoryModel MemorySemantics Scope SelectionControl
+StorageClass"""
 #: The source puts these together from parts.
-BUILT = """ConstantTrue ConstantFalse Float64 StorageBuffer16BitAccess Binding DescriptorSet SpecId NonWritable Aliased Coherent"""
+BUILT = """ConstantTrue ConstantFalse Float64 StorageBuffer16BitAccess
+Binding DescriptorSet SpecId NonWritable Aliased Coherent """
 
 
 def numbers():

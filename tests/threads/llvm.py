@@ -14,7 +14,7 @@ _RENAMED |= {
     "V_READFIRSTLANE_B32": "V_READFIRSTLANE_B32",
     "V_ACCVGPR_MOV_B32": "V_ACCVGPR_MOV_B32",
 }
-_RENAMED |= {"V_NOP": "V_NOP_e32"}
+_RENAMED |= {"V_NOP": "V_NOP_e32", "V_ADD_F32_DPP": "V_ADD_F32_dpp"}
 
 
 def arch_of(text):
@@ -59,7 +59,9 @@ def mir(text):
                 f"${x.lower()}" if kind == "Reg" else x if kind == "Imm" else f"%bb.{labels[each.operands[0]]}"
                 for kind, x in found
             ]
-            operands = operands[:7] if "dpp" in each.name else operands  # RDNA's encoding has one more
+            operands = (
+                operands[:-1] if "dpp" in each.name and arch == "gfx1100" else operands
+            )  # RDNA's encoding has one more
             results = [operands.pop(0), "="] if each.row.result else []
             operands += ["implicit $exec", "implicit $mode"] * (
                 each.row.unit in (*VECTOR_UNITS, Unit.GLOBAL, Unit.SHARED)

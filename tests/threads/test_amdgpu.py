@@ -278,6 +278,9 @@ def test_a_program_and_its_folder_launch_through_hip(arch, tmp_path, monkeypatch
     with mock.patch.dict("sys.modules"):
         (result,) = runpy.run_path(tmp_path / "model.py")["Model"]()(x)
     assert_close(torch.from_numpy(result), model(x).detach())
+    (edited := next(tmp_path.glob("kernels/*.s"))).write_text(f"; mine\n{edited.read_text()}")
+    with pytest.raises(tw.Error, match="has been edited"):
+        program.emit(tmp_path)
 
 
 @pytest.mark.skipif(Path("/opt/rocm").exists(), reason="there is a runtime")

@@ -125,7 +125,7 @@ def test_upstream_mlir_reads_the_dialect(pretend):
 def test_an_emitted_folder_runs_its_combined_module_alone(tmp_path):
     model, x = nn.Sequential(Gated(), nn.LayerNorm(72), nn.Linear(72, 5)), randn(3, 40)
     (program := tw.compile(model, (x,), **VULKAN)).emit(tmp_path)
-    validate(whole := (tmp_path / "model.spv").read_bytes())
+    validate(whole := next(tmp_path.glob("model_*.spv")).read_bytes())
     text, parts = disassembled(whole), [path.read_bytes() for path in tmp_path.glob("kernels/*.spv")]
     assert text.count("OpEntryPoint") == len(parts) == len(kernels_of(program)) > 1
     assert text.count("BuiltIn WorkgroupId") == text.count("OpTypeFloat 32") == 1
@@ -173,7 +173,8 @@ def test_a_lost_device_says_what_to_do(monkeypatch):
 CALL = """
 import sys, numpy as np, tilewright as tw
 exec(sys.argv[1])
-source = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {\\n%y = stablehlo.abs %x : tensor<4xf32>\\nreturn %y : tensor<4xf32>}"
+source = "func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {"
+source += "%y = stablehlo.abs %x : tensor<4xf32>\\nreturn %y : tensor<4xf32>}"
 program = tw.compile(source, target="vulkan", device=sys.argv[2])
 assert "spirv.module" in program.ir("spirv")
 try:

@@ -24,7 +24,7 @@ def kernel(
     mock: Annotated[bool, typer.Option("--mock", help="Also have real ttnn launch each on its mock device.")] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Simulate a file's tile kernels or AMDGPU kernels, report hangs and races, and compare the results with their references."""
+    """Simulate a file's tile or AMDGPU kernels, report hazards, and compare the results with their references."""
     from tilewright.ir.chips import chip_for
     from tilewright.kernels import cases
     from tilewright.kernels.sim.outcome import STEP_LIMIT

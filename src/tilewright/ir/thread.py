@@ -38,7 +38,8 @@ Loop, Yield = define_loosely("thread.loop"), define_loosely("thread.yield")
 
 # These mean what they do in `arith` and `math`, and the float ones keep infinity and NaN.
 _STANDARD = """addi subi muli divui andi ori xori shli shrui shrsi minsi maxsi minui maxui cmpi select bitcast
-addf subf mulf divf fma negf absf maxnumf minnumf cmpf sqrt exp floor ceil trunc sitofp uitofp fptosi fptoui extf truncf"""
+addf subf mulf divf fma negf absf maxnumf minnumf cmpf sqrt exp floor ceil trunc sitofp uitofp fptosi fptoui
+extf truncf"""
 # The high word of an unsigned product; an f64 from its two words, and those; and an f32 from and to the bits of an f16.
 _OWN = "mulhi join low high from_half to_half"
 FUNCTIONS = {name: define_loosely(f"thread.{name}", "predicate") for name in f"{_STANDARD} {_OWN}".split()}

@@ -73,7 +73,7 @@ class Training:
         if self.imitated and not self.start:
             imitate(policy, envs, self.imitated, self.seed, self.say)
         policy.extras = {}
-        facts = {"commands": [], "earlier_seconds": 0, "updates": []} | policy.facts
+        facts: dict[str, Any] = {"commands": [], "earlier_seconds": 0, "updates": []} | policy.facts
         spent = time.perf_counter() - began + sum(Update(*each).seconds for each in facts["updates"][-1:])
         policy.facts = facts | {"earlier_seconds": facts["earlier_seconds"] + round(spent), "updates": []}
         policy.facts["origin"] = self._origin

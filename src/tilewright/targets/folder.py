@@ -26,7 +26,7 @@ def _is_our_weights(path: Path) -> bool:
 def write_folder(
     folder: Path, texts: Mapping[str, str], tensors: Mapping[str, Mapping[str, Array]], data: Mapping[str, bytes] = {}
 ) -> None:
-    """``texts`` has each Python file, ``tensors`` each safetensors file by its stem, and ``data`` files whose names
+    """``texts`` has each source file, ``tensors`` each safetensors file by its stem, and ``data`` files whose names
     are hashes of what they hold."""
     sources = {folder / name: text for name, text in texts.items()}
     stores = {folder / f"{stem}.safetensors": arrays for stem, arrays in tensors.items()}
@@ -38,6 +38,7 @@ def write_folder(
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for source, text in sources.items():
+                source.parent.mkdir(exist_ok=True)
                 stack.enter_context(replacing(source)).write_text(signed(source, text), encoding="utf-8")
             for name, contents in data.items():
                 (folder / name).parent.mkdir(exist_ok=True)

@@ -67,7 +67,7 @@ class Sides(NamedTuple):
 
     def spelled(self, text: str) -> Layout:
         axes = dict(zip("rct", self[:3], strict=True))
-        return tuple(None if word == "-" else Bit(axes[word[0]].number, int(word[1:])) for word in text.split())  # type: ignore[union-attr]
+        return tuple(None if word == "-" else Bit(axes[word[0]].number, int(word[1:])) for word in text.split())
 
 
 def sides_of(op: Operation, machine: Machine) -> Sides:
@@ -81,7 +81,7 @@ def sides_of(op: Operation, machine: Machine) -> Sides:
         is_flat = bool(unit.sums) or len(left | right) == len(sides)
         return types[:2] == [unit.dtype] * 2 and types[2].bits == 32 and is_large and is_flat
 
-    return Sides(*sides, next(filter(suits, machine.units), None))  # type: ignore[call-arg]
+    return Sides._make([*sides, next(filter(suits, machine.units), None)])
 
 
 def _unit_steps(offsets: SSAValue) -> Iterator[int]:

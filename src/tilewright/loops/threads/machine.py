@@ -13,8 +13,8 @@ class DoesNotFitError(UnsupportedError):
 class MatrixUnit(NamedTuple):
     """An instruction with which a wave adds the products of two matrices to f32 sums.
 
-    Each layout names what each bit of a lane's number selects: ``r0`` is the lowest bit of the row, ``c`` is the column,
-    ``t`` the term, and ``-`` nothing. A thread holds all that the other bits select, in order.
+    Each layout names what each bit of a lane's number selects: ``r0`` is the lowest bit of the row, ``c`` is the
+    column, ``t`` the term, and ``-`` nothing. A thread holds all that the other bits select, in order.
     """
 
     name: str

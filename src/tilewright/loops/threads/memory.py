@@ -1,6 +1,6 @@
 """Loads and stores, as vectors wherever the elements are known to be neighbours; and tiles in shared memory."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import i32
@@ -153,21 +153,24 @@ class Memory(Scalars):
             for row in starts
         ]
 
-    def folded(self, combiner: str, values: Sequence[Scalar], dtype: DType) -> Scalar:
-        """In pairs, which loses less to rounding than a row does."""
-        if (half := len(values) // 2) == 0:
-            return values[0]
-        pair = [self.folded(combiner, each, dtype) for each in (values[:half], values[half:])]
-        return self.compute(combiner, pair, dtype, dtype)
+    def fold(self, combiner: str, values: Iterable[Scalar], dtype: DType) -> Scalar:
+        """Of a power of two of them, in pairs, which rounds less than a row does. Each is used as it comes."""
+        totals: list[Scalar] = []
+        for number, value in enumerate(values, 1):
+            totals.append(value)
+            for _ in range((number & -number).bit_length() - 1):
+                totals[-2:] = [self.compute(combiner, totals[-2:], dtype, dtype)]
+        (total,) = totals
+        return total
 
     def across_threads(
         self, combiner: str, values: list[Scalar], dtype: DType, positions: Sequence[int]
     ) -> list[Scalar]:
         """Combines each value over the threads whose numbers differ in those bits. All of them get the same result."""
         for position in (each for each in positions if 1 << each < self.machine.wave):
-            values = [self.folded(combiner, [x, self._shuffled(x, dtype, 1 << position)], dtype) for x in values]
+            values = [self.fold(combiner, [x, self._shuffled(x, dtype, 1 << position)], dtype) for x in values]
         far = [each for each in positions if 1 << each >= self.machine.wave]
         for start in range(0, len(far), _EXCHANGED_BITS):
             groups = self._exchanged(values, dtype, far[start : start + _EXCHANGED_BITS])
-            values = [self.folded(combiner, each, dtype) for each in groups]
+            values = [self.fold(combiner, each, dtype) for each in groups]
         return values

@@ -1,6 +1,7 @@
 """Places a kernel's buffers in shared memory. Two have the same place only if a barrier surely separates their uses."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -9,7 +10,7 @@ from tilewright.loops.threads.machine import DoesNotFitError
 
 
 def place_shared(
-    body: Block, sizes: Mapping[SSAValue, int], is_barrier: Callable[[Operation], bool], room: int
+    body: Block, sizes: Mapping[Any, int], is_barrier: Callable[[Operation], bool], room: int
 ) -> tuple[dict[SSAValue, int], int]:
     """Each buffer's start, and the bytes of them all. One that a loop uses is in use for all of that loop."""
     times = {inner: time for time, op in enumerate(body.ops) for inner in op.walk()}

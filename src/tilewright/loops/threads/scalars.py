@@ -1,9 +1,10 @@
 """Each op of `arith` and `math`, on each element type, in terms of words.
 
-An i32 is a `Sum`, an i64 a `Long`, an i1 a `Truth`, and an f32 or an f64 is a plain value. Any narrower type is a `Part`.
+An i32 is a `Sum`, an i64 a `Long`, an i1 a `Truth`, and an f32 or an f64 a plain value. A narrower type is a `Part`.
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +26,7 @@ from tilewright.loops.threads.words import Truth, Words, made_by
 
 Scalar: TypeAlias = Any
 _SIGNED = {"shrsi", "divsi", "remsi", "floordivsi", "minsi", "maxsi", "extsi", "sitofp"}
+_FOLDS = {"addf": operator.add, "subf": operator.sub, "mulf": operator.mul}
 _DIVISIONS = {"divsi", "remsi", "floordivsi", "divui", "remui"}
 
 
@@ -80,7 +82,7 @@ class Scalars(Words):
     def from_words(self, words: Sequence[Sum], dtype: DType) -> Scalar:
         if dtype is F64:
             return self.apply("join", f64, *map(self.word, words))
-        return self.longs.joined(*words) if dtype is I64 else self.narrowed(*words, dtype)  # type: ignore[call-arg]
+        return self.longs.joined(*words) if dtype is I64 else self.narrowed(words[0], dtype)
 
     def packed(self, elements: Sequence[Scalar], dtype: DType) -> list[Sum]:
         """As memory holds them. A part of a word is followed by anything."""
@@ -224,6 +226,8 @@ class Scalars(Words):
             return self._rounded(self._extreme(function, values[0], values[1], wide), dtype)
         if function in ("extf", "truncf") and source.widened is wide:
             return self._rounded(values[0], dtype)
+        if function in _FOLDS and None not in (numbers := list(map(_value_of, values))):
+            return self._rounded(self.constant(_FOLDS[function](*numbers), wide), dtype)
         if function not in thread.FUNCTIONS:
             raise UnsupportedError(f"a GPU's threads have no {function} for {source}")
         result = self.apply(function, element_type(wide), *values, predicate=predicate or None)

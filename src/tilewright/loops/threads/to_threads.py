@@ -1,6 +1,7 @@
 """Turns each block's work into that of one of its threads."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import func
@@ -43,10 +44,9 @@ class _Lowering:
         (source,), (dtype, kept), code = op.operands, tile_of(op.results[0]), self._code
         layout, combiner = self._layouts.of(source), settings_of(op)["combiner"].partition(".")[2]
         gone = [axis for axis in tile_of(source).axes if axis not in kept]
+        element = partial(self.tiles.element, source, layout)
         own = [
-            code.folded(
-                combiner, [self.tiles.element(source, layout, {**row, **x}) for x in places(layout, gone)], dtype
-            )
+            code.fold(combiner, (element({**row, **each}) for each in places(layout, gone)), dtype)
             for row in places(layout, kept)
         ]
         positions = [position for position, bit in enumerate(layout) if bit and bit.axis in dict(gone)]
@@ -81,7 +81,7 @@ class _Lowering:
 
     def _fail_if(self, op: Operation) -> None:
         failures = self.tiles.elements(op.operands[0], self._layouts.of(op.operands[0]))
-        failed, status = self._code.folded("ori", failures, tile_of(op.operands[0]).dtype), settings_of(op)["message"]
+        failed, status = self._code.fold("ori", failures, tile_of(op.operands[0]).dtype), settings_of(op)["message"]
         self._code.store(self.body.args[-1], Sum(), failed, [Sum((), self._messages.index(status) + 1)], I32, "maxsi")
 
     def _carry(self, value: SSAValue, like: SSAValue) -> Values:

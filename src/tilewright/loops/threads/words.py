@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from itertools import count, groupby
 from typing import Any, TypeAlias
 
@@ -40,7 +39,7 @@ def _settings(given: dict[str, Any]) -> dict[str, Attribute]:
 def made_by(value: Any, function: str) -> Sequence[SSAValue]:
     """Its operands, if that function gave it."""
     is_it = isinstance(value, SSAValue) and type(value.owner) is thread.FUNCTIONS[function]
-    return value.owner.operands if is_it else ()  # type: ignore[no-any-return]
+    return value.owner.operands if is_it else ()
 
 
 class Words(ScopedBuilder):
@@ -176,7 +175,7 @@ class Words(ScopedBuilder):
         if not by & by - 1:
             return self.bits("shrui", x, shift)
         quotient = self.bits("shrui", self.bits("mulhi", x, -(-(1 << 31 + shift) // by)), shift - 1)
-        return self.assumed(quotient, *(each // by for each in x.bounds), 1)
+        return self.assumed(quotient, x.bounds[0] // by, x.bounds[1] // by, 1)
 
     def divide(self, a: Sum, b: Sum) -> tuple[Sum, Sum]:
         """The unsigned quotient and remainder. Neighbours that have the same quotient share it."""
@@ -239,7 +238,10 @@ class Words(ScopedBuilder):
         return a if a is b and function != "xori" else self.apply(function, i1, a, self.truth(b))
 
     def all(self, tests: Iterable[Truth]) -> Truth:
-        return reduce(lambda a, b: self.logic("andi", a, b), tests, True)
+        found: Truth = True
+        for each in tests:
+            found = self.logic("andi", found, each)
+        return found
 
     def either(self, condition: Truth, chosen: SSAValue, otherwise: SSAValue) -> SSAValue:
         """Two choices with the same fallback become one, since many elements share the tests."""

@@ -1,11 +1,11 @@
-"""Gives each value its registers. Values that are copies of each other are first coalesced into *webs*, which move as one.
+"""Gives each value its registers. Copies of each other are first coalesced into *webs*, which move as one.
 
 An op at the time ``t`` has four moments: its copies read, they write, it reads, and it writes. Where a register is
 live is a set of those, as the bits of an integer.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import accumulate
@@ -37,6 +37,8 @@ def _words(*values: SSAValue) -> list[Word]:
 
 def copies_of(op: Operation) -> list[tuple[Word, Word]]:
     """The targets and the sources of the moves that are made, all at once, before the op or as it."""
+    targets: Sequence[SSAValue]
+    sources: Sequence[SSAValue]
     if type(op) in (dialect.Range, dialect.Parts):
         targets, sources = op.results, op.operands
     elif type(op) is dialect.Loop:
@@ -48,6 +50,10 @@ def copies_of(op: Operation) -> list[tuple[Word, Word]]:
     else:
         return []
     return list(zip(_words(*targets), _words(*sources), strict=True))
+
+
+def _maker(value: SSAValue) -> Any:
+    return value.owner if isinstance(value.owner, Operation) else value.owner.parent_op()
 
 
 def _between(first: int, last: int) -> int:
@@ -94,7 +100,7 @@ class _Allocation:
             time = self._times[user] + 2 * (not is_copied)
             time = self._end(user) if user.regions and not use.index else time
             while user.parent is not home:
-                time = self._end(user := user.parent_op())  # type: ignore[assignment]
+                time = self._end(user := user.parent_op())
             last = max(last, time)
         return last
 
@@ -102,19 +108,19 @@ class _Allocation:
         return self._times[loop.regions[0].block.last_op] + 3
 
     def _defined(self, op: Operation) -> Iterator[tuple[SSAValue, int]]:
-        """A product's result may share nothing with its operands. Nor may a load's on CDNA, which can be replayed."""
+        """A product's result may share nothing with its operands. Nor may a load's on CDNA, which can be replayed.
+        One that comes from other lanes is kept apart too, which spares it a hazard."""
         row, time = row_of(op), self._times[op]
         is_early = (
             not row or row.unit is Unit.MATRIX or (row.unit in (Unit.GLOBAL, Unit.SCALAR_MEMORY) and self._chip.is_cdna)
         )
+        is_early = is_early or op.name.endswith("_dpp")
         start = self._end(op) - 2 if op.regions else time + (1 if is_early else 3)
         for value in op.results:
             yield value, _between(start, max(self._last_use(value, op.parent), start | 3 if row or op.regions else 0))
-        for value in op.regions[0].block.args if op.regions else ():
-            yield (
-                value,
-                _between(time + 1, max(self._last_use(value, value.block), time + 3) if value.index else self._end(op)),
-            )
+        for each in op.regions[0].block.args if op.regions else ():
+            last = max(self._last_use(each, each.block), time + 3) if each.index else self._end(op)
+            yield each, _between(time + 1, last)
 
     def _add(self, value: SSAValue, live: int) -> None:
         file, _, first = registers_of(value)
@@ -162,13 +168,11 @@ class _Allocation:
             changes.update(
                 {(live & -live).bit_length() - 1: (count := registers_of(value).count), live.bit_length(): -count}
             )
-        time = max(zip(accumulate(map(changes.get, times := sorted(changes))), times, strict=True))[1]  # type: ignore[arg-type]
-        makers = Counter(x if isinstance(x := value.owner, Operation) else x.parent_op() for value, _ in live_at(time))
-        kinds = Counter[tuple[str, Any]]()
-        for op, count in makers.items():
-            kinds[op.name.removeprefix("amdgcn."), op.location] += count  # type: ignore[union-attr]
+        time = max(zip(accumulate(map(changes.get, times := sorted(changes))), times, strict=True))[1]
+        kinds = Counter((op.name.removeprefix("amdgcn."), op.location) for op in (_maker(x) for x, _ in live_at(time)))
         listed = "".join(f"\n  {count} from {name}{at(place)}" for (name, place), count in kinds.most_common(_LISTED))
-        needs = f"it needs more than the {self._chip.registers[file]} {FILES[file]} registers; {kinds.total()} are live here"
+        needs = f"it needs more than the {self._chip.registers[file]} {FILES[file]} registers"
+        needs += f"; {kinds.total()} are live here"
         return diagnostic(DoesNotFitError, self._ops[time // 4].location, needs + listed)
 
     def _place_pinned(self, webs: list[_Web]) -> dict[str, list[int]]:
@@ -176,11 +180,9 @@ class _Allocation:
         for web in webs:
             for number, slot in enumerate(web.slots, web.first or 0):
                 if clash := _clash(slot, held := tenants.setdefault((web.file, number), {})):
-                    new, old = (x if isinstance(x := value.owner, Operation) else x.parent_op() for value, _ in clash)
+                    new, old = (_maker(value).location for value, _ in clash)
                     message = f"{web.file}{number} is pinned here while it holds a value that is still needed"
-                    raise diagnostic(
-                        KernelError, new.location, f"{message}\n{note(old.location, 'that one is made here')}"
-                    )  # type: ignore[union-attr]
+                    raise diagnostic(KernelError, new, f"{message}\n{note(old, 'that one is made here')}")
                 held.update({word: live | held.get(word, 0) for word, live in slot.items()})
         return {
             file: [reduce(or_, tenants.get((file, n), {}).values(), 0) for n in range(count)]

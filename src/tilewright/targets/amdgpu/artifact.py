@@ -42,11 +42,8 @@ class AmdgpuArtifact(GpuArtifact):
         return self.listing() if stage == "asm" else super().text(stage)
 
     def write_folder(self, source: Saved, folder: Path) -> None:
-        from tilewright.targets.gpu.emit import write_numpy_folder
+        from tilewright.targets.gpu.emit import source_of, write_numpy_folder
 
         files = {f"kernels/{each.symbol}.s": each for each in self.image.code}
-        data, kernels = (
-            {name: x.text.encode() for name, x in files.items()},
-            [[x.symbol, name, x.facts] for name, x in files.items()],
-        )
-        write_numpy_folder(self, source, folder, __package__, ["driver.py"], data, kernels)
+        texts = {name: each.text for name, each in files.items()} | {"driver.py": source_of(__package__, "driver.py")}
+        write_numpy_folder(self, source, folder, [[x.symbol, name, x.facts] for name, x in files.items()], texts)

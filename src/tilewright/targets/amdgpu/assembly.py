@@ -48,7 +48,8 @@ def _metadata(symbol: str, chip: Chip, facts: dict[str, int]) -> str:
     kernel |= {".group_segment_fixed_size": facts["lds_bytes"], ".private_segment_fixed_size": 0}
     kernel |= {".sgpr_count": facts["sgprs"] + _SCALARS_OF_THE_SYSTEM * chip.is_cdna, ".vgpr_count": facts["all_vgprs"]}
     kernel |= {".max_flat_workgroup_size": facts["threads"]} | ({".agpr_count": facts["agprs"]} if chip.is_cdna else {})
-    return f"---\namdhsa.version: [1, 2]\namdhsa.target: amdgcn-amd-amdhsa--{chip.name}\namdhsa.kernels:\n  - {json.dumps(kernel)}\n..."
+    head = f"---\namdhsa.version: [1, 2]\namdhsa.target: amdgcn-amd-amdhsa--{chip.name}"
+    return f"{head}\namdhsa.kernels:\n  - {json.dumps(kernel)}\n..."
 
 
 def _descriptor(chip: Chip, facts: dict[str, int]) -> list[str]:

@@ -19,13 +19,13 @@ from tilewright.kernels.cases import SelfCheckingCase, compare, expected_for
 from tilewright.kernels.language.source import location_of, remember, users_code
 from tilewright.loops.threads.machine import DoesNotFitError
 from tilewright.runtime.arrays import Array, as_numpy
+from tilewright.runtime.signed import write_sources
 from tilewright.targets.amdgpu.artifact import AmdgpuDevice
 from tilewright.targets.amdgpu.assembly import PASSES, assemble
 from tilewright.targets.amdgpu.builder import Builder, Signed
 from tilewright.targets.amdgpu.chips import CHIPS, MOST_THREADS, USUAL
 from tilewright.targets.amdgpu.dialect import INSTRUCTIONS, register_type
 from tilewright.targets.amdgpu.waits import COUNTERS
-from tilewright.targets.folder import write_folder
 from tilewright.targets.gpu import image
 from tilewright.targets.gpu.device import as_our_errors
 from tilewright.targets.gpu.replay import Launch, bytes_of
@@ -69,16 +69,14 @@ class Writer:
             with self._line(name, *operands, lds, mask):
                 return self._code.instruction(name, *operands, offset=offset, lds=lds, mask=mask, pin=pin)
 
-        return instruction
+        return partial(self._across_lanes, name) if name.endswith("_dpp") else instruction
 
-    def v_mov_b32_dpp(self, x: SSAValue, control: str, *, pin: str | None = None) -> Any:
-        with self._line("v_mov_b32_dpp", x):
-            require(
-                re.fullmatch(_DPP, control), f'takes "quad_perm:[1,0,3,2]" or "row_ror:8" and the like, not {control!r}'
-            )
-            return self._code.instruction(
-                "v_mov_b32_dpp", x, pin=pin, modifiers=f"{control} row_mask:0xf bank_mask:0xf"
-            )
+    def _across_lanes(self, name: str, *operands: Any, pin: str | None = None) -> Any:
+        *values, control = operands
+        with self._line(name, *values):
+            is_known = re.fullmatch(_DPP, str(control))
+            require(is_known, f'ends with "quad_perm:[1,0,3,2]", "row_ror:8" or the like, not {control!r}')
+            return self._code.instruction(name, *values, pin=pin, modifiers=f"{control} row_mask:0xf bank_mask:0xf")
 
     def s_waitcnt(self, **counts: int) -> None:
         with self._line("s_waitcnt"):
@@ -226,7 +224,7 @@ class Case(SelfCheckingCase):
     def check(self, arch: str | None, folder: Any) -> tuple[dict[str, Any], str]:
         compiled = self.kernel.compile(arch=(arch := self.arch or arch or USUAL), **self.settings)
         if folder:
-            write_folder(folder, {}, {}, {f"{compiled.symbol}.s": compiled.text.encode()})
+            write_sources(folder, {f"{compiled.symbol}.s": compiled.text})
         outputs, simulated = self.kernel._run(compiled, self.given, self.blocks, "sim")
         error = None if (expected := expected_for(self)) is None else compare(self, outputs, expected)  # type: ignore[arg-type]
         facts = {key: compiled.facts[key] for key in ("vgprs", "agprs", "sgprs", "lds_bytes", "occupancy")}

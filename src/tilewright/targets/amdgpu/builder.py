@@ -1,4 +1,4 @@
-"""Builds a kernel of the amdgcn dialect. An operand that an instruction cannot take as it is, is moved to where it can."""
+"""Builds a kernel of the amdgcn dialect. An operand that an instruction cannot take is first moved."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from tilewright.targets.amdgpu.chips import Chip
 from tilewright.targets.amdgpu.dialect import INSTRUCTIONS, Registers, register_type, registers_of
 from tilewright.targets.amdgpu.isa import ROWS, VECTOR_UNITS, Row, Unit
 
-_INLINE = {*range(-16, 65), *np.float32([0.5, 1, 2, 4, -0.5, -1, -2, -4]).view(np.int32).tolist()}
+_INLINE = {*range(-16, 65), *np.array([0.5, 1, 2, 4, -0.5, -1, -2, -4], np.float32).view(np.int32).tolist()}
 #: So many literals of each file are loaded once for the whole kernel, and the others where they are used.
 _KEPT_LITERALS = {"s": 24, "v": 6}
 _MOST_OFFSETS = {Unit.GLOBAL: range(-4096, 4096), Unit.SHARED: range(1 << 16), Unit.SCALAR_MEMORY: range(1 << 20)}
@@ -76,7 +76,7 @@ class Builder(ScopedBuilder):
             return x
         require(isinstance(x, int | float | np.number), f"an operand is a register or a number, not {x!r}")
         if letter == "d":
-            return self.range(np.float64([x]).view(np.int32).tolist(), "s")
+            return self.range(np.array([x], np.float64).view(np.int32).tolist(), "s")
         return self.literal(
             int(np.float32(x).view(np.int32) if letter == "f" or isinstance(x, float | np.floating) else x)
         )
@@ -126,11 +126,9 @@ class Builder(ScopedBuilder):
             return register_type(file, count)
         wanted = _pinned(pin)
         require(wanted[:2] == (file, count), f"gives {Registers(file, count)}, which cannot be pinned to {pin}")
-        require(
-            wanted.first % (step := self.chip.alignment(file, count)) == 0,
-            f"needs {pin} to start at a multiple of {step}",
-        )  # type: ignore[operator]
-        require(wanted.first + count <= self.chip.registers[file], f"is pinned to {pin}, which {self.chip.name} lacks")  # type: ignore[operator]
+        first, step = wanted.first or 0, self.chip.alignment(file, count)
+        require(first % step == 0, f"needs {pin} to start at a multiple of {step}")
+        require(first + count <= self.chip.registers[file], f"is pinned to {pin}, which {self.chip.name} lacks")
         return register_type(*wanted)
 
     def _for_vector_unit(self, row: Row, values: Values, has_signs: bool) -> Values:

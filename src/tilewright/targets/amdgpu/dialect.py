@@ -1,4 +1,4 @@
-"""The amdgcn dialect: instructions on typed registers, in SSA form. A register has a number once it is pinned or allocated."""
+"""The amdgcn dialect: instructions on typed registers, in SSA form."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,10 +13,11 @@ FILES = {"v": "vector", "a": "accumulator", "s": "scalar"}
 
 
 class Registers(NamedTuple):
-    """A range of them. The file is one of `FILES`; or ``#`` for a literal, and ``lds`` for a buffer in shared memory."""
+    """A range of them. The file is one of `FILES`; or ``#`` for a literal, and ``lds`` for a shared buffer."""
 
     file: str
     count: int = 1  # type: ignore[assignment]
+    #: Once it is pinned or allocated.
     first: int | None = None
 
     def __str__(self) -> str:
@@ -60,14 +61,14 @@ Lds = define_loosely("amdgcn.lds", "bytes")
 Range, Parts = define_loosely("amdgcn.range"), define_loosely("amdgcn.parts")
 # As in the block dialect, with a count and a counter in scalar registers.
 Loop, Yield = define_loosely("amdgcn.loop"), define_loosely("amdgcn.yield")
-# An instruction's operands are its row's, then any buffer in shared memory, then any mask. In `signs`, two bits for each
-# operand say whether it is negated and whether its size is taken. A barrier may wait for all `loads`.
+# An instruction's operands are its row's, then any buffer in shared memory, then any mask. In `signs`, two bits for
+# each operand say whether it is negated and whether its size is taken. A barrier may wait for all `loads`.
 INSTRUCTIONS = {
     name: define_loosely(f"amdgcn.{name}", "offset", "signs", "modifiers", "loads")
     for name in ROWS
     if name not in INTERNAL
 }
-_ROWS = {op: ROWS[name] for name, op in INSTRUCTIONS.items()}
+_ROWS: dict[type, Row] = {op: ROWS[name] for name, op in INSTRUCTIONS.items()}
 AMDGCN = Dialect("amdgcn", [Entry, Literal, Lds, Range, Parts, Loop, Yield, *INSTRUCTIONS.values()], [RegisterType])
 
 

@@ -66,7 +66,7 @@ def _nops(states: int) -> tuple[Instruction, ...]:
 
 
 def _on_cdna(history: Iterable[Instruction], then: Instruction) -> Iterator[Hazard]:
-    """Accesses of one kind in a row may be replayed together after a page fault, so none may spoil another's operands."""
+    """Accesses of one kind in a row are replayed together after a page fault, so none may spoil another's operands."""
     states, clause, is_unbroken = 0, [then], then.row.unit in (Unit.GLOBAL, Unit.SCALAR_MEMORY)
     for first in history:
         if states >= _MOST_STATES and not is_unbroken:
@@ -81,7 +81,7 @@ def _on_cdna(history: Iterable[Instruction], then: Instruction) -> Iterator[Haza
                 (written - then.writes or first.writes) and any(written & each.reads for each in clause)
             ):
                 yield Hazard(first, "may be replayed with a load that spoils its operands", _nops(1))
-        states += 1 + int(first.operands[0]) if first.name == "s_nop" else 1  # type: ignore[arg-type]
+        states += first.states
 
 
 def _on_rdna(history: Iterable[Instruction], then: Instruction) -> Iterator[Hazard]:

@@ -163,6 +163,7 @@ _rows(
         ("v_mov_b32_dpp", "v_readfirstlane_b32", "v_accvgpr_read_b32", "v_accvgpr_write_b32", "v_accvgpr_mov_b32")
     ),
 )
+_rows(Unit.VECTOR, "1:11", {"v_add_f32_dpp": None})
 _rows(Unit.SHARED, "1:11", {"ds_bpermute_b32": None})
 
 _rows(Unit.MATRIX, "4:114", {"v_mfma_f32_16x16x4_f32": "float32"}, passes=8, only="gfx942")
@@ -180,7 +181,7 @@ for _bytes, _name in LOADS.items():
     _rows(Unit.GLOBAL, f":1{_words}q", {f"global_store_{_name.removeprefix('u')}": _bytes})
     _rows(Unit.SHARED, f"{_words}:1", {f"ds_read_{'b' if _bytes >= 4 else 'u'}{8 * _bytes}": _bytes})
     _rows(Unit.SHARED, f":1{_words}", {f"ds_write_b{8 * _bytes}": _bytes} if _bytes >= 4 else {})
-for _name, _function, _type in (
+for _name, _function, _kind in (
     *((name, f, np.uint32) for name, f in {"add": np.add, "and": np.bitwise_and, "or": np.bitwise_or}.items()),
     *(
         (f"{x}{name}", f, t)
@@ -189,7 +190,7 @@ for _name, _function, _type in (
     ),
     ("add_f32", np.add, np.float32),
 ):
-    _rows(Unit.GLOBAL, ":11q", {f"global_atomic_{_name}": (_function, _type)})
+    _rows(Unit.GLOBAL, ":11q", {f"global_atomic_{_name}": (_function, _kind)})
 
 _rows(Unit.CONTROL, ":", dict.fromkeys(("s_barrier", "s_waitcnt", "s_waitcnt_depctr", "s_nop")))
 _rows(Unit.VECTOR, ":", {"v_nop": None})

@@ -54,6 +54,11 @@ class Instruction:
     def writes(self) -> frozenset[Register]:
         return each_of(self.operands[: bool(self.row.result)])
 
+    @property
+    def states(self) -> int:
+        """The wait states that it stands for."""
+        return 1 + int(str(self.operands[0])) if self.name == "s_nop" else int(self.name != "label")
+
     def setting(self, name: str) -> int | None:
         """Such as its ``offset`` or its ``vmcnt``."""
         found = re.search(rf"\b{name}[:(](-?\d+)", self.modifiers)

@@ -13,7 +13,7 @@ from tilewright.targets.amdgpu.isa import MEMORY_LATENCIES, Unit
 
 _FILES = "v", "s"
 #: How many more registers of each file may be live than in the order that it is given, and the most in all.
-_SLACK, _MOST = np.array([8, 16]), np.array([240, 88])
+_SLACK, _MOST = np.array([4, 16]), np.array([240, 88])
 _WINDOW = 400
 
 
@@ -70,7 +70,7 @@ def _dependencies(ops: Sequence[Operation], chip: Chip) -> list[dict[int, int]]:
     readers: dict[Unit, list[int]] = {Unit.GLOBAL: [], Unit.SHARED: []}
     pins: dict[tuple[str, int], int] = {}
     for number, op in enumerate(ops):
-        row, before = row_of(op), {}
+        row, before = row_of(op), dict[int, int]()
         spaces = [row.unit] if row and row.unit in writers and row.meaning else []
         spaces += [Unit.SHARED, *[Unit.GLOBAL] * ("loads" in op.properties)] if row and row.name == "s_barrier" else []
         for space in spaces:

@@ -1,4 +1,4 @@
-"""Chooses instructions for a kernel of the thread dialect. What is the same in all threads stays in scalar registers."""
+"""Chooses instructions for a kernel of the thread dialect. What all threads share stays in scalar registers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -51,7 +51,7 @@ class _Selection:
 
     def _once(self, name: str, *operands: Any, **how: Any) -> Any:
         """For the instructions that a thread's op shares with others."""
-        key = name, *operands
+        key = name, *(repr(x) if isinstance(x, int | float) else x for x in operands)
         if (found := next((each[key] for each in self._made if key in each), None)) is None:
             found = self._made[-1][key] = (
                 self.code.range(operands) if name == "range" else self._do(name, *operands, **how)
@@ -99,6 +99,9 @@ class _Selection:
             return self._do("v_add_f64", args[0], x) if function == "subf" else x
         if function in ("cmpf", "cmpi"):
             return self._compare(op, args)
+        moved: Any = getattr(args[-1], "owner", None)
+        if function == "addf" and isinstance(moved, INSTRUCTIONS["v_mov_b32_dpp"]) and moved.operands[0] is args[0]:
+            return self._do("v_add_f32_dpp", args[0], args[0], **settings_of(moved))
         if function in _FLOATS:
             args = args if source in (f32, f64) else list(map(self._plain, args))
             return self._do(f"v_{_FLOATS[function].format(type, source)}", *args)
@@ -146,20 +149,16 @@ class _Selection:
     def _shuffle(self, op: Operation, x: Any) -> Any:
         if (xor := decode(op.properties["xor"])) in _DPP:
             return self._do("v_mov_b32_dpp", x, modifiers=f"{_DPP[xor]} row_mask:0xf bank_mask:0xf")
-        other = self.code.pure(
-            INSTRUCTIONS["v_xor_b32"], [self.code.literal(xor), self.code.thread_id], register_type("v")
-        )
-        return self._do(
-            "ds_bpermute_b32",
-            self.code.pure(INSTRUCTIONS["v_lshlrev_b32"], [self.code.literal(2), other], other.type),
-            x,
-        )
+        address = self.code.thread_id
+        for name, number in ("v_and_b32", self.code.chip.wave - 1), ("v_xor_b32", xor), ("v_lshlrev_b32", 2):
+            address = self.code.pure(INSTRUCTIONS[name], [self.code.literal(number), address], register_type("v"))
+        return self._do("ds_bpermute_b32", address, x)
 
     def _matrix(self, op: Operation, args: list[Any]) -> Values:
         words, count = list(map(self._plain, args)), len(op.results)
         half, sums = (len(words) - count) // 2, words[-count:]
         operands = [self._once("range", *each) for each in (words[:half], words[half:-count])]
-        start = 0 if all(literal_of(each) == 0 for each in sums) else self.code.range(sums)
+        start = 0 if self.code.chip.is_cdna and all(literal_of(each) == 0 for each in sums) else self.code.range(sums)
         return self.code.parts(self._do(decode(op.properties["unit"]), *operands, start))
 
     def _flat(self, args: Sequence[Any]) -> Values:

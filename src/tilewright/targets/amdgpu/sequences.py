@@ -34,17 +34,25 @@ def quotient(code: Builder, a: SSAValue, b: SSAValue) -> Any:
     return found
 
 
+def _split(do: Callable[..., Any], type: str, x: SSAValue) -> tuple[Any, Any]:
+    """Its mantissa and its exponent, as numbers if it is a literal."""
+    if (bits := literal_of(x)) is None:
+        return do(f"v_frexp_mant_{type}", x), do(f"v_frexp_exp_i32_{type}", x)
+    return math.frexp(np.int32(bits).view(np.float32))
+
+
 def divide(do: Callable[..., Any], type: str, a: SSAValue, b: SSAValue) -> Any:
     """The mantissas are divided, so nothing overflows on the way. A quotient that the type can hold is exact."""
-    if (bits := literal_of(b)) is not None and 1 < bits >> 23 & 255 < 254 and not bits & (1 << 23) - 1:
-        return do("v_mul_f32", 1 / float(np.int32(bits).view(np.float32)), a)
-    top, bottom = (do(f"v_frexp_mant_{type}", each) for each in (a, b))
-    inverse, fma = do(f"v_rcp_{type}", bottom), f"v_fma_{type}"
+    (top, first), (bottom, second), fma = _split(do, type, a), _split(do, type, b), f"v_fma_{type}"
+    if bottom in (0.5, -0.5) and abs(second) < 126:
+        return do("v_mul_f32", math.ldexp(1 / bottom, -second), a)
+    is_known = isinstance(bottom, float)
+    inverse, minus = (1 / (bottom or 1), -bottom) if is_known else (do(f"v_rcp_{type}", bottom), Signed(bottom, True))
     for _ in range(2 * (type == "f64")):
-        inverse = do(fma, do(fma, Signed(bottom, True), inverse, 1), inverse, inverse)
+        inverse = do(fma, do(fma, minus, inverse, 1), inverse, inverse)
     rough = do(f"v_mul_{type}", top, inverse)
-    near = do(fma, do(fma, Signed(bottom, True), rough, top), inverse, rough)
-    power = do("v_sub_u32", *(do(f"v_frexp_exp_i32_{type}", each) for each in (a, b)))
+    near = do(fma, do(fma, minus, rough, top), inverse, rough)
+    power = do("v_sub_u32", first, second)
     return do(f"v_div_fixup_{type}", do(f"v_ldexp_{type}", near, power), b, a)
 
 

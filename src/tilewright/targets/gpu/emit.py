@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,14 @@ def write_numpy_folder(
     artifact: GpuArtifact,
     source: Saved,
     folder: Path,
-    package: Any,
-    copied: Sequence[str],
-    data: Mapping[str, bytes],
     kernels: Any,
+    texts: Mapping[str, str],
+    data: Mapping[str, bytes] = {},
 ) -> None:
     """For a GPU that torch does not know. Each of the ``kernels`` is its symbol, its file and its facts."""
-    texts = program_files(artifact, source, kernels=kernels) | {"model.py": source_of(__package__, "model.py.txt")}
-    texts |= {name: source_of(package, name) for name in copied}
+    texts = {
+        **program_files(artifact, source, kernels=kernels),
+        "model.py": source_of(__package__, "model.py.txt"),
+        **texts,
+    }
     write_folder(folder, texts, {"weights": {each.name: read(each) for each in source.weights}}, data)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import xxhash
 
-from tilewright.errors import DeviceError, OptionError, needing
+from tilewright.errors import DeviceError, needing
 from tilewright.options import Group
 from tilewright.runtime.saved import Saved
 from tilewright.targets.gpu.artifact import GpuArtifact
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class VulkanDevice(GpuDevice):
     def find(self) -> Any:
-        with needing("vulkan", "running on a Vulkan device"):
+        with needing("vulkan", "running on a Vulkan device", DeviceError):
             from tilewright.targets.vulkan.driver import open_gpu
 
         index = (self.name or "").partition(":")[2]
@@ -31,7 +31,7 @@ class VulkanDevice(GpuDevice):
 def features_for(options: Any) -> tuple[Features, str]:
     """With a name for them."""
     if options.arch != "portable":
-        with suppress(*(() if options.arch else (DeviceError, OptionError))), as_our_errors():
+        with suppress(*(() if options.arch else [DeviceError])), as_our_errors():
             gpu = VulkanDevice(options.device).find()
             return gpu.features, f"{gpu.physical.name} {xxhash.xxh32_hexdigest(repr(gpu.features).encode())}"
     return Features(), "portable"
@@ -58,12 +58,12 @@ class VulkanArtifact(GpuArtifact):
 
     def write_folder(self, source: Saved, folder: Path) -> None:
         """Each kernel alone, and all of them as one module."""
-        from tilewright.targets.gpu.emit import write_numpy_folder
+        from tilewright.targets.gpu.emit import source_of, write_numpy_folder
         from tilewright.targets.vulkan.spirv.binary import binary
 
         (whole, names), code = self.recipe.combined(self.module()), self.image.code
-        data = {f"kernels/{each.symbol}.spv": each.binary for each in code} | {"model.spv": binary(whole)}
-        kernels = [[name, "model.spv", each.facts] for name, each in zip(names, code, strict=True)]
-        write_numpy_folder(
-            self, source, folder, __package__, ["driver.py", "physical.py", "features.py"], data, kernels
-        )
+        modules = {"model": binary(whole)} | {f"kernels/{each.symbol}": each.binary for each in code}
+        data = {f"{stem}_{xxhash.xxh32_hexdigest(each)}.spv": each for stem, each in modules.items()}
+        kernels = [[name, next(iter(data)), each.facts] for name, each in zip(names, code, strict=True)]
+        texts = {name: source_of(__package__, name) for name in ("driver.py", "physical.py", "features.py")}
+        write_numpy_folder(self, source, folder, kernels, texts, data)

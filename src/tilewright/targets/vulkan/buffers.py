@@ -81,7 +81,7 @@ class Buffers:
         index = self._word("IAdd", self._word("ShiftRightLogical", offset, 2), (self._starts[buffer] + plus) // 4)
         return self._code.element(words, i32, index)
 
-    def _pieces(self, buffer: BlockArgument, offset: SSAValue) -> Iterator[tuple[int, SSAValue, SSAValue | None]]:
+    def _pieces(self, buffer: BlockArgument, offset: SSAValue) -> Iterator[tuple[int, SSAValue, Any]]:
         """Each binding, the offset within it, and whether that is the one."""
         code, number, size = self._code, buffer.index, self._features.binding_bytes
         if self._is_shifted:

@@ -105,7 +105,7 @@ class _Kernel:
     def __init__(self, gpu: "Gpu", kernel: Any) -> None:
         facts, wanted = (
             kernel.facts,
-            Features(*(tuple(x) if isinstance(x, list) else x for x in kernel.facts["features"])),
+            Features._make(tuple(x) if isinstance(x, list) else x for x in kernel.facts["features"]),
         )
         self.pieces, self.alignment, self._piece_bytes = facts["pieces"], wanted.alignment, wanted.binding_bytes
         if lacks := gpu.features.lacks(wanted) + ["most_bindings"] * (sum(self.pieces) > gpu.features.most_bindings):
@@ -222,7 +222,9 @@ class Gpu:
 
     def allocate(self, nbytes: int) -> Span:
         if nbytes + ALIGNMENT > self.physical.most_bytes:
-            sizes = f"{nbytes / 2**20:,.0f} MiB in one piece, and the device gives at most {self.physical.most_bytes / 2**20:,.0f}"
+            sizes = (
+                f"{nbytes >> 20:,} MiB in one piece, and the device gives at most {self.physical.most_bytes >> 20:,}"
+            )
             raise OutOfMemoryError(f"the program needs {sizes}\n  hint: use a smaller batch or type")
         with self.current():
             return self._buffer(nbytes, 0, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT) if nbytes else NOTHING

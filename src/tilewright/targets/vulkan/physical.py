@@ -15,6 +15,7 @@ except OSError:
         f"there is no Vulkan loader (libvulkan.so.1)\n  hint: install libvulkan1, and {DRIVERS}"
     ) from None
 
+__all__ = ["find", "vk"]
 _VERSION_2, _VERSION_3 = (1 << 22 | minor << 12 for minor in (2, 3))
 _MATRICES, _FLOAT_ATOMICS = "VK_KHR_cooperative_matrix", "VK_EXT_shader_atomic_float"
 _SUBGROUPS = ["subgroupSizeControl", "computeFullSubgroups"]

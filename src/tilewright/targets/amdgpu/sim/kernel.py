@@ -21,7 +21,7 @@ _THREADS_AT_ONCE = 1 << 15
 class SimulatedKernel:
     def __init__(self, text: str) -> None:
         def field(name: str) -> str:
-            return re.findall(rf"{name}\W+(\w+)", text)[-1]
+            return str(re.findall(rf"{name}\W+(\w+)", text)[-1])
 
         self._chip, self._symbol = CHIPS[field("amdgcn-amd-amdhsa")], field(r"\n\.amdhsa_kernel")
         self._threads, self._shared_bytes = (

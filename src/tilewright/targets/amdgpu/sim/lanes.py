@@ -15,14 +15,14 @@ _ROW = 16
 def dpp_sources(modifiers: str, wave: int) -> Array:
     lanes = np.arange(wave)
     if found := re.search(r"quad_perm:\[(.*?)\]", modifiers):
-        return lanes & ~3 | np.array(found[1].split(","), int)[lanes & 3]
+        return np.asarray(lanes & ~3 | np.array(found[1].split(","), int)[lanes & 3])
     if found := re.search(r"row_ror:(\d+)", modifiers):
         return lanes & -_ROW | (lanes - int(found[1])) % _ROW
     raise ValueError(f"the simulator knows quad_perm and row_ror, and not {modifiers}")
 
 
 def product(row: Row, first: Sequence[Array], second: Sequence[Array], sums: Sequence[Array]) -> list[Array] | None:
-    """Each operand is its registers. It gives None if the halves of an RDNA wave differ in an operand, as they must not."""
+    """Each operand is its registers. It gives None if the halves of an RDNA wave differ in one, as they must not."""
     dtype, count, is_cdna = BY_NUMPY_NAME[row.meaning].numpy, len(sums), "mfma" in row.name
     held = [np.stack(each, -1) for each in (first, second)]
     if not is_cdna and not all(np.array_equal(each[:, :_ROW], each[:, _ROW:]) for each in held):

@@ -27,7 +27,7 @@ def _indices(offsets: Array, nbytes: int, size: int, where: str) -> Array:
         raise FaultError(
             "out of bounds", f"takes {nbytes} bytes of {where} from an offset that is not aligned for them"
         )
-    return (offsets // min(nbytes, 4))[:, None] + np.arange(max(nbytes // 4, 1))
+    return np.add.outer(offsets // min(nbytes, 4), np.arange(max(nbytes // 4, 1)))
 
 
 def _elements(data: Array, nbytes: int) -> Array:
@@ -51,7 +51,7 @@ class Buffers:
 class Shared:
     def __init__(self, blocks: int, nbytes: int) -> None:
         self._nbytes, self._data = nbytes, np.full(blocks * nbytes, 0xFF, np.uint8)
-        #: For each word since the last barrier, by whether it was written: the wave, counted from 1, and its instruction.
+        #: For each word since the last barrier, by whether it was written: the wave, from 1, and the instruction.
         self._waves = {kind: np.zeros(blocks * nbytes // 4, np.int32) for kind in (False, True)}
         self._places = {kind: np.zeros(blocks * nbytes // 4, np.int32) for kind in (False, True)}
 
@@ -62,7 +62,8 @@ class Shared:
     def _require_alone(self, kind: bool, words: Array, waves: Array, does: str) -> None:
         if (clashes := ((found := self._waves[kind][words]) != 0) & (found != waves)).any():
             word = words[clashes][0]
-            what = f"{does} byte {4 * word % self._nbytes:,} of shared memory, which another wave {'writes' if kind else 'reads'}"
+            other = "writes" if kind else "reads"
+            what = f"{does} byte {4 * word % self._nbytes:,} of shared memory, which another wave {other}"
             raise FaultError("race", f"{what} with no barrier between", int(self._places[kind][word]))
 
     def note(self, words: Array, waves: Any, place: int, *, writes: bool) -> None:

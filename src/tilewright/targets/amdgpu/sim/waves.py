@@ -79,6 +79,8 @@ class Waves:
             self._lanes = self.read(instruction.sources[0], "m")
             return
         value = np.asarray(row.meaning(*map(self.read, instruction.sources, row.operands)))
+        if row.name == "v_cvt_f16_f32" and not self._chip.is_cdna:  # RDNA leaves the high half as it was
+            value = value | POISON << 16
         if row.result == "m":
             words = np.packbits(value & self._lanes, axis=1, bitorder="little").view(np.uint32)[:, None]
         else:
@@ -92,7 +94,8 @@ class Waves:
         if row.unit is Unit.MATRIX and (words := lanes.product(row, *operands)) is None:
             raise FaultError("hazard", "needs the same operands in both halves of the wave")
         if name.endswith("_dpp"):
-            words = [words[0][:, lanes.dpp_sources(instruction.modifiers, self._chip.wave)]]
+            moved = operands[0][0][:, lanes.dpp_sources(instruction.modifiers, self._chip.wave)]
+            words = [(moved.view(np.float32) + words[0].view(np.float32)).view(np.uint32) if "add" in name else moved]
         elif name == "ds_bpermute_b32":
             chosen = (operands[0][0] + (instruction.setting("offset") or 0)) // 4 % self._chip.wave
             words = [
@@ -183,8 +186,5 @@ class Waves:
         if name := counter_of(instruction, self._chip):
             self._queues[name].append(_Access(self.place, instruction, self.cycles + MEMORY_LATENCIES[row.unit], note))
             self._loading |= dict.fromkeys(instruction.writes, self.place)
-        states = (
-            1 + instruction.operands[0] if instruction.name == "s_nop" else row.passes * (instruction.name != "label")
-        )  # type: ignore[operator]
-        self.cycles += states  # type: ignore[operator]
+        self.cycles += instruction.states * row.passes
         self._history.appendleft((self.place, instruction))

@@ -71,16 +71,17 @@ def _vectorize(draft: Draft, number: int, nest: Nest, dim: int, tile: Shape, lan
     draft.add(schedule.Vectorize, stage=number, dim=dim, width=width)
 
 
-def _jam(draft: Draft, number: int, nest: Nest, dim: int, copies: Formula, most: int) -> None:
+def _jam(draft: Draft, number: int, nest: Nest, dim: int, copies: Formula, is_small: bool) -> None:
     """Beside the copies along the vectors' dimension: of the next row, and of a short reduction."""
     rank, factors = len(nest.shape), [copies]
     if rows := [each for each in range(min(dim, rank)) if nest.shape[each] > 1]:
         factors.append(_unroll(draft, "rows", number, rows[-1], 1, (x for x in _FACTORS if x <= nest.shape[rows[-1]])))
     if nest.combiner and dim != (last := len(nest.extents) - 1):
         terms = nest.extents[last]
-        factors.append(_unroll(draft, "terms", number, last, 1, [terms] if terms <= 2 * _SHORT else _FACTORS))
+        usual = terms if is_small and 2 < terms <= _SHORT else 1  # such as a pool's window
+        factors.append(_unroll(draft, "terms", number, last, usual, (1, terms) if terms <= 2 * _SHORT else _FACTORS))
     if sum(isinstance(each, str) for each in factors) > 1:
-        draft.fit(product(*factors), most, "more copies of the body would only lengthen the code")
+        draft.fit(product(*factors), _MOST_COPIES[is_small], "more copies of the body would only lengthen the code")
 
 
 def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, machine: Machine) -> None:
@@ -105,7 +106,7 @@ def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, mac
         vectors = max(tile[dim] // lanes, 1)
         usual = min(_ACCUMULATORS, vectors) if nest.combiner and small else 1
         choices = (each for each in _FACTORS[: 4 if small else 3] if each <= vectors)
-        _jam(draft, number, nest, dim, _unroll(draft, "unroll", number, dim, usual, choices), _MOST_COPIES[small])
+        _jam(draft, number, nest, dim, _unroll(draft, "unroll", number, dim, usual, choices), small)
     if rank <= dim < len(tile) - 1:
         order = [*(each for each in range(len(tile)) if each != dim), dim]
         draft.add(schedule.Interchange, stage=number, order=order)

@@ -11,12 +11,14 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from tilewright.ir.definition import settings_of
 from tilewright.runtime.arrays import Array
+from tilewright.targets.cuda.gpus import has_dependent_launch
 from tilewright.targets.cuda.sim.arithmetic import ATOMICS, ELEMENTWISE, to_tf32
-from tilewright.targets.cuda.sim.memory import WAIT, Accesses, Buffer, Token, hazard
+from tilewright.targets.cuda.sim.memory import WAIT, Accesses, Buffer, Token
 from tilewright.targets.cuda.tile_ir.ops import name_of
 from tilewright.targets.cuda.tile_ir.text import from_bits, parse_entry
 from tilewright.targets.cuda.tile_ir.types import Tile, dtype_named, type_of
-from tilewright.targets.gpu.replay import Launch, has_dependent_launch
+from tilewright.targets.gpu.replay import Launch
+from tilewright.targets.gpu.simulated import hazard
 
 _ELEMENTS_AT_ONCE = 1 << 18
 _WRITES = {"store_view_tko": 2, "store_ptr_tko": 1, "atomic_rmw_tko": 1}  # and which operand says where

@@ -58,7 +58,7 @@ class _Writer:
     def _word(self, number: int) -> int:
         return self._constant(builtin.i32, number)
 
-    def _definition(self, type: Any) -> tuple[str, *tuple[int, ...]]:
+    def _definition(self, type: Any) -> tuple[Any, ...]:
         kind = short_name(type)
         if isinstance(type, builtin.VectorType):
             return "TypeVector", self.type(type.element_type), type.get_shape()[0]
@@ -152,7 +152,11 @@ class _Writer:
         """A selection branches in its first block. A loop does so in its second, and its last but one goes back."""
         (first, *others), (instruction, control) = op.regions[0].blocks, _MERGES[name]
         is_loop = name == "mlir.loop"
-        merge = [instruction, *map(self.ids.__getitem__, others[: -2 - is_loop : -1]), *self._property(op, control)]
+        merge: list[Any] = [
+            instruction,
+            *map(self.ids.__getitem__, others[: -2 - is_loop : -1]),
+            *self._property(op, control),
+        ]
         for block in first, *others:
             if block is not first:
                 self._start(block)

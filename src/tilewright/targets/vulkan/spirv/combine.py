@@ -39,7 +39,7 @@ def combine(modules: Iterable[Operation]) -> tuple[Operation, list[dict[str, str
             raise ValueError("modules with different memory models cannot be joined")
         for total, own in zip(needs, required(module), strict=True):
             total |= own
-        renamings.append(names := {})
+        renamings.append(names := dict[str, str]())
         modes = frozenset(
             (x.attributes["execution_mode"], x.attributes["values"]) for x in module.walk() if "values" in x.attributes
         )

@@ -1,4 +1,4 @@
-"""The ops and types of SPIR-V, under upstream MLIR's names. ``numbers.json`` has their numbers, from Khronos's grammar."""
+"""The ops and types of SPIR-V, under upstream MLIR's names. ``numbers.json`` is from Khronos's grammar."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -34,8 +34,9 @@ ENUMS = {
 }
 _PLAIN = """IAdd ISub IMul UDiv UMulExtended BitwiseAnd BitwiseOr BitwiseXor Not ShiftLeftLogical ShiftRightLogical
 ShiftRightArithmetic IEqual INotEqual SLessThan SLessThanEqual SGreaterThan SGreaterThanEqual ULessThan ULessThanEqual
-UGreaterThan UGreaterThanEqual FOrdEqual FUnordNotEqual FOrdLessThan FOrdLessThanEqual FOrdGreaterThan FOrdGreaterThanEqual
-IsNan LogicalAnd LogicalOr LogicalNotEqual Select Bitcast FAdd FSub FMul FDiv FNegate ConvertSToF ConvertUToF ConvertFToS
+UGreaterThan UGreaterThanEqual FOrdEqual FUnordNotEqual FOrdLessThan FOrdLessThanEqual FOrdGreaterThan
+FOrdGreaterThanEqual IsNan LogicalAnd LogicalOr LogicalNotEqual Select Bitcast FAdd FSub FMul FDiv FNegate
+ConvertSToF ConvertUToF ConvertFToS
 ConvertFToU FConvert UConvert CompositeConstruct AccessChain KHR.CooperativeMatrixMulAdd Return
 GL.SMin GL.SMax GL.UMin GL.UMax GL.FMin GL.FMax GL.FAbs GL.Fma GL.Sqrt GL.Floor GL.Ceil"""
 _ATOMICS = "AtomicIAdd AtomicSMax AtomicSMin AtomicUMax AtomicUMin AtomicAnd AtomicOr EXT.AtomicFAdd"
