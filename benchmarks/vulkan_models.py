@@ -12,7 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from printing import header, row
 from six import MODELS
@@ -40,10 +39,11 @@ def iree(model, tensors, folder):
     flags = "--iree-hal-target-device=vulkan", "--iree-opt-level=O3", "--iree-input-demote-i64-to-i32"
     subprocess.run(["iree-compile", "model.mlir", *flags, "-o", "model.vmfb"], cwd=folder, check=True)
     for number, each in enumerate(tensors):
-        np.save(folder / f"{number}.npy", each if each.is_floating_point() else each.int())
+        each.numpy().tofile(folder / f"{number}.bin")
     command = ["iree-benchmark-module", "--module=model.vmfb", "--device=vulkan", "--function=main_graph"]
     command += ["--benchmark_format=json", "--benchmark_min_time=1x", "--benchmark_repetitions=2"]
-    command += [f"--input=@{number}.npy" for number in range(len(tensors))]
+    types = ("x".join([*map(str, x.shape), "f32" if x.is_floating_point() else "i64"]) for x in tensors)
+    command += [f"--input={each}=@{number}.bin" for number, each in enumerate(types)]
 
     def seconds():
         timed = json.loads(subprocess.check_output(command, cwd=folder, stderr=subprocess.DEVNULL))["benchmarks"][1]

@@ -122,7 +122,7 @@ def test_an_illegal_action_is_refused_with_its_constraint(env):
 
 def test_an_agent_that_is_only_refused_comes_to_an_end(env):
     stages, reward, _ = play(env, lambda env: len(env.passes))
-    assert (len(stages), reward) == (MOST_REFUSALS, PENALTY)
+    assert (len(stages), reward) == (MOST_REFUSALS, PENALTY) and env.step(0)[4] == {"refused": "the episode is over"}
 
 
 class OnArrival:
@@ -191,6 +191,8 @@ def test_the_graph_has_loops_and_what_they_step_through():
         ({"observation": "tree"}, "must be"),
         ({"sources": []}, "a list of some"),
         ({"target": "n150"}, "only estimates"),
+        ({"weight_dtype": "int8"}, "narrow-weights changes the results"),
+        ({"schedule": "mine.mlir"}, "the agent chooses the schedules"),
         ({"treads": 2}, "treads"),
         ({"sources": ["absent.mlir"]}, "there is no file"),
         ({"sources": [3]}, "a source is"),
@@ -203,5 +205,13 @@ def test_bad_arguments_are_named(keywords, words):
 
 def test_a_model_that_is_gone_does_not_stand_in_for_the_next(env):
     for size in range(3, 9):
-        env.reset(options={"source": (torch.relu, (randn(size),))})
+        env.reset(options={"source": (torch.relu, randn(size))})
         assert env.episode.workload._artifact.arguments[0].shape == (size,)
+
+
+def test_it_runs_in_a_vector_environments_worker():
+    how = {"vectorization_mode": "async", "vector_kwargs": {"context": "spawn"}}
+    with closing(gymnasium.make_vec(NAME, 1, sources=[HEAT], chooses_passes=False, **how)) as envs:
+        envs.reset(seed=0)
+        infos = (envs.step([envs.call("action_masks")[0].argmax()])[4] for _ in range(20))
+        assert next(each for each in infos if "speedup" in each)["speedup"] > 0

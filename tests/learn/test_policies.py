@@ -61,6 +61,8 @@ def test_training_resumes_and_plots_its_curve(tmp_path, monkeypatch):
     assert updates[0] == first and updates[1]["episodes"] > first["episodes"] > 0
     assert not all(map(torch.equal, before.network.parameters(), after.network.parameters()))
     assert "began with 3 layers" in " ".join(tilewright(f"{line} 1s --layers 1").err.split())
+    (tmp_path / "run/checkpoint.safetensors").unlink()
+    assert "has a policy and no checkpoint" in " ".join(tilewright(f"{line} 0").err.split())
     assert str(tmp_path) not in json.dumps(after.facts)
     assert ElementTree.parse(tmp_path / "run/curve.svg").getroot().tag.endswith("svg")
 

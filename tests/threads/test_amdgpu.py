@@ -96,9 +96,7 @@ def test_llvm_encodes_every_instruction_with_every_kind_of_operand(arch):
             if not re.search("accvgpr|dpp", row.name):
                 for scalar in (k.block, 123456, 3, *[k.thread] * (row.name[0] != "s")):
                     pairs = {"q": x, "m": k.v_cmp_eq_u32(0, k.thread), "d": k.range(scalar, scalar)}
-                    words = (
-                        pairs.get(c) or (k.range(*[scalar] * int(c)) if c.isdigit() else scalar) for c in row.operands
-                    )
+                    words = (pairs.get(c, k.range(*[scalar] * int(c)) if c.isdigit() else scalar) for c in row.operands)
                     getattr(k, row.name)(*words)
 
     assert not additions(amdgcn.kernel(threads=64)(everything).compile(arch=arch).text)
@@ -165,6 +163,15 @@ def test_pins_hold_and_waits_may_be_written_by_hand():
     assert "global_load_dwordx4 v[20:23], v9" in amdgcn.kernel(threads=64)(pinned).compile().text
 
 
+def test_a_loop_may_start_from_the_threads_own_number():
+    def count(k, x, out):
+        starts = k.thread, k.parts(k.range(k.block, k.block))[0]
+        a, b = k.loop(3, *starts)(lambda step, *both: [k.v_add_u32(each, k.thread) for each in both])
+        k.global_store_dword(k.v_lshlrev_b32(2, k.thread), k.v_cvt_f32_u32(k.v_add_u32(a, b)), out)
+
+    assert np.array_equal(run(count)[:64], 7 * X[:64])
+
+
 def clashes(k, x, out):
     first = k.v_mov_b32(1, pin="v3")
     k.global_store_dword(k.v_mov_b32(4, pin="v3"), first, out)
@@ -195,6 +202,12 @@ def leaks(k, x, out):
         (lambda k, x, out: k.v_add_f32(x, 1), "takes 1 registers as its operand 1"),
         (lambda k, x, out: k.s_add_i32(k.thread, 1), "takes no vector register"),
         (lambda k, x, out: k.v_wmma_f32_16x16x16_f16(0, 0, 0), "not an instruction of gfx942"),
+        (lambda k, x, out: 1 if k.block == 0 else 2, "Python cannot see what a register will hold"),
+        (lambda k, x, out: k.v_mul_lo_u32(k.thread, 2.0), "takes an integer, not 2.0"),
+        (lambda k, x, out: k.loop(8 / 2)(lambda step: None), "takes a whole count"),
+        (lambda k, x, out: k.loop(3, 1)(lambda step, a: k.v_add_f32(a, a)), "mixes an integer with floats"),
+        (lambda k, x, out: k.global_store_dword(0, 0, out, mask=1), "takes no number as lds or mask"),
+        (lambda k, x, out: (k.global_store_dword(0, 5, out), k.s_load_dword(out)), "the scalar cache may not see"),
         (lambda k, x, out: k.v_frobnicate(1), "there is no instruction v_frobnicate"),
     ],
 )
@@ -304,13 +317,13 @@ def test_llvm_adds_nothing_to_random_instructions(seed, arch):
         def operand(row, letter):
             count = int(letter) if letter.isdigit() else k.wave // 32 if letter == "m" else 1 + (letter in "dq")
             files = "s" if letter in "mq" or row.name[0] == "s" else "v" if letter.isdigit() else "vs"
-            return random.choice([x for x in made if x.type.data.count == count and x.type.data.file in files][-2:])
+            return random.choice([x for x in made if x.registers.count == count and x.registers.file in files][-2:])
 
         @k.loop(k.block)
         def _(step):
             for row in (random.choice(random.choice(by_unit)) for _ in range(150)):
-                if result := getattr(k, row.name)(*(operand(row, letter) for letter in row.operands)):
-                    made.extend([*k.parts(result)[:1], result] if result.type.data.file == "v" else [result])
+                if (result := getattr(k, row.name)(*(operand(row, letter) for letter in row.operands))) is not None:
+                    made.extend([*k.parts(result)[:1], result] if result.registers.file == "v" else [result])
                 made.extend(
                     [k.v_mov_b32_dpp(operand(row, "1"), "row_ror:4")]
                     if row.name[0] == "v" and random.random() < 0.2

@@ -183,3 +183,8 @@ def test_a_step_of_training(options):
         F.cross_entropy(twin(x), labels).backward()
         torch.optim.SGD(twin.parameters(), 0.1).step()
     assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_a_denormal_is_itself_or_zero(options):
+    found = tw.compile(torch.log, (x := torch.tensor([1e-40, 1e-38]),), **options)(x)
+    assert found.isneginf().all() if "device" not in options and found.isinf().any() else torch.allclose(found, x.log())

@@ -185,3 +185,8 @@ def test_the_policy_does_not_erase_what_a_search_has_found(clock, linear, tuning
     searched = scores()
     tw.compile(*linear, tune="learned+40s")
     assert searched < scores()
+
+
+def test_the_policy_passes_over_a_choice_that_divides_by_zero(clock, linear):
+    text = re.sub(r'("rows", value = \d+, choices = \[)', r"\g<1>0, ", tw.compile(*linear).ir("schedule"))
+    assert rows(tw.compile(*linear, schedule=text, tune="learned")) > 0 and len(clock.points) > 5

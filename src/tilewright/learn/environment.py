@@ -34,7 +34,8 @@ def _opened(source: Any) -> Source:
         return open_source(os.fspath(source))
     if not isinstance(source, tuple) or len(source) not in (2, 3):
         raise OptionError("a source is MLIR text, a SOURCE as the command line takes it, or (model, args)")
-    return Source(*source)
+    model, args, *more = source
+    return Source(model, tuple(args) if isinstance(args, tuple | list) else (args,), *more)
 
 
 def _flat(decision: Decision, arrays: dict[str, Any]) -> Any:
@@ -58,8 +59,14 @@ class CompileEnv(gymnasium.Env[Any, Any]):
         """``keywords`` are options of `tilewright.compile`."""
         try:
             require(observation in ("flat", "graph"), f'observation must be "flat" or "graph", not {observation!r}')
-            require(isinstance(repeats, int) and repeats > 0 and timeout > 0, "repeats and timeout must be above 0")
-            require(callable(sources) or (isinstance(sources, list) and sources), "sources must be a list of some")
+            require(
+                isinstance(repeats, int) and repeats > 0 and (timeout or 0) > 0, "repeats and timeout must be above 0"
+            )
+            require(not keywords.get("schedule"), "the agent chooses the schedules, so there is no option schedule")
+            require(
+                callable(sources) or (isinstance(sources, list) and sources),
+                "sources must be a function, or a list of some",
+            )
             require(render_mode is None, "there is nothing to render")
         except ValueError as reason:
             raise OptionError(str(reason)) from None
@@ -68,6 +75,12 @@ class CompileEnv(gymnasium.Env[Any, Any]):
             raise OptionError(f"rewards are measured times, and those for {target.title} are only estimates")
         #: The names of the actions that run passes, which come first.
         self.passes = [each.name for each in moves_in(target.pipeline(options_from(self._keywords)))]
+        usual = {
+            each.name for each in moves_in(target.pipeline(options_from({"target": keywords.get("target", "cpu")})))
+        }
+        if chooses_passes and (more := [each for each in self.passes if each not in usual]):
+            hint = "give chooses_passes=False"
+            raise OptionError(f"the pass {more[0]} changes the results, so an agent may not skip it\n  hint: {hint}")
         self._is_flat, self._chooses_passes, self._repeats = observation == "flat", chooses_passes, repeats
         self._timer, self._workloads = Timer(timeout), OrderedDict[object, tuple[Any, Workload]]()
         self._episodes_left = self._refusals = 0
@@ -126,6 +139,8 @@ class CompileEnv(gymnasium.Env[Any, Any]):
         return self._observe(), {"program": workload.name}
 
     def action_masks(self) -> Any:
+        if not hasattr(self, "episode"):
+            raise gymnasium.error.ResetNeeded("call reset before action_masks")
         return self.episode.mask()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -133,7 +148,8 @@ class CompileEnv(gymnasium.Env[Any, Any]):
             raise OptionError(f"an action is a whole number below {len(self.passes) + MOST_CHOICES}, not {action!r}")
         if reason := self.episode.refusal(action := int(action)):
             self._refusals += 1
-            is_over = self._refusals >= MOST_REFUSALS or self.episode.is_over
+            if is_over := self._refusals >= MOST_REFUSALS or self.episode.is_over:
+                self.episode.give_up("too many actions were refused")
             return self._observe(), PENALTY if is_over else REFUSED, is_over, False, {"refused": reason}
         info: dict[str, Any] = {"action": self.episode.take(action)}
         if not self.episode.is_over:

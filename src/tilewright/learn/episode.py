@@ -26,6 +26,9 @@ class Episode:
         self._settings: dict[Knobs, list[Setting]] = {}
         self._failure = ""
 
+    def give_up(self, reason: str) -> None:
+        self._failure = self._failure or reason
+
     @property
     def _current(self) -> tuple[Knobs, list[Setting]] | None:
         """The kernel whose next knob is due, with those that it has set. All loops are settled before any body."""

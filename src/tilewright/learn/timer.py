@@ -1,6 +1,10 @@
 """Runs candidates in a process of their own, so that one which crashes or never ends costs only that process."""
 
+import multiprocessing
+import os
 import statistics
+import threading
+import time
 from concurrent.futures import BrokenExecutor, TimeoutError
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -64,6 +68,15 @@ class _Contest:
 _contest: list[_Contest] = []
 
 
+def _end_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _begin(*arguments: Any) -> float:
     _contest.clear()
     _contest.append(_Contest(*arguments))
@@ -81,7 +94,9 @@ class Timer:
         self._trial: Trial | None = None
 
     def _take(self, trial: Trial) -> None:
-        self._pool, self._trial = self._pool or loky.ProcessPoolExecutor(1), None
+        multiprocessing.current_process().daemon = False  # or a vector environment's worker could have none of its own
+        self._pool = self._pool or loky.ProcessPoolExecutor(1, initializer=_end_with, initargs=(os.getpid(),))
+        self._trial = None
         weights = {position: (each.name, each.spec, read(each)) for position, each in trial.weights.items()}
         seconds = self._pool.submit(_begin, trial.program.artifact, trial.arguments, weights, trial.trim).result()
         self._trial, self._limit = trial, self._timeout + _MOST_SLOWDOWN * seconds

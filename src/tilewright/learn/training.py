@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from stable_baselines3.common.callbacks import BaseCallback
 
 from tilewright.errors import FileError, OptionError
@@ -81,7 +82,9 @@ class Training:
 
     @property
     def _origin(self) -> str:
-        return f"from {self.start.name}" if self.start else f"with {self.layers} layers, imitating {self.imitated}"
+        if self.start and self.start.is_file():
+            return f"from the policy whose hash is {xxhash.xxh32_hexdigest(self.start.read_bytes())}"
+        return f"with {self.layers} layers, imitating {self.imitated}"
 
     def _save(self, policy: Policy, optimizer: torch.optim.Optimizer) -> None:
         state = optimizer.state_dict()["state"]
@@ -125,9 +128,12 @@ class Training:
         with ExitStack() as stack, one_thread():
             envs = [stack.enter_context(closing(self._environment(number))) for number in range(_ENVIRONMENTS)]
             checkpoint = self.folder / CHECKPOINT
+            if (self.folder / POLICY).exists() and not checkpoint.exists():
+                hint = f"to go on from it, give another folder and --start {self.folder / POLICY}"
+                raise FileError(f"{self.folder} has a policy and no checkpoint\n  hint: {hint}")
             policy = Policy.load(checkpoint) if checkpoint.exists() else self._first_policy(envs)
             policy.require_actions(envs[0].passes)
-            if (origin := policy.facts["origin"]) != self._origin:
+            if (origin := policy.facts.get("origin", "elsewhere")) != self._origin:
                 hint = "give the flags that it began with, or another folder"
                 raise OptionError(f"the run in {self.folder} began {origin}, not {self._origin}\n  hint: {hint}")
             policy.facts["commands"] = list(dict.fromkeys([*policy.facts["commands"], self.command]))

@@ -40,13 +40,19 @@ class Constraints:
             self._values[key] = Evaluator({name: point[name] for name in names}, self._symbols)(formula)
         return self._values[key]
 
+    def _holds(self, constraint: Requirement, point: Point) -> bool:
+        try:
+            return bool(self.value(constraint.holds, point))
+        except ValueError:  # such as a division by a knob that is 0
+            return False
+
     def _extended(self, point: Point, constraints: Sequence[Requirement]) -> Point | None:
         """By backtracking. The constraint with the fewest open knobs goes first, so that a dead end shows early."""
         pending = []
         for each in constraints:
             if lacking := [name for name in self.names(each.holds) if name not in point]:
                 pending.append((lacking, each))
-            elif not self.value(each.holds, point):
+            elif not self._holds(each, point):
                 return None
         if not pending:
             return point

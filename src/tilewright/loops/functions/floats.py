@@ -122,8 +122,8 @@ def split(x: Expr) -> tuple[Expr, Expr]:
     """As `split_normal`, for denormals too."""
     form = format_of(x)
     denormal = x < 2.0 ** (1 - form.bias)
-    normal = select(denormal, x * 2.0**form.mantissa_bits, x)
-    return split_normal(normal, select(denormal, x.like(-form.mantissa_bits), 0))
+    scaled = (bits_of(x) | bits_of(x.like(1))).bitcast(x.dtype) - 1  # a product might take the denormal as zero
+    return split_normal(select(denormal, scaled, x), select(denormal, x.like(1 - form.bias), 0))
 
 
 def copysign_by_bits(size: Expr, sign: Expr) -> Expr:

@@ -220,11 +220,15 @@ class Builder(ScopedBuilder):
         )
         return results[0] if results else None
 
+    def _like(self, value: SSAValue) -> Any:
+        """With its pin, unless that is only where the kernel's own numbers arrive."""
+        return register_type(*registers_of(value)[:2]) if isinstance(value.owner, dialect.Entry) else value.type
+
     def loop(self, count: Any, starts: Sequence[Any], body: Callable[[SSAValue, Values], Sequence[Any]]) -> Values:
         """A start that is a literal is carried in a vector register, and any other in registers like its own."""
         count, starts, location = self.value(count), list(map(self.value, starts)), self.location
         require(registers_of(count)[:2] in (("s", 1), ("#", 1)), "takes a count in a scalar register, or a number")
-        types = [register_type("v") if literal_of(each) is not None else each.type for each in starts]
+        types = [register_type("v") if literal_of(each) is not None else self._like(each) for each in starts]
         with self.scope([register_type("s"), *types], guarded=False) as block:
             ends = list(map(self.value, body(block.args[0], list(block.args[1:]))))
             self.location = location

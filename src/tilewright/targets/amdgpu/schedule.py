@@ -72,6 +72,8 @@ def _dependencies(ops: Sequence[Operation], chip: Chip) -> list[dict[int, int]]:
     for number, op in enumerate(ops):
         row, before = row_of(op), dict[int, int]()
         spaces = [row.unit] if row and row.unit in writers and row.meaning else []
+        if row and row.unit is Unit.SCALAR_MEMORY and not isinstance(op.operands[0].owner, dialect.Entry):
+            spaces.append(Unit.GLOBAL)
         spaces += [Unit.SHARED, *[Unit.GLOBAL] * ("loads" in op.properties)] if row and row.name == "s_barrier" else []
         for space in spaces:
             before |= dict.fromkeys([*writers[space], *(() if op.results else readers[space])], 0)

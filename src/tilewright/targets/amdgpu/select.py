@@ -181,7 +181,6 @@ class _Selection:
 
         count = self._do("v_readfirstlane_b32", args[0]) if registers_of(args[0]).file == "v" else args[0]
         starts = [x if literal_of(x) is not None else code.moved(x, "v") for x in self._flat(args[1:])]
-        starts = [code.instruction("v_mov_b32", x) if x is code.thread_id else x for x in starts]
         return self._gathered(op.results, code.loop(count, starts, body))
 
     def _constant(self, op: Operation) -> SSAValue:

@@ -72,9 +72,9 @@ class Policy:
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             with torch.random.fork_rng([]):
                 network = Network(len(facts["passes"]), facts["width"], facts["layers"])
+            if not all(each.isfinite().all() for each in tensors.values()):
+                raise ValueError("some of its numbers are not finite")
             own = {key.removeprefix(_NETWORK): tensors.pop(key) for key in list(tensors) if key.startswith(_NETWORK)}
-            if not all(each.isfinite().all() for each in own.values()):
-                raise ValueError("some of its weights are not finite")
             network.load_state_dict(own)
             return cls(network, facts.pop("passes"), facts.pop("transforms"), facts, os.fspath(path), tensors)
         except OSError as error:

@@ -10,6 +10,7 @@ from tilewright.targets.gpu.replay import Span
 from tilewright.targets.gpu.simulated import array_at
 
 POISON = np.uint32(0xFFFFFFFF)
+MOVED_BASE = "has a base that is not the address of an argument; add to the offset, which needs no carry"
 _SEVERAL = -1
 
 
@@ -27,7 +28,7 @@ def _indices(offsets: Array, nbytes: int, size: int, where: str) -> Array:
         raise FaultError(
             "out of bounds", f"takes {nbytes} bytes of {where} from an offset that is not aligned for them"
         )
-    return np.add.outer(offsets // min(nbytes, 4), np.arange(max(nbytes // 4, 1)))
+    return np.asarray(offsets[:, None] // min(nbytes, 4) + np.arange(max(nbytes // 4, 1)))
 
 
 def _elements(data: Array, nbytes: int) -> Array:
@@ -40,10 +41,12 @@ class Buffers:
         """A result that lies over an operand has the same address."""
         by_size = sorted(enumerate(spans), key=lambda pair: pair[1].nbytes)
         self._found = {span.address: (f"argument {number}", array_at(span)) for number, span in by_size}
+        #: The addresses of those that the launch has written.
+        self.written: set[int] = set()
 
     def reach(self, base: int, offsets: Array, nbytes: int) -> tuple[Array, Array]:
         if base not in self._found:
-            raise FaultError("out of bounds", "has a base that is not the address of an argument")
+            raise FaultError("out of bounds", MOVED_BASE)
         name, data = self._found[base]
         return _elements(data, nbytes), _indices(offsets, nbytes, len(data), name)
 

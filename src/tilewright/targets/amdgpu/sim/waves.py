@@ -14,7 +14,7 @@ from tilewright.targets.amdgpu.hazards import REACH, hazard_of
 from tilewright.targets.amdgpu.isa import MEMORY_LATENCIES, Unit
 from tilewright.targets.amdgpu.listing import Instruction, Operand, Register, each_of
 from tilewright.targets.amdgpu.sim import lanes
-from tilewright.targets.amdgpu.sim.memory import POISON, Buffers, FaultError, Shared
+from tilewright.targets.amdgpu.sim.memory import MOVED_BASE, POISON, Buffers, FaultError, Shared
 from tilewright.targets.amdgpu.waits import COUNTERS, counter_of
 
 _TYPES = {"u": np.uint32, "h": np.uint32, "i": np.int32, "f": np.float32, "d": np.float64, "q": np.uint64}
@@ -107,19 +107,22 @@ class Waves:
 
     def _base(self, operand: Any) -> int:
         if len(bases := np.unique(self.read(operand, "q"))) > 1:
-            raise FaultError("out of bounds", "has a base that is not the address of an argument")
+            raise FaultError("out of bounds", MOVED_BASE)
         return int(bases[0])
 
     def _access(self, instruction: Instruction) -> Callable[[], None] | None:
         row, sources, active, note = instruction.row, instruction.sources, self._lanes, None
         nbytes = row.meaning if isinstance(row.meaning, int) else 4
         if row.unit is Unit.SCALAR_MEMORY:
+            if self._base(sources[0]) in self._buffers.written:
+                raise FaultError("race", "reads a buffer that the kernel writes, which the scalar cache may not see")
             data, indices = self._buffers.reach(self._base(sources[0]), np.array(sources[1:]), nbytes)
             self._set(instruction.operands[0], list(data[indices[0]]))
             return None
         offsets = self._spread(sources[0])[0][active].astype(np.int64) + (instruction.setting("offset") or 0)
         if row.unit is Unit.GLOBAL:
-            data, indices = self._buffers.reach(self._base(sources[-1]), offsets, nbytes)
+            data, indices = self._buffers.reach(base := self._base(sources[-1]), offsets, nbytes)
+            self._buffers.written |= set() if row.result else {base}
         else:
             blocks, waves = (
                 np.broadcast_to(each[:, None], active.shape)[active] for each in (self._blocks, self._waves)
