@@ -226,7 +226,7 @@ def test_fusion_runs_once_whatever_width_a_schedule_asks_for(monkeypatch):
     schedule = re.sub(r'"vectors", value = \d+', '"vectors", value = 1', tw.compile(model, (x,)).ir("schedule"))
     from tilewright.loops.fuse import group
 
-    monkeypatch.setattr("tilewright.loops.fuse.group", lambda *args: calls.append(None) or group(*args))
+    monkeypatch.setattr("tilewright.loops.fuse.group", lambda *args, **how: calls.append(None) or group(*args, **how))
     torch.testing.assert_close(tw.compile(model, (x,), schedule=schedule)(x), model(x).detach())
     assert len(calls) == 1
 

@@ -224,8 +224,9 @@ class Program:
     def ir(self, stage: str = "ttir") -> str:
         """The text of a stage, or with ``"torch"`` a PyTorch module.
 
-        The CPU's stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. A GPU has blocks and
-        cuda_tile after schedule. A card's are ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
+        The CPU's stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. After schedule a GPU has
+        blocks, and then cuda_tile; or threads and spirv; or threads, amdgcn and asm.
+        A card's are ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
         """
         from tilewright.graph.to_torch.torch_module import torch_module_of
 

@@ -1,34 +1,15 @@
 """The math functions as formulas, since a GPU's own are rough, and its threads have no library."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from functools import partial
 
 from tilewright.dtypes import F32
 from tilewright.loops.expr import CONSTANT, Expr, rewrite
-from tilewright.loops.functions import error_functions, exponentials, floats, logarithms, powers, trigonometry
+from tilewright.loops.functions import error_functions, floats, powers
+from tilewright.loops.functions.table import PLAIN, WITH_FMA
 
-_PLAIN: dict[str, Callable[..., Expr]] = {
-    "math.exp": exponentials.exp,
-    "math.expm1": exponentials.expm1,
-    "math.tanh": exponentials.tanh,
-    "math.log": logarithms.log,
-    "math.log1p": logarithms.log1p,
-    "math.asinh": logarithms.asinh,
-    "math.asin": trigonometry.asin,
-    "math.acos": trigonometry.acos,
-    "math.atan": trigonometry.atan,
-    "math.atan2": trigonometry.atan2,
-    "math.erf": error_functions.erf,
-    "math.cbrt": powers.cbrt,
-}
-#: These rest on exact products.
-_EXACT: dict[str, Callable[..., Expr]] = {
-    "math.sin": partial(trigonometry.sin, has_library=False),
-    "math.cos": partial(trigonometry.cos, has_library=False),
-    "math.tan": partial(trigonometry.tan, has_library=False),
-    "math.erfc": error_functions.erfc,
-    "math.powf": powers.power,
-    "arith.remf": partial(powers.remainder, has_library=False),
+_EXACT = WITH_FMA | {
+    name: partial(WITH_FMA[name], has_library=False) for name in ("math.sin", "math.cos", "math.tan", "arith.remf")
 }
 
 
@@ -54,7 +35,7 @@ def expand(body: Expr, *, fuses: bool, own: Container[str] = ()) -> Expr:
 
     def plain(expr: Expr) -> Expr:
         is_own = expr.op in own and expr.dtype is F32
-        return _PLAIN[expr.op](*expr.args) if expr.op in _PLAIN and not is_own else expr
+        return PLAIN[expr.op](*expr.args) if expr.op in PLAIN and not is_own else expr
 
     def signs(expr: Expr) -> Expr:
         return floats.copysign_by_bits(*expr.args) if expr.op == "math.copysign" else expr

@@ -130,7 +130,7 @@ class Tiles:
             return code.known(code.pure(thread.Size, (), i32, of=op.properties["of"]), 0, HIGHEST)
         x = self.element(op.operands[0], layout, place)
         low = x.low if dtype is I64 else x
-        low = low if low.factor >= settings["of"] else code.assumed(low, low.bounds[0], low.bounds[1], settings["of"])
+        low = low if low.factor >= settings["of"] else code.assume(low, low.bounds[0], low.bounds[1], settings["of"])
         return x._replace(low=low) if dtype is I64 else low
 
     def _word(self, value: SSAValue, layout: Layout, place: Place) -> Sum:

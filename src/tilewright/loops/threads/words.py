@@ -94,7 +94,7 @@ class Words(ScopedBuilder):
             self._sums[value] = Sum((), low) if low == high else Sum(((Atom(value, low, high, factor, order), 1),))
         return self._sums[value]
 
-    def assumed(self, x: Sum, low: int, high: int, factor: int) -> Sum:
+    def assume(self, x: Sum, low: int, high: int, factor: int) -> Sum:
         """As a new term, of which more is known than its own terms show."""
         if x.terms and (value := self.word(x)) not in self._assumed:
             self._assumed.add(value)
@@ -130,7 +130,7 @@ class Words(ScopedBuilder):
 
     def short(self, x: Sum) -> Sum:
         """A long sum of data would keep all its terms in registers."""
-        return x if len(x.terms) <= _MOST_TERMS else self.assumed(x, *x.bounds, x.factor)
+        return x if len(x.terms) <= _MOST_TERMS else self.assume(x, *x.bounds, x.factor)
 
     def _binary(self, function: str, a: Sum, b: Sum, *facts: int) -> Sum:
         return self.known(self.apply(function, i32, self.word(a), self.word(b)), *facts)
@@ -175,7 +175,7 @@ class Words(ScopedBuilder):
         if not by & by - 1:
             return self.bits("shrui", x, shift)
         quotient = self.bits("shrui", self.bits("mulhi", x, -(-(1 << 31 + shift) // by)), shift - 1)
-        return self.assumed(quotient, x.bounds[0] // by, x.bounds[1] // by, 1)
+        return self.assume(quotient, x.bounds[0] // by, x.bounds[1] // by, 1)
 
     def divide(self, a: Sum, b: Sum) -> tuple[Sum, Sum]:
         """The unsigned quotient and remainder. Neighbours that have the same quotient share it."""
@@ -185,7 +185,7 @@ class Words(ScopedBuilder):
                 return self.bits("shrui", a, by.bit_length() - 1), self.bits("andi", a, by - 1)
             quotient = self._binary("divui", a, b, *([0, a.bounds[1]] * a.is_natural))
             rest = a - self.times(quotient, b)
-            return quotient, self.assumed(rest, 0, b.bounds[1], 1) if b.is_natural else rest
+            return quotient, self.assume(rest, 0, b.bounds[1], 1) if b.is_natural else rest
         whole = Sum(tuple((atom, k // by) for atom, k in a.terms if k % by == 0), a.constant // by)
         if (rest := a - whole * by).is_natural and rest.bounds[1] < by:
             return whole, rest
@@ -194,7 +194,7 @@ class Words(ScopedBuilder):
         quotient = self._by_constant(base, by)
         if not by & by - 1:
             return quotient, self.bits("andi", base, by - factor) + extra
-        return quotient, self.assumed(base - quotient * by, 0, by - factor, factor) + extra
+        return quotient, self.assume(base - quotient * by, 0, by - factor, factor) + extra
 
     def is_negative(self, x: Sum) -> Truth:
         """For one that has not wrapped. Neighbours that must agree share the test."""

@@ -17,7 +17,7 @@ from tilewright.runtime.arrays import Array, as_numpy
 from tilewright.runtime.signed import write_sources
 from tilewright.targets.amdgpu.artifact import AmdgpuDevice
 from tilewright.targets.amdgpu.assembly import PASSES, assemble
-from tilewright.targets.amdgpu.builder import Builder
+from tilewright.targets.amdgpu.builder import KernelBuilder
 from tilewright.targets.amdgpu.chips import CHIPS, MOST_THREADS, USUAL
 from tilewright.targets.amdgpu.dialect import INSTRUCTIONS, register_type
 from tilewright.targets.amdgpu.writer import Value, Writer
@@ -57,7 +57,7 @@ class Kernel:
         chip, function = CHIPS[arch], self._function
         if self._threads not in range(chip.wave, MOST_THREADS + 1, chip.wave):
             raise OptionError(f"threads must be a multiple of {chip.wave} on {arch}, and at most {MOST_THREADS}")
-        code = Builder(chip)
+        code = KernelBuilder(chip)
         remember(file := function.__code__.co_filename)
         code.location = location_of(file, function.__code__.co_firstlineno)
         load = partial(code.pure, INSTRUCTIONS["s_load_dwordx2"], [code.arguments], register_type("s", 2))

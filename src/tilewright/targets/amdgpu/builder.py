@@ -46,7 +46,7 @@ def _pinned(text: str) -> Registers:
     return Registers(found[1], last - first + 1, first)
 
 
-class Builder(ScopedBuilder):
+class KernelBuilder(ScopedBuilder):
     """A `ValueError` from it says what is wrong with an instruction."""
 
     def __init__(self, chip: Chip) -> None:

@@ -13,7 +13,7 @@ from tilewright.ir.definition import INT64, decode, settings_of
 from tilewright.ir.types import spec_of
 from tilewright.loops.scopes import Values, remove_unused
 from tilewright.targets.amdgpu import sequences
-from tilewright.targets.amdgpu.builder import Builder, Signed, literal_of
+from tilewright.targets.amdgpu.builder import KernelBuilder, Signed, literal_of
 from tilewright.targets.amdgpu.chips import Chip
 from tilewright.targets.amdgpu.dialect import INSTRUCTIONS, register_type, registers_of
 from tilewright.targets.amdgpu.isa import LOADS
@@ -45,7 +45,7 @@ _MOST_GLOBAL_OFFSET, _SIGN = 4096, 1 << 31
 
 class _Selection:
     def __init__(self, kernel: func.FuncOp, chip: Chip, sizes: Sequence[str]) -> None:
-        self.code, self._sizes, self._buffers = Builder(chip), sizes, len(kernel.args)
+        self.code, self._sizes, self._buffers = KernelBuilder(chip), sizes, len(kernel.args)
         self._do, self._values = self.code.instruction, dict[SSAValue, Any]()
         self._made: list[dict[Any, Any]] = [{}]
 

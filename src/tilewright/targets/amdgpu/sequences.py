@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from tilewright.targets.amdgpu.builder import Builder, Signed, literal_of
+from tilewright.targets.amdgpu.builder import KernelBuilder, Signed, literal_of
 
 #: Beyond this, an f32's exp is 0 or infinite.
 _EXP_LIMIT = 128.0
 
 
-def choose(code: Builder, mask: SSAValue, chosen: Any, otherwise: Any) -> SSAValue:
+def choose(code: KernelBuilder, mask: SSAValue, chosen: Any, otherwise: Any) -> SSAValue:
     pairs = zip(code.parts(otherwise), code.parts(chosen), strict=True)
     return code.range([code.instruction("v_cndmask_b32", *pair, mask) for pair in pairs])
 
 
-def quotient(code: Builder, a: SSAValue, b: SSAValue) -> Any:
+def quotient(code: KernelBuilder, a: SSAValue, b: SSAValue) -> Any:
     """Of unsigned words, by Rodeheffer's method: a float's reciprocal, a step of Newton's, and two corrections."""
     do = code.instruction
     inverse = do("v_cvt_u32_f32", do("v_mul_f32", 2.0**32 - 512, do("v_rcp_f32", do("v_cvt_f32_u32", b))))
@@ -56,7 +56,7 @@ def divide(do: Callable[..., Any], type: str, a: SSAValue, b: SSAValue) -> Any:
     return do(f"v_div_fixup_{type}", do(f"v_ldexp_{type}", near, power), b, a)
 
 
-def square_root(code: Builder, type: str, x: SSAValue) -> Any:
+def square_root(code: KernelBuilder, type: str, x: SSAValue) -> Any:
     """Of a number near 1, by Goldschmidt's method. Zero and infinity are their own roots."""
     do, fma = code.instruction, f"v_fma_{type}"
     power = do("v_ashrrev_i32", 1, do(f"v_frexp_exp_i32_{type}", x))
@@ -70,12 +70,12 @@ def square_root(code: Builder, type: str, x: SSAValue) -> Any:
     return choose(code, _is_own_root(code, type, x), x, root)
 
 
-def _is_own_root(code: Builder, type: str, x: SSAValue) -> Any:
+def _is_own_root(code: KernelBuilder, type: str, x: SSAValue) -> Any:
     tests = (code.instruction(f"v_cmp_eq_{type}", x, each) for each in (0, math.inf))
     return code.instruction(f"s_or_b{code.chip.wave}", *tests)
 
 
-def exp(code: Builder, x: SSAValue) -> Any:
+def exp(code: KernelBuilder, x: SSAValue) -> Any:
     """For f32. The whole part of the power of two is applied apart, and the product's rounding is made up for."""
     do, high = code.instruction, float(np.float32(math.log2(math.e)))
     bounded = choose(code, do("v_cmp_u_f32", x, x), x, do("v_med3_f32", x, -_EXP_LIMIT, _EXP_LIMIT))

@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from tilewright.errors import Error, KernelError, require
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.kernels.language.source import location_of, remember
-from tilewright.targets.amdgpu.builder import Builder, Signed
+from tilewright.targets.amdgpu.builder import KernelBuilder, Signed
 from tilewright.targets.amdgpu.dialect import INSTRUCTIONS, Registers, registers_of, row_of
 from tilewright.targets.amdgpu.isa import ROWS
 from tilewright.targets.amdgpu.waits import COUNTERS
@@ -53,7 +53,7 @@ def _require_one_kind(start: Any, end: Any) -> None:
 
 
 class Writer:
-    def __init__(self, code: Builder) -> None:
+    def __init__(self, code: KernelBuilder) -> None:
         self._code, self.arch, self.wave = code, code.chip.name, code.chip.wave
         self.thread, self.block = Value(code.thread_id), Value(code.block_id)
 

@@ -5,37 +5,14 @@ from functools import partial
 
 from tilewright.dtypes import F32, F64
 from tilewright.loops.expr import Expr, rewrite
-from tilewright.loops.functions import error_functions, exponentials, logarithms, powers, trigonometry
+from tilewright.loops.functions import error_functions, exponentials, powers
+from tilewright.loops.functions.table import PLAIN, WITH_FMA
 from tilewright.targets.cpu.machine import Machine
-
-_ON_ANY_CPU: dict[str, Callable[..., Expr]] = {
-    "math.exp": exponentials.exp,
-    "math.expm1": exponentials.expm1,
-    "math.tanh": exponentials.tanh,
-    "math.log": logarithms.log,
-    "math.log1p": logarithms.log1p,
-    "math.asinh": logarithms.asinh,
-    "math.asin": trigonometry.asin,
-    "math.acos": trigonometry.acos,
-    "math.atan": trigonometry.atan,
-    "math.atan2": trigonometry.atan2,
-    "math.erf": error_functions.erf,
-    "math.cbrt": powers.cbrt,
-}
-#: These rest on exact products, so a CPU with no fused multiply-add calls the C library for them.
-_WITH_FMA: dict[str, Callable[..., Expr]] = {
-    "math.sin": trigonometry.sin,
-    "math.cos": trigonometry.cos,
-    "math.tan": trigonometry.tan,
-    "math.erfc": error_functions.erfc,
-    "math.powf": powers.power,
-    "arith.remf": powers.remainder,
-}
 
 
 def expand(body: Expr, flushes: bool, has_fma: bool = False) -> Expr:
     """The body with its functions spelled out. ``flushes`` is whether the kernel takes denormals as zero."""
-    table = _ON_ANY_CPU | _WITH_FMA if has_fma else _ON_ANY_CPU
+    table = PLAIN | WITH_FMA if has_fma else PLAIN  # the C library has the others
 
     def sums(expr: Expr) -> Expr:
         """Those of both forms of GELU."""

@@ -23,7 +23,7 @@ from tilewright.loops.scopes import Values
 from tilewright.loops.threads.placement import place_shared
 from tilewright.targets.vulkan.features import Features
 from tilewright.targets.vulkan.spirv import dialect
-from tilewright.targets.vulkan.spirv.builder import Builder
+from tilewright.targets.vulkan.spirv.builder import ModuleBuilder
 
 _ATOMICS = {
     "addi": "IAdd",
@@ -37,8 +37,8 @@ _ATOMICS = {
 MOST_PUSHED = 32  # words, on any device
 
 
-class Buffers:
-    def __init__(self, kernel: func.FuncOp, code: Builder, features: Features, sizes: Sequence[str]) -> None:
+class Bindings:
+    def __init__(self, kernel: func.FuncOp, code: ModuleBuilder, features: Features, sizes: Sequence[str]) -> None:
         self._code, self._features, self._sizes = code, features, sizes
         self._is_shifted = features.alignment > ALIGNMENT
         self._pushed = 1 + len(sizes) + -(-len(kernel.args) // 4) * self._is_shifted

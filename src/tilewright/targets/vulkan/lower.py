@@ -14,10 +14,10 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir import thread
 from tilewright.ir.definition import decode, settings_of
 from tilewright.loops.scopes import Values
-from tilewright.targets.vulkan.buffers import Buffers
+from tilewright.targets.vulkan.buffers import Bindings
 from tilewright.targets.vulkan.features import Features
 from tilewright.targets.vulkan.spirv import dialect
-from tilewright.targets.vulkan.spirv.builder import TRIPLE, Builder
+from tilewright.targets.vulkan.spirv.builder import TRIPLE, ModuleBuilder
 
 _SPELLINGS = dict(
     pair.split("=")
@@ -72,8 +72,8 @@ def _mask_of(op: Operation) -> SSAValue | None:
 
 class _Lowering:
     def __init__(self, kernel: func.FuncOp, features: Features, sizes: Sequence[str]) -> None:
-        self.code, self._features, self._sizes = Builder(kernel.sym_name.data), features, sizes
-        self.buffers, self._values = Buffers(kernel, self.code, features, sizes), dict[SSAValue, SSAValue]()
+        self.code, self._features, self._sizes = ModuleBuilder(kernel.sym_name.data), features, sizes
+        self.buffers, self._values = Bindings(kernel, self.code, features, sizes), dict[SSAValue, SSAValue]()
         self.uses_subgroups = any(isinstance(op, (thread.Shuffle, thread.MultiplyFragments)) for op in kernel.walk())
         self.code.capabilities |= {"VulkanMemoryModel"} if features.matrix else set()
         for type in {each.type for op in kernel.walk() for each in op.results} & {f32, f64}:

@@ -10,7 +10,7 @@ from tilewright.errors import KernelError
 from tilewright.runtime.arrays import address_of
 from tilewright.targets.amdgpu.chips import CHIPS
 from tilewright.targets.amdgpu.listing import parse
-from tilewright.targets.amdgpu.sim.memory import Buffers, FaultError, Shared
+from tilewright.targets.amdgpu.sim.memory import FaultError, GlobalMemory, SharedMemory
 from tilewright.targets.amdgpu.sim.waves import Waves
 from tilewright.targets.gpu.replay import Launch, Span
 from tilewright.targets.gpu.simulated import hazard
@@ -67,8 +67,8 @@ class SimulatedKernel:
                 running[-1:] = [waves] if jumps.all() else [waves.part(~jumps), waves.part(jumps)]
                 running[-1].place = self._labels[instruction.operands[0]]
 
-    def _run_blocks(self, numbers: range, buffers: Buffers, arguments: int) -> None:
-        chip, shared = self._chip, Shared(len(numbers), self._shared_bytes)
+    def _run_blocks(self, numbers: range, buffers: GlobalMemory, arguments: int) -> None:
+        chip, shared = self._chip, SharedMemory(len(numbers), self._shared_bytes)
         blocks, within = np.divmod(np.arange(len(numbers) * self._threads // chip.wave), self._threads // chip.wave)
         running = [first := Waves(chip, blocks, within, buffers, shared)]
         given = {("s", n): np.full((len(blocks), 1), arguments >> 32 * n & 0xFFFFFFFF) for n in range(2)}
@@ -90,7 +90,7 @@ class SimulatedKernel:
         arguments = np.frombuffer(
             struct.pack(layout, *(each.address for each in launch.spans), *launch.sizes), np.uint8
         )
-        buffers, self.cycles = Buffers([*launch.spans, Span(address_of(arguments), arguments.nbytes)]), 0
+        buffers, self.cycles = GlobalMemory([*launch.spans, Span(address_of(arguments), arguments.nbytes)]), 0
         with np.errstate(all="ignore"):
             for first in range(0, launch.blocks, step := _THREADS_AT_ONCE // self._threads):
                 self._run_blocks(range(first, min(first + step, launch.blocks)), buffers, address_of(arguments))

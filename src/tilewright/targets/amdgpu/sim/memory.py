@@ -36,7 +36,7 @@ def _elements(data: Array, nbytes: int) -> Array:
     return data[: len(data) // size * size].view(f"u{size}")
 
 
-class Buffers:
+class GlobalMemory:
     def __init__(self, spans: Sequence[Span]) -> None:
         """A result that lies over an operand has the same address."""
         by_size = sorted(enumerate(spans), key=lambda pair: pair[1].nbytes)
@@ -51,7 +51,7 @@ class Buffers:
         return _elements(data, nbytes), _indices(offsets, nbytes, len(data), name)
 
 
-class Shared:
+class SharedMemory:
     def __init__(self, blocks: int, nbytes: int) -> None:
         self._nbytes, self._data = nbytes, np.full(blocks * nbytes, 0xFF, np.uint8)
         #: For each word since the last barrier, by whether it was written: the wave, from 1, and the instruction.

@@ -14,7 +14,7 @@ from tilewright.targets.amdgpu.hazards import REACH, hazard_of
 from tilewright.targets.amdgpu.isa import MEMORY_LATENCIES, Unit
 from tilewright.targets.amdgpu.listing import Instruction, Operand, Register, each_of
 from tilewright.targets.amdgpu.sim import lanes
-from tilewright.targets.amdgpu.sim.memory import MOVED_BASE, POISON, Buffers, FaultError, Shared
+from tilewright.targets.amdgpu.sim.memory import MOVED_BASE, POISON, FaultError, GlobalMemory, SharedMemory
 from tilewright.targets.amdgpu.waits import COUNTERS, counter_of
 
 _TYPES = {"u": np.uint32, "h": np.uint32, "i": np.int32, "f": np.float32, "d": np.float64, "q": np.uint64}
@@ -31,7 +31,7 @@ class _Access(NamedTuple):
 
 
 class Waves:
-    def __init__(self, chip: Chip, blocks: Array, waves: Array, buffers: Buffers, shared: Shared) -> None:
+    def __init__(self, chip: Chip, blocks: Array, waves: Array, buffers: GlobalMemory, shared: SharedMemory) -> None:
         """For each wave: its block's place in the shared memory, and its own number in the block."""
         self._chip, self._blocks, self._waves, self._buffers, self._shared = chip, blocks, waves, buffers, shared
         self.registers: dict[Register, Array] = {}

@@ -42,7 +42,7 @@ def _create(
     return OPS[name].create(operands=operands, result_types=types, attributes=attributes, **parts)
 
 
-class Builder:
+class ModuleBuilder:
     def __init__(self, name: str) -> None:
         self._name, self._module, self._body = name, Block(), Block()
         self._block, self._first = self._body, dict[Any, SSAValue]()
