@@ -46,8 +46,8 @@ class Recipe(ThreadedRecipe):
         model = model._replace(stages=1.5, plain_stages=1.5, most_terms=32, takes_occupancy=False)
         if not has.is_cpu:
             return model._replace(map_tile=4 * threads, fold_tile=16 * threads)
-        model = model._replace(map_tile=8 * threads, fold_tile=16 * threads, sums_per_warp=32 * threads)
-        return model._replace(multiprocessors=8, fewest_lanes=4, most_terms=8)
+        model = model._replace(map_tile=8 * threads, fold_tile=16 * threads, sums_per_warp=128 * threads)
+        return model._replace(multiprocessors=4, fewest_lanes=4, most_terms=4)
 
     @cached_property
     def policy(self) -> BlockPolicy:
