@@ -56,7 +56,9 @@ def test_a_python_expression_is_a_core():
 def test_the_same_seed_gives_the_same_result_in_any_number_of_processes():
     text = CORES["branches"] + CORES["a series"]
     printed = improve(text, "--seed 5 --time-limit 10m").out
-    assert printed == tilewright("improve - --seed 5 --time-limit 10m --jobs 2", text).out != improve(text, "--seed 6").out
+    assert (
+        printed == tilewright("improve - --seed 5 --time-limit 10m --jobs 2", text).out != improve(text, "--seed 6").out
+    )
 
 
 AWKWARD = """(FPCore (int np x.y) :name "*/ \\"\\"\\" \\\\
