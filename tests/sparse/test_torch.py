@@ -285,7 +285,9 @@ def test_weights_follow_the_model(layout):
     ]
     for change in changes:
         change()
-        assert_same(program(x), model.graph.to_dense() @ x @ model.weight.to_dense().T)
+        # The graph comes to repeat places while it is marked coalesced, and then the threads of `to_dense` race.
+        graph = torch.zeros(model.graph.shape).index_put_(tuple(model.graph._indices()), model.graph._values(), True)
+        assert_same(program(x), graph @ x @ model.weight.to_dense().T)
     assert len(program._programs.kept) == 1
     for graph in sparse("csr", 4, 4, density=0), torch.randn(4, 4), sparse("coo", 4, 4):
         model.graph = graph
