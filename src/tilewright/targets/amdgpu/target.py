@@ -1,13 +1,11 @@
 """An AMD GPU as a target."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from tilewright.options import Group, choice, option
-from tilewright.runtime.saved import Saved
 from tilewright.targets.amdgpu.chips import CHIPS, USUAL
 from tilewright.targets.gpu.target import NO_SPARSE, NO_WIDE_ATOMICS, GpuOptions, GpuTarget, Lack, devices
 from tilewright.targets.interface import Device
@@ -42,6 +40,3 @@ class Amdgpu(GpuTarget):
         from tilewright.targets.amdgpu.artifact import AmdgpuDevice
 
         return AmdgpuDevice(options.device)
-
-    def write_folder(self, artifact: Any, source: Saved, path: Path) -> None:
-        artifact.write_folder(source, path)

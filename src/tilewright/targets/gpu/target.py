@@ -64,8 +64,8 @@ class GpuTarget(Target):
     def artifact(self, ttir: str, options: Any) -> "GpuArtifact":
         """It has no code until that is asked for."""
 
-    @abstractmethod
-    def write_folder(self, artifact: Any, source: Saved, path: Path) -> None: ...
+    def write_folder(self, artifact: Any, source: Saved, path: Path) -> None:
+        artifact.write_folder(source, path)
 
     def lacks(self, options: Any) -> Sequence[Lack]:
         return [NO_SPARSE]

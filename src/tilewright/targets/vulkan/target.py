@@ -1,13 +1,11 @@
 """A Vulkan device as a target."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from tilewright.options import Group, choice, option
-from tilewright.runtime.saved import Saved
 from tilewright.targets.gpu.target import NO_DOUBLES, NO_SPARSE, NO_WIDE_ATOMICS, GpuOptions, GpuTarget, Lack, devices
 from tilewright.targets.interface import Device
 
@@ -48,6 +46,3 @@ class Vulkan(GpuTarget):
         from tilewright.targets.vulkan.artifact import VulkanDevice
 
         return VulkanDevice(options.device)
-
-    def write_folder(self, artifact: Any, source: Saved, path: Path) -> None:
-        artifact.write_folder(source, path)
