@@ -130,7 +130,7 @@ def test_a_broken_constraint_is_named_with_its_line(linear, tmp_path):
         ('name = "block"', 'name = "rows"', "defines rows a second time"),
         ("schedule.flush_denormals", "schedule.fuse", "schedule.fuse"),
         ("schedule.pack stage = 0", "schedule.pack stage = 1", "right operand is packed"),
-        ('"[0 + columns_first, 1 - columns_first]"', "[0, 0]", "each of the 2 shared loops once"),
+        ('"[0 + (innermost <= 0), innermost]"', "[0, 0]", "each of the 2 shared loops once"),
         ('{fingerprint = "', '{fingerprint = "0', "which this program does not have"),
         ('{fingerprint = "', '{name = "', "needs the fingerprint"),
         ("schedule.", "// ", "has no schedule.sequence"),

@@ -215,3 +215,14 @@ def test_it_runs_in_a_vector_environments_worker():
         envs.reset(seed=0)
         infos = (envs.step([envs.call("action_masks")[0].argmax()])[4] for _ in range(20))
         assert next(each for each in infos if "speedup" in each)["speedup"] > 0
+
+
+def test_the_loop_stage_orders_loops_and_chooses_the_parallel_ones(env):
+    knobs = env.workload((lambda x, y: x.relu() + y, (torch.randn(40, 30, 50), torch.randn(30, 1)))).default.kernels[0]
+    assert {knobs.stages[name] for name in ("innermost", "parallel", "innermost_0")} == {DecisionStage.LOOPS}
+    settings = []
+    for name in knobs.order:
+        rows, is_legal = knobs.options(settings)
+        if name in ("innermost", "parallel", "innermost_0"):
+            assert is_legal.all() and len({row[6:].tobytes() for row in rows}) > 1
+        settings.append(knobs.choose(settings, int(is_legal.argmax())))

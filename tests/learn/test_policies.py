@@ -20,7 +20,7 @@ from tilewright.learn.stencils import star, stencil
 from tilewright.loops.knobs import values_of
 from tilewright.tune.learned.policy import FORMAT, SHIPPED, Policy
 
-VERSION_1 = Path(__file__).with_name("v1.safetensors")
+VERSIONS = [Path(__file__).with_name(f"v{number}.safetensors") for number in (1, 2)]
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +39,13 @@ def test_the_shipped_policy_is_small_current_and_says_how_it_was_made(env):
     assert SHIPPED.stat().st_size < 2e6 and policy.facts["commands"][0].startswith("tilewright learn")
 
 
-@pytest.mark.parametrize("path", [SHIPPED, VERSION_1], ids=["shipped", "version 1"])
+@pytest.mark.parametrize("path", [SHIPPED, *VERSIONS], ids=lambda path: path.stem)
 def test_proposals_are_distinct_legal_and_seeded(path, knobs):
     points, again = (
         list(islice(Policy.load(path).propose(knobs, lambda: values_of(knobs.sequence)), 10)) for _ in range(2)
     )
     assert points == again and len({tuple(each.items()) for each in points}) == 10
-    assert all(knobs._constraints.complete(each) == each for each in points)
+    assert all(knobs._constraints.complete(each, {}) == each for each in points)
 
 
 def test_training_resumes_and_plots_its_curve(tmp_path, monkeypatch):
@@ -76,9 +76,9 @@ def test_imitation_learns_the_defaults(tmp_path, env):
 
 
 def changed(path, **facts):
-    with safetensors.safe_open(VERSION_1, "pt") as file:
+    with safetensors.safe_open(VERSIONS[-1], "pt") as file:
         facts = json.loads(file.metadata()[FORMAT]) | facts
-    safetensors.torch.save_file(safetensors.torch.load_file(VERSION_1), path, {FORMAT: json.dumps(facts)})
+    safetensors.torch.save_file(safetensors.torch.load_file(VERSIONS[-1]), path, {FORMAT: json.dumps(facts)})
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def changed(path, **facts):
     [
         (lambda path: None, "cannot read the policy"),
         (lambda path: torch.save({"weight": torch.ones(2)}, path), "is not a policy"),
-        (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-9]), "is damaged"),
+        (lambda path: path.write_bytes(VERSIONS[-1].read_bytes()[:-9]), "is damaged"),
         (lambda path: safetensors.torch.save_file({"weight": torch.ones(2)}, path), "is not a policy"),
         (lambda path: changed(path, width=1 << 20), "beyond the limits"),
         (lambda path: changed(path, version=99), "needs a newer Tilewright"),

@@ -60,10 +60,10 @@ class Constraints:
         tried = (self._extended({**point, name: value}, rest) for value in self.choices[name])
         return next(filter(None, tried), None)
 
-    def complete(self, point: Point) -> Point | None:
-        """With the other knobs set as low as the constraints allow; or None if there is no such point."""
+    def complete(self, point: Point, otherwise: Point) -> Point | None:
+        """With the other knobs as low as the constraints allow, or if they are in none, as ``otherwise`` has them."""
         found = self._extended(point, self.all)
-        return None if found is None else {name: found.get(name, each[0]) for name, each in self.choices.items()}
+        return None if found is None else {name: x[0] for name, x in self.choices.items()} | {**otherwise, **found}
 
     def broken_by(self, point: Point) -> list[Requirement]:
         """For one that cannot be completed: constraints that cannot hold together, none of which can be spared."""

@@ -43,11 +43,17 @@ class Draft:
     def knob(self, name: str, value: int, choices: Iterable[int]) -> Formula:
         """What stands for it in a formula. Where there is no choice, there is no knob."""
         if name not in self._values:
-            if len(listed := sorted({value, *choices})) == 1:
+            if len(offered := sorted({value, *choices})) == 1:
                 return value
             self._values[name] = value
-            self.add(schedule.Knob, name=name, value=value, choices=listed)
+            self.add(schedule.Knob, name=name, value=value, choices=offered)
         return name
+
+    def order(self, name: str, loops: int, movable: Iterable[int]) -> list[Formula]:
+        """Of so many loops: a knob moves one of them within all the others."""
+        if isinstance(last := self.knob(name, loops - 1, movable), int):
+            return list(range(loops))
+        return [*(f"{place} + ({last} <= {place})" for place in range(loops - 1)), last]
 
     def value(self, formula: Formula) -> Any:
         """With each knob at its default."""
@@ -64,6 +70,10 @@ class Draft:
 
 def product(*factors: Formula) -> str:
     return " * ".join(str(factor) for factor in factors if factor != 1) or "1"
+
+
+def listed(formulas: Iterable[Formula]) -> str:
+    return f"[{', '.join(map(str, formulas))}]"
 
 
 _FORMULAS = ("size", "width", "factor", "order")

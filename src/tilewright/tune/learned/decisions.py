@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.tune.learned.graphs import Features, Graph
 
 #: Of one knob; of the knobs that have been set, the latest; and what is told of each value.
-MOST_CHOICES, REMEMBERED, CHOICE_FEATURES = 32, 16, 36
+MOST_CHOICES, REMEMBERED, CHOICE_FEATURES = 32, 16, 41
 
 
 class DecisionStage(IntEnum):

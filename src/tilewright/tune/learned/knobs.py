@@ -12,6 +12,7 @@ from tilewright.ir import schedule
 from tilewright.ir.definition import TableOp
 from tilewright.loops.constraints import Constraints
 from tilewright.loops.draft import ceil
+from tilewright.loops.expr import loads
 from tilewright.loops.kernel import kernel_of
 from tilewright.loops.knobs import Point, choices_of, formula_of
 from tilewright.tune.learned.decisions import CHOICE_FEATURES, MOST_CHOICES, Decision, DecisionStage
@@ -22,7 +23,7 @@ _AMOUNTS = {schedule.Tile: "size", schedule.Vectorize: "width", schedule.Unroll:
 _IN_BODIES = schedule.Vectorize, schedule.Unroll, schedule.Prefetch
 #: A choice's row has five numbers for each of these, from the first column on.
 _SHARED_TILE, _STAGE_TILE, _VECTOR, _COPIES = range(4)
-_FIRST_CUT, _FIRST_TOTAL = 6, 26
+_FIRST_CUT, _FIRST_TOTAL, _HELD, _FIRST_OF_ORDER = 6, 26, 35, 36
 
 
 class _Transform(NamedTuple):
@@ -71,6 +72,9 @@ class Knobs:
         }
         #: The knobs, as they are to be set.
         self.order = sorted(self.choices, key=self.stages.__getitem__)
+        #: Until they are set, every loop counts as parallel, and as being in its place.
+        moving = (each for each in self._transforms if each.op in (schedule.Interchange, schedule.Parallelize))
+        self._unmoved = {name: self.choices[name][-1] for each in moving for name in each.knobs}
         self._nodes: dict[str, int] = {}
         self._options: dict[tuple[int, ...], tuple[Features, Any]] = {}
 
@@ -127,22 +131,46 @@ class Knobs:
         sides = ([self._constraints.value(each, point) for each in x.operands] for x in bounds if x.kind == "<=")
         return [max(used, 1) / max(room, 1) for used, room in sides]
 
+    def _setting(self, op: type[TableOp], key: str, point: Point, default: Any) -> Any:
+        """Of a transform of the shared loops."""
+        found = (each.formulas[key] for each in self._transforms if each.op is op and each.stage is None)
+        return self._constraints.value(next(found, default), point)
+
+    def _innermost(self, order: _Transform, point: Point, shared: Sequence[_Cut]) -> list[float]:
+        """Of the loop that an interchange leaves there: its steps, and how far apart the memory of two of them lies."""
+        nest = self._kernel.stages[order.stage or 0]
+        if order.stage is None:
+            dim, steps = shared[-1].transform.dim or 0, ceil(shared[-1].extent, shared[-1].step)
+        else:
+            dim = self._constraints.value(order.formulas["order"], point)[max(len(nest.shape), 1) - 1]
+            steps = next((each.step for each in shared if each.transform.dim == dim), nest.extents[dim])
+        operands = [load.data for load in loads(nest.body)]
+        reused = sum(each.array.size for each in operands if each.offset.stride(dim) == 0)
+        stride = max((abs(each.offset.stride(dim) or 0) for each in operands), default=0)
+        return [1, *(2 * magnitude(each) for each in (steps, reused, stride, math.prod(nest.shape[dim + 1 :])))]
+
     def _row(self, name: str, point: Point) -> Features:
-        """What the knob's value does, with the knobs that are still open at their lowest."""
+        """What the knob's value does, with the knobs that are still open as `options` completes them."""
         row, value, cuts = np.zeros(CHOICE_FEATURES, np.float32), point[name], list(self._cuts(point))
         row[:_FIRST_CUT] = 1, 2 * magnitude(value), value == 0, value == 1, value & (value - 1) == 0, value % 2
         for cut in (each for each in cuts if name in each.transform.knobs):
             sizes = (2 * magnitude(each) for each in (cut.step, cut.around / cut.step))
             wastes = (2 * _waste(each, cut.step) for each in (cut.around, cut.extent))
             row[_FIRST_CUT + 5 * cut.kind :][:5] = 1, *sizes, *wastes
-        tasks = math.prod(ceil(each.extent, each.step) for each in cuts if each.kind == _SHARED_TILE)
+        shared = [each for each in cuts if each.kind == _SHARED_TILE]
+        moved = [shared[place] for place in self._setting(schedule.Interchange, "order", point, ())]
+        shared[: len(moved)] = moved
+        for order in (each for each in self._transforms if each.op is schedule.Interchange and name in each.knobs):
+            row[_FIRST_OF_ORDER:] = self._innermost(order, point, shared)
+        parallel = shared[: self._setting(schedule.Parallelize, "loops", point, 0)]
+        tasks = math.prod(ceil(each.extent, each.step) for each in parallel)
         points = sum(math.prod(each.extents) for each in self._kernel.stages)
         stages = {each.transform.stage for each in cuts if name in each.transform.knobs}
         held = math.prod(each.step for each in cuts if each.kind == _COPIES and each.transform.stage in stages)
         totals = [2 * magnitude(tasks), tasks == 1, 2 * _waste(tasks, self._threads), 2 * magnitude(points / tasks) - 3]
         if shares := self._fullness(name, point):
             totals += [1, 2 * max(shares), math.log2(max(shares)) / 4, 2 * min(shares), math.log2(min(shares)) / 4]
-        row[_FIRST_TOTAL : _FIRST_TOTAL + len(totals)], row[-1] = totals, 2 * magnitude(held)
+        row[_FIRST_TOTAL : _FIRST_TOTAL + len(totals)], row[_HELD] = totals, 2 * magnitude(held)
         return row.clip(-BOUND, BOUND)
 
     def point(self, settings: Sequence[Setting]) -> dict[str, int]:
@@ -152,7 +180,7 @@ class Knobs:
         """For each choice of the next knob: its row, and whether the other knobs can then meet the constraints."""
         if (key := tuple(each.number for each in settings)) not in self._options:
             name, known = self.order[len(settings)], self.point(settings)
-            points = [self._constraints.complete(known | {name: value}) for value in self.choices[name]]
+            points = [self._constraints.complete(known | {name: x}, self._unmoved) for x in self.choices[name]]
             rows = [self._row(name, each) if each else np.zeros(CHOICE_FEATURES, np.float32) for each in points]
             self._options[key] = np.array(rows), np.array([each is not None for each in points])
         return self._options[key]

@@ -22,9 +22,11 @@ from tilewright.tune.learned.decisions import Decision
 from tilewright.tune.learned.knobs import Knobs, Setting
 from tilewright.tune.learned.network import Network
 
-FORMAT, VERSION = "tilewright.policy", 1
+FORMAT, VERSION = "tilewright.policy", 2
 SHIPPED = Path(__file__).with_name("policy.safetensors")
 _NETWORK, _MOST_WIDTH, _MOST_LAYERS = "network.", 1024, 16
+#: The weights for what a choice does to the order of loops.
+_NEW_IN_VERSION_2 = dict.fromkeys(("settled.0.weight", "loops.choice.weight", "bodies.choice.weight"), 5)
 #: How many points are drawn whole, and then how many knobs of the best. Each repeat makes the next draw bolder.
 _DRAWN_WHOLE, _FREED, _TEMPERATURE, _MOST_REPEATS = 4, 2, 2, 16
 
@@ -75,6 +77,8 @@ class Policy:
             if not all(each.isfinite().all() for each in tensors.values()):
                 raise ValueError("some of its numbers are not finite")
             own = {key.removeprefix(_NETWORK): tensors.pop(key) for key in list(tensors) if key.startswith(_NETWORK)}
+            for key, columns in _NEW_IN_VERSION_2.items() if facts["version"] == 1 else ():
+                own[key] = torch.nn.functional.pad(own[key], (0, columns))
             network.load_state_dict(own)
             return cls(network, facts.pop("passes"), facts.pop("transforms"), facts, os.fspath(path), tensors)
         except OSError as error:

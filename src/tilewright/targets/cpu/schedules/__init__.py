@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from xdsl.ir import Operation
 
 from tilewright.ir import schedule
-from tilewright.loops.draft import Draft, Formula
+from tilewright.loops.draft import Draft, Formula, listed
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import contraction
 from tilewright.loops.sizes import at_least
@@ -15,30 +15,27 @@ from tilewright.targets.cpu.schedules.products import as_product, panel_schedule
 from tilewright.targets.cpu.schedules.transposes import crossing_strides, transpose_stage, transpose_tiles
 
 
-def _tasks(draft: Draft, kernel: FusedKernel, tiles: dict[int, Formula], *, either_order: bool) -> None:
+def _tasks(draft: Draft, kernel: FusedKernel, tiles: dict[int, Formula]) -> None:
     tiles = {
         dim: size for dim, size in tiles.items() if not isinstance(size, int) or not at_least(size, kernel.rows[dim])
     }
     for dim, size in tiles.items():
         draft.add(schedule.Tile, dim=dim, size=size)
-    if either_order:
-        *outer, rows, columns = range(len(tiles))
-        swap = draft.knob("columns_first", 0, (0, 1))
-        order = [*map(str, outer), f"{rows} + {swap}", f"{columns} - {swap}"]
-        draft.add(schedule.Interchange, order=f"[{', '.join(order)}]")
-    draft.add(schedule.Parallelize, loops=len(tiles))
+    if (loops := len(tiles)) > 1:
+        draft.add(schedule.Interchange, order=listed(draft.order("innermost", loops, range(loops))))
+    draft.add(schedule.Parallelize, loops=draft.knob("parallel", loops, range(loops + 1)))
 
 
 def default_schedule(real: FusedKernel, machine: Machine) -> Iterable[Operation]:
     """A schedule is right for any sizes. Where those come at run time, it is the one that suits typical ones."""
     draft, kernel = Draft(), real.typical
     if strides := crossing_strides(kernel):
-        _tasks(draft, real, transpose_tiles(draft, kernel, strides, machine), either_order=False)
+        _tasks(draft, real, transpose_tiles(draft, kernel, strides, machine))
         transpose_stage(draft, kernel, strides, machine)
         return draft.ops
     whole = next((stage for stage in kernel.stages if stage.shape == kernel.rows and as_product(stage)), None)
     shared, tiles = panel_schedule(draft, kernel, whole, machine) if whole else (None, row_tiles(draft, real, machine))
-    _tasks(draft, real, tiles, either_order=bool(shared) and isinstance(tiles.get(kernel.shared - 2), str))
+    _tasks(draft, real, tiles)
     for number, stage in enumerate(kernel.stages):
         tile = tuple(min(draft.value(tiles.get(dim, extent)), extent) for dim, extent in enumerate(stage.extents))
         if found := as_product(stage):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tilewright.dtypes import BOOL, INDEX, Shape
 from tilewright.ir import schedule
-from tilewright.loops.draft import Draft, Formula, ceil, evenly, product, tile_sizes
+from tilewright.loops.draft import Draft, Formula, ceil, evenly, listed, product, tile_sizes
 from tilewright.loops.expr import GUARD, loads, walk
 from tilewright.loops.kernel import FusedKernel
 from tilewright.loops.nest import Nest
@@ -84,6 +84,15 @@ def _jam(draft: Draft, number: int, nest: Nest, dim: int, copies: Formula, is_sm
         draft.fit(product(*factors), _MOST_COPIES[is_small], "more copies of the body would only lengthen the code")
 
 
+def _interchange(draft: Draft, number: int, rank: int, vectors: int, tile: Shape) -> None:
+    """Any of the result's loops may be the innermost. Of a reduction's, that is the one which has the vectors."""
+    long = [dim for dim in range(rank) if tile[dim] > 1]
+    order = draft.order(f"innermost_{number}", rank, long if len(long) > 1 else ())
+    order += sorted(range(rank, len(tile)), key=lambda dim: dim == vectors)
+    if order != list(range(len(tile))):
+        draft.add(schedule.Interchange, stage=number, order=listed(order))
+
+
 def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, machine: Machine) -> None:
     nest = kernel.stages[number]
     rank, lanes = len(nest.shape), _lanes(nest, machine)
@@ -107,9 +116,7 @@ def plain_stage(draft: Draft, number: int, kernel: FusedKernel, tile: Shape, mac
         usual = min(_ACCUMULATORS, vectors) if nest.combiner and small else 1
         choices = (each for each in _FACTORS[: 4 if small else 3] if each <= vectors)
         _jam(draft, number, nest, dim, _unroll(draft, "unroll", number, dim, usual, choices), small)
-    if rank <= dim < len(tile) - 1:
-        order = [*(each for each in range(len(tile)) if each != dim), dim]
-        draft.add(schedule.Interchange, stage=number, order=order)
+    _interchange(draft, number, rank, dim, tile)
 
 
 def row_tiles(draft: Draft, real: FusedKernel, machine: Machine) -> dict[int, Formula]:
