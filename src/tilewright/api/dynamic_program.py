@@ -190,7 +190,7 @@ class DynamicProgram(Program):
             return printed((self._variants.imported if stage == "ttir" else self._variants.optimized).module.clone())
         return super().ir(stage)
 
-    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+    def emit(self, folder: str | os.PathLike[str], kind: str | None = None) -> None:
         """Code that takes its sizes at run time is written as it is, unless there are schedules for the example."""
         general, source = self._callers.general, self._variants.source
         is_possible = general and self._variants.target.emits_any_sizes and general.at(self._callers.sizes)

@@ -144,7 +144,7 @@ class GuardedProgram(Program):
     def changes(self) -> list[str]:
         return self._described().changes()
 
-    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+    def emit(self, folder: str | os.PathLike[str], kind: str | None = None) -> None:
         self._described().emit(folder, kind)
 
     def report(self, profile: str | os.PathLike[str] | None = None) -> Any:

@@ -226,6 +226,7 @@ class Program:
 
         The CPU's stages are ttir, optimized, linalg, fused, schedule, vector, llvm and asm. After schedule a GPU has
         blocks, and then cuda_tile; or threads and spirv; or threads, amdgcn and asm.
+        After vector, C++ has omp or raja, and then cpp.
         A card's are ttir, optimized, hoisted, unplanned, ttnn, python and simulated.
         """
         from tilewright.graph.to_torch.torch_module import torch_module_of
@@ -250,17 +251,19 @@ class Program:
             raise self._artifact.refuse("timing for a program with sparse tensors")
         return self._executable
 
-    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+    def emit(self, folder: str | os.PathLike[str], kind: str | None = None) -> None:
         """Writes a program that needs no Tilewright.
 
         For a card or a GPU, ``"python"`` gives ``model.py`` and ``weights.safetensors``, with what they need. For the
-        CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. A path such as ``out/net.o`` gives them
-        another name.
+        CPU, ``"object"`` gives ``model.o``, ``model.h`` and ``model.weights``. For OpenMP or RAJA, ``"cpp"`` gives
+        ``model.cpp`` with its headers and weights. A path such as ``out/net.o`` or ``out/net.cpp`` gives them another
+        name. By default the kind is the target's own.
         """
         self._emit(folder, kind, self._source)
 
-    def _emit(self, folder: str | os.PathLike[str], kind: str, source: saved.Saved) -> None:
-        if kind not in (target := target_for(self._options.target)).emits:
+    def _emit(self, folder: str | os.PathLike[str], kind: str | None, source: saved.Saved) -> None:
+        target = target_for(self._options.target)
+        if (kind := kind or next(iter(target.emits), "anything")) not in target.emits:
             kinds = " or ".join(map(repr, target.emits)) or "nothing"
             raise OptionError(f"for {target.title}, emit writes {kinds}, and not {kind!r}")
         with self._turn:

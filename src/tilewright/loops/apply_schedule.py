@@ -152,9 +152,14 @@ class ApplySchedule(Pass):
     policy: LoopPolicy
     expand: Expand
     sink: Sink = field(default_factory=Sink)
+    #: Whether each row of a product's register tile is one long vector, which a later compiler cuts up.
+    joins_vectors: bool = False
 
     def _function(self, name: str, kernel: FusedKernel, plan: Plan) -> func.FuncOp:
         require(not plan.blocks and not plan.warps, "has an occupancy, which is for a GPU")
+        for nest, stage in zip(kernel.stages, plan.stages, strict=True) if self.joins_vectors else ():
+            if nest.panel and (last := len(nest.shape) - 1) in stage.widths:
+                stage.widths[last] *= stage.unrolls.pop(last, 1)
         arrays, key = [*kernel.arguments, kernel.result], digest(f"{fingerprint(kernel, exact=True)} {plan}")
         block = Block(arg_types=[memref_type(array.size, stored_type(array.dtype)) for array in arrays])
         if is_new := not self.sink.reuse(name, key):

@@ -38,7 +38,7 @@ def _limit() -> float:
 def _compiler_version() -> bytes:
     """The compiler's own source, since a checkout changes without a new version number."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted(path for pattern in ("*.py", "*.ll") for path in root.rglob(pattern)):
+    for path in sorted(path for pattern in ("*.py", "*.ll", "*.txt") for path in root.rglob(pattern)):
         digest.update(path.read_bytes())
     digest.update(" ".join(map(metadata.version, ("llvmlite", "xdsl"))).encode())
     return digest.digest()

@@ -10,7 +10,7 @@ from tilewright.runtime.files import replacing
 
 
 def _checksum_label(path: Path) -> str:
-    comment = "#" if path.suffix == ".py" else "//"
+    comment = "#" if path.suffix in (".py", ".txt") else "//"
     return f"\n\n{comment} Tilewright replaces this file only while it has this checksum: "
 
 

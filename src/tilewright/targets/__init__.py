@@ -17,6 +17,8 @@ _BUILT_IN |= dict.fromkeys(("n150", "p150", "n300"), "tilewright.targets.tenstor
 _BUILT_IN["cuda"] = "tilewright.targets.cuda.target:Cuda"
 _BUILT_IN |= {"vulkan": "tilewright.targets.vulkan.target:Vulkan", "amdgpu": "tilewright.targets.amdgpu.target:Amdgpu"}
 
+_BUILT_IN |= {"openmp": "tilewright.targets.cpp.target:OpenMP", "raja": "tilewright.targets.cpp.target:Raja"}
+
 
 @cache
 def _load(place: str) -> Target:

@@ -242,7 +242,7 @@ class Step:
         """As for a `Program`, and so are `emit`, `report` and `save`. All four are about the example's shapes."""
         return self._program.ir(stage)
 
-    def emit(self, folder: str | os.PathLike[str], kind: str = "python") -> None:
+    def emit(self, folder: str | os.PathLike[str], kind: str | None = None) -> None:
         self._program.emit(folder, kind)
 
     def report(self, profile: str | os.PathLike[str] | None = None) -> Any:

@@ -16,6 +16,7 @@ from tilewright.ir import block, host, schedule, ttkernel, upstream
 from tilewright.ir.diagnostics import diagnostic
 from tilewright.ir.functions import functions
 from tilewright.ir.parameters.dialect import Param
+from tilewright.ir.raja import RAJA
 from tilewright.ir.sparse import Sparse
 from tilewright.ir.text import TextParser
 from tilewright.ir.thread import THREAD
@@ -24,7 +25,7 @@ from tilewright.ir.ttir import TTIR
 from tilewright.ir.ttnn import TTNN
 
 _CAST = re.compile(r"arith\.(ext\w+|trunc\w|[su]itofp|fpto[su]i|index_cast\w*|bitcast)")
-_UPSTREAM = "builtin func arith math scf cf tensor memref vector linalg affine bufferization equivalence"
+_UPSTREAM = "builtin func arith math scf cf tensor memref vector linalg affine bufferization equivalence omp"
 
 
 @cache
@@ -76,7 +77,7 @@ def _verify(module: ModuleOp) -> None:
 
 def parse_stage(part: Part) -> ModuleOp:
     context, dialects, parsers = Context(), get_all_dialects(), list[Parser]()
-    own = schedule.Schedule, block.BLOCK, THREAD, Param, TTIR, TTCore, host.Host, Sparse, TTNN, ttkernel.dialect()
+    own = schedule.Schedule, block.BLOCK, THREAD, RAJA, Param, TTIR, TTCore, host.Host, Sparse, TTNN, ttkernel.dialect()
     others = Dialect("others", [*upstream.MISSING, host.CheckedIndices, host.DecodeAttention])
     for dialect in (*(dialects[each]() for each in _UPSTREAM.split()), *own, others):
         context.load_dialect(dialect)

@@ -26,7 +26,8 @@ class CpuArtifact(ScheduledArtifact[Image]):
     image_type = Image
 
     @classmethod
-    def of(cls, unit: Unit, options: Any) -> Self:
+    def planned(cls, unit: Unit, options: Any) -> Self:
+        """It has no code until that is asked for."""
         machine = machine_for(options.cpu)
         schedules = Schedules.of(options, machine.key(threads_for(options.threads)))
         made = cls(unit.ttir, options, schedules, machine)
@@ -34,7 +35,6 @@ class CpuArtifact(ScheduledArtifact[Image]):
             from tilewright.targets.cpu.pruning import worth_sparsifying
 
             made.pruned = worth_sparsifying(made.module(), unit.weights, machine)
-        made.image = made.fetch_or_compile(unit.take_module)
         return made
 
     @property

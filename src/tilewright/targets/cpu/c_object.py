@@ -1,73 +1,29 @@
 """Writes a program for a CPU as an object file, a C header and its prepared weights, which need no Python."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
-
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr
 
 from tilewright.errors import FileError, OptionError, UnmatchedScheduleError, warn
-from tilewright.frontends.specializing import Parametric
-from tilewright.ir.functions import ARGUMENT_TYPE, entries, tags_of
 from tilewright.ir.parameters.assumptions import Assumptions, assuming
 from tilewright.ir.parameters.dialect import assumptions_of
-from tilewright.ir.text import to_text
 from tilewright.loops.arena import aligned
-from tilewright.runtime.arrays import Array, bounds
-from tilewright.runtime.executable import Weights
+from tilewright.runtime.arrays import bounds
 from tilewright.runtime.files import replacing
-from tilewright.runtime.limits import threads_for
 from tilewright.runtime.places import without_folders
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.signed import require_replaceable, signed
-from tilewright.runtime.status import InexactError
-from tilewright.runtime.weights import read
 from tilewright.targets.cpu.artifact import CpuArtifact
 from tilewright.targets.cpu.codegen import linkable_object
 from tilewright.targets.cpu.header import MainFunction, header, identifier
-from tilewright.targets.cpu.image import Image, symbol
+from tilewright.targets.cpu.image import symbol
 from tilewright.targets.cpu.machine import host, nearest_model
-from tilewright.targets.cpu.runner import LoadedImage
+from tilewright.targets.cpu.standalone import example_of, prepare_variants, with_plain_inputs
 from tilewright.targets.cpu.support import support_text
 
 _MAGIC = "tilewright weights "
 _SYSTEM = {"tw_yield": "sched_yield", "tw_nap": "usleep"}
-
-
-def _with_plain_inputs(build: CpuArtifact, source: Saved) -> CpuArtifact:
-    """An MLIR function's parameters come with each call, and C cannot tell whether they have changed."""
-    if not source.signature.fixed:
-        return build
-    main = entries(module := build.module())[0]
-    tags = [
-        {key: value for key, value in tag.items() if key != ARGUMENT_TYPE or position not in source.signature.fixed}
-        for position, tag in enumerate(tags_of(main))
-    ]
-    main.arg_attrs = ArrayAttr(map(DictionaryAttr, tags))
-    return replace(build, ttir=to_text(module, generic=True))
-
-
-class _Prepared(NamedTuple):
-    winograd: bool
-    image: Image
-    #: The main function's weights and state, by position.
-    arrays: dict[int, Array]
-
-
-def _prepare_variants(build: CpuArtifact, source: Saved) -> Iterator[_Prepared]:
-    """The program; and if it uses Winograd's method, the same with direct sums, which C cannot compile later."""
-    weights: Weights = dict(enumerate(source.weights, len(source.signature.inputs)))
-    state = {position: read(weights.pop(position)) for position in source.signature.writes if position in weights}
-    executables = []  # while the first lives, the second shares the weights that it has prepared
-    for each in build, build.without_winograd():
-        executables.append(LoadedImage(each.image, threads_for(build.options.threads)))
-        with suppress(InexactError):
-            yield _Prepared(each.winograd, each.image, executables[-1].bind(weights).buffers | state)
-        if not each.image.may_be_inexact:
-            return
 
 
 def _is_ours(path: Path) -> bool:
@@ -83,7 +39,7 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
             f"the object's name starts each name in its header, so it must suit C: {path.stem!r} does not"
         )
     build = replace(build, ttir=without_folders(build.ttir))
-    build, signature = _with_plain_inputs(build, source), source.signature
+    build, signature = with_plain_inputs(build, source.signature), source.signature
     machine = nearest_model() if build.machine == host() else build.machine
     # The weights are prepared here, by the same kernels in this machine's instructions.
     here = replace(build, machine=machine.with_instructions_of(host()))
@@ -91,7 +47,7 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
         build.schedules.require_kernels(here.image.fingerprints)
     except UnmatchedScheduleError as error:
         warn(f"the object takes parameters as inputs, which changes its kernels: {error.reason}")
-    prepared = list(_prepare_variants(here, source))
+    prepared = list(prepare_variants(here, source))
     texts = [replace(build, machine=machine, winograd=each.winograd).text("llvm") for each in prepared]
     support = f'target triple = "{machine.triple}"\n{support_text(machine)}'
     digest = hashlib.sha256("".join([support, *texts]).encode()).hexdigest()[:12]
@@ -106,9 +62,8 @@ def emit_object(build: CpuArtifact, source: Saved, path: Path) -> None:
     programs = {variant.symbol: text for variant, text in zip(variants, texts, strict=True)}
     exports = {f"tw_{each}": f"{name}_{each}_{digest}" for each in ("lead", "join")} | _SYSTEM
     code = linkable_object(support, programs, symbol(variants[0].image.main.symbol), machine, exports)
-    module = build.module() if signature.shapes else None
-    with assuming((assumptions_of(module) if module else Assumptions({})).make_formal()):
-        example = dict(Parametric(module, signature, ()).example(can_import_again=False)) if module else {}
+    example = example_of(build, signature)
+    with assuming((assumptions_of(build.module()) if example else Assumptions({})).make_formal()):
         text = header(name, digest, stamp, machine, variants, signature, end, example)
     paths = path, path.with_suffix(".weights"), path.with_suffix(".h")
     try:

@@ -43,9 +43,12 @@ class CpuExecutable(Timed):
         self.written, self.device_key = [pair[1] for pair in image.updates], artifact.machine.key(self.threads)
         self.has_schedules = bool(self.schedules.tuned)
         self._missing = lacking(artifact.machine)
-        self._code = None if self._missing else LoadedImage(image, self.threads, device.workspace)
+        self._code = None if self._missing else self._load(artifact, device.workspace)
         self._sizes: Mapping[str, int] = {}
-        self._direct = cache(lambda: LoadedImage(artifact.without_winograd().image, device.threads))
+        self._direct = cache(lambda: self._load(artifact.without_winograd(), None))
+
+    def _load(self, artifact: CpuArtifact, workspace: Workspace | None) -> LoadedImage:
+        return LoadedImage(artifact.image, self.threads, workspace)
 
     def _runnable(self) -> LoadedImage:
         if self._code is None:

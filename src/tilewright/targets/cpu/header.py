@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from tilewright.dtypes import F32, F64, Spec
 from tilewright.loops.arena import aligned
 from tilewright.options import MOST_THREADS
-from tilewright.runtime import structure
 from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.status import Status
 from tilewright.targets.cpu.header_sizes import SizesInC, memory_of, specs_of
 from tilewright.targets.cpu.image import Image
 from tilewright.targets.cpu.machine import Machine, model_name
+from tilewright.targets.cpu.standalone import quoted, result_paths, wire_results
 from tilewright.targets.cpu.team import Team
 
 _MEMORY = "value_bytes, scratch_bytes, sizes"
@@ -36,25 +36,10 @@ def identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:48]
 
 
-def _quoted(text: str) -> str:
-    return (
-        '"'
-        + "".join(chr(n) if 32 <= n < 127 and n not in b'"\\?' else f"\\{n:03o}" for n in text.encode(errors="replace"))
-        + '"'
-    )
-
-
 def _element(spec: Spec) -> str:
     """C has no standard type for a half, so it is passed as its bits."""
     dtype = spec.dtype
     return {F32: "float", F64: "double"}.get(dtype) or f"{'' if dtype.kind == 'signed' else 'u'}int{dtype.bytes * 8}_t"
-
-
-def _paths(tree: structure.Structure, path: str = "") -> Iterator[str]:
-    if tree[0] == "tensor":
-        yield path
-    for key, child in zip(*tree[2:], strict=True) if len(tree) == 4 else ():
-        yield from _paths(child, f"{path}_{key}")
 
 
 def _names(prefix: str, given: list[str]) -> list[str]:
@@ -117,7 +102,7 @@ def header(
     taken, given = specs_of(image)
     inputs, outputs = (
         _names("in", [each.name for each in signature.inputs]),
-        _names("out", list(_paths(signature.results))),
+        _names("out", list(result_paths(signature.results))),
     )
     tensors = dict(zip(inputs, taken, strict=False)) | dict(zip(outputs, given, strict=False))
     read_only = {each for position, each in enumerate(inputs) if position not in signature.writes}
@@ -134,21 +119,8 @@ def header(
         return [found.get(position, "NULL") for position in range(len(variant.image.used))]
 
     places = arguments(variants[0])
-    updates, used, results = {pair[0]: pair[1] for pair in image.updates}, 0, list[str]()
-    for number, size in enumerate(spec.bytes for spec in given):
-        results.append(places[updates[number]] if number in updates else f"workspace + {in_c(used)}")
-        if number < len(outputs) and number not in updates:
-            results[-1] = outputs[number]
-        elif number not in updates:
-            used += aligned(size)
-    first_write = len(results) - len(signature.writes)
-    targets = [
-        *enumerate(outputs),
-        *((n, places[position]) for n, position in enumerate(signature.writes, first_write)),
-    ]
-    copies = [
-        f"    memcpy({target}, {results[n]}, {in_c(given[n].bytes)});" for n, target in targets if target != results[n]
-    ]
+    results, moves, used = wire_results(image, signature, places, outputs, lambda _, at: f"workspace + {in_c(at)}")
+    copies = [f"    memcpy({target}, {source}, {in_c(count)});" for target, source, count in moves]
     buffers = [[*arguments(each), *results, f"workspace + {in_c(used)}"] for each in variants]
     checks = [text for each in images for text in each.checks]
     totals = {"value_bytes": used + aligned(arena_bytes), "scratch_bytes": scratch_bytes}
@@ -171,7 +143,7 @@ def header(
             for each, spec in tensors.items()
         ),
         team="\n".join(_team()),
-        messages="\n".join(f"    case {number}: return {_quoted(text)};" for number, text in enumerate(checks, 1)),
+        messages="\n".join(f"    case {number}: return {quoted(text)};" for number, text in enumerate(checks, 1)),
         most_threads=MOST_THREADS,
         tasks=MOST_THREADS if example else max(each.tasks[each.main.symbol] for each in images),
         weight_bytes=weight_bytes,

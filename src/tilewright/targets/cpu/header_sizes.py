@@ -90,6 +90,11 @@ class SizesInC:
             yield from ("    int large = 0;", f"    {unused}int64_t count = {self(count)};")
             yield from ("    return large ? -1 : count;", "}", "")
 
+    def conditions(self, images: Sequence[Image]) -> list[Expression]:
+        """What the model requires of its sizes, and what the code has taken for granted."""
+        texts = (text for image in images if image.formulas for text in image.formulas.conditions)
+        return list(dict.fromkeys([*in_force().requirements, *(parse(text, is_ours=True) for text in texts)]))
+
     def measures(self, images: Sequence[Image], totals: Mapping[str, Size], counts: Sequence[Size]) -> Iterator[str]:
         """Statements that refuse the sizes which the code cannot serve, and then define the totals."""
         if not self.example:
@@ -100,9 +105,7 @@ class SizesInC:
         yield from (f"    int64_t sizes[] = {{{', '.join(self.variables.values())}}};", "    int large = 0;")
         for name, each in self.variables.items():
             yield f"    if ({each} < {known.ranges[name].least} || {each} > {known.ranges[name].most}) {refusal}"
-        texts = (text for image in images if image.formulas for text in image.formulas.conditions)
-        for holds in dict.fromkeys([*known.requirements, *(parse(text, is_ours=True) for text in texts)]):
-            yield f"    if (!{self(holds)}) {refusal}"
+        yield from (f"    if (!{self(holds)}) {refusal}" for holds in self.conditions(images))
         yield from (f"    (void){self(count)};" for count in dict.fromkeys(counts) if not isinstance(count, int))
         yield from (f"    const size_t {name} = (size_t){self(total)};" for name, total in totals.items())
         yield f"    if (large) return {self.name.upper()}_NO_MEMORY;"

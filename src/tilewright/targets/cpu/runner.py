@@ -37,7 +37,11 @@ class LoadedImage:
         self._updates = {pair[0]: pair[1] for pair in image.updates}
         #: The seconds that the last call took, whatever its sizes, for each unit of `_work`.
         self._pace = [math.inf]
+        self._run_main: Callable[[Job, int, bytes], int] = self._runner.run
         self._take(image)
+
+    def _watch_main(self, job: Job, scratch: int, buffers: bytes, log: Log | None, how: Interruptible | None) -> int:
+        return self._runner.run_watched(job, scratch, buffers, log, how)
 
     def _take(self, image: Image) -> None:
         self.image, self._sizes = image, (ctypes.c_int64 * len(image.sizes))(*image.sizes)
@@ -83,7 +87,7 @@ class LoadedImage:
     def launcher(self, inputs: int, weights: Weights) -> Launcher | None:
         if self.image.has_loops or self._is_long or self._updates:
             return None
-        job, run, bind, workspace = self._job, self._runner.run, self.bind, self._workspace
+        job, run, bind, workspace = self._job, self._run_main, self.bind, self._workspace
         needed, scratch, skipped = self._arena_bytes, self.image.main.arena_bytes, inputs * _POINTER
         pack = struct.Struct(
             f"{inputs}P{(len(self.image.used) - inputs) * _POINTER}s{len(self._result_bytes) + 1}P"
@@ -129,7 +133,7 @@ class LoadedImage:
         call = self._job, arena.address + self.image.main.arena_bytes, _packed([*buffers, arena.address])
         may_be_long = self.image.has_loops or (self._is_long and not self._updates)
         how = Interruptible((self, arrays, arena), bool(self._updates)) if may_be_long else None
-        status = self._runner.run_watched(*call, log, how) if how or log else self._runner.run(*call)
+        status = self._watch_main(*call, log, how) if how or log else self._run_main(*call)
         self._workspace.arenas.append(arena)
         self._require_success(status)
         self._pace[0] = (time.perf_counter() - start) / (self._work + 1)

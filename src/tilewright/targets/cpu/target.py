@@ -1,7 +1,8 @@
 """The CPU as a target."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
@@ -12,6 +13,7 @@ from tilewright.targets.interface import Artifact, Device, Target, Unit
 
 if TYPE_CHECKING:
     from tilewright.ir.passes import Pass, Stage
+    from tilewright.targets.cpu.artifact import CpuArtifact
 
 CPUS = ("native", "x86-64", "avx2", "avx512", "neon", "sve", "sve512")
 
@@ -30,8 +32,8 @@ class CpuOptions(ScheduleOptions):
 class Cpu(Target):
     title = "the CPU"
     options = CpuOptions
-    translations = ("llvm", "asm")
-    emits = ("object",)
+    translations: ClassVar[Collection[str]] = ("llvm", "asm")
+    emits: ClassVar[Collection[str]] = ("object",)
     is_timed = shares_memory = takes_sizes = emits_any_sizes = True
 
     def pipeline(self, options: CpuOptions) -> "list[Stage]":
@@ -46,10 +48,14 @@ class Cpu(Target):
 
         return [Simplify(), Recognise()]
 
-    def build(self, unit: Unit, options: CpuOptions) -> Artifact:
+    def _artifact_type(self) -> "type[CpuArtifact]":
         from tilewright.targets.cpu.artifact import CpuArtifact
 
-        artifact = CpuArtifact.of(unit, options)
+        return CpuArtifact
+
+    def build(self, unit: Unit, options: CpuOptions) -> Artifact:
+        artifact = self._artifact_type().planned(unit, options)
+        artifact.image = artifact.fetch_or_compile(unit.take_module)
         if not is_part():
             artifact.schedules.require_kernels(artifact.image.fingerprints)
         return artifact

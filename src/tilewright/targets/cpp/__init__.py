@@ -1,0 +1,1 @@
+"""Portable C++: the CPU's loops, printed for OpenMP or for RAJA."""

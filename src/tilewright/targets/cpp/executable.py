@@ -1,0 +1,93 @@
+"""Calls a program's C++ from Python. The library is built when it is first needed, unless the cache has it."""
+
+import json
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.runtime import cache as code_cache
+from tilewright.runtime import memory
+from tilewright.runtime.arrays import Array, address_of
+from tilewright.runtime.locks import ForkSafeLock, process
+from tilewright.runtime.places import without_folders
+from tilewright.targets.cpp.artifact import CppArtifact
+from tilewright.targets.cpp.build import Toolchain, entry_of
+from tilewright.targets.cpu.executable import CpuDevice, CpuExecutable
+from tilewright.targets.cpu.machine import host
+from tilewright.targets.cpu.runner import LoadedImage
+from tilewright.targets.cpu.team import Job
+
+_FIRST_PROCESS = process()
+_building = ForkSafeLock()
+
+
+def _built(artifact: CppArtifact, tools: Toolchain) -> bytes:
+    """A line of JSON, the constants, and the library."""
+    source = artifact.source("model")
+    constants = [each.constant for each in source.routines.fields.values() if each.constant is not None]
+    facts = [list(map(artifact.image.checks.index, source.messages)), list(map(len, constants))]
+    return b"".join([json.dumps(facts).encode(), b"\n", *constants, tools.build(source.for_python())])
+
+
+class _Library(NamedTuple):
+    entry: Any
+    #: For each of its messages, the position among the image's checks.
+    checks: list[int]
+    constants: Sequence[Array]
+    addresses: bytes
+
+    @classmethod
+    def of(cls, artifact: CppArtifact) -> "_Library":
+        tools, schedules, signature = Toolchain(artifact.options.target), artifact.schedules, artifact.signature
+        chosen = schedules.given and schedules.given[0], sorted(schedules.tuned.items())
+        call = len(signature.inputs), signature.writes, signature.seeded, artifact.options.omp_schedule
+        key = f"{tools.identity}\n{host()}\n{artifact.identity}\n{chosen, call}\n{without_folders(artifact.ttir)}"
+        if not (data := code_cache.PROGRAMS.fetch(key)):
+            code_cache.PROGRAMS.store({key: (data := _built(artifact, tools))})
+        line, _, data = data.partition(b"\n")
+        (checks, counts), constants = json.loads(line), []
+        for count in counts:
+            constants.append(memory.allocate(count))
+            constants[-1][:], data = np.frombuffer(data, np.uint8, count), data[count:]
+        return cls(entry_of(data), checks, constants, struct.pack(f"{len(counts)}P", *map(address_of, constants)))
+
+
+class _LoadedLibrary(LoadedImage):
+    def __init__(self, artifact: CppArtifact, threads: int, workspace: memory.Workspace | None) -> None:
+        super().__init__(artifact.image, threads, workspace)
+        self._fetch: Callable[[], _Library] = cache(partial(_Library.of, artifact))
+        self._libraries: list[_Library] = []
+        self._run_main = self._call
+
+    @property
+    def library(self) -> _Library:
+        if not self._libraries:
+            with _building:
+                self._libraries[:] = [self._fetch()]
+        return self._libraries[0]
+
+    def _call(self, job: Job, scratch: int, buffers: bytes, *_: Any) -> int:
+        library = self.library
+        threads = job.threads if process() == _FIRST_PROCESS else 1  # GNU OpenMP hangs in a forked child
+        status: int = library.entry(buffers + library.addresses, job.sizes, threads, scratch, job.scratch_bytes)
+        return library.checks[status - 1] + 1 if status > 0 else status
+
+    _watch_main = _call
+
+
+class CppExecutable(CpuExecutable):
+    def _load(self, artifact: Any, workspace: memory.Workspace | None) -> LoadedImage:
+        return _LoadedLibrary(artifact, self.threads, workspace)
+
+    def warm_up(self) -> None:
+        self._runnable().library  # type: ignore[attr-defined]  # noqa: B018
+
+
+@dataclass(frozen=True)
+class CppDevice(CpuDevice):
+    def load(self, artifact: Any) -> CpuExecutable:
+        return CppExecutable(artifact, self)
