@@ -2,6 +2,7 @@
 
 from xdsl import irdl
 from xdsl.ir import Dialect, ParametrizedAttribute, TypeAttribute
+from xdsl.traits import IsTerminator
 
 from tilewright.ir.definition import define_loosely
 
@@ -15,6 +16,12 @@ def _type(name: str) -> type[ParametrizedAttribute]:
     )
 
 
+@irdl.irdl_op_definition
+class Yield(irdl.IRDLOperation):
+    name = "raja.yield"
+    traits = irdl.traits_def(IsTerminator())
+
+
 SegmentType, LayoutType, ReducerType = map(_type, ("segment", "layout", "reducer"))
 
 # The indices from the first operand up to the second.
@@ -25,7 +32,6 @@ Layout = define_loosely("raja.layout", "dims")
 View = define_loosely("raja.view")
 # Runs its body for each index of a segment, in any order and perhaps at once. A kernel does so for a nest of them.
 Forall, Kernel = define_loosely("raja.forall", "policy"), define_loosely("raja.kernel", "policy")
-Yield = define_loosely("raja.yield")
 # Takes a first value. Its `kind` is max, min or sum.
 Reducer = define_loosely("raja.reducer", "kind")
 # Takes a reducer and a value, within a loop; and after the loop, gives the reducer's result.

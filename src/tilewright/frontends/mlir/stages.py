@@ -2,10 +2,11 @@
 
 import re
 from functools import cache
+from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects import arith, func, get_all_dialects
-from xdsl.dialects.builtin import UNKNOWN_LOC, MemRefType, ModuleOp, VectorType, i1
+from xdsl.dialects import arith, func, get_all_dialects, scf
+from xdsl.dialects.builtin import UNKNOWN_LOC, IndexType, MemRefType, ModuleOp, VectorType, i1
 from xdsl.ir import Dialect, Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException
@@ -40,6 +41,23 @@ def _for_vectors_too(cast: type[Operation]) -> type[Operation]:
     return type(cast.__name__, (cast,), {"parse": classmethod(parse)})
 
 
+class _ShortParallel(scf.ParallelOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Any:
+        """xDSL reads only the generic form. This is upstream's short one, with no reductions."""
+        counters = parser.parse_comma_separated_list(
+            Parser.Delimiter.PAREN, lambda: parser.parse_argument(expect_type=False)
+        )
+        bounds = []
+        for word in "=", "to", "step":
+            parser.parse_characters(word)
+            bounds.append(parser.parse_comma_separated_list(Parser.Delimiter.PAREN, parser.parse_operand))
+        body = parser.parse_region([each.resolve(IndexType()) for each in counters])
+        if not isinstance(body.block.last_op, scf.ReduceOp):
+            body.block.add_op(scf.ReduceOp())
+        return scf.ParallelOp(bounds[0], bounds[1], bounds[2], body)
+
+
 class StageParser(TextParser):
     def __init__(self, context: Context, part: Part) -> None:
         text = without_comments(part.text)
@@ -48,6 +66,8 @@ class StageParser(TextParser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         op, is_short = super()._get_op_by_name(name), self._current_token.text.startswith("%")
+        if op is scf.ParallelOp:
+            return _ShortParallel
         return _for_vectors_too(op) if is_short and _CAST.fullmatch(name) else op
 
     def op_at(self, position: int) -> Operation:

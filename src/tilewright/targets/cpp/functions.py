@@ -1,6 +1,7 @@
 """Writes the math functions that a model uses as C++ templates, from the formulas that the CPU target has."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 from xdsl.dialects import func
 from xdsl.ir import Block, SSAValue
@@ -11,13 +12,25 @@ from tilewright.loops.functions.table import PLAIN, WITH_FMA
 from tilewright.loops.lower.procedure import known
 from tilewright.loops.vector_code import VectorCode
 from tilewright.targets.cpp.names import Names
-from tilewright.targets.cpp.spellings import FUNCTIONS, Kind, Text
+from tilewright.targets.cpp.spellings import ATOM, FUNCTIONS, Kind, Text, call
 from tilewright.targets.cpp.statements import INDENT, Statements
 
 _OF_TWO = "atan2", "pow", "fmod"
 
 
+def _from_library(name: str, kind: Kind, operands: Iterable[object]) -> Text:
+    lanes = call(f"std::{name}", *(f"{each}[i]" for each in operands))
+    return call(f"generate<{kind.element}, N>", f"[&](int i) {{ return {lanes}; }}")
+
+
 class _ForAnyLength(Statements):
+    def compute(self, op: Any) -> None:
+        """A formula leaves its rare cases to the C library."""
+        if op.name not in FUNCTIONS:
+            return super().compute(op)
+        operands = (self[each].within(ATOM) for each in op.operands)
+        return self.define(op.results[0], _from_library(FUNCTIONS[op.name], self.kind(op.results[0]), operands), "rare")
+
     def kind(self, value: SSAValue) -> Kind:
         kind = super().kind(value)
         return kind._replace(lanes="N") if kind.lanes else kind
@@ -39,8 +52,7 @@ def _definitions(op: str, dtype: DType) -> Iterator[str]:
     names = "xy" if name in _OF_TWO else "x"
     yield f"\ntemplate <int N> TW_INLINE {vector} {name}({', '.join(f'{vector} {x}' for x in names)}) {{"
     if op in WITH_FMA:
-        lanes = ", ".join(f"{x}[i]" for x in names)
-        by_lane = f"{INDENT}return generate<{scalar}, N>([&](int i) {{ return std::{name}({lanes}); }});"
+        by_lane = f"{INDENT}return {_from_library(name, scalar, names)};"
         yield from ("#ifdef TW_HAS_FMA", _body(op, dtype, names), "#else", by_lane, "#endif")
     else:
         yield _body(op, dtype, names)
