@@ -38,8 +38,8 @@ def compile(
         model: A ``torch.nn.Module``, a function of tensors or an ``ExportedProgram``; or MLIR, as a path or as text.
         args: Example positional arguments. An ``ExportedProgram`` and MLIR need none.
         kwargs: Example keyword arguments.
-        target: ``"cpu"``, ``"cuda"``, ``"vulkan"``, ``"amdgpu"``, ``"n150"``, ``"p150"`` or ``"n300"``; or a card's
-            description or ttnn device.
+        target: ``"cpu"``, ``"cuda"``, ``"vulkan"``, ``"amdgpu"``, ``"openmp"``, ``"raja"``, ``"verilog"``, ``"n150"``,
+            ``"p150"`` or ``"n300"``; or a card's description or ttnn device.
         dynamic_shapes: The sizes that may vary from call to call, as ``torch.export.export`` takes them.
         keywords: The target's options, which docs/options.md and ``tilewright compile --help`` list.
     """

@@ -61,7 +61,7 @@ def _flag(name: str, takers: list[Target]) -> inspect.Parameter:
     settings: dict[str, Any] = {"help": _help(name, takers), "metavar": kind.metavar, "min": least, "max": most}
     if name == "target":
         settings |= {
-            "help": "cpu (the default), cuda, vulkan, amdgpu, n150, p150, n300 or a .json file.",
+            "help": "cpu (the default), cuda, vulkan, amdgpu, openmp, raja, verilog, n150, p150, n300 or a .json file.",
             "callback": known_target,
         }
     annotation = Annotated[kind.flag | None, typer.Option(*names, **settings)]  # type: ignore[name-defined]

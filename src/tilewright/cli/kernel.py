@@ -30,7 +30,7 @@ def kernel(
     from tilewright.kernels.sim.outcome import STEP_LIMIT
     from tilewright.targets.tenstorrent.mock.judge import Judge
 
-    flags.require_target(target, "has_reports", "a kernel is for a card's cores")
+    flags.require_target(target, "runs_tile_kernels", "a kernel is for a card's cores")
     chip, limit, passed = chip_for(target), step_limit or STEP_LIMIT, list[dict[str, Any]]()
     try:
         with step(f"loading {file}"):

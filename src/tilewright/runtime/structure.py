@@ -289,3 +289,11 @@ def assign(root: Any, path: Sequence[Any], value: Any) -> None:
         root[key] = value  # type: ignore[index]
     else:
         object.__setattr__(root, key, value)
+
+
+def tensor_paths(tree: Structure, path: str = "") -> Iterator[str]:
+    """The keys that lead to each tensor, each after an underscore."""
+    if tree[0] == "tensor":
+        yield path
+    for key, child in zip(*tree[2:], strict=True) if len(tree) == 4 else ():
+        yield from tensor_paths(child, f"{path}_{key}")

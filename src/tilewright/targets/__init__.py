@@ -18,6 +18,7 @@ _BUILT_IN["cuda"] = "tilewright.targets.cuda.target:Cuda"
 _BUILT_IN |= {"vulkan": "tilewright.targets.vulkan.target:Vulkan", "amdgpu": "tilewright.targets.amdgpu.target:Amdgpu"}
 
 _BUILT_IN |= {"openmp": "tilewright.targets.cpp.target:OpenMP", "raja": "tilewright.targets.cpp.target:Raja"}
+_BUILT_IN["verilog"] = "tilewright.targets.verilog.target:Verilog"
 
 
 @cache

@@ -104,8 +104,11 @@ class Target(ABC):
     #: The texts that an artifact gives beyond its pipeline's stages, and the kinds of files that it emits.
     translations: ClassVar[Collection[str]] = ()
     emits: ClassVar[Collection[str]] = ()
-    #: Whether its artifacts have `Artifact.report` and `Artifact.check`.
+    #: Whether its artifacts have `Artifact.report`.
     has_reports: ClassVar[bool] = False
+    #: Whether a report needs the weights' values; and whether it runs the kernel language.
+    reports_on_weights: ClassVar[bool] = False
+    runs_tile_kernels: ClassVar[bool] = False
     #: Whether its executables are `timing.Timed`, as ``bench`` and ``tune`` need.
     is_timed: ClassVar[bool] = False
     #: Whether its device reads the caller's tensors where they lie.

@@ -49,12 +49,17 @@ class ScheduledArtifact(Artifact, Generic[_Image]):
     def image(self) -> _Image:
         return self.fetch_or_compile(self.module)
 
-    def fetch_or_compile(self, module: Callable[[], "ModuleOp"]) -> _Image:
-        given, tuned = self.schedules.given and self.schedules.given[0], self.schedules.tuned
-        ttir = without_folders(self.ttir)  # as a saved file has it, so that loading one finds this code
+    def cache_key(self, tuned: Mapping[str, str]) -> str:
+        """It has the TTIR as a saved file does, so that loading one finds this code."""
+        given = self.schedules.given and self.schedules.given[0]
+        return f"{self.identity}\n{given, sorted(tuned.items())}\n{self._portable_ttir}"
 
-        def key(tuned: Mapping[str, str]) -> str:
-            return f"{self.identity}\n{given, sorted(tuned.items())}\n{ttir}"
+    @cached_property
+    def _portable_ttir(self) -> str:
+        return without_folders(self.ttir)
+
+    def fetch_or_compile(self, module: Callable[[], "ModuleOp"]) -> _Image:
+        tuned, key = self.schedules.tuned, self.cache_key
 
         def fetch(tuned: Mapping[str, str]) -> Any:
             return self.image_type.from_bytes(data) if (data := cache.PROGRAMS.fetch(key(tuned))) else None

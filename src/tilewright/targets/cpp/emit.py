@@ -1,5 +1,6 @@
 """Writes a program as C++ sources, a CMakeLists.txt and its prepared weights, which need no Python."""
 
+import ctypes
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -21,14 +22,15 @@ from tilewright.targets.cpp.source import CHECKSUM_OFFSET, FIRST_OFFSET, MAGIC, 
 from tilewright.targets.cpu.standalone import example_of, prepare_variants, with_plain_inputs
 
 _WORDS_AT_ONCE = 1 << 18
+_CMAKE_TARGETS = "all", "clean", "help", "install", "package", "test", "RAJA"
 
 
-def _standing_alone(artifact: CppArtifact) -> CppArtifact:
+def _for_emitting(artifact: CppArtifact) -> CppArtifact:
     return with_plain_inputs(replace(artifact, ttir=without_folders(artifact.ttir)), artifact.signature)
 
 
 def source_text(artifact: CppArtifact) -> str:
-    artifact = _standing_alone(artifact)
+    artifact = _for_emitting(artifact)
     source = artifact.source("model", *[artifact.without_winograd()] * artifact.image.may_be_inexact)
     return source.for_users(example_of(artifact, artifact.signature))[0]["model.cpp"] + "\n"
 
@@ -66,9 +68,10 @@ def _is_our_weights(path: Path) -> bool:
 def emit_source(artifact: CppArtifact, saved: Saved, path: Path) -> None:
     """``path`` is a folder for ``model.cpp``, or that file's own path under another name."""
     folder, name = (path.parent, path.stem) if path.suffix == ".cpp" else (path, "model")
-    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or Names().fresh(name) != name:
+    is_taken = Names().fresh(name) != name or name in _CMAKE_TARGETS or hasattr(ctypes.pythonapi, name)  # as by libc
+    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or is_taken:
         raise OptionError(f"the file's name is also its namespace, so it must be free for that in C++: {name!r} is not")
-    artifact = _standing_alone(replace(artifact, signature=saved.signature))
+    artifact = _for_emitting(replace(artifact, signature=saved.signature))
     prepared = list(prepare_variants(artifact, saved))
     first, *others = (replace(artifact, winograd=each.winograd) for each in prepared)
     source = first.source(name, *others)

@@ -19,17 +19,16 @@ from tilewright.targets.cpp.build import Toolchain, entry_of
 from tilewright.targets.cpu.executable import CpuDevice, CpuExecutable
 from tilewright.targets.cpu.machine import host
 from tilewright.targets.cpu.runner import LoadedImage
-from tilewright.targets.cpu.team import Job
+from tilewright.targets.cpu.team import Job, is_forked
 
-_FIRST_PROCESS = process()
 _building = ForkSafeLock()
 
 
-def _built(artifact: CppArtifact, tools: Toolchain) -> bytes:
+def _build_library(artifact: CppArtifact, tools: Toolchain) -> bytes:
     """A line of JSON, the constants, and the library."""
-    source = artifact.source("model")
+    source, checks = artifact.source("model"), list(map(without_folders, artifact.image.checks))
     constants = [each.constant for each in source.routines.fields.values() if each.constant is not None]
-    facts = [list(map(artifact.image.checks.index, source.messages)), list(map(len, constants))]
+    facts = [[checks.index(without_folders(each)) for each in source.messages], list(map(len, constants))]
     return b"".join([json.dumps(facts).encode(), b"\n", *constants, tools.build(source.for_python())])
 
 
@@ -42,12 +41,13 @@ class _Library(NamedTuple):
 
     @classmethod
     def of(cls, artifact: CppArtifact) -> "_Library":
-        tools, schedules, signature = Toolchain(artifact.options.target), artifact.schedules, artifact.signature
-        chosen = schedules.given and schedules.given[0], sorted(schedules.tuned.items())
+        tools, signature, kernels = Toolchain(artifact.options.target), artifact.signature, artifact.image.fingerprints
+        tuned = {key: each for key, each in artifact.schedules.tuned.items() if key in kernels}
         call = len(signature.inputs), signature.writes, signature.seeded, artifact.options.omp_schedule
-        key = f"{tools.identity}\n{host()}\n{artifact.identity}\n{chosen, call}\n{without_folders(artifact.ttir)}"
-        if not (data := code_cache.PROGRAMS.fetch(key)):
-            code_cache.PROGRAMS.store({key: (data := _built(artifact, tools))})
+        key = f"{tools.identity}\n{host()}\n{call}\n{artifact.cache_key(tuned)}"
+        with _building:
+            if not (data := code_cache.PROGRAMS.fetch(key)):
+                code_cache.PROGRAMS.store({key: (data := _build_library(artifact, tools))})
         line, _, data = data.partition(b"\n")
         (checks, counts), constants = json.loads(line), []
         for count in counts:
@@ -56,27 +56,23 @@ class _Library(NamedTuple):
         return cls(entry_of(data), checks, constants, struct.pack(f"{len(counts)}P", *map(address_of, constants)))
 
 
+def _call(library: Callable[[], _Library], job: Job, scratch: int, buffers: bytes) -> int:
+    entry, checks, _, addresses = library()
+    threads = 1 if is_forked(process()) else job.threads  # GNU OpenMP hangs in a forked child
+    status: int = entry(buffers + addresses, job.sizes, threads, scratch, job.scratch_bytes)
+    return checks[status - 1] + 1 if status > 0 else status
+
+
 class _LoadedLibrary(LoadedImage):
+    """The image's own code only prepares the weights."""
+
     def __init__(self, artifact: CppArtifact, threads: int, workspace: memory.Workspace | None) -> None:
         super().__init__(artifact.image, threads, workspace)
-        self._fetch: Callable[[], _Library] = cache(partial(_Library.of, artifact))
-        self._libraries: list[_Library] = []
-        self._run_main = self._call
+        self.library = cache(partial(_Library.of, artifact))
+        self._run_main = partial(_call, self.library)
 
-    @property
-    def library(self) -> _Library:
-        if not self._libraries:
-            with _building:
-                self._libraries[:] = [self._fetch()]
-        return self._libraries[0]
-
-    def _call(self, job: Job, scratch: int, buffers: bytes, *_: Any) -> int:
-        library = self.library
-        threads = job.threads if process() == _FIRST_PROCESS else 1  # GNU OpenMP hangs in a forked child
-        status: int = library.entry(buffers + library.addresses, job.sizes, threads, scratch, job.scratch_bytes)
-        return library.checks[status - 1] + 1 if status > 0 else status
-
-    _watch_main = _call
+    def _watch_main(self, job: Job, scratch: int, buffers: bytes, *_: Any) -> int:
+        return self._run_main(job, scratch, buffers)
 
 
 class CppExecutable(CpuExecutable):
@@ -84,7 +80,7 @@ class CppExecutable(CpuExecutable):
         return _LoadedLibrary(artifact, self.threads, workspace)
 
     def warm_up(self) -> None:
-        self._runnable().library  # type: ignore[attr-defined]  # noqa: B018
+        self._runnable().library()  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)

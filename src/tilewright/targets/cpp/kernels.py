@@ -19,7 +19,7 @@ from tilewright.runtime.status import Status
 from tilewright.targets.cpp.names import Names
 from tilewright.targets.cpp.polynomials import constant_of
 from tilewright.targets.cpp.spellings import Kind, Text, call, negation
-from tilewright.targets.cpp.statements import Statements, folded
+from tilewright.targets.cpp.statements import Statements, wrap_line
 from tilewright.targets.cpp.views import BUFFER_POSITIONS, DIMS, accesses_of
 
 _TASK_LOOPS = omp.WsLoopOp, raja.Forall, raja.Kernel
@@ -78,7 +78,7 @@ def definition(name: str, parameters: Sequence[tuple[str, str]], body: Statement
     """Of a function that takes the team, and then parameters of these types and names."""
     text, used = body.finish()
     listed = (f"{'[[maybe_unused]] ' * (x not in used)}{type} {x}" for type, x in [("Team", "team"), *parameters])
-    return f"{folded(f'''void {name}({', '.join(listed)}) {{''')}\n{text}\n}}\n"
+    return f"{wrap_line(f'''void {name}({', '.join(listed)}) {{''')}\n{text}\n}}\n"
 
 
 class TeamStatements(Statements):
@@ -156,6 +156,8 @@ class KernelWriter(TeamStatements):
         """What opens the body of its lambda, what closes that, and the body."""
         nest = loop.body.block.first_op if isinstance(loop, omp.WsLoopOp) else loop
         ends = nest.upperBound if nest is not loop else [each.owner.operands[1] for each in loop.operands]
+        firsts = nest.lowerBound if nest is not loop else [each.owner.operands[0] for each in loop.operands]
+        assert not any(map(constant_of, firsts))
         pairs = zip(nest.regions[0].block.args, ends, strict=True)
         counters = [(self.counter(value, end, is_task=True), value.first_use) for value, end in pairs]
         indices = ", ".join(f"{'[[maybe_unused]] ' * (not is_used)}Index {name}" for (name, _), is_used in counters)
@@ -170,7 +172,7 @@ class KernelWriter(TeamStatements):
 
     def text(self, name: str) -> str:
         ops = list(self._function.body.ops)
-        place, loop = next(pair for pair in enumerate(ops) if isinstance(pair[1], _TASK_LOOPS))
+        ((place, loop),) = (pair for pair in enumerate(ops) if isinstance(pair[1], _TASK_LOOPS))
         own = [op for op in ops[:place] if op.results and isinstance(op.results[0].type, MemRefType)]
         self.ops(
             op
@@ -230,7 +232,9 @@ class KernelWriter(TeamStatements):
 
     def _lanes_in(self, mask: Any) -> Text:
         """A mask tests each lane's number against how many are in use."""
-        return self[mask.owner.operands[1].owner.source.owner.operands[0]]
+        numbers, limit = mask.owner.operands
+        assert mask.owner.name == "arith.cmpi" and constant_of(numbers) is not None
+        return self[limit.owner.source.owner.operands[0]]
 
     def memref_load(self, op: Any) -> None:
         self._load(op, Text(f"read(&{self._place(op)})" if self._is_punned(op) else self._place(op)))
@@ -266,9 +270,9 @@ class KernelWriter(TeamStatements):
         self.add(f"if ({negation(self[op.arg])}) team.fail({self.shared.status(op)});")
 
     def raja_reducer(self, op: Any) -> None:
-        self.texts[op.results[0]] = Text("failure")
+        self.texts[op.results[0]] = Text(name := self.names.fresh("failure"))
         type = f"RAJA::{_REDUCERS[decode(op.properties['kind'])]}<Reduction, {self.kind(op.operands[0])}>"
-        self.add(f"{type} failure({self[op.operands[0]]});")
+        self.add(f"{type} {name}({self[op.operands[0]]});")
 
     def raja_reduce(self, op: Any) -> None:
         kind, (reducer, value) = decode(op.operands[0].owner.properties["kind"]), (self[x] for x in op.operands)

@@ -18,10 +18,11 @@ _TAKEN = """alloca assert be16toh camp complex errno htobe16 i386 interface issu
 minor offsetof sa_handler sa_sigaction sched_priority si_addr si_band si_fd si_int si_pid si_ptr si_status si_uid
 si_value small st_atime st_ctime st_mtime std stderr stdin stdout unix va_arg va_end va_start"""
 KEYWORDS = frozenset(f"{_KEYWORDS} {_TAKEN}".split())
-_OURS = """abs acos alignment arena asin asinh atan atan2 cbrt ceil copysign cos direct erf erfc exp expm1 failure
+_OURS = """abs acos alignment arena asin asinh atan atan2 cbrt ceil copysign cos direct erf erfc exp expm1
 floor flushing fmod forward half infinity inexact large log log1p lowest main mask memory needs not_a_number padded fits
 page pow simd sin sizes stamp status tan tanh team tensors threads trunc values weights workspace workspace_size
-file_bytes first_offset checksum_offset most_threads gpu_blocks gpu_block_threads"""
+file_bytes first_offset checksum_offset most_threads gpu_blocks gpu_block_threads copy_failed
+size_times size_over size_rest size_min size_max"""
 _LONGEST = 56
 
 

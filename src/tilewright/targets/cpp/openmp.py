@@ -64,7 +64,7 @@ def _is_private(buffer: Any) -> bool:
     return len(found := loops(buffer)) <= 1 and None not in found
 
 
-def _wrapped(ops: list[Operation], wrapper: type[Operation], segments: int) -> None:
+def _wrap_in_region(ops: list[Operation], wrapper: type[Operation], segments: int) -> None:
     block: Any = ops[0].parent
     block.insert_op_before(outer := wrapper.build(operands=[[]] * segments, regions=[Region(Block())]), ops[0])
     outer.regions[0].block.add_ops([*map(block.detach_op, ops), omp.TerminatorOp()])
@@ -97,7 +97,7 @@ class ToOpenMP(Pass):
         loop.parent.erase_op(loop)
         return shared
 
-    def _for_a_team(self, module: ModuleOp) -> set[str]:
+    def _team_functions(self, module: ModuleOp) -> set[str]:
         """The functions that every thread of a region may run, since all that they write is in parallel loops."""
         named = {each.sym_name.data: each for each in functions(module) if each.body.blocks}
         calls = [
@@ -129,17 +129,17 @@ class ToOpenMP(Pass):
         return {name for name in found if name in called or is_entry(named[name])}
 
     def apply(self, module: ModuleOp) -> None:
-        for_a_team = self._for_a_team(module)
+        for_a_team = self._team_functions(module)
         for function in functions(module):
             is_for_a_team = function.sym_name.data in for_a_team
             for op in list(_outside_loops(function)):
                 if _is_shared_out(op):
                     shared = self._share_out(op)
                     if not is_for_a_team:
-                        _wrapped([shared], omp.ParallelOp, 6)
+                        _wrap_in_region([shared], omp.ParallelOp, 6)
                 elif is_for_a_team and isinstance(op, memref.CopyOp):
-                    _wrapped([op], omp.SingleOp, 4)
+                    _wrap_in_region([op], omp.SingleOp, 4)
                 elif is_for_a_team and isinstance(op, memref.LoadOp) and op.parent:
                     op.parent.insert_op_after(omp.BarrierOp(), op)  # before a quicker thread writes there again
             if is_for_a_team and is_entry(function) and (ops := list(function.body.block.ops)[:-1]):
-                _wrapped(ops, omp.ParallelOp, 6)
+                _wrap_in_region(ops, omp.ParallelOp, 6)

@@ -14,7 +14,7 @@ Polynomial = dict[tuple[SSAValue, ...], int]
 _MOST_TERMS, _LARGEST = 12, 1 << 62
 
 
-def collected(terms: Iterable[tuple[tuple[SSAValue, ...], int]]) -> Polynomial:
+def collect_terms(terms: Iterable[tuple[tuple[SSAValue, ...], int]]) -> Polynomial:
     total: Polynomial = {}
     for factors, k in terms:
         total[factors] = total.get(factors, 0) + k
@@ -46,10 +46,10 @@ class Polynomials:
 
     def _expanded(self, value: SSAValue) -> Polynomial | None:
         if isinstance(op := value.owner, arith.ConstantOp):
-            return collected([((), decode(op.value))])
+            return collect_terms([((), decode(op.value))])
         if not isinstance(op, arith.AddiOp | arith.SubiOp | arith.MuliOp):
             return None
         a, b = (self(each).items() for each in op.operands)
         if isinstance(op, arith.MuliOp):
-            return collected((tuple(sorted(x + y, key=self._ranks.__getitem__)), j * k) for x, j in a for y, k in b)
-        return collected([*a, *((factors, k if isinstance(op, arith.AddiOp) else -k) for factors, k in b)])
+            return collect_terms((tuple(sorted(x + y, key=self._ranks.__getitem__)), j * k) for x, j in a for y, k in b)
+        return collect_terms([*a, *((factors, k if isinstance(op, arith.AddiOp) else -k) for factors, k in b)])

@@ -119,7 +119,7 @@ class _RoutineWriter(TeamStatements):
         self.add(f"copy(team, {target}, {source}, {self.size(spec_of(op.operands[1]).bytes)});")
 
     def memref_load(self, op: Any) -> None:
-        self.define(op.res, call("fetch", self._typed(op.memref, element_of(op.memref))), "value", reads=True)
+        self.define(op.res, call("fetch", "team", self._typed(op.memref, element_of(op.memref))), "value", reads=True)
 
     def cf_assert(self, op: Any) -> None:
         self.add(f"if ({negation(self[op.arg])}) return team.fail({self.shared.status(op)});")

@@ -15,15 +15,16 @@ from tilewright.options import MOST_THREADS
 from tilewright.runtime.places import without_folders
 from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.status import Status
+from tilewright.runtime.structure import tensor_paths
 from tilewright.targets.cpp.flavour import Flavour
 from tilewright.targets.cpp.functions import functions_text
 from tilewright.targets.cpp.kernels import Shared
 from tilewright.targets.cpp.names import Names, comment, template, word
 from tilewright.targets.cpp.routines import Buffer, Routines
-from tilewright.targets.cpp.statements import INDENT, folded
+from tilewright.targets.cpp.statements import INDENT, wrap_line
 from tilewright.targets.cpu.header_sizes import SizesInC, memory_of, specs_of
 from tilewright.targets.cpu.image import Image
-from tilewright.targets.cpu.standalone import quoted, result_paths, wire_results
+from tilewright.targets.cpu.standalone import quoted, wire_results
 
 #: A file of weights starts with a stamp. Then comes the checksum of all from the first tensor on.
 MAGIC, CHECKSUM_OFFSET, FIRST_OFFSET = "tilewright c++ weights ", 56, 64
@@ -69,14 +70,14 @@ class Source:
         state = {n: _element(self._taken[n]) for n in signature.writes if n >= inputs}
         for main, (module, image) in zip(_MAINS, variants, strict=False):
             with assuming(assumptions_of(module).make_formal()):
-                self.routines.add(module, image, main, self._passed(image), state)
+                self.routines.add(module, image, main, self._parameters_of(image), state)
 
     @property
     def messages(self) -> list[str]:
         return self._shared.messages
 
     def _buffers(self) -> tuple[list[Buffer], list[Buffer], list[Buffer]]:
-        signature, fresh, paths = self._signature, self._shared.names.fresh, list(result_paths(self._signature.results))
+        signature, fresh, paths = self._signature, self._shared.names.fresh, list(tensor_paths(self._signature.results))
         inputs = [
             Buffer(fresh(word(each.name, "input")), _element(spec), position in signature.writes)
             for position, (each, spec) in enumerate(zip(signature.inputs, self._taken, strict=False))
@@ -85,7 +86,7 @@ class Source:
         words = [word(path, "output") for path in paths] + ["new_state"] * (len(self._given) - len(paths))
         return inputs, seeds, [Buffer(fresh(x), _element(spec)) for x, spec in zip(words, self._given, strict=False)]
 
-    def _passed(self, image: Image) -> dict[int, Buffer]:
+    def _parameters_of(self, image: Image) -> dict[int, Buffer]:
         """What a main function takes, beside its tensors and its arena, by position."""
         seeds = enumerate(self._seeds, len(image.arguments) - len(self._seeds))
         return dict([*enumerate(self._inputs), *seeds, *enumerate(self._results, len(image.used))])
@@ -132,7 +133,7 @@ class Source:
         fields = [
             pointer(x.buffer, x.positions[0] if x.positions else next(constants)) for x in self.routines.fields.values()
         ]
-        passed = self._passed(self._image) | {arena: Buffer("arena", "char")}
+        passed = self._parameters_of(self._image) | {arena: Buffer("arena", "char")}
         sizes = ", ".join(f"sizes[{number}]" for number in range(len(self._shared.sizes)))
         tail = template("bridge.txt").substitute(
             name=self.name,
@@ -144,7 +145,7 @@ class Source:
 
     def _tensors(self) -> list[tuple[Buffer, Spec]]:
         """Those that a user passes."""
-        outputs = self._results[: len(list(result_paths(self._signature.results)))]
+        outputs = self._results[: len(list(tensor_paths(self._signature.results)))]
         return [*zip(self._inputs, self._taken, strict=False), *zip(outputs, self._given, strict=False)]
 
     def _dimensions(self, in_c: SizesInC) -> tuple[str, str]:
@@ -219,7 +220,7 @@ class Source:
         missing = " || ".join(f"!{x.name}" for x, spec in tensors if not isinstance(spec.size, int) or spec.size)
 
         def lines(texts: Sequence[str] | Iterator[str]) -> str:
-            return "".join(f"{folded(each, INDENT)}\n" for each in texts)
+            return "".join(f"{wrap_line(each, INDENT)}\n" for each in texts)
 
         tail = template("interface.txt").substitute(
             name=self.name,

@@ -47,7 +47,7 @@ class Line(NamedTuple):
     defines: str | None = None
 
 
-def folded(text: str, indent: str = "") -> str:
+def wrap_line(text: str, indent: str = "") -> str:
     """A long line is cut after the commas of its outermost call."""
     if len(indent + text) <= WIDTH or text.startswith("//"):
         return indent + text
@@ -107,7 +107,7 @@ class Statements:
         for depth, text, defines in reversed(self.lines):
             if defines is None or defines in used:
                 used.update(() if text.startswith("//") else _IDENTIFIER.findall(text))
-                kept.append(folded(text, INDENT * depth) if text else "")
+                kept.append(wrap_line(text, INDENT * depth) if text else "")
         return "\n".join(reversed(kept)), used
 
     def kind(self, value: SSAValue) -> Kind:
@@ -241,6 +241,7 @@ class Statements:
         return name
 
     def scf_for(self, op: scf.ForOp) -> None:
+        assert constant_of(op.step) == 1
         (counter, *carried), variables = op.body.block.args, list[str]()
         for position, (value, first, result) in enumerate(zip(carried, op.iter_args, op.results, strict=True)):
             chain = [each for each in self._updates(value, position) if each not in self._in_place]

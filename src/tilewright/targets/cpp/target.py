@@ -54,8 +54,7 @@ class CppOptions(CpuOptions):
             )
 
 
-class OpenMP(Cpu):
-    title = "C++ with OpenMP"
+class _Cpp(Cpu):
     options = CppOptions
     translations = emits = ("cpp",)
     is_timed = False
@@ -82,7 +81,11 @@ class OpenMP(Cpu):
         emit_source(artifact, source, path)
 
 
-class Raja(OpenMP):
+class OpenMP(_Cpp):
+    title = "C++ with OpenMP"
+
+
+class Raja(_Cpp):
     title = "C++ with RAJA"
 
     def passes(self, options: Any) -> "list[Pass]":

@@ -20,9 +20,9 @@ from tilewright.loops.code import Code
 from tilewright.loops.expr import Access, loads
 from tilewright.loops.flow_op import SCHEDULED_KERNELS
 from tilewright.loops.kernel import FusedKernel, kernel_of
-from tilewright.loops.nest import Nest
+from tilewright.loops.nest import Nest, contraction
 from tilewright.loops.scopes import remove_unused
-from tilewright.targets.cpp.polynomials import Polynomial, Polynomials, collected
+from tilewright.targets.cpp.polynomials import Polynomial, Polynomials, collect_terms
 
 #: On a kernel: the size of each dimension by its name, and the names of each buffer's.
 _SIZES, _SHAPES = "tilewright.dimensions", "tilewright.shapes"
@@ -86,7 +86,7 @@ def _describe(kernel: FusedKernel) -> tuple[dict[str, Size], list[list[str]]]:
         shape = _shape(accesses) if own and not any(load.args for _, load in own) else ()
         shapes.append(names := list[str]())
         for index, size in zip(unflatten(accesses[0].offset, shape), shape, strict=True) if len(shape) > 1 else ():
-            is_packed = own[0][0].panel and not index.is_linear
+            is_packed = own[0][0].panel and own[0][1] is getattr(contraction(own[0][0]), "right", None) and not index.is_linear
             word = _word(own[0][0], index, size) or ("extent" if not is_packed else "width" if names else "panels")
             spellings = (f"{word}_{number}" if number > 1 else word for number in count(1))
             names.append(next(each for each in spellings if sizes.setdefault(each, size) == size))
@@ -134,7 +134,7 @@ def _sum(code: Code, polynomial: Polynomial) -> SSAValue:
 def _split(offset: Polynomial, strides: Shape) -> Iterator[Polynomial]:
     for stride in strides:
         whole, rest = divmod(offset.get((), 0), stride)
-        yield collected([*((x, k // stride) for x, k in offset.items() if x and k % stride == 0), ((), whole)])
+        yield collect_terms([*((x, k // stride) for x, k in offset.items() if x and k % stride == 0), ((), whole)])
         offset = {x: k for x, k in offset.items() if x and k % stride} | {(): rest}
 
 

@@ -13,10 +13,11 @@ from tilewright.loops.arena import aligned
 from tilewright.options import MOST_THREADS
 from tilewright.runtime.signature import Signature, seed_name
 from tilewright.runtime.status import Status
+from tilewright.runtime.structure import tensor_paths
 from tilewright.targets.cpu.header_sizes import SizesInC, memory_of, specs_of
 from tilewright.targets.cpu.image import Image
 from tilewright.targets.cpu.machine import Machine, model_name
-from tilewright.targets.cpu.standalone import quoted, result_paths, wire_results
+from tilewright.targets.cpu.standalone import quoted, wire_results
 from tilewright.targets.cpu.team import Team
 
 _MEMORY = "value_bytes, scratch_bytes, sizes"
@@ -102,7 +103,7 @@ def header(
     taken, given = specs_of(image)
     inputs, outputs = (
         _names("in", [each.name for each in signature.inputs]),
-        _names("out", list(result_paths(signature.results))),
+        _names("out", list(tensor_paths(signature.results))),
     )
     tensors = dict(zip(inputs, taken, strict=False)) | dict(zip(outputs, given, strict=False))
     read_only = {each for position, each in enumerate(inputs) if position not in signature.writes}

@@ -20,7 +20,6 @@ from tilewright.runtime.limits import threads_for
 from tilewright.runtime.saved import Saved
 from tilewright.runtime.signature import Signature
 from tilewright.runtime.status import InexactError
-from tilewright.runtime.structure import Structure
 from tilewright.runtime.weights import read
 from tilewright.targets.cpu.artifact import CpuArtifact
 from tilewright.targets.cpu.header_sizes import specs_of
@@ -77,13 +76,6 @@ def quoted(text: str) -> str:
         + "".join(chr(n) if 32 <= n < 127 and n not in b'"\\?' else f"\\{n:03o}" for n in text.encode(errors="replace"))
         + '"'
     )
-
-
-def result_paths(tree: Structure, path: str = "") -> Iterator[str]:
-    if tree[0] == "tensor":
-        yield path
-    for key, child in zip(*tree[2:], strict=True) if len(tree) == 4 else ():
-        yield from result_paths(child, f"{path}_{key}")
 
 
 class Wiring(NamedTuple):

@@ -86,10 +86,11 @@ def _pool(_process: int, leads: bool = False) -> _Pool:
     return _Pool()  # threads do not survive a fork
 
 
-def _is_forked() -> bool:
+@cache
+def is_forked(_process: int) -> bool:
     """Whether this process came from a fork with no exec after it, which Linux records as a flag of the task."""
-    forked_without_exec = 0x40
-    return bool(int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & forked_without_exec)
+    forked_without_exec, stat = 0x40, Path("/proc/self/stat")
+    return stat.exists() and bool(int(stat.read_text().rpartition(")")[2].split()[6]) & forked_without_exec)
 
 
 @cache
@@ -100,7 +101,7 @@ def _torch_threads(_process: int) -> int:
     hangs in a forked child once the parent has used it.
     """
     with suppress(OSError, AttributeError, psutil.Error):
-        for region in [] if _is_forked() else psutil.Process().memory_maps():
+        for region in [] if is_forked(_process) else psutil.Process().memory_maps():
             if Path(region.path).name.startswith("libgomp") and "torch" in region.path:
                 return ctypes.cast(ctypes.CDLL(region.path).GOMP_parallel, ctypes.c_void_p).value or 0
     return 0

@@ -22,7 +22,7 @@ class Tenstorrent(Target):
     title = "a card"
     options = CardOptions
     translations = emits = ("python",)
-    has_reports = pads_lengths = True
+    has_reports = runs_tile_kernels = pads_lengths = True
 
     def is_described_by(self, given: Any) -> bool:
         return is_description(given)

@@ -10,6 +10,8 @@ add_library(${name} ${name}.cpp)
 target_include_directories(${name} PUBLIC "$${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_features(${name} PUBLIC cxx_std_17)
 
+target_compile_options(${name} PRIVATE $$<$$<AND:$$<CONFIG:>,$$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>>:-O2>)  # with no build type
+
 option(${NAME}_NATIVE "Use all the instructions of the processor that builds it" ON)
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-march=native ${NAME}_TAKES_NATIVE)

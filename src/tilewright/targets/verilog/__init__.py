@@ -1,0 +1,1 @@
+"""Hardware: from nests to real formulas, number formats, logic and SystemVerilog."""

@@ -1,0 +1,1 @@
+"""Generators of arithmetic operators, for any formats."""

@@ -1,0 +1,61 @@
+"""Typical inputs, as the option ``calibration`` gives them."""
+
+import os
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.errors import CallError, FileError, OptionError
+from tilewright.runtime.arrays import Array, as_numpy
+from tilewright.runtime.signature import Signature
+
+
+def _read(path: str | os.PathLike[str]) -> Any:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return (loaded,) if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise FileError(
+            f"cannot read {path} as a .npy or .npz file: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+class Calibration:
+    """Each call is a tuple of positional arguments, or a dict of named ones."""
+
+    def __init__(self, calls: Sequence[Any]) -> None:
+        self._calls = calls
+
+    @classmethod
+    def of(cls, name: str, given: Any) -> Self:
+        if isinstance(given, cls):
+            return given
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping) and not hasattr(given, "shape")
+        if not is_list or not (calls := [_read(x) if isinstance(x, str | os.PathLike) else x for x in given]):
+            raise OptionError(f"{name} must be a list with the arguments of at least one call")
+        return cls([each if isinstance(each, tuple | list | Mapping) else (each,) for each in calls])
+
+    def arrays(self, signature: Signature) -> list[list[Array]]:
+        """For each call, the inputs. Their batch may differ from the example's."""
+        found = []
+        for number, call in enumerate(self._calls):
+            try:
+                tensors = (
+                    signature.tensors((), dict(call))
+                    if isinstance(call, Mapping)
+                    else signature.tensors(tuple(call), {})
+                )
+            except CallError as error:
+                raise OptionError(f"call {number} of the calibration does not fit: {error}") from None
+            found.append(list(map(as_numpy, tensors)))
+            for array, wanted in zip(found[-1], signature.inputs, strict=True):
+                if array.shape[1:] != wanted.shape[1:] or not array.size:
+                    raise OptionError(
+                        f"call {number} of the calibration has {wanted.name} as {list(array.shape)}, not {list(wanted.shape)}"
+                    )
+                if not np.isfinite(array).all():
+                    raise OptionError(f"call {number} of the calibration has NaN or infinity in {wanted.name}")
+        return found

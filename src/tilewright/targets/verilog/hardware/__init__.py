@@ -1,0 +1,1 @@
+"""The structure around the operators: datapaths, state machines, memories and ports."""

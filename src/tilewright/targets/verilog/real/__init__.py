@@ -1,0 +1,1 @@
+"""A model as formulas of real numbers, and then with a format for each value."""
