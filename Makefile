@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TTNN ?= .ttnn
 CORPUS ?= ../shared/corpus
 
-.PHONY: demo ttnn vulkan test test-all corpus lint bench
+.PHONY: demo ttnn vulkan eda test test-all corpus lint bench
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +40,13 @@ endif
 	touch $@
 
 vulkan: .vulkan/installed
+
+# Debian's Verilator and Yosys are too old.
+.eda/installed:
+	micromamba create --quiet --yes --prefix $(abspath .eda) --channel conda-forge 'verilator>=5.036' 'yosys>=0.50'
+	touch $@
+
+eda: .eda/installed
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q -n 2

@@ -21,7 +21,8 @@ HARDFLOAT = """module top (input [{last}:0] a, b, output [{last}:0] y);
   wire [{last} + 1:0] p, q, r;
   fNToRecFN #({e}, {s}) first (a, p);
   fNToRecFN #({e}, {s}) second (b, q);
-  {name}RecFN #({e}, {s}) operator (.control(1'b1), {more}.a(p), .b(q), .roundingMode(3'd0), .out(r), .exceptionFlags());
+  {name}RecFN #({e}, {s}) operator (.control(1'b1), {more}.a(p), .b(q),
+    .roundingMode(3'd0), .out(r), .exceptionFlags());
   recFNToFN #({e}, {s}) back (r, y);
 endmodule
 """
@@ -29,13 +30,23 @@ endmodule
 
 def hardfloat(folder, operator, format, liberty):
     def expanded(name):
-        text = next(Path(folder).glob(f"**/{name}") if "special" not in name else Path(folder).glob(f"RISCV/{name}")).read_text()
+        text = next(
+            Path(folder).glob(f"**/{name}") if "special" not in name else Path(folder).glob(f"RISCV/{name}")
+        ).read_text()
         return re.sub(r'`include "(.*)"', lambda found: expanded(found[1]), text)
 
-    names = "HardFloat_primitives HardFloat_rawFN HardFloat_specialize isSigNaNRecFN fNToRecFN recFNToFN addRecFN mulRecFN"
+    names = (
+        "HardFloat_primitives HardFloat_rawFN HardFloat_specialize isSigNaNRecFN fNToRecFN recFNToFN addRecFN mulRecFN"
+    )
     (e, s), more = FORMATS[format], ".subOp(1'b0), " * (operator == "add")
     top = HARDFLOAT.format(e=e, s=s, last=e + s - 1, name=operator, more=more)
-    return synthesize("\n".join([*(expanded(f"{x}.v") for x in names.split()), top]), "top", Path(liberty), is_clocked=False, is_flat=True)
+    return synthesize(
+        "\n".join([*(expanded(f"{x}.v") for x in names.split()), top]),
+        "top",
+        Path(liberty),
+        is_clocked=False,
+        is_flat=True,
+    )
 
 
 def facts(model, args, liberty, **options):
@@ -47,7 +58,12 @@ def operators(liberty, folder=None):
     for name, format in [(x, y) for x in ("mul", "add") for y in FORMATS] + [("dot", "bf16")]:
         ours = facts(getattr(torch, name), tuple(torch.randn(2, 8)), liberty, activation_dtype=format)
         theirs = hardfloat(folder, name, format, liberty) if folder and name != "dot" else None
-        row(f"{name} {format}", f"{ours['area']:,.0f}", f"{ours['delay']:.1f}", *([f"{theirs.area:,.0f}", f"{theirs.delay:.1f}"] if theirs else ["", ""]))
+        row(
+            f"{name} {format}",
+            f"{ours['area']:,.0f}",
+            f"{ours['delay']:.1f}",
+            *([f"{theirs.area:,.0f}", f"{theirs.delay:.1f}"] if theirs else ["", ""]),
+        )
 
 
 def models(*libraries):
@@ -56,7 +72,15 @@ def models(*libraries):
     for name, liberty in ((x, y) for x in ("fir", "cnn", "llama_layer") for y in libraries):
         found = facts(*examples[name](), liberty, activation_dtype="bf16", clock_period=10)
         pcc = f"{found['errors']['result']['pcc']:.5f}"
-        row(name, found["liberty"].partition("_")[0], f"{found['cycles']:,}", pcc, f"{found['area'] / 1e6:.3f}", f"{found['delay']:.1f}", str(found["latches"]))
+        row(
+            name,
+            found["liberty"].partition("_")[0],
+            f"{found['cycles']:,}",
+            pcc,
+            f"{found['area'] / 1e6:.3f}",
+            f"{found['delay']:.1f}",
+            str(found["latches"]),
+        )
 
 
 if __name__ == "__main__":

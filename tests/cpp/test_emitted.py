@@ -89,7 +89,7 @@ def test_sizes_at_run_time_with_no_openmp(tmp_path):
     tw.compile(
         model, randn(2, 20, 32), dynamic_shapes=({0: torch.export.Dim("new"), 1: length},), target="openmp"
     ).emit(tmp_path)
-    build(tmp_path, [x := randn(3, 37, 32), x], GCC, f"{SANITIZED} -march=native", (3, 37))
+    build(tmp_path, [x := randn(3, 37, 32), x], CLANG, f"{SANITIZED} -march=native", (3, 37))
     assert_close(call(tmp_path, [x, x])[1], model(x).detach(), rtol=1e-4, atol=1e-4)
     build(tmp_path, [x, x], GCC, "-O0", (1, 91))
     assert "length must be" in call(tmp_path, [x, x])
@@ -148,8 +148,20 @@ def test_layers_share_kernels_and_an_edited_file_is_kept(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text("mine")
     with pytest.raises(tw.Error, match="has been edited"):
         program.emit(tmp_path)
-    with pytest.raises(tw.Error, match="namespace"):
-        program.emit(tmp_path / "class.cpp")
+    for name in "class", "gamma", "EOF", "all":
+        with pytest.raises(tw.Error, match="namespace"):
+            program.emit(tmp_path / f"{name}.cpp")
+    program.emit(tmp_path / "both/first.cpp")
+    with pytest.raises(tw.Error, match="for another model"):
+        program.emit(tmp_path / "both/second.cpp")
+
+
+def test_an_input_of_any_size_is_written_in_place(tmp_path):
+    tw.compile(lambda x: x.mul_(2).sum(), randn(9), dynamic_shapes=({0: torch.export.Dim("n")},), target="openmp").emit(
+        tmp_path
+    )
+    build(tmp_path, tensors := [x := randn(21), torch.zeros(())], flags="-O0", sizes=[21])
+    assert_close(call(tmp_path, tensors), [x * 4, x.sum() * 4])
 
 
 @pytest.mark.parametrize("target", ["openmp", pytest.param("raja", marks=needs_raja)])

@@ -127,6 +127,12 @@ def test_random_graphs(seed, options):
     graph.assert_matches(tw.compile(graph.model, graph.inputs, **options)(*graph.inputs))
 
 
+@pytest.mark.parametrize("options", ["clang", "g++"], indirect=True)
+def test_what_compilers_have_got_wrong_or_warned_of(options):
+    x, n = torch.tensor([0.5, 1, -3, 100, 6e4]).bfloat16(), torch.tensor(3)
+    assert_matches_torch(lambda x, n, b: (x.asinh(), n == n, n < n, b ^ b, b & b), x, n, n > 0, options=options)
+
+
 def test_a_product_is_not_fused_into_the_difference_that_follows(options):
     assert_matches_torch(lambda x: (x * 0.1).softmax(-1), randn(3, 40) * 1e30, options=options)
 

@@ -34,7 +34,7 @@ def report(
     *,
     keywords: dict[str, Any],
 ) -> None:
-    """Say whether a model fits a card, where its ops and tensors go, and how fast it should be. Or what hardware costs."""
+    """Say whether a model fits a card, where its ops go and how fast it should be; or what its hardware costs."""
     sizes, refusal, reports = flags.parse_shape(shape), None, []
     keywords = with_a_reporting_target(name, keywords, "report says where a card's ops and tensors go")
     is_hardware = target_for(keywords["target"]).reports_on_weights

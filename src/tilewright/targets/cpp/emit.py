@@ -67,9 +67,11 @@ def _is_our_weights(path: Path) -> bool:
 
 def emit_source(artifact: CppArtifact, saved: Saved, path: Path) -> None:
     """``path`` is a folder for ``model.cpp``, or that file's own path under another name."""
+    if path.suffix in (".cc", ".cxx", ".h", ".hpp"):
+        raise OptionError(f"give a folder, or a name that ends in .cpp, and not {path.name}")
     folder, name = (path.parent, path.stem) if path.suffix == ".cpp" else (path, "model")
     is_taken = Names().fresh(name) != name or name in _CMAKE_TARGETS or hasattr(ctypes.pythonapi, name)  # as by libc
-    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or is_taken:
+    if not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name) or name.isupper() or is_taken:
         raise OptionError(f"the file's name is also its namespace, so it must be free for that in C++: {name!r} is not")
     artifact = _for_emitting(replace(artifact, signature=saved.signature))
     prepared = list(prepare_variants(artifact, saved))
@@ -80,6 +82,8 @@ def emit_source(artifact: CppArtifact, saved: Saved, path: Path) -> None:
         require_replaceable(weights := folder / f"{name}.weights", _is_our_weights)
         for file in texts:
             require_replaceable(folder / file)
+        if (build := folder / "CMakeLists.txt").exists() and f"\nproject({name} " not in build.read_text():
+            raise FileError(f"{build} is for another model; give each a folder of its own")
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for file, text in texts.items():

@@ -154,7 +154,7 @@ class KernelWriter(TeamStatements):
 
     def _tasks(self, loop: Any) -> tuple[str, str, Block]:
         """What opens the body of its lambda, what closes that, and the body."""
-        nest = loop.body.block.first_op if isinstance(loop, omp.WsLoopOp) else loop
+        nest: Any = loop.body.block.first_op if isinstance(loop, omp.WsLoopOp) else loop
         ends = nest.upperBound if nest is not loop else [each.owner.operands[1] for each in loop.operands]
         firsts = nest.lowerBound if nest is not loop else [each.owner.operands[0] for each in loop.operands]
         assert not any(map(constant_of, firsts))

@@ -53,7 +53,7 @@ class Field:
     """A weight, as the kernels read it."""
 
     buffer: Buffer
-    bytes: Size
+    byte_count: Size
     #: For each main function that has it, its position among the arguments; or for a constant, its values.
     positions: dict[int, int]
     constant: bytes | None = None
@@ -256,7 +256,7 @@ class Routines:
         """Of each field in the file of weights, and then of the file's end."""
         offsets = [first]
         for field in self.fields.values():
-            offsets.append(offsets[-1] + aligned(field.bytes))
+            offsets.append(offsets[-1] + aligned(field.byte_count))
         return offsets
 
     def tensors(self, first: int) -> str:

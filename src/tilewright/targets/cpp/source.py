@@ -238,7 +238,8 @@ class Source:
                 f"{INDENT}case {n}: return {quoted(without_folders(x))};\n" for n, x in enumerate(self.messages, 1)
             ),
             declared=declared,
-            pointers=lines([f'if ({missing}) return Status("an array is a null pointer");'] * bool(missing)),
+            pointers=lines([f'if ({missing}) return Status("an array is a null pointer");'] * bool(missing))
+            + lines(["[[maybe_unused]] int large = 0;"] * is_sized),
             calls=lines(self._calls(arguments)).rstrip(),
             copies=lines([f"copy(team.alone(), {to}, {source}, {in_c(count)});" for to, source, count in copies]),
             counters=counters,

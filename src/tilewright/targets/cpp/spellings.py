@@ -108,6 +108,8 @@ def _logical(symbol: str, of_bools: str) -> Spelling:
     def spell(op: Operation, kind: Kind, x: Sequence[Text]) -> Text:
         if kind != Kind(BOOL):
             return _operator(symbol)(op, kind, x)
+        if x[0] == x[1]:  # compilers would warn
+            return infix(x[0], "&&", literal(symbol != "^", BOOL))
         return negation(x[0]) if (symbol, x[1].text) == ("^", "true") else infix(x[0], of_bools, x[1])
 
     return spell
@@ -145,6 +147,8 @@ def _comparison(op: Operation, _: Kind, x: Sequence[Text]) -> Text:
         "ord",
     ):
         raise UnsupportedError(f"C++ has no spelling here for the comparison {predicate}")
+    if op.name == "arith.cmpi" and not kind.lanes and x[0] == x[1]:  # compilers would warn
+        return Text(f"(static_cast<void>({x[0]}), {literal(predicate[-2:] in ('eq', 'le', 'ge'), BOOL)})")
     if kind.dtype is BOOL:  # a mask holds true as -1, and a bool as 1
         x = x[::-1] if predicate[0] == ("u" if kind.lanes else "s") else x
     elif op.name == "arith.cmpi" and predicate[0] == "u":

@@ -86,7 +86,9 @@ def _describe(kernel: FusedKernel) -> tuple[dict[str, Size], list[list[str]]]:
         shape = _shape(accesses) if own and not any(load.args for _, load in own) else ()
         shapes.append(names := list[str]())
         for index, size in zip(unflatten(accesses[0].offset, shape), shape, strict=True) if len(shape) > 1 else ():
-            is_packed = own[0][0].panel and own[0][1] is getattr(contraction(own[0][0]), "right", None) and not index.is_linear
+            is_packed = (
+                own[0][0].panel and own[0][1] is getattr(contraction(own[0][0]), "right", None) and not index.is_linear
+            )
             word = _word(own[0][0], index, size) or ("extent" if not is_packed else "width" if names else "panels")
             spellings = (f"{word}_{number}" if number > 1 else word for number in count(1))
             names.append(next(each for each in spellings if sizes.setdefault(each, size) == size))

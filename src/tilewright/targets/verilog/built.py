@@ -57,7 +57,7 @@ class Hardware:
         longest = max(math.prod(each.fold.extents) if each.fold else 0 for each in self.formulas.kernels)
         is_small = count <= _SMALL * (1 if longest else options.units or 1) and (options.units or longest) >= longest
         if options.structure == "loops" or (options.structure == "auto" and not is_small):
-            return options.units or _USUAL_UNITS  # type: ignore[no-any-return]
+            return options.units or _USUAL_UNITS
         if count > MOST_OPERATORS:
             hint = 'pass structure="loops", which shares operators, or fewer units'
             raise UnsupportedError(

@@ -53,9 +53,8 @@ class Calibration:
             found.append(list(map(as_numpy, tensors)))
             for array, wanted in zip(found[-1], signature.inputs, strict=True):
                 if array.shape[1:] != wanted.shape[1:] or not array.size:
-                    raise OptionError(
-                        f"call {number} of the calibration has {wanted.name} as {list(array.shape)}, not {list(wanted.shape)}"
-                    )
+                    shapes = f"{list(array.shape)}, not {list(wanted.shape)}"
+                    raise OptionError(f"call {number} of the calibration has {wanted.name} as {shapes}")
                 if not np.isfinite(array).all():
                     raise OptionError(f"call {number} of the calibration has NaN or infinity in {wanted.name}")
         return found

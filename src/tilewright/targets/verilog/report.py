@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from tilewright.loops.expr import walk
 from tilewright.runtime.comparing import correlation
 from tilewright.targets.verilog.logic.systemverilog import systemverilog
+from tilewright.targets.verilog.page import page_of
 from tilewright.targets.verilog.real.host import exact_values
 from tilewright.targets.verilog.real.kernels import FUNCTION
 from tilewright.targets.verilog.synthesis import synthesize
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
     from tilewright.targets.verilog.built import Hardware
 
 _MOST_ITEMS = 1 << 16
-_WIDTH, _HEIGHT = 560, 320
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto; padding: 0 1em; color: #1c2330 }
-pre { background: #f3f5f8; padding: 1em; white-space: pre-wrap } text { font-size: 12px } line { stroke: #d5dae2 }
-circle { fill: #1d4ed8 }
-"""
 
 
 @np.errstate(all="ignore")
@@ -108,45 +102,26 @@ def facts_of(hardware: "Hardware") -> dict[str, Any]:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    kind = f"loops with {facts['units']} units" if facts["units"] else "a datapath"
-    yield f"{facts['formats']}: {kind}"
-    yield f"  cycles: {facts['cycles']:,} for an item, and one may start every {facts['interval']:,}; a call has {facts['items']:,}"
+    lines = [
+        "{formats}: " + ("loops with {units} units" if facts["units"] else "a datapath"),
+        "  cycles: {cycles:,} for an item, and one may start every {interval:,}; a call has {items:,}",
+    ]
     if facts["units"]:
-        yield f"  memory: {facts['memory_bits']:,} bits on the chip; {facts['weight_words']:,} words of {facts['weight_bits']} bits behind the port"
+        lines.append("  memory: {memory_bits:,} bits; {weight_words:,} words of {weight_bits} bits behind the port")
     if facts["area"] is None:
-        yield "  area and delay: give liberty, a library of cells"
+        lines.append("  area and delay: give liberty, a library of cells")
     else:
-        asked = f" (pipelined for {facts['clock_period']:g})" if facts["clock_period"] else ""
-        yield f"  area: {facts['area']:,.0f} in {facts['cells']:,} cells; delay: {facts['delay']:.2f} ns{asked}; on {facts['liberty']}"
+        lines.append("  area: {area:,.0f} in {cells:,} cells; delay: {delay:.2f} ns; on {liberty}")
+    yield from (each.format_map(facts) for each in lines)
     for name, errors in facts["errors"].items():
-        shown = {
-            key: "not finite" if x is None else f"{x:.5f}" if key == "pcc" else f"{x:.1e}" for key, x in errors.items()
-        }
-        yield f"  error of {name} against f64, on {facts['judged_on']}: rms {shown['rms']}, largest {shown['largest']}, PCC {shown['pcc']}"
+        rms, largest, pcc = (
+            "not finite" if x is None else f"{x:{'.5f' if key == 'pcc' else '.1e'}}" for key, x in errors.items()
+        )
+        yield f"  error of {name} against f64, on {facts['judged_on']}: rms {rms}, largest {largest}, PCC {pcc}"
     for each in facts["functions"]:
         beyond = f"; NaN beyond {each['nan_beyond']:.4g}" if each["nan_beyond"] is not None else ""
         yield f"  {each['kernel']}: {each['of']} from {each['method']}, within {each['ulps']:g} ulp{beyond}"
     yield from (f"  {x['name']}: {x['count']:,} values did not fit {x['format']}" for x in facts["saturations"])
-
-
-def _plot(points: Sequence[tuple[str, float, float]]) -> Iterator[str]:
-    """Each has a label, an area and an error. The error's scale is logarithmic."""
-    widest = max(area for _, area, _ in points) * 1.15 or 1
-    low, high = (
-        math.floor(min(math.log10(x) for *_, x in points)),
-        math.floor(max(math.log10(x) for *_, x in points)) + 1,
-    )
-    yield f'<svg role="img" aria-label="Error against area" width="{_WIDTH + 110}" viewBox="-70 -15 {_WIDTH + 110} {_HEIGHT + 65}">'
-    for power in range(low, high + 1):
-        y = (high - power) / (high - low) * _HEIGHT
-        yield f'<line x2="{_WIDTH}" y1="{y:.0f}" y2="{y:.0f}"/><text x="-8" y="{y + 4:.0f}" text-anchor="end">1e{power}</text>'
-    for share in np.linspace(0, 1, 5):
-        yield f'<text x="{share * _WIDTH:.0f}" y="{_HEIGHT + 20}" text-anchor="middle">{float(f"{share * widest:.3g}"):,.0f}</text>'
-    for label, area, error in points:
-        x, y = area / widest * _WIDTH, (high - math.log10(error)) / (high - low) * _HEIGHT
-        yield f'<circle cx="{x:.0f}" cy="{y:.0f}" r="5"/><text x="{x + 9:.0f}" y="{y - 5:.0f}">{escape(label)}</text>'
-    yield f'<text x="{_WIDTH / 2}" y="{_HEIGHT + 42}" text-anchor="middle">Area</text>'
-    yield f'<text transform="translate(-55 {_HEIGHT / 2}) rotate(-90)" text-anchor="middle">RMS error against f64</text></svg>'
 
 
 class Report:
@@ -170,17 +145,7 @@ class Report:
             for x, rms in pairs
             if x["area"] is not None and None not in rms and max(rms)
         ]
-        head = (
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Error and area</title><style>{_STYLE}</style>'
-        )
-        return "\n".join(
-            [
-                head,
-                "<h1>Error and area</h1>",
-                *(_plot(points) if points else ()),
-                f"<pre>{escape(str(self))}</pre></html>\n",
-            ]
-        )
+        return page_of(points, str(self))
 
     def __str__(self) -> str:
         return "\n".join(line for facts in self._designs for line in _lines(facts))

@@ -145,9 +145,8 @@ class EngineBuilder:
         if (tensor := self._tensors[storage]).values is not None:
             if storage.size > MOST_ON_CHIP:
                 hint = "lower rom_bits, so that weights go behind the port"
-                raise UnsupportedError(
-                    f"{tensor.name} would be {storage.size:,} constants on the chip, and the limit is {MOST_ON_CHIP:,}\n  hint: {hint}"
-                )
+                count = f"{storage.size:,} constants on the chip, and the limit is {MOST_ON_CHIP:,}"
+                raise UnsupportedError(f"{tensor.name} would be {count}\n  hint: {hint}")
             dims, extents = sorted(offset.variables), self._steps.extents
             values = _spread(self._codes(storage), offset, dims, extents)
             return lookup(
@@ -217,6 +216,6 @@ class EngineBuilder:
             kernel.fold
         )
         place = without_folders(f" {main_path(kernel.location) or describe(kernel.location)}").strip()
-        note = f"{f'For {place}: ' * bool(place)}{shape} results{fold}. It runs while it is active, and is done with its last write."
+        note = f"{f'For {place}: ' * bool(place)}{shape} results{fold}. It runs while it is active."
         module = Module(self._operators.name(kernel.name), note, self._inputs, self._outputs)
         return Engine(module, self._reads, words, self._word.width, math.prod(steps.extents) + latency + bool(words))

@@ -203,7 +203,7 @@ class _Machine:
         for memory in memories:
             memory.connect(ram)
         cycles = max(x.words for x in given) + sum(each.cycles for each in engines) + 1 + max(x.words for x in made)
-        note = "The whole model. In state 0 it takes an item's inputs, then it runs a kernel in each state, and in the last it gives the results."
+        note = "The whole model. It takes an item's inputs, runs a kernel in each state, and then gives the results."
         bits = sum(each.depth * each.width * each.banks for each in memories)
         return Design(
             Module(self._name, note, self._inputs, self._outputs),

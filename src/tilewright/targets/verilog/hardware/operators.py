@@ -24,6 +24,20 @@ _GENERATORS: dict[str, tuple[Callable[..., Rounded], str]] = {
 }
 
 
+def _generator_of(x: Any) -> tuple[Callable[..., Rounded], str]:
+    """It takes the operands and the result's format. With what it does, in words."""
+    if x.op == real.FUNCTION:
+        unit, how = x.data.unit, x.data.unit.approximation
+        what = f"A formula of {x.data.name.replace('_', ' and ')}, by {unit.method}, within {how.error:g} ulp"
+        return lambda a, _: unit(a), what + f" (NaN beyond {how.largest:.4g})" * (how.largest < math.inf)
+    if x.op == real.COMPARE:
+        return lambda a, b, _: Rounded(operators.compare(a, b, x.data)), f"The comparison {x.data}"
+    if x.op in (real.MAX, real.MIN):
+        what = f"The {'larger' if x.op == real.MAX else 'smaller'} of a and b"
+        return lambda a, b, _: Rounded(operators.extreme(a, b, is_maximum=x.op == real.MAX)), what
+    return _GENERATORS[x.op]
+
+
 def _listed(formats: Sequence[Format]) -> str:
     return " and ".join(map(str, dict.fromkeys(formats)))
 
@@ -77,26 +91,14 @@ class Operators:
     def apply(self, x: Any, values: Sequence[Value], period: float = 0) -> Bits:
         """For an op of the real dialect, other than a sum."""
         formats, kind = [each.format for each in values], x.op.partition(".")[2]
-        if x.op == real.FUNCTION:
-            how, kind = x.data.unit.approximation, x.data.name
-            what = f"A formula of {kind.replace('_', ' and ')}, from {x.data.unit.method}, within {how.error:g} ulp"
-            what, generator = (
-                what + f" (NaN beyond {how.largest:.4g})" * (how.largest < math.inf),
-                lambda a, _: x.data.unit(a),
-            )
-        elif x.op == real.COMPARE:
-            what, generator = f"The comparison {x.data}", lambda a, b, _: Rounded(operators.compare(a, b, x.data))  # type: ignore[misc,assignment]
-        elif x.op in (real.MAX, real.MIN):
-            what = f"The {kind}imum of a and b"
-            generator = lambda a, b, _: Rounded(operators.extreme(a, b, is_maximum=x.op == real.MAX))  # type: ignore[misc,assignment]  # noqa: E731
-        else:
-            generator, what = _GENERATORS[x.op]
+        generator, what = _generator_of(x)
+        kind = x.data.name if x.op == real.FUNCTION else kind
         return self._use(
             (x.op, x.data, x.dtype, *formats, period),
             (kind, *formats, *[x.dtype] * (x.op != real.COMPARE)),
             f"{what}, from {_listed(formats)} to {x.dtype}.",
             {name: each.bits for name, each in zip("abc", values, strict=False)},
-            lambda *inputs: generator(*map(Value, inputs, formats), x.dtype),  # type: ignore[arg-type]
+            lambda *inputs: generator(*map(Value, inputs, formats), x.dtype),
             period,
         )
 
@@ -111,7 +113,7 @@ class Operators:
             return Rounded(accumulator.total([[Value(next(rest), each) for each in kind] for kind in kinds]))
 
         formats = [each for kind in kinds for each in kind]
-        note = f"The sum of {len(terms)} terms of {_listed(formats)}, each ai or ai * bi, in an accumulator. It is not rounded."
+        note = f"The sum of {len(terms)} terms of {_listed(formats)}, each ai or ai * bi, not yet rounded."
         return self._use((accumulator, kinds), (f"sum{len(terms)}", *formats), note, operands, build)
 
     def merge(self, accumulator: Accumulator, a: Bits, b: Bits) -> Bits:

@@ -32,7 +32,7 @@ _INTEGER_OPS: dict[str, Callable[[Bits, Bits], Bits]] = {
 }
 
 
-def _comparison(a: Bits, b: Bits, predicate: str) -> Bits:
+def _comparison(predicate: str, a: Bits, b: Bits) -> Bits:
     if predicate in ("eq", "ne"):
         return a.eq(b) ^ (predicate == "ne")
     a, b = (a, b) if predicate[1:] in ("lt", "ge") else (b, a)
@@ -62,7 +62,7 @@ class Steps:
 
     @cached_property
     def lanes(self) -> Shape:
-        """How many terms a step takes along each of the fold's dimensions. The fewest steps count first, then the fewest units."""
+        """The terms of a step along each of the fold's dimensions: for the fewest steps, and then the fewest units."""
         extents = self.kernel.fold.extents if self.kernel.fold else ()
         choices = [sorted({-(-n // steps) for steps in range(1, n + 1)}, reverse=True) for n in extents]
         found: list[Shape] = [()]
@@ -135,7 +135,7 @@ class Wiring:
         if x.op in ("arith.extsi", "arith.extui", "arith.trunci"):
             return (operands[0].signed if x.op == "arith.extsi" else operands[0].unsigned)(x.dtype.width)
         if x.op in (real.SELECT, "arith.cmpi"):
-            return mux(*operands) if x.op == real.SELECT else _comparison(*operands, x.data)  # type: ignore[call-arg]
+            return mux(*operands) if x.op == real.SELECT else _comparison(x.data, *operands)
         if x.op in (real.NEG, real.ABS):
             return (negate if x.op == real.NEG else absolute)(*values).bits
         if x.op == real.SUM:
@@ -166,8 +166,8 @@ class Wiring:
         return self._values[x]
 
     def _combined(self, a: Bits, b: Bits, period: float = 0) -> Bits:
-        assert (fold := self._steps.kernel.fold)
-        total = self._steps.kernel.total
+        fold, total = self._steps.kernel.fold, self._steps.kernel.total
+        assert fold
         return self._applied(make(fold.combiner, (total, total), total.dtype), [a, b], period)
 
     def partial(self) -> Bits:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import pairwise
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,8 +15,12 @@ from tilewright.runtime.locks import ForkSafeLock
 _T = TypeVar("_T")
 _FOLDS: dict[str, Callable[[int, int], Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
-    "and": operator.and_, "or": operator.or_, "divu": operator.floordiv, "modu": operator.mod,
-    "shl": operator.lshift, "shru": operator.rshift,
+    "and": operator.and_,
+    "or": operator.or_,
+    "divu": operator.floordiv,
+    "modu": operator.mod,
+    "shl": operator.lshift,
+    "shru": operator.rshift,
 }
 #: These keep a value from one cycle to the next. A wire, a register and a memory are driven after they are made.
 STATEFUL = "register", "memory"
@@ -191,7 +196,7 @@ def concat(*parts: Bits) -> Bits:
 def split(word: Bits, *widths: int) -> list[Bits]:
     """Undoes `concat`."""
     ends = [sum(widths[number:]) for number in range(len(widths) + 1)]
-    return [word[low:high] for high, low in zip(ends, ends[1:], strict=False)]
+    return [word[low:high] for high, low in pairwise(ends)]
 
 
 def mux(condition: Bits, then: Bits | int, otherwise: Bits | int) -> Bits:

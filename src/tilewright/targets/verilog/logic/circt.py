@@ -34,12 +34,14 @@ class _Printer:
             for wanted, each in zip(module.inputs, x.args, strict=True)
         ]
         outputs = ", ".join(f"{name}: i{each.width}" for name, each in module.outputs.items())
-        return f'{result}:{len(module.outputs)} = hw.instance "{self._names.fresh(label)}" @{module.name}({", ".join(pins)}) -> ({outputs})'
+        op = f'hw.instance "{self._names.fresh(label)}" @{module.name}({", ".join(pins)}) -> ({outputs})'
+        return f"{result}:{len(module.outputs)} = {op}"
 
     def _memory(self, x: Bits, result: str) -> Iterator[str]:
         (address, enable, place, value), type = map(self._of, x.args), f"<{x.data[1]} x {x.width}>"
         if x.args[1:] not in self._memories:
-            yield f"{self._memories.setdefault(x.args[1:], f'{result}.words')} = seq.firmem 1, 1, old, undefined : {type}"
+            self._memories[x.args[1:]] = f"{result}.words"
+            yield f"{result}.words = seq.firmem 1, 1, old, undefined : {type}"
             yield f"seq.firmem.write_port {result}.words[{place}] = {value}, clock %clock enable {enable} : {type}"
         yield f"{result} = seq.firmem.read_port {self._memories[x.args[1:]]}[{address}], clock %clock : {type}"
 
@@ -58,7 +60,8 @@ class _Printer:
         elif x.op == "table":
             values = [*x.data[1], *[0] * ((1 << index_bits(len(x.data[1]))) - len(x.data[1]))]
             array = f"!hw.array<{len(values)}x{type}>"
-            yield f"{result}.all = hw.aggregate_constant [{', '.join(f'{n} : {type}' for n in reversed(values))}] : {array}"
+            listed = ", ".join(f"{each} : {type}" for each in reversed(values))
+            yield f"{result}.all = hw.aggregate_constant [{listed}] : {array}"
             yield f"{result} = hw.array_get {result}.all[{operands}] : {array}, {types}"
         elif x.op == "sext":
             more = x.width - x.args[0].width

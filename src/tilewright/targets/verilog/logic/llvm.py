@@ -44,9 +44,8 @@ class _Printer:
             total, below = "0", x.width
             for part, value in zip(x.args, operands, strict=True):
                 below -= part.width
-                total = self._let(
-                    f"or {type} {total}, {self._let(f'shl {type} {self._resized(value, part.width, x.width)}, {below}')}"
-                )
+                moved = self._let(f"shl {type} {self._resized(value, part.width, x.width)}, {below}")
+                total = self._let(f"or {type} {total}, {moved}")
             return total
         if x.op == "table":
             values = [*x.data[1], *[0] * ((1 << x.args[0].width) - len(x.data[1]))]
@@ -79,7 +78,8 @@ class _Printer:
             self._values[signal] = self._values.get(signal) or self._value(signal)
         for number, output in enumerate(module.outputs.values()):
             result = self._let(f"insertvalue {type} {result}, {self._typed(output)}, {number}")
-        head = f"define internal {type} @{module.name}({', '.join([*map(self._typed, module.inputs), 'ptr %.buffers'])}) nounwind {{"
+        inputs = ", ".join([*map(self._typed, module.inputs), "ptr %.buffers"])
+        head = f"define internal {type} @{module.name}({inputs}) nounwind {{"
         return "\n".join([*self._tables, head, *self._lines, f"  ret {type} {result}", "}"])
 
 

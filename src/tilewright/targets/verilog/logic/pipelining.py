@@ -86,9 +86,8 @@ class Pipeline:
             needs = self._period - _REGISTER if cycles else needs
         if needs + _REGISTER > self._period + 1e-9:
             what = {"mul": "a multiplier", "clocked": "an accumulator or a memory"}.get(x.op, "one step of logic")
-            raise UnsupportedError(
-                f"{what} needs a clock_period of about {math.ceil((needs + _REGISTER) * 10) / 10:g} ns, not {self._period:g}"
-            )
+            least = math.ceil((needs + _REGISTER) * 10) / 10
+            raise UnsupportedError(f"{what} needs a clock_period of about {least:g} ns, not {self._period:g}")
         is_source = x.op in ("register", "wire")
         stage, time = max((self._times[each] for each in (() if is_source else x.args)), default=(0, 0.0))
         if time + needs + _REGISTER > self._period + 1e-9:

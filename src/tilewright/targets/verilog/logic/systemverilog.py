@@ -139,8 +139,10 @@ class _Printer:
             elif x.op == "memory":
                 address, enable, place, value = x.args
                 if (key := (enable, place, value)) not in memories:
-                    yield f"logic {bit_range(x.width)}{memories.setdefault(key, self._names.fresh('words'))} [0:{x.data[1] - 1}];"
-                    yield f"always_ff @(posedge clock) if ({self._use(enable)}) {memories[key]}[{self._use(place)}] <= {self._use(value)};"
+                    words = memories[key] = self._names.fresh("words")
+                    write = f"{words}[{self._use(place)}] <= {self._use(value)}"
+                    yield f"logic {bit_range(x.width)}{words} [0:{x.data[1] - 1}];"
+                    yield f"always_ff @(posedge clock) if ({self._use(enable)}) {write};"
                 yield f"always_ff @(posedge clock) {name} <= {memories[key]}[{self._use(address)}];"
         registers = [x for x in self._late if x.op == "register"]
         for resets in (True, False):

@@ -42,8 +42,13 @@ def _fitted(
         return None
 
 
+def _make(op: str, args: tuple[Expr, ...], format: Any, data: Any = None) -> Expr:
+    """A format stands where an expression has its type."""
+    return make(op, args, format, data)
+
+
 def _converted(x: Any, format: Any) -> Expr:
-    return x if x.dtype == format else make(real.CONVERT, (x,), format)
+    return x if x.dtype == format else _make(real.CONVERT, (x,), format)
 
 
 def _span(values: Values) -> Interval:
@@ -94,7 +99,7 @@ class _KernelFormats:
             integer = integer_bits(value * _HEADROOM, value * _HEADROOM) if value else 2
             fractions = range(2 - integer, base.width + _MORE_BITS - integer + 1)
             format = Fixed(integer, next((n for n in fractions if math.ldexp(value, n).is_integer()), fractions[-1]))
-        return make(CONSTANT, (), format, float(format.decode(format.encode(value))))  # type: ignore[arg-type]
+        return _make(CONSTANT, (), format, float(format.decode(format.encode(value))))
 
     def _function(self, x: Expr, out: RealFormat, *, is_final: bool) -> Expr:
         function, argument, error = x.data, self.typed(x.args[0]), self._owner.settings.function_error
@@ -109,7 +114,7 @@ class _KernelFormats:
         bounds = dict.fromkeys([math.inf, *([2 * self._likely.of(x.args[0]).size] if apart is x else ())])
         for largest in bounds if is_tried else ():
             if unit := _fitted(function.body, source, out, precision, error, largest):
-                return make(real.FUNCTION, (argument,), out, Function(function.body, unit))  # type: ignore[arg-type]
+                return _make(real.FUNCTION, (argument,), out, Function(function.body, unit))
         if apart is x:
             hint = "give calibration, which narrows its inputs; or a narrower format, or a larger function_error"
             raise UnsupportedError(
@@ -118,11 +123,12 @@ class _KernelFormats:
         return self.typed(apart, is_final)
 
     def _total(self, x: Expr, format_for: Any) -> Expr:
-        assert (fold := self._kernel.fold)
+        fold = self._kernel.fold
+        assert fold
         terms = [[self.typed(each) for each in fold.factors], *([[self.typed(fold.start)]] if fold.start else [])]
         if fold.combiner in (real.SUM, real.MUL):
-            return make(x.op, (), format_for(terms) if fold.combiner == real.SUM else self._working(x))
-        return make(x.op, (), terms[0][0].dtype)
+            return _make(x.op, (), format_for(terms) if fold.combiner == real.SUM else self._working(x))
+        return _make(x.op, (), terms[0][0].dtype)
 
     def _typed(self, x: Expr, is_final: bool = False) -> Expr:
         """A value ``is_final`` if only exact ops lie between it and the store, so that it can be rounded for that."""
@@ -140,7 +146,7 @@ class _KernelFormats:
         passes_on = is_final and x.op in (real.SELECT, GUARD, real.MAX, real.MIN)
         args: Any = tuple(self.typed(arg, True) if passes_on else self.typed(arg) for arg in x.args)
         if not x.dtype.is_float:
-            return make(x.op, args, Integer(x.dtype.bits), x.data)  # type: ignore[arg-type]
+            return _make(x.op, args, Integer(x.dtype.bits), x.data)
         if x.op == CONSTANT:
             return self._constant(x)
         if x.op in real.ROUNDING:
@@ -148,12 +154,14 @@ class _KernelFormats:
             data = (
                 (x.data[0], 2 * self._base.precision + self._owner.settings.guard_bits) if x.op == real.SUM else x.data
             )
-            return make(x.op, args, format_for(terms), data)
+            return _make(x.op, args, format_for(terms), data)
         format: Any = join(*(arg.dtype for arg in args[x.op == real.SELECT :]))
         if x.op in (real.NEG, real.ABS):
-            return make(x.op, args, Fixed(format.integer + 1, format.fraction) if isinstance(format, Fixed) else format)
+            return _make(
+                x.op, args, Fixed(format.integer + 1, format.fraction) if isinstance(format, Fixed) else format
+            )
         format = self._base if is_final else format
-        return make(x.op, (*args[:-2], *(_converted(arg, format) for arg in args[-2:])), format, x.data)
+        return _make(x.op, (*args[:-2], *(_converted(arg, format) for arg in args[-2:])), format, x.data)
 
     def kernel(self) -> Kernel:
         old, fold = self._kernel, self._kernel.fold

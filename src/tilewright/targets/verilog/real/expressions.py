@@ -16,7 +16,26 @@ if TYPE_CHECKING:
     from tilewright.targets.verilog.arithmetic.functions import FunctionUnit
 
 _TABLED = {
-    f"math.{x}" for x in ["acos", "asin", "asinh", "atan", "atan2", "cbrt", "cos", "erf", "erfc", "exp", "expm1", "log", "log1p", "powf", "sin", "tan", "tanh"]
+    f"math.{x}"
+    for x in [
+        "acos",
+        "asin",
+        "asinh",
+        "atan",
+        "atan2",
+        "cbrt",
+        "cos",
+        "erf",
+        "erfc",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "powf",
+        "sin",
+        "tan",
+        "tanh",
+    ]
 }
 _COSTLY = {*_TABLED, "math.sqrt", "arith.divf"}
 _PLAIN = {"arith.mulf": real.MUL, "arith.divf": real.DIV, "math.sqrt": real.SQRT, "arith.negf": real.NEG}
@@ -25,6 +44,7 @@ _ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui cmpi extsi 
 _KEPT = {LOAD, CONSTANT, GUARD, TOTAL, ARGUMENT, *(f"arith.{name}" for name in _ON_INTEGERS.split())}
 _WHY = dict.fromkeys((CHECK, LOAD), "a lookup by an index that is data")
 _WHY |= dict.fromkeys(("arith.fptosi", "arith.fptoui"), "a conversion to an integer")
+_OF_TWO_TERMS: dict[tuple[int, ...], str] = {(1, 1): real.ADD, (2, 1): real.FMA}
 VARIABLE = make(ARGUMENT, (), F64)
 
 
@@ -65,7 +85,7 @@ def as_real(x: Expr) -> Expr:
     if x.op == "arith.bitcast" or not x.dtype.is_float:
         return x
     if x.op == "arith.divf" and x.args[1].op == CONSTANT and 0 < abs(x.args[1].data) < math.inf:
-        return x.args[0] * (1 / x.args[1].data)
+        return x.args[0] * float(1 / x.args[1].data)
     if x.op == "math.powf" and x.args[1] is constant(2, F64):
         return x.args[0] * x.args[0]
     return make(x.op, x.args, F64, x.data)
@@ -113,7 +133,7 @@ class Recovery:
             return make(FUNCTION, (self.real(variable),), F64, Function(replaced(x, variable, VARIABLE)))
         if x.op in ("arith.addf", "arith.subf"):
             terms = sorted(self._terms(x), key=len, reverse=True)
-            op = {(1, 1): real.ADD, (2, 1): real.FMA}.get(counts := tuple(map(len, terms)), SUM)
+            op = _OF_TWO_TERMS.get(counts := tuple(map(len, terms)), SUM)
             return make(op, sum(terms, ()), F64, (counts, 0) if op == SUM else None)
         if x.op in ("arith.sitofp", "arith.uitofp"):
             return make(

@@ -45,7 +45,11 @@ def function_of(body: Expr) -> Callable[[Values], Values]:
 
 def exact_values(formulas: Formulas, inputs: Mapping[int, Values], wanted: Sequence[Storage]) -> Sequence[Values]:
     """In f64, with the weights as the model has them. Each input and each of the results has a row for each item."""
-    items, twin = len(next(iter(inputs.values()))), lambda x: formulas.twins.get(x, x)
+
+    def twin(storage: Storage) -> Storage:
+        return formulas.twins.get(storage, storage)
+
+    items = len(next(iter(inputs.values())))
     fixed = {twin(x): each.values for x, each in formulas.tensors.items() if each.values is not None}
     whole = cache(lambda old: old if old in fixed else Storage(old.size * items, old.dtype))
 

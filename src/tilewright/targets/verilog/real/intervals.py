@@ -80,7 +80,8 @@ class Intervals:
         return reduce(_times, map(_absolute, bounds) if len(factors) == 2 and factors[0] is factors[1] else bounds)
 
     def _total(self) -> Interval:
-        assert (fold := self._kernel.fold)
+        fold = self._kernel.fold
+        assert fold
         term, count = self._product(fold.factors), math.prod(fold.extents)
         if fold.combiner == real.SUM:
             return _plus(_times(term, Interval(count, count)), self.of(fold.start) if fold.start else Interval(0, 0))

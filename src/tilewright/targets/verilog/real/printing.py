@@ -49,7 +49,9 @@ def _affine(index: Affine) -> AffineExpr:
     return total
 
 
-def _add(block: Block, op_name: str, operands: Any = (), types: Any = (), regions: Any = (), **settings: Attribute) -> Any:
+def _add(
+    block: Block, op_name: str, operands: Any = (), types: Any = (), regions: Any = (), **settings: Attribute
+) -> Any:
     op: Operation = _op(op_name).create(operands=operands, result_types=types, properties=settings, regions=regions)
     block.add_op(op)
     return op.results[0] if types else None

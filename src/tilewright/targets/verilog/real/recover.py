@@ -95,7 +95,7 @@ class _Coefficients:
 
 
 def _require_small(groups: Sequence[Group], inputs: Sequence[Storage], coefficients: int) -> None:
-    stored = sum(each.size for each in (*inputs, *(group.formula.result for group in groups)))
+    stored = sum(each.size for each in (*inputs, *(group.formula.result.storage for group in groups)))
     points = sum((group.fold or group.formula).points for group in groups)
     sizes = (
         (coefficients, MOST_COEFFICIENTS, "weights"),
@@ -168,7 +168,7 @@ class RecoverReals(Pass):
             raise UnsupportedError("no result depends on an input, so there is no hardware to build")
         for option in "activation_dtype", "weight_dtype":
             require_paths(option, getattr(self, option), flow.steps)  # type: ignore[arg-type]
-        floats = [x.dtype for x in (*inputs.values(), *flow.results) if x.dtype.is_float]
+        floats = [x.dtype for x in (*inputs.values(), *(x.storage for x in flow.results)) if x.dtype.is_float]
 
         def wanted(nest: Any, *, is_weight: bool = False) -> Any:
             own = chosen_for(nest, self.activation_dtype, floats[0].name if floats else "f32")
