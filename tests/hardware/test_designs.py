@@ -208,6 +208,35 @@ def test_it_follows_the_weights_and_is_saved_with_its_ranges(tmp_path):
     assert torch.equal(tw.load(tmp_path / "m.tw")(x), program(x)) and program.ir("verilog") != before
 
 
+MASK = torch.tensor([False, False, True, False])
+WITHIN_A_FORMULA = {
+    "a long mean": (lambda x: x.mean(-1), torch.rand(2, 256), "q16"),
+    "scaled pixels": (lambda x: (x.float() - 128) / 128, torch.tensor([0, 100, 200, 255], dtype=torch.uint8), "q16"),
+    "a large constant": (lambda x: x * 3000, torch.tensor([4, -9]) / 4096, "q4.12"),
+    "a large result": (lambda x: (x.abs() + x * x) * 1e6, randn(9), "q16"),
+    **{
+        f"a mask of {n}": (lambda x, n=n: x.masked_fill(MASK, n).softmax(-1), randn(3, 4), "q16")
+        for n in (-1e4, -1e9, -torch.inf)
+    },
+    "an added mask": (lambda x: (x + MASK * -1e9).softmax(-1), randn(3, 4), "q16"),
+    "a mask within": (lambda x: x.masked_fill(MASK, -torch.inf).exp(), -torch.rand(3, 4), "q16"),
+    "a row that is all masked": (
+        lambda x: x.masked_fill(MASK[:, None], torch.finfo().min).softmax(-1),
+        randn(4, 4),
+        "f16",
+    ),
+    "a narrow peak": (lambda x: (-((x - 1492.5) ** 2)).exp(), torch.tensor([1492.5, 1493]), "f32"),
+    "a subnormal factor": (lambda x: x[0] @ x[1], torch.tensor([[3 * 2.0**-24, 0, 0, 0], [1365, 1, 1, 1]]), "f16"),
+}
+
+
+@pytest.mark.parametrize("name", WITHIN_A_FORMULA)
+def test_a_value_within_a_formula_has_a_range_of_its_own(name):
+    function, x, format = WITHIN_A_FORMULA[name]
+    program, expected = tw.compile(function, x, **HARDWARE, activation_dtype=format, calibration=[x]), function(x)
+    assert_close(program(x), expected, atol=2e-3 * expected.abs().max(), rtol=0)
+
+
 class Sorts(nn.Module):
     def forward(self, x):
         return x.sort().values

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from enum import auto
+from enum import StrEnum, auto
 from typing import Any
 
 from xdsl import irdl
 from xdsl.dialects import arith, cf, func, memref, omp, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i32
 from xdsl.ir import Block, EnumAttribute, Operation, Region, SpacedOpaqueSyntaxAttribute
-from xdsl.utils.str_enum import StrEnum
 
 from tilewright.ir.definition import INT64
 from tilewright.ir.functions import functions, is_entry
@@ -64,7 +63,7 @@ def _is_private(buffer: Any) -> bool:
     return len(found := loops(buffer)) <= 1 and None not in found
 
 
-def _wrap_in_region(ops: list[Operation], wrapper: type[Operation], segments: int) -> None:
+def _wrap_in_region(ops: list[Operation], wrapper: type[irdl.IRDLOperation], segments: int) -> None:
     block: Any = ops[0].parent
     block.insert_op_before(outer := wrapper.build(operands=[[]] * segments, regions=[Region(Block())]), ops[0])
     outer.regions[0].block.add_ops([*map(block.detach_op, ops), omp.TerminatorOp()])

@@ -155,7 +155,7 @@ def _as_one_task(function: func.FuncOp) -> None:
     block = function.body.block
     *ops, end = block.ops
     body = Region(Block([*map(block.detach_op, ops), scf.ReduceOp()], arg_types=[value_type(INDEX)]))
-    built_before(end, lambda code: code.add(scf.ParallelOp(*([code.constant(n)] for n in (0, 1, 1)), body)))  # type: ignore[call-arg,misc]
+    built_before(end, lambda code: code.add(scf.ParallelOp(*([code.constant(n)] for n in (0, 1, 1)), body)))  # type: ignore[call-arg]
 
 
 class FromRaja(Pass):

@@ -21,8 +21,8 @@ from tilewright.targets.verilog.hardware.design import Design
 from tilewright.targets.verilog.hardware.machine import machine
 from tilewright.targets.verilog.logic.names import Names, word
 from tilewright.targets.verilog.pipeline import pipeline
-from tilewright.targets.verilog.real.choose_formats import measure_ranges
 from tilewright.targets.verilog.real.kernels import Formulas, formulas_in
+from tilewright.targets.verilog.real.ranges import measure_ranges
 from tilewright.targets.verilog.simulate import Simulator
 from tilewright.targets.verilog.verilator import Verilated
 

@@ -28,6 +28,8 @@ class Calibration:
 
     def __init__(self, calls: Sequence[Any]) -> None:
         self._calls = calls
+        #: Copies, since the caller may use its tensors again.
+        self._arrays: dict[object, list[list[Array]]] = {}
 
     @classmethod
     def of(cls, name: str, given: Any) -> Self:
@@ -40,6 +42,8 @@ class Calibration:
 
     def arrays(self, signature: Signature) -> list[list[Array]]:
         """For each call, the inputs. Their batch may differ from the example's."""
+        if signature.inputs in self._arrays:
+            return self._arrays[signature.inputs]
         found = []
         for number, call in enumerate(self._calls):
             try:
@@ -50,11 +54,11 @@ class Calibration:
                 )
             except CallError as error:
                 raise OptionError(f"call {number} of the calibration does not fit: {error}") from None
-            found.append(list(map(as_numpy, tensors)))
+            found.append([as_numpy(each).copy() for each in tensors])
             for array, wanted in zip(found[-1], signature.inputs, strict=True):
                 if array.shape[1:] != wanted.shape[1:] or not array.size:
                     shapes = f"{list(array.shape)}, not {list(wanted.shape)}"
                     raise OptionError(f"call {number} of the calibration has {wanted.name} as {shapes}")
                 if not np.isfinite(array).all():
                     raise OptionError(f"call {number} of the calibration has NaN or infinity in {wanted.name}")
-        return found
+        return self._arrays.setdefault(signature.inputs, found)

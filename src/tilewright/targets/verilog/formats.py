@@ -56,10 +56,10 @@ class Float:
         return np.clip(exponents, 1 - self.bias, self.bias) - self.mantissa  # type: ignore[no-any-return]
 
     def ulp(self, values: Array) -> Array:
-        return np.ldexp(1.0, self._last_place(values))  # type: ignore[no-any-return]
+        return np.ldexp(1.0, self._last_place(values))
 
     @np.errstate(all="ignore")
-    def encode(self, values: Array) -> Array:
+    def encode(self, values: Array | float) -> Array:
         values = np.asarray(values, np.float64)
         size = np.minimum(np.nan_to_num(abs(values)), np.ldexp(2.0, self.bias))
         place = self._last_place(size)
@@ -78,7 +78,7 @@ class Float:
         return np.where(codes >> np.uint64(self.width - 1), -values, values)
 
     def overflows(self, values: Array) -> Array:
-        return np.isfinite(values) & np.isinf(self.decode(self.encode(values)))  # type: ignore[no-any-return]
+        return np.isfinite(values) & np.isinf(self.decode(self.encode(values)))
 
 
 def _signed(codes: Array, width: int) -> Array:
@@ -112,15 +112,15 @@ class Fixed:
     def ulp(self, values: Array) -> Array:
         return np.full(np.shape(values), 2.0**-self.fraction)
 
-    def encode(self, values: Array) -> Array:
+    def encode(self, values: Array | float) -> Array:
         within = np.clip(np.nan_to_num(np.asarray(values, np.float64)), *self.bounds)
         return _codes(np.rint(np.ldexp(within, self.fraction)), self.width)
 
     def decode(self, codes: Array) -> Array:
-        return np.ldexp(_signed(codes, self.width).astype(np.float64), -self.fraction)  # type: ignore[no-any-return]
+        return np.ldexp(_signed(codes, self.width).astype(np.float64), -self.fraction)
 
     def overflows(self, values: Array) -> Array:
-        return ~(abs(self.decode(self.encode(values)) - values) <= self.ulp(values) / 2)  # type: ignore[no-any-return]
+        return ~(abs(self.decode(self.encode(values)) - values) <= self.ulp(values) / 2)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Integer:
     def __str__(self) -> str:
         return f"i{self.width}"
 
-    def encode(self, values: Array) -> Array:
+    def encode(self, values: Array | float) -> Array:
         return _codes(np.asarray(values), self.width)
 
     def decode(self, codes: Array) -> Array:

@@ -106,7 +106,7 @@ def _step(rest: Bits, trial: Bits, number: int) -> tuple[Bits, Bits]:
 
 def divide(a: Value, b: Value, out: RealFormat) -> Rounded:
     x, y = normal(unpack(a, "a")), normal(unpack(b, "b"))
-    width, count, digits = max(x.significand.width, y.significand.width), out.precision + 2, []
+    width, count, digits = max(x.significand.width, y.significand.width), out.precision + 2, list[Bits]()
     rest = concat(FALSE, x.significand.top(width))
     for number in range(count):
         digit, rest = _step(rest, y.significand.top(width), number)
@@ -134,15 +134,22 @@ def square_root(a: Value, out: RealFormat) -> Rounded:
     return rounded(Number(x.sign, root, half - count, x.is_zero, x.is_infinite, x.is_nan | x.sign & ~x.is_zero), out, 0)
 
 
+def _precedes(x: Bits, y: Bits, format: RealFormat) -> Bits:
+    """For two that differ. It takes -0 as less than 0."""
+    if isinstance(format, Fixed):
+        return x.signed_less(y)
+    return mux(x[-1] ^ y[-1], x[-1], (x[:-1] < y[:-1]) ^ x[-1])
+
+
 def _order(a: Value, b: Value) -> tuple[Bits, Bits, Bits]:
     """Whether the first is less, whether they are equal, and whether either is NaN."""
     (x, format), (y, _) = in_common(a, b)
     if isinstance(format, Fixed):
-        return x.signed_less(y), x.eq(y), FALSE
+        return _precedes(x, y, format), x.eq(y), FALSE
     first, second = unpack(Value(x, format), "a"), unpack(Value(y, format), "b")
-    is_equal, is_smaller = (x.eq(y) | first.is_zero & second.is_zero).named("is_equal"), x[:-1] < y[:-1]
-    is_less = mux(x[-1] ^ y[-1], x[-1], is_smaller ^ x[-1]) & ~is_equal
-    return is_less.named("is_less"), is_equal, (first.is_nan | second.is_nan).named("is_unordered")
+    is_equal = (x.eq(y) | first.is_zero & second.is_zero).named("is_equal")
+    is_less = (_precedes(x, y, format) & ~is_equal).named("is_less")
+    return is_less, is_equal, (first.is_nan | second.is_nan).named("is_unordered")
 
 
 def compare(a: Value, b: Value, predicate: str) -> Bits:
@@ -155,8 +162,8 @@ def compare(a: Value, b: Value, predicate: str) -> Bits:
 
 
 def extreme(a: Value, b: Value, *, is_maximum: bool) -> Bits:
-    """In their joined format. It keeps NaN, and takes -0 as less than 0."""
+    """In their joined format. It keeps NaN."""
     (x, format), (y, _) = pair = in_common(a, b)
-    is_less = x.signed_less(y) if isinstance(format, Fixed) else mux(x[-1] ^ y[-1], x[-1], (x[:-1] < y[:-1]) ^ x[-1])
+    is_less = _precedes(x, y, format)
     first, second = (unpack(each, name).is_nan for each, name in zip(pair, "ab", strict=True))
     return mux(second | ~first & (is_less if is_maximum else ~is_less), y, x)

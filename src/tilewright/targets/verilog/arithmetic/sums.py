@@ -37,6 +37,17 @@ def _numbers(terms: Terms) -> list[Number]:
     ]
 
 
+def _leading_zeros(format: RealFormat) -> int:
+    """Those that a factor may have. With f32's exponents, subnormals are too rare to be worth the area."""
+    return format.width if isinstance(format, Fixed) else format.mantissa * (format.exponent < 8)
+
+
+def _shifted(x: Bits, distance: Bits) -> Bits:
+    """The shifter has only the stages that can leave a bit."""
+    stages = min(x.width.bit_length(), distance.width)
+    return x >> (distance[:stages] | distance[stages:].any().times(stages))
+
+
 @dataclass(frozen=True)
 class Accumulator:
     #: The formats of each kind of term's factors, and how many terms there are in all.
@@ -58,8 +69,7 @@ class Accumulator:
 
     @cached_property
     def _window(self) -> int:
-        """A fixed-point factor may have any number of leading zeros."""
-        zeros = max(sum(each.width for each in kind if isinstance(each, Fixed)) for kind in self.kinds)
+        zeros = max(sum(map(_leading_zeros, kind)) for kind in self.kinds)
         return self.precision + 1 + index_bits(self.count) + zeros
 
     @cached_property
@@ -90,11 +100,10 @@ class Accumulator:
             for n, x in enumerate(numbers)
         ]
         largest = tree(lambda a, b: mux(a < b, b, a), tops).named("largest")
-        width, stages, parts = self._window + index_bits(len(terms)) + 1, self._window.bit_length(), []
+        width, parts = self._window + index_bits(len(terms)) + 1, []
         for n, (x, top) in enumerate(zip(numbers, tops, strict=True)):
             distance = (largest - top).named(f"distance_{n}")
-            by = distance[:stages] | distance[stages:].any().times(min(stages, distance.width))
-            size = (x.significand.top(self._window) >> by).named(f"aligned_{n}")
+            size = _shifted(x.significand.top(self._window), distance).named(f"aligned_{n}")
             parts.append(concat(x.sign, size ^ x.sign.times(size.width)).signed(width))
         carries = tree(operator.add, [x.sign.unsigned(index_bits(len(terms) + 1)) for x in numbers])
         total = (tree(operator.add, parts) + carries.unsigned(width)).named("total")
@@ -110,9 +119,8 @@ class Accumulator:
             mux(swaps, b_scale - a_scale, a_scale - b_scale).named("distance"),
             mux(swaps, a_total, b_total).named("smaller"),
         )
-        signs, stages = small[-1].times(small.width), small.width.bit_length()
-        by = distance[:stages] | distance[stages:].any().times(min(stages, distance.width))
-        total = mux(swaps, b_total, a_total) + ((small ^ signs) >> by ^ signs).named("aligned")
+        signs = small[-1].times(small.width)
+        total = mux(swaps, b_total, a_total) + (_shifted(small ^ signs, distance) ^ signs).named("aligned")
         return concat(*map(operator.or_, first, second), mux(swaps, b_scale, a_scale), total)
 
     def result(self, state: Bits, out: RealFormat) -> Rounded:

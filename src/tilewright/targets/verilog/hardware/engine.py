@@ -119,6 +119,10 @@ class EngineBuilder:
             x.data.array.storage for root in (fold.factors if fold else [steps.kernel.body]) for x in loads(root)
         }
         outside = {x for x in each_step if tensors[x].values is not None and x.size * x.dtype.width > rom_bits}
+        # They share one word. One that changes in other loops than the largest does would multiply the words.
+        spans = {x: {dim for y, offset in accesses(steps) if y is x for dim in offset.variables} for x in outside}
+        largest = max((x for x in tensors if x in outside), key=lambda x: x.size, default=None)
+        outside = {x for x in outside if largest and spans[x] <= spans[largest]}
         self._fetched = [(storage, offset) for storage, offset in accesses(steps) if storage in outside]
         self._fetched_dims = sorted({dim for _, offset in self._fetched for dim in offset.variables})
         widths = [storage.dtype.width for storage, _ in self._fetched]  # type: ignore[attr-defined]
@@ -144,7 +148,7 @@ class EngineBuilder:
             return self._weights[storage, offset]
         if (tensor := self._tensors[storage]).values is not None:
             if storage.size > MOST_ON_CHIP:
-                hint = "lower rom_bits, so that weights go behind the port"
+                hint = "lower rom_bits; but a weight that is used after a sum, such as a bias, stays on the chip"
                 count = f"{storage.size:,} constants on the chip, and the limit is {MOST_ON_CHIP:,}"
                 raise UnsupportedError(f"{tensor.name} would be {count}\n  hint: {hint}")
             dims, extents = sorted(offset.variables), self._steps.extents

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
 
+from tilewright.loops.affine import Affine
 from tilewright.loops.expr import Storage
 from tilewright.targets.verilog.hardware.design import REQUEST, RESPONSE, Channel, Design
 from tilewright.targets.verilog.hardware.engine import Counters, Engine, EngineBuilder, accesses, depth_of, select
@@ -27,9 +28,8 @@ from tilewright.targets.verilog.logic.names import Names
 from tilewright.targets.verilog.real.kernels import Formulas
 
 
-def _banks(plans: Sequence[Steps], storage: Storage, units: int) -> int:
+def _banks(offsets: Sequence[Affine], storage: Storage, units: int) -> int:
     """Element n lies in bank n % banks. A read that stays in one bank needs a port on only that one."""
-    offsets = [offset for steps in plans for read, offset in accesses(steps) if read is storage]
     choices = [1 << n for n in range(units.bit_length()) if n == 0 or 2 << n <= storage.size]
     return min(choices, key=lambda banks: sum(1 if (each % banks).terms else 1 / banks for each in offsets))
 
@@ -106,7 +106,10 @@ class _Machine:
         self._name, self._formulas, self._names = name, formulas, Names([name, REQUEST, RESPONSE])
         self._words = {storage: self._names.fresh(word) for storage, word in words.items()}
         self._operators, plans = Operators(self._names, name, period), [Steps(each, units) for each in formulas.kernels]
-        banks = {x: _banks(plans, x, units) for x, tensor in formulas.tensors.items() if tensor.values is None}
+        offsets = defaultdict[Storage, list[Affine]](list)
+        for storage, offset in (each for steps in plans for each in accesses(steps)):
+            offsets[storage].append(offset)
+        banks = {x: _banks(offsets[x], x, units) for x, tensor in formulas.tensors.items() if tensor.values is None}
         self._engines = [
             EngineBuilder(each, self._operators, formulas.tensors, banks, rom_bits).build() for each in plans
         ]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
@@ -14,22 +14,24 @@ from tilewright.errors import OptionError, UnsupportedError
 from tilewright.ir.locations import at
 from tilewright.ir.passes import Pass
 from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Array, Expr, Storage, make, replaced, walk
-from tilewright.runtime.arrays import Array as Values
 from tilewright.targets.verilog.arithmetic.approximation import MOST_PRECISION, Approximation, TooManySegmentsError
 from tilewright.targets.verilog.arithmetic.functions import FunctionUnit
 from tilewright.targets.verilog.arithmetic.numbers import join
 from tilewright.targets.verilog.formats import Fixed, Float, Integer, RealFormat, Word, integer_bits
 from tilewright.targets.verilog.real import kernels as real
 from tilewright.targets.verilog.real.expressions import VARIABLE, Function, Recovery
-from tilewright.targets.verilog.real.host import exact_values, function_of
+from tilewright.targets.verilog.real.host import function_of
 from tilewright.targets.verilog.real.intervals import Interval, Intervals
 from tilewright.targets.verilog.real.kernels import REAL, Formulas, Kernel, Tensor, formulas_in, hold
+from tilewright.targets.verilog.real.ranges import scores_in, span_of
 
 #: Beyond a tensor's own, for the values within a formula.
 _MORE_BITS, _MORE_FIXED_BITS = 2, 4
 _HEADROOM = 1.25
 _UNBOUNDED = Interval()
-_MASK, _VANISHING, _MASK_OF_ZEROS = -1e30, 20, -1e4
+#: A function whose table needs a range covers so many times that.
+_DOMAIN = 2
+_WIDEST_INTEGER, _HUGE, _FAR = 66, 1e30, 2.0**24
 
 
 @lru_cache(maxsize=64)
@@ -51,19 +53,6 @@ def _converted(x: Any, format: Any) -> Expr:
     return x if x.dtype == format else _make(real.CONVERT, (x,), format)
 
 
-def _span(values: Values) -> Interval:
-    """A mask's huge negative values count as only so far below the others that their exponentials vanish."""
-    is_masked, others = (values < _MASK).any(), values[np.isfinite(values) & (values >= _MASK)]
-    low, high = (float(others.min()), float(others.max())) if others.size else (0.0, 0.0)
-    return Interval(low - (high - low + _VANISHING if low or high else -_MASK_OF_ZEROS) if is_masked else low, high)
-
-
-def measure_ranges(formulas: Formulas, inputs: Mapping[int, Values]) -> list[list[float]]:
-    """Of the inputs, and then of each kernel's result."""
-    made = exact_values(formulas, inputs, [each.result.storage for each in formulas.kernels])
-    return [list(_span(each.astype(np.float64))) for each in (*(inputs[n] for n in formulas.inputs), *made)]
-
-
 class _KernelFormats:
     def __init__(self, kernel: Kernel, owner: "_Formats") -> None:
         self._kernel, self._owner = kernel, owner
@@ -80,26 +69,51 @@ class _KernelFormats:
         """For a value within the formula. If it is the sum of these terms, it needs no more bits than they give."""
         if isinstance(base := self._base, Float):
             return Float(max(base.exponent, min(base.exponent + _MORE_BITS, 8)), min(base.mantissa + _MORE_BITS, 52))
-        fraction, most = base.fraction + _MORE_FIXED_BITS, max(2 * base.integer, 0) + _MORE_FIXED_BITS
-        if terms and all(isinstance(each.dtype, Fixed) for term in terms for each in term):
+        sure, likely = (self._integer_bits(each.of(x)) for each in (self._sure, self._likely))
+        # Past this, even one ulp times the value would saturate the result.
+        most = max(base.integer, 0) + base.width + _MORE_FIXED_BITS
+        is_exact = terms and all(isinstance(each.dtype, Fixed) for term in terms for each in term)
+        integer = min(
+            sure,
+            _WIDEST_INTEGER if is_exact or x.op == real.CONVERT else max(most, likely * (likely < _WIDEST_INTEGER)),
+        )
+        fraction = max(base.fraction, base.width - likely * (likely < most)) + _MORE_FIXED_BITS
+        if is_exact:
             fraction = min(
                 max(sum(each.dtype.fraction for each in term) for term in terms), max(fraction, 2 * base.fraction)
             )
-        bounds = self._sure.of(x)
-        integer = min(integer_bits(*(_HEADROOM * each for each in bounds)), most) if bounds.size < 1e300 else most
-        return Fixed(max(integer, 2 - fraction), fraction)
+        return Fixed(max(integer, 2 - fraction), 0 if x.op == real.CONVERT else fraction)
 
-    def _constant(self, x: Expr) -> Expr:
-        base, value, format = self._base, x.data, self._working(x)
+    @staticmethod
+    def _integer_bits(bounds: Interval) -> int:
+        return integer_bits(*(_HEADROOM * each for each in bounds)) if bounds.size < 1e300 else _WIDEST_INTEGER
+
+    def _constant(self, value: float, *, is_final: bool) -> Expr:
+        """One that stands for infinity, as in a mask, stays as far out as it can without becoming one."""
+        base, is_huge = self._base, is_final or abs(value) > _HUGE
         if isinstance(base, Float):
-            format = base if base.decode(base.encode(value)) == value or math.isnan(value) else format
-            value = float(np.clip(value, *format.bounds)) if math.isfinite(value) else value
+            value = float(np.clip(value, *base.bounds)) if is_huge and math.isfinite(value) else value
+            is_exact = is_final or math.isnan(value) or base.decode(base.encode(value)) == value
+            format = base if is_exact else self._working(VARIABLE)
         else:
-            value = float(np.clip(np.nan_to_num(value), *base.bounds)) if not abs(value) < format.bounds[1] else value
+            edge = max(-base.bounds[0], _FAR)
+            value = (
+                float(np.clip(np.nan_to_num(value), *(base.bounds if is_final else (-edge, edge))))
+                if is_huge or math.isnan(value)
+                else value
+            )
             integer = integer_bits(value * _HEADROOM, value * _HEADROOM) if value else 2
             fractions = range(2 - integer, base.width + _MORE_BITS - integer + 1)
             format = Fixed(integer, next((n for n in fractions if math.ldexp(value, n).is_integer()), fractions[-1]))
         return _make(CONSTANT, (), format, float(format.decode(format.encode(value))))
+
+    def _comparison(self, x: Expr) -> Expr:
+        """In fixed point, the ends of a format stand for the infinities."""
+        args: Any = list(map(self.typed, x.args))
+        for side, (old, other) in enumerate(zip(x.args, args[::-1], strict=True)):
+            if old.op == CONSTANT and math.isinf(old.data) and isinstance(other.dtype, Fixed):
+                args[side] = _make(CONSTANT, (), other.dtype, other.dtype.bounds[old.data > 0])
+        return _make(x.op, tuple(args), Integer(1), x.data)
 
     def _function(self, x: Expr, out: RealFormat, *, is_final: bool) -> Expr:
         function, argument, error = x.data, self.typed(x.args[0]), self._owner.settings.function_error
@@ -110,8 +124,8 @@ class _KernelFormats:
             raise UnsupportedError(
                 f"{function.name} has at most {MOST_PRECISION - _MORE_BITS} bits, and {self._base} has more"
             )
-        is_tried = precision <= MOST_PRECISION and (function.is_smooth or Approximation.tries_all(source))
-        bounds = dict.fromkeys([math.inf, *([2 * self._likely.of(x.args[0]).size] if apart is x else ())])
+        is_tried = precision <= MOST_PRECISION and (apart is x or function.is_smooth or Approximation.tries_all(source))
+        bounds = dict.fromkeys([math.inf, *([_DOMAIN * self._likely.of(x.args[0]).size] if apart is x else ())])
         for largest in bounds if is_tried else ():
             if unit := _fitted(function.body, source, out, precision, error, largest):
                 return _make(real.FUNCTION, (argument,), out, Function(function.body, unit))
@@ -132,7 +146,7 @@ class _KernelFormats:
 
     def _typed(self, x: Expr, is_final: bool = False) -> Expr:
         """A value ``is_final`` if only exact ops lie between it and the store, so that it can be rounded for that."""
-        is_final = is_final and self._uses[x] <= 1 and x.dtype.is_float
+        is_stored, is_final = is_final, is_final and self._uses[x] <= 1 and x.dtype.is_float
 
         def format_for(terms: Sequence[Sequence[Expr]] = ()) -> Any:
             return self._base if is_final else self._working(x, terms)
@@ -143,12 +157,14 @@ class _KernelFormats:
             return self._total(x, format_for)
         if x.op == real.FUNCTION:
             return self._function(x, format_for(), is_final=is_final)
+        if x.op == real.COMPARE:
+            return self._comparison(x)
         passes_on = is_final and x.op in (real.SELECT, GUARD, real.MAX, real.MIN)
         args: Any = tuple(self.typed(arg, True) if passes_on else self.typed(arg) for arg in x.args)
         if not x.dtype.is_float:
             return _make(x.op, args, Integer(x.dtype.bits), x.data)
         if x.op == CONSTANT:
-            return self._constant(x)
+            return self._constant(x.data, is_final=is_stored)
         if x.op in real.ROUNDING:
             terms = real.terms_of(x, args) if x.op in (real.ADD, real.MUL, real.FMA, real.SUM) else ()
             data = (
@@ -187,6 +203,7 @@ class _Formats:
         if settings.ranges is not None and len(settings.ranges) != len(measured):
             raise OptionError("the ranges are for another model or other options; give calibration instead")
         self._measured = {x: Interval(*pair) for x, pair in zip(measured, settings.ranges or (), strict=False)}
+        self._scores = scores_in(formulas)
         #: The bounds that hold for any input, and those that calibration makes likely.
         self.sure: dict[Storage, Interval] = {}
         self.likely: dict[Storage, Interval] = {}
@@ -203,14 +220,15 @@ class _Formats:
             integer = integer_bits(*(each * room for each in likely)) if likely.size else 1
             format = Fixed(integer, format.width - integer)
         if isinstance(format, Fixed):
-            bounds = Interval(*(float(x) for x in np.clip(bounds, *format.bounds)))
+            ulp = 2.0**-format.fraction
+            bounds = Interval(*(float(x) for x in np.clip([bounds.low - ulp, bounds.high + ulp], *format.bounds)))
         self.sure[old], self.likely[old] = bounds, self._measured.get(old, bounds)
         return self.storages.setdefault(old, Storage(old.size, format))
 
     def _coefficients(self, old: Storage, tensor: Tensor) -> Tensor:
         assert tensor.values is not None
         values = tensor.values.astype(np.float64)
-        self._measured[old] = _span(values)
+        self._measured[old] = span_of(values, are_scores=old in self._scores)
         format: Any = self.store(old, Interval.around(float(values.min()), float(values.max()))).dtype
         if isinstance(format, Float):  # a mask's lowest f32 must not become an infinity
             return tensor._replace(values=np.where(np.isfinite(values), np.clip(values, *format.bounds), values))

@@ -10,7 +10,7 @@ from tilewright.dtypes import F64
 from tilewright.errors import UnsupportedError
 from tilewright.loops.expr import CHECK, CONSTANT, GUARD, LOAD, WITHIN, Expr, constant, make, replaced, select, walk
 from tilewright.targets.verilog.real import kernels as real
-from tilewright.targets.verilog.real.kernels import ARGUMENT, FUNCTION, SELECT, SUM, TOTAL
+from tilewright.targets.verilog.real.kernels import ARGUMENT, FUNCTION, SUM, TOTAL
 
 if TYPE_CHECKING:
     from tilewright.targets.verilog.arithmetic.functions import FunctionUnit
@@ -38,6 +38,7 @@ _TABLED = {
     ]
 }
 _COSTLY = {*_TABLED, "math.sqrt", "arith.divf"}
+_RATIONAL = tuple(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg"))
 _PLAIN = {"arith.mulf": real.MUL, "arith.divf": real.DIV, "math.sqrt": real.SQRT, "arith.negf": real.NEG}
 _PLAIN |= {"math.absf": real.ABS, "arith.maximumf": real.MAX, "arith.minimumf": real.MIN, "arith.cmpf": real.COMPARE}
 _ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci select"
@@ -56,10 +57,11 @@ class Function(NamedTuple):
 
     @property
     def is_smooth(self) -> bool:
-        return all(
-            x.op.startswith("math.") or x.op not in (SELECT, "arith.maximumf", "arith.minimumf")
-            for x in walk(self.body)
-        )
+        """Whether samples of it can be trusted. With more, it might have a peak that lies between two of them."""
+        ops = [x for x in walk(self.body) if x.op not in (CONSTANT, ARGUMENT, *_RATIONAL)]
+        within = {x.op for each in ops for arg in each.args for x in walk(arg)} - {CONSTANT, ARGUMENT, "arith.negf"}
+        is_root = [x.op for x in ops] == ["math.sqrt"]
+        return len(ops) == 1 and ops[0].op in _COSTLY and within <= {"arith.mulf", *["arith.addf"] * is_root}
 
     @property
     def name(self) -> str:

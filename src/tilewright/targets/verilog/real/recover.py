@@ -183,7 +183,7 @@ class RecoverReals(Pass):
         groups = [Group(*(x and taken.taken_from(x) for x in group)) for group in fuse(items.nests, outputs, wanted)]  # type: ignore[arg-type]
         tables = list(taken.nests.values())
         _require_small(groups, [*inputs.values()], sum(nest.result.size for nest in tables))
-        early = [step for step in flow.steps if step not in steps]
+        early = [step for step in flow.steps if static.issuperset([*step.reads, *step.writes])]
         on_host = Flow(weights, [], [nest.result for nest in tables], flow.constants).with_steps([*early, *tables])
         callees = [each.clone() for each in functions(module) if not is_entry(each)]
         values = compiled(on_host, callees)(list(self.weights.values())) if tables else []
