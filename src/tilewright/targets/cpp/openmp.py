@@ -8,7 +8,8 @@ from typing import Any
 from xdsl import irdl
 from xdsl.dialects import arith, cf, func, memref, omp, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i32
-from xdsl.ir import Block, EnumAttribute, Operation, Region, SpacedOpaqueSyntaxAttribute
+from xdsl.dialects.utils import EnumAttribute
+from xdsl.ir import Block, Operation, Region, SpacedOpaqueSyntaxAttribute
 
 from tilewright.ir.definition import INT64
 from tilewright.ir.functions import functions, is_entry
