@@ -92,6 +92,8 @@ LAYERS = {
         lambda a, b: ((a * b - 3).maximum(a), a.float() / 8, a >= b),
         *torch.randint(-9, 9, (2, 6), dtype=torch.int16),
     ),
+    "lookups": lambda: (lambda x: (x[..., [3, 1, 1]], F.interpolate(x, size=13, mode="linear")), randn(2, 3, 8)),
+    "functions": lambda: (lambda x: (x.sin(), F.softplus(x), F.mish(x)), randn(20)),
     "recurrent": lambda: (nn.GRU(3, 4), randn(3, 1, 3)),
 }
 
@@ -113,7 +115,7 @@ def test_the_simulator_matches_torch(name, format):
 
 
 @needs_verilator
-@pytest.mark.sample("mlp-1", "convolution-2", "moves-0", "folds-1", "formula-2")
+@pytest.mark.sample("mlp-1", "convolution-2", "moves-0", "folds-1", "formula-2", "lookups-2")
 @pytest.mark.parametrize("setup", range(3))
 @pytest.mark.parametrize("name", LAYERS)
 def test_verilator_matches_the_simulator_and_the_count_of_cycles(name, setup, tmp_path):
@@ -235,6 +237,19 @@ def test_a_value_within_a_formula_has_a_range_of_its_own(name):
     function, x, format = WITHIN_A_FORMULA[name]
     program, expected = tw.compile(function, x, **HARDWARE, activation_dtype=format, calibration=[x]), function(x)
     assert_close(program(x), expected, atol=2e-3 * expected.abs().max(), rtol=0)
+
+
+def test_calibration_follows_a_models_state():
+    model, x = nn.Module(), torch.ones(6)
+    model.register_buffer("total", torch.zeros(6))
+    model.forward = lambda x: model.total.mul_(0.9).add_(x) + 0
+    program = tw.compile(model, x, **HARDWARE, activation_dtype="q16", calibration=[x] * 9)
+    assert_close([program(x)[0].item() for _ in range(4)], [1.0, 1.9, 2.71, 3.439], atol=2e-3, rtol=0)
+
+
+def test_a_float_that_overflows_is_counted():
+    program = tw.compile(torch.exp, x := torch.tensor([1.0, 20]), **HARDWARE, activation_dtype="f16", calibration=[x])
+    assert program.report().to_json()["saturations"] == [{"name": "map", "format": "f16", "count": 1}]
 
 
 class Sorts(nn.Module):

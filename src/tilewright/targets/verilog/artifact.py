@@ -71,7 +71,11 @@ class VerilogArtifact(Artifact):
     def emit(self, source: Saved, path: Path) -> None:
         """``path`` is a folder for ``model.sv``, or that file's own path under another name."""
         folder, name = (path.parent, path.stem) if path.suffix == ".sv" else (path, "model")
-        if not re.fullmatch(r"[a-z](_?[a-z0-9])*", name) or name in KEYWORDS:
+        if (
+            not re.fullmatch(r"[a-z](_?[a-z0-9])*", name)
+            or name in KEYWORDS
+            or name.endswith(("_valid", "_ready", "_data"))
+        ):
             raise OptionError(
                 f"the file's name is also its module's, so it must be a free word in lower case: {name!r} is not"
             )

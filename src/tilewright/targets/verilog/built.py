@@ -21,6 +21,7 @@ from tilewright.targets.verilog.hardware.design import Design
 from tilewright.targets.verilog.hardware.machine import machine
 from tilewright.targets.verilog.logic.names import Names, word
 from tilewright.targets.verilog.pipeline import pipeline
+from tilewright.targets.verilog.real.host import exact_values
 from tilewright.targets.verilog.real.kernels import Formulas, formulas_in
 from tilewright.targets.verilog.real.ranges import measure_ranges
 from tilewright.targets.verilog.simulate import Simulator
@@ -83,9 +84,10 @@ class Hardware:
         return machine(name, self.formulas, self.words, period, self.units, self.options.rom_bits)
 
     def _typical(self, formulas: Formulas) -> dict[int, Array]:
-        calibration, batches = self.options.calibration, []
+        """The model's state carries on from each call to the next."""
+        calibration, batches, state, writes = self.options.calibration, [], dict(self._state), self._signature.writes
         for arrays in calibration.arrays(self._signature) if calibration else [seeded(self._ttir, self._signature)]:
-            given = {**self._state, **dict(enumerate(arrays))}
+            given = {**state, **dict(enumerate(arrays))}
             if lacking := formulas.inputs.keys() - given.keys():
                 given |= {position: np.zeros(formulas.inputs[position].size * formulas.items) for position in lacking}
             if len({given[n].size / x.size for n, x in formulas.inputs.items()}) > 1 or any(
@@ -93,6 +95,9 @@ class Hardware:
             ):
                 raise OptionError("the calibration's inputs must have the example's shapes")
             batches.append({position: given[position].reshape(-1, x.size) for position, x in formulas.inputs.items()})
+            if state:
+                made = exact_values(formulas, batches[-1], formulas.outputs[-len(writes) :])
+                state |= {position: each for position, each in zip(writes, made, strict=True) if position in state}
         return {position: np.concatenate([each[position] for each in batches]) for position in formulas.inputs}
 
     def typical_inputs(self, most: int) -> dict[int, Array]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tilewright.dtypes import BY_NUMPY_NAME
 from tilewright.errors import CallError, FileError, OptionError
 from tilewright.runtime.arrays import Array, as_numpy
 from tilewright.runtime.signature import Signature
@@ -59,6 +60,10 @@ class Calibration:
                 if array.shape[1:] != wanted.shape[1:] or not array.size:
                     shapes = f"{list(array.shape)}, not {list(wanted.shape)}"
                     raise OptionError(f"call {number} of the calibration has {wanted.name} as {shapes}")
+                if array.dtype.name not in BY_NUMPY_NAME:
+                    raise OptionError(
+                        f"call {number} of the calibration has {wanted.name} of {array.dtype}, not numbers"
+                    )
                 if not np.isfinite(array).all():
                     raise OptionError(f"call {number} of the calibration has NaN or infinity in {wanted.name}")
         return self._arrays.setdefault(signature.inputs, found)

@@ -159,7 +159,7 @@ Format: TypeAlias = Float | Fixed | Integer
 def integer_bits(low: float, high: float) -> int:
     """Those that fixed point needs for a finite range, with the sign."""
     below = math.frexp(math.nextafter(-low, 0))[1] if low < 0 else -_WIDEST_FIXED
-    return max(math.frexp(high)[1] if high > 0 else -_WIDEST_FIXED, below) + 1
+    return max(math.frexp(high)[1] if high > 0 else below, below, -_WIDEST_FIXED) + 1
 
 
 def parse_format(name: str, given: Any) -> Float | Fixed | Word:

@@ -1,7 +1,6 @@
 """What a design costs: its cycles, its error against f64, and for a library of cells its area and delay."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,7 +78,7 @@ def facts_of(hardware: "Hardware") -> dict[str, Any]:
             {"kernel": name, "of": x.name, "method": x.unit.method, "ulps": x.unit.approximation.error}
             | {
                 "every_input_tried": x.unit.approximation.is_exhaustive,
-                "nan_beyond": None if math.isinf(most := x.unit.approximation.largest) else most,
+                "bounds": x.unit.approximation.bounds,
             }
             for name, x in functions
         ],
@@ -119,7 +118,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         )
         yield f"  error of {name} against f64, on {facts['judged_on']}: rms {rms}, largest {largest}, PCC {pcc}"
     for each in facts["functions"]:
-        beyond = f"; NaN beyond {each['nan_beyond']:.4g}" if each["nan_beyond"] is not None else ""
+        beyond = f"; {each['bounds']}" * bool(each["bounds"])
         yield f"  {each['kernel']}: {each['of']} from {each['method']}, within {each['ulps']:g} ulp{beyond}"
     yield from (f"  {x['name']}: {x['count']:,} values did not fit {x['format']}" for x in facts["saturations"])
 

@@ -13,6 +13,7 @@ from tilewright.loops.affine import Affine, unflatten, variable
 from tilewright.loops.expr import Storage
 from tilewright.runtime.arrays import Array, address_of
 from tilewright.targets.cpu.host import load_llvm
+from tilewright.targets.verilog.formats import Float
 from tilewright.targets.verilog.hardware.bench import Codes
 from tilewright.targets.verilog.hardware.operators import Operators
 from tilewright.targets.verilog.hardware.wiring import Steps, Wiring
@@ -85,9 +86,9 @@ class Simulator:
         held: Any = {x: each.values for x, each in formulas.tensors.items() if each.values is not None}
         self._coefficients = {storage: storage.dtype.encode(values) for storage, values in held.items()}
 
-    def _read(self, counters: Mapping[int, Int], storage: Any, offset: Affine) -> Bits:
+    def _read(self, counters: Mapping[int, Int], storage: Any, offset: Affine, more: Bits | None) -> Bits:
         """Under a guard that fails, the offset may be any number."""
-        place = index_of(offset, counters).low_bits(64)
+        place = index_of(offset, counters).low_bits(64) + (more or 0)
         first = port("item", 64) * (storage.size if self._formulas.tensors[storage].values is None else 0)
         return make("read", (first + mux(place < storage.size, place, 0),), storage.dtype.width, self._numbers[storage])
 
@@ -108,12 +109,15 @@ class Simulator:
         state = port("state", total.width)
         total = wiring.merge(state, total, step.eq(0)) if math.prod(steps.counts) > 1 else total
         stepping = module("step", [item, element, step, state], total)
-        return stepping, module(
-            "finish", [item, element, state], wiring.finish(state if kernel.fold else None).unsigned(64)
-        )
+        value = wiring.finish(state if kernel.fold else None)
+        if isinstance(format := kernel.result.dtype, Float):  # a mask's -inf is meant
+            operators.saturations.append(
+                ~(value[:-1] < format.infinity) & ~value.eq(format.infinity | 1 << format.width - 1)
+            )
+        return stepping, module("finish", [item, element, state], value.unsigned(64))
 
     def __call__(self, inputs: Codes) -> tuple[dict[Storage, Array], list[int]]:
-        """The outputs; and for each kernel, how many of its results met a saturation."""
+        """The outputs; and for each kernel, how many of its results met a saturation or are not finite."""
         formulas, items = self._formulas, len(next(iter(inputs.values())))
         outputs = {storage: np.empty((items, storage.size), np.uint64) for storage in formulas.outputs}
         at_once, counts = (

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,10 +43,11 @@ def _ulps(name: str, given: Any) -> float:
 
 
 def _ranges(name: str, given: Any) -> list[list[float]]:
-    try:
-        return [[float(low), float(high)] for low, high in given]
-    except (TypeError, ValueError):
-        raise OptionError(f"{name} must be pairs of numbers, not {given!r}") from None
+    with suppress(TypeError, ValueError):
+        pairs = [[float(low), float(high)] for low, high in given]
+        if all(low <= high for low, high in pairs):
+            return pairs
+    raise OptionError(f"{name} must be pairs of a low number and a high one, not {given!r}")
 
 
 def _path(name: str, given: Any) -> str:

@@ -59,8 +59,8 @@ class Approximation:
     #: The bits of the result that count, and the error that it may have in units of the last of those.
     precision: int
     error: float
-    #: Inputs that are larger give NaN.
-    largest: float = math.inf
+    #: A group that lies wholly outside these bounds gives NaN.
+    domain: tuple[float, float] = (-math.inf, math.inf)
 
     @staticmethod
     def tries_all(source: RealFormat) -> bool:
@@ -69,6 +69,11 @@ class Approximation:
     @property
     def is_exhaustive(self) -> bool:
         return self.tries_all(self.source)
+
+    @property
+    def bounds(self) -> str:
+        """In words, if it has any."""
+        return f"NaN far outside {self.domain[0]:.4g} to {self.domain[1]:.4g}" * any(map(math.isfinite, self.domain))
 
     @property
     def degree(self) -> int:
@@ -97,7 +102,7 @@ class Approximation:
     @np.errstate(all="ignore")
     def _fit(self, x: Array, places: Array) -> tuple[int, tuple[Segment, ...]] | None:
         """``x`` has a row of inputs for each segment, which lie at these places from 0 to below 1."""
-        truth = np.where(abs(x) > self.largest, np.nan, self.function(x.ravel()).reshape(x.shape))
+        truth = self.function(x.ravel()).reshape(x.shape)
         edge = np.ldexp(max(map(abs, self.out.bounds)), 1)
         is_negative, is_nan = (
             np.signbit(truth[np.arange(len(x)), np.nan_to_num(abs(truth)).argmax(1)]),
@@ -144,6 +149,9 @@ class Approximation:
         return Group(0, *found)
 
     def _group(self, sign: int, exponent: int) -> Group:
+        low, high = sorted((sign * 2.0**exponent, sign * 2.0**exponent * 2))
+        if high < self.domain[0] or low > self.domain[1]:
+            return Group(0, -self.fraction_bits, (Segment(NAN, False),))
         bits = min(self.source.precision - 1, exponent - leading_exponents(self.source).start)
         bits *= isinstance(self.source, Float) or exponent < self.source.integer - 1
         for depth in range(min(bits, MOST_SEGMENTS.bit_length() - 1) + 1):
@@ -151,10 +159,10 @@ class Approximation:
             steps = (
                 np.arange(each)
                 if self.is_exhaustive or each <= _SAMPLES
-                else np.rint(np.linspace(0, each - 1, _SAMPLES))
+                else np.rint(np.linspace(0, each - 1.0, _SAMPLES))
             )
-            x = sign * np.ldexp(1 + (np.arange(1 << depth)[:, None] + steps / each) / (1 << depth), exponent)
-            if found := self._fit(x, steps / each):
+            x = sign * np.ldexp(1 + (np.arange(1 << depth)[:, None] + steps / float(each)) / (1 << depth), exponent)
+            if found := self._fit(x, np.minimum(steps / float(each), 1 - 2.0**-53)):
                 return Group(depth, *found)
         raise TooManySegmentsError
 

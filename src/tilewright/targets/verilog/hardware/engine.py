@@ -132,7 +132,7 @@ class EngineBuilder:
     def _index(self, index: Affine, width: int) -> Bits:
         return index_of(index, self._counters.values).low_bits(width)
 
-    def _read_bank(self, storage: Any, bank: int, row: Affine) -> Bits:
+    def _read_bank(self, storage: Any, bank: int, address: Bits) -> Bits:
         def build(_: Bits, address: Bits) -> Bits:
             name = f"read{len(self._reads)}"
             self._reads.append((storage, bank))
@@ -140,10 +140,9 @@ class EngineBuilder:
             self._inputs.append(port(f"{name}_data", storage.dtype.width))
             return self._inputs[-1]
 
-        address = self._index(row, index_bits(depth_of(storage, self._banks[storage])))
         return clocked(Clocked(build, _READ_NS), storage.dtype.width, address)
 
-    def _read(self, storage: Any, offset: Affine) -> Bits:
+    def _read(self, storage: Any, offset: Affine, more: Bits | None) -> Bits:
         if (storage, offset) in self._weights:
             return self._weights[storage, offset]
         if (tensor := self._tensors[storage]).values is not None:
@@ -157,11 +156,11 @@ class EngineBuilder:
                 tensor.name, values, storage.dtype.width, self._index(_flat(dims, extents), index_bits(len(values)))
             )
         banks = self._banks[storage]
-        if not (bank := offset % banks).terms:
-            return self._bank(storage, bank.constant, offset // banks)
-        return select(
-            self._index(offset, index_bits(banks)), [self._bank(storage, n, offset // banks) for n in range(banks)]
-        )
+        low, rows = index_bits(banks), index_bits(depth_of(storage, banks))
+        if more is None and not (bank := offset % banks).terms:
+            return self._bank(storage, bank.constant, self._index(offset // banks, rows))
+        place = self._index(offset, low + rows) + (0 if more is None else more[: low + rows])
+        return select(place[:low], [self._bank(storage, n, place[low:]) for n in range(banks)])
 
     def _state(self, wiring: Wiring) -> Bits:
         partial = wiring.partial()

@@ -29,7 +29,7 @@ def _generator_of(x: Any) -> tuple[Callable[..., Rounded], str]:
     if x.op == real.FUNCTION:
         unit, how = x.data.unit, x.data.unit.approximation
         what = f"A formula of {x.data.name.replace('_', ' and ')}, by {unit.method}, within {how.error:g} ulp"
-        return lambda a, _: unit(a), what + f" (NaN beyond {how.largest:.4g})" * (how.largest < math.inf)
+        return lambda a, _: unit(a), what + f" ({how.bounds})" * bool(how.bounds)
     if x.op == real.COMPARE:
         return lambda a, b, _: Rounded(operators.compare(a, b, x.data)), f"The comparison {x.data}"
     if x.op in (real.MAX, real.MIN):

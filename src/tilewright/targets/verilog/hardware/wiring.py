@@ -21,6 +21,8 @@ from tilewright.targets.verilog.logic.integers import Int, index_of
 from tilewright.targets.verilog.real import kernels as real
 from tilewright.targets.verilog.real.kernels import Kernel
 
+#: Takes a tensor, an offset, and any value to add to that.
+Read = Callable[[Storage, Affine, Bits | None], Bits]
 _INTEGER_OPS: dict[str, Callable[[Bits, Bits], Bits]] = {
     **{f"arith.{name}i": getattr(operator, name) for name in ("add", "sub", "mul", "xor")},
     "arith.andi": operator.and_,
@@ -119,9 +121,7 @@ class Steps:
 
 
 class Wiring:
-    def __init__(
-        self, steps: Steps, operators: Operators, counters: Mapping[int, Int], read: Callable[[Storage, Affine], Bits]
-    ) -> None:
+    def __init__(self, steps: Steps, operators: Operators, counters: Mapping[int, Int], read: Read) -> None:
         self._steps, self._operators, self._counters, self._read = steps, operators, counters, read
         self._values: dict[Expr, Bits] = {}
 
@@ -132,7 +132,7 @@ class Wiring:
         values = [Value(bits, arg.dtype) for bits, arg in zip(operands, x.args, strict=True)]
         if x.op in _INTEGER_OPS:
             return _INTEGER_OPS[x.op](*operands)
-        if x.op in ("arith.extsi", "arith.extui", "arith.trunci"):
+        if x.op in ("arith.extsi", "arith.extui", "arith.trunci", "arith.index_cast"):
             return (operands[0].signed if x.op == "arith.extsi" else operands[0].unsigned)(x.dtype.width)
         if x.op in (real.SELECT, "arith.cmpi"):
             return mux(*operands) if x.op == real.SELECT else _comparison(x.data, *operands)
@@ -154,7 +154,7 @@ class Wiring:
             if x.op == CONSTANT:
                 bits = constant(int(x.dtype.encode(x.data)), x.dtype.width)
             elif x.op == LOAD:
-                bits = self._read(x.data.array.storage, x.data.offset)
+                bits = self._read(x.data.array.storage, x.data.offset, self.value(x.args[0]) if x.args else None)
             elif x.op == GUARD:
                 holds = self.holds(x.data)
                 bits = (

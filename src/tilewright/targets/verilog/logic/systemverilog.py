@@ -13,7 +13,9 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "divu": "/", "modu": "%", "and
 _OPERATORS |= {"shl": "<<", "shru": ">>", "eq": "==", "ult": "<"}
 _LONGEST, _WIDTH = 70, 120
 _HEAD = """// Made by Tilewright. The last module is the whole design.
+// They share one file, and a port may be named as a keyword of C++.
 /* verilator lint_off DECLFILENAME */
+/* verilator lint_off SYMRSVDWORD */
 """
 
 

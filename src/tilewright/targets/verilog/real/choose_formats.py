@@ -36,10 +36,10 @@ _WIDEST_INTEGER, _HUGE, _FAR = 66, 1e30, 2.0**24
 
 @lru_cache(maxsize=64)
 def _fitted(
-    body: Expr, source: RealFormat, out: RealFormat, precision: int, error: float, largest: float
+    body: Expr, source: RealFormat, out: RealFormat, precision: int, error: float, domain: Interval
 ) -> FunctionUnit | None:
     try:
-        return FunctionUnit.fitted(Approximation(function_of(body), source, out, precision, error, largest))
+        return FunctionUnit.fitted(Approximation(function_of(body), source, out, precision, error, domain))
     except TooManySegmentsError:
         return None
 
@@ -125,12 +125,14 @@ class _KernelFormats:
                 f"{function.name} has at most {MOST_PRECISION - _MORE_BITS} bits, and {self._base} has more"
             )
         is_tried = precision <= MOST_PRECISION and (apart is x or function.is_smooth or Approximation.tries_all(source))
-        bounds = dict.fromkeys([math.inf, *([_DOMAIN * self._likely.of(x.args[0]).size] if apart is x else ())])
-        for largest in bounds if is_tried else ():
-            if unit := _fitted(function.body, source, out, precision, error, largest):
+        (low, high), sure = self._likely.of(x.args[0]), self._sure.of(x.args[0])
+        spare = (_DOMAIN - 1) * max(-low, high)
+        likely = Interval(max(low - spare, sure.low), min(high + spare, sure.high))
+        for domain in dict.fromkeys([_UNBOUNDED, *([sure, likely] if apart is x else ())]) if is_tried else ():
+            if unit := _fitted(function.body, source, out, precision, error, domain):
                 return _make(real.FUNCTION, (argument,), out, Function(function.body, unit))
         if apart is x:
-            hint = "give calibration, which narrows its inputs; or a narrower format, or a larger function_error"
+            hint = "give calibration that stays clear of its poles; or a narrower format, or a larger function_error"
             raise UnsupportedError(
                 f"{function.name} needs too large a table for all values of {source}\n  hint: {hint}"
             )
@@ -152,7 +154,8 @@ class _KernelFormats:
             return self._base if is_final else self._working(x, terms)
 
         if x.op == LOAD:
-            return self._owner.storages[x.data.array.storage].flat.at_offset(x.data.offset)
+            load = self._owner.storages[x.data.array.storage].flat.at_offset(x.data.offset)
+            return _make(LOAD, tuple(map(self.typed, x.args)), load.dtype, load.data)
         if x.op == real.TOTAL:
             return self._total(x, format_for)
         if x.op == real.FUNCTION:
@@ -218,6 +221,8 @@ class _Formats:
                 raise OptionError(f"{format} needs the range of {tensor.name}, which has no bound\n  hint: {hint}")
             room = _HEADROOM if old in self._measured and tensor.values is None else 1
             integer = integer_bits(*(each * room for each in likely)) if likely.size else 1
+            if integer > _WIDEST_INTEGER:
+                raise OptionError(f"{tensor.name} reaches {likely.size:.3g}, which is too large for fixed point")
             format = Fixed(integer, format.width - integer)
         if isinstance(format, Fixed):
             ulp = 2.0**-format.fraction

@@ -41,9 +41,10 @@ _COSTLY = {*_TABLED, "math.sqrt", "arith.divf"}
 _RATIONAL = tuple(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg"))
 _PLAIN = {"arith.mulf": real.MUL, "arith.divf": real.DIV, "math.sqrt": real.SQRT, "arith.negf": real.NEG}
 _PLAIN |= {"math.absf": real.ABS, "arith.maximumf": real.MAX, "arith.minimumf": real.MIN, "arith.cmpf": real.COMPARE}
-_ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci select"
+_ON_INTEGERS = "addi subi muli andi ori xori maxsi minsi maxui minui cmpi extsi extui trunci index_cast select"
 _KEPT = {LOAD, CONSTANT, GUARD, TOTAL, ARGUMENT, *(f"arith.{name}" for name in _ON_INTEGERS.split())}
-_WHY = dict.fromkeys((CHECK, LOAD), "a lookup by an index that is data")
+LOOKUP = "a lookup by an index that is data"
+_WHY = {CHECK: LOOKUP}
 _WHY |= dict.fromkeys(("arith.fptosi", "arith.fptoui"), "a conversion to an integer")
 _OF_TWO_TERMS: dict[tuple[int, ...], str] = {(1, 1): real.ADD, (2, 1): real.FMA}
 VARIABLE = make(ARGUMENT, (), F64)
@@ -72,7 +73,7 @@ class Function(NamedTuple):
 def check_supported(body: Expr) -> None:
     for x in walk(body):
         is_known = x.op in (*_KEPT, *_PLAIN, *_TABLED, "arith.addf", "arith.subf", "arith.sitofp", "arith.uitofp")
-        if not is_known or (x.op == LOAD and x.args) or (x.op in _TABLED and sum(a.op != CONSTANT for a in x.args) > 1):
+        if not is_known or (x.op in _TABLED and sum(a.op != CONSTANT for a in x.args) > 1):
             raise UnsupportedError(
                 f"{_WHY.get(x.op, x.op)}{' of two variables' * (x.op in _TABLED)} has no hardware form"
             )

@@ -73,7 +73,11 @@ class _Fuser:
         uses = [each for each in loads(reader.body) if each.data.array.storage is storage]
         is_move = reader.body in uses and not reader.combiner
         is_alike = is_move or self._format_of(reader) == self._format_of(producer)
-        return (reader, uses[0]) if len(uses) == 1 and reader.points <= storage.size and is_alike else None
+        return (
+            (reader, uses[0])
+            if len(uses) == 1 and not uses[0].args and reader.points <= storage.size and is_alike
+            else None
+        )
 
     def _merge(self, producer: Nest, reader: Nest, body: Expr) -> None:
         location = fused(

@@ -56,7 +56,7 @@ def exact_values(formulas: Formulas, inputs: Mapping[int, Values], wanted: Seque
     def of_item(x: Expr) -> Expr:
         if x.op != LOAD or (storage := x.data.array.storage) in fixed:
             return x
-        return whole(storage).flat.at_offset(x.data.offset + variable(0, items) * storage.size)
+        return whole(storage).flat.at_offset(x.data.offset + variable(0, items) * storage.size, *x.args)
 
     def batched(nest: Nest) -> Nest:
         body = rewrite(substitute(nest.body, dict(enumerate(variables(nest.extents, 1)))), of_item)

@@ -79,7 +79,7 @@ class _Writer:
 
     def value(self, x: Expr) -> SSAValue:
         if x not in self.values:
-            operands = [self._tensors[x.data.array.storage]] if x.op == LOAD else list(map(self.value, x.args))
+            operands = [*([self._tensors[x.data.array.storage]] if x.op == LOAD else ()), *map(self.value, x.args)]
             regions = [_Writer({}, 0).yielding([x.data.body])] if x.op == FUNCTION else []
             self.values[x] = _add(
                 self.block, f"real.{x.op.rpartition('.')[2]}", operands, [_type(x.dtype)], regions, **self._settings(x)

@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from tilewright.dtypes import F64, Shape
+from tilewright.dtypes import F64, I64, INDEX, Shape
 from tilewright.errors import UnsupportedError
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.ir.definition import decode
@@ -38,7 +38,7 @@ from tilewright.options import ByPath
 from tilewright.runtime.arrays import Array as Values
 from tilewright.targets.verilog.formats import parse_format
 from tilewright.targets.verilog.logic.names import Names, word
-from tilewright.targets.verilog.real.expressions import Recovery, as_real, check_supported, combiner_of
+from tilewright.targets.verilog.real.expressions import LOOKUP, Recovery, as_real, check_supported, combiner_of
 from tilewright.targets.verilog.real.fusion import Group, fuse, without_views
 from tilewright.targets.verilog.real.host import compiled
 from tilewright.targets.verilog.real.items import split
@@ -86,7 +86,9 @@ class _Coefficients:
             if self._is_static(x):
                 for margin in tests if loads(x) else ():  # it must not read where it would not have
                     x = guard(margin, x, constant(0, x.dtype))
-                return self._table(x, nest.extents, nest)
+                return self._table(x.to(I64) if x.dtype is INDEX else x, nest.extents, nest).to(x.dtype)
+            if x.op == LOAD and not all(map(self._is_static, x.args)):
+                raise UnsupportedError(f"{LOOKUP} has no hardware form{at(nest.location)}")
             if x.op == GUARD:
                 return guard(x.data, visit(x.args[0], (*tests, x.data)), visit(x.args[1], (*tests, -1 - x.data)))
             return make(x.op, tuple(visit(arg, tests) for arg in x.args), x.dtype, x.data)
