@@ -247,6 +247,12 @@ def test_a_periodic_function_needs_a_range():
     assert (program(x) - x.bfloat16().double().sin()).abs().max() < 2**-8 and program(x * 100).isnan().any()
 
 
+def test_a_functions_range_stays_clear_of_its_pole():
+    x = torch.linspace(0, 1, 999)
+    program = tw.compile(torch.log1p, x, target="verilog", calibration=[x])
+    assert (program(x) - x.double().log1p()).abs().max() < 2**-23
+
+
 @pytest.mark.parametrize("scale", [1, 1e-15, 1e15])
 def test_a_fused_dot_product_errs_less_than_its_parts(scale):
     a, b = (

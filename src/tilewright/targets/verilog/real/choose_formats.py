@@ -29,8 +29,8 @@ from tilewright.targets.verilog.real.ranges import scores_in, span_of
 _MORE_BITS, _MORE_FIXED_BITS = 2, 4
 _HEADROOM = 1.25
 _UNBOUNDED = Interval()
-#: A function whose table needs a range covers so many times that.
-_DOMAIN = 2
+#: A function whose table needs a range covers so many times that: the first of these that stays clear of its poles.
+_DOMAINS = 2, _HEADROOM
 _WIDEST_INTEGER, _HUGE, _FAR = 66, 1e30, 2.0**24
 
 
@@ -126,9 +126,9 @@ class _KernelFormats:
             )
         is_tried = precision <= MOST_PRECISION and (apart is x or function.is_smooth or Approximation.tries_all(source))
         (low, high), sure = self._likely.of(x.args[0]), self._sure.of(x.args[0])
-        spare = (_DOMAIN - 1) * max(-low, high)
-        likely = Interval(max(low - spare, sure.low), min(high + spare, sure.high))
-        for domain in dict.fromkeys([_UNBOUNDED, *([sure, likely] if apart is x else ())]) if is_tried else ():
+        spares = [(times - 1) * max(-low, high) for times in _DOMAINS]
+        likely = [Interval(max(low - spare, sure.low), min(high + spare, sure.high)) for spare in spares]
+        for domain in dict.fromkeys([_UNBOUNDED, *([sure, *likely] if apart is x else ())]) if is_tried else ():
             if unit := _fitted(function.body, source, out, precision, error, domain):
                 return _make(real.FUNCTION, (argument,), out, Function(function.body, unit))
         if apart is x:
