@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from enum import StrEnum, auto
+from enum import auto
 from typing import Any
 
 from xdsl import irdl
@@ -10,6 +10,7 @@ from xdsl.dialects import arith, cf, func, memref, omp, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i32
 from xdsl.dialects.utils import EnumAttribute
 from xdsl.ir import Block, Operation, Region, SpacedOpaqueSyntaxAttribute
+from xdsl.utils.str_enum import StrEnum
 
 from tilewright.ir.definition import INT64
 from tilewright.ir.functions import functions, is_entry

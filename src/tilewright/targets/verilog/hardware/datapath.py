@@ -57,7 +57,8 @@ def datapath(name: str, formulas: Formulas, words: Mapping[Storage, str], period
             elements[storage] = [constant(code, format.width) for code in format.encode(tensor.values).tolist()]
 
     def read(counters: Mapping[int, Int], storage: Storage, offset: Affine, more: Bits | None) -> Bits:
-        return elements[storage][(index_of(offset, counters).low_bits(64) + (more or 0)).data]
+        place: int = (index_of(offset, counters).low_bits(64) + (more or 0)).data
+        return elements[storage][place]
 
     for kernel in formulas.kernels:
         steps, results = Steps(kernel, None), []
