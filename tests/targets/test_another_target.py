@@ -120,7 +120,7 @@ def test_it_generates():
         ({"target": "abacus", "policy": "dram"}, "policy is for a card, and the target is the abacus"),
         ({"verbose": True}, "verbose is for the abacus, and the target is the CPU"),
         ({"target": "abacus", "verbose": "yes"}, "verbose must be one of False, True"),
-        ({"target": "slide-rule"}, "the targets are: cpu, n150, p150, n300, cuda, vulkan, amdgpu, abacus"),
+        ({"target": "slide-rule"}, "the targets are: cpu, n150, .*, amdgpu, openmp, raja, verilog, abacus"),
         ({"target": "missing"}, "cannot be loaded: ModuleNotFoundError"),
         ({"target": "no_target"}, "must be a subclass of"),
     ],
