@@ -247,6 +247,12 @@ def test_calibration_follows_a_models_state():
     assert_close([program(x)[0].item() for _ in range(4)], [1.0, 1.9, 2.71, 3.439], atol=2e-3, rtol=0)
 
 
+def test_the_summary_gives_each_error_its_own_name():
+    x = torch.tensor([1, 1, 1, 1.25])  # in halves, only the last is wrong
+    report = tw.compile(torch.relu, x, **HARDWARE, activation_dtype="q3.1", calibration=[x]).report()
+    assert f"rms {0.25 / x.norm():.1e}, largest {0.25 / 1.25:.1e}," in str(report)
+
+
 def test_a_float_that_overflows_is_counted():
     program = tw.compile(torch.exp, x := torch.tensor([1.0, 20]), **HARDWARE, activation_dtype="f16", calibration=[x])
     assert program.report().to_json()["saturations"] == [{"name": "map", "format": "f16", "count": 1}]

@@ -114,7 +114,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield from (each.format_map(facts) for each in lines)
     for name, errors in facts["errors"].items():
         rms, largest, pcc = (
-            "not finite" if x is None else f"{x:{'.5f' if key == 'pcc' else '.1e'}}" for key, x in errors.items()
+            "not finite" if errors[key] is None else format(errors[key], style)
+            for key, style in (("rms", ".1e"), ("largest", ".1e"), ("pcc", ".5f"))
         )
         yield f"  error of {name} against f64, on {facts['judged_on']}: rms {rms}, largest {largest}, PCC {pcc}"
     for each in facts["functions"]:
