@@ -112,6 +112,11 @@ class Spec(NamedTuple):
         return f"{self.dtype.numpy.name}[{', '.join(map(str, self.shape))}]"
 
 
+def divisors(count: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
+    return sorted({*small, *(count // each for each in small)})
+
+
 def strides_of(shape: Shape) -> Shape:
     """Row-major strides, in elements."""
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

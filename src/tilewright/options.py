@@ -92,15 +92,15 @@ def by_path(kind: Kind) -> Kind:
     return Kind(kind.values, convert, list[str], from_globs, "[GLOB=]VALUE")
 
 
-def whole_number(most: int | None = None) -> Kind:
-    values = f"from 1 to {most}" if most else "above 0"
+def whole_number(most: int | None = None, least: int = 1) -> Kind:
+    values, limit = f"from {least} to {most}" if most else f"above {least - 1}", most or (1 << 63) - 1
 
     def convert(name: str, given: Any) -> int:
-        if isinstance(given, bool) or not isinstance(given, Integral) or not 0 < int(given) <= (most or (1 << 63) - 1):
+        if isinstance(given, bool) or not isinstance(given, Integral) or not least <= int(given) <= limit:
             raise OptionError(f"{name} must be a whole number {values}, not {given!r}")
         return int(given)
 
-    return Kind(f"A number {values}", convert, int, bounds=(1, most))
+    return Kind(f"A number {values}", convert, int, bounds=(least, most))
 
 
 def amount(name: str, given: Any, meaning: str) -> float:

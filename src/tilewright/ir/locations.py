@@ -65,7 +65,11 @@ def with_path(location: LocationAttr, old: str, new: str) -> LocationAttr:
     return location
 
 
+def first_path(location: Attribute) -> str:
+    """For an op that may do the work of several: the first module path among them, or nothing."""
+    return next(filter(None, map(module_path, parts_of(location))), "")
+
+
 def main_path(location: Attribute) -> str:
-    """For an op that may do the work of several: the first module path among them, or else the first place."""
-    parts = parts_of(location)
-    return next(filter(None, (*map(module_path, parts), *map(describe, parts))), "")
+    """Its `first_path`, or else the first place."""
+    return first_path(location) or next(filter(None, map(describe, parts_of(location))), "")

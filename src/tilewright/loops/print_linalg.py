@@ -24,15 +24,11 @@ from tilewright.loops.nest import Flow, Nest, Step, identity
 PINNED, PANEL, TF32 = "tilewright.pinned", "tilewright.panel", "tilewright.tf32"
 
 
-def _affine_expr(index: Affine) -> AffineExpr:
+def affine_expr(index: Affine) -> AffineExpr:
     total: AffineExpr | None = None
     for (kind, of, by), k in index.terms:
         term = (
-            AffineExpr.dimension(of)
-            if kind == VAR
-            else _affine_expr(of) // by
-            if kind == DIV
-            else _affine_expr(of) % by
+            AffineExpr.dimension(of) if kind == VAR else affine_expr(of) // by if kind == DIV else affine_expr(of) % by
         )
         total = term * k if total is None else total + term * k
     return AffineExpr.constant(index.constant) if total is None else total + index.constant
@@ -40,7 +36,7 @@ def _affine_expr(index: Affine) -> AffineExpr:
 
 @lru_cache(maxsize=4096)
 def _map(rank: int, indices: tuple[Affine, ...]) -> AffineMapAttr:
-    return AffineMapAttr(AffineMap(rank, 0, tuple(map(_affine_expr, indices))))
+    return AffineMapAttr(AffineMap(rank, 0, tuple(map(affine_expr, indices))))
 
 
 def _dimensions(first: int, count: int) -> tuple[Affine, ...]:

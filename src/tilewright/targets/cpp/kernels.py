@@ -152,8 +152,8 @@ class KernelWriter(TeamStatements):
             value, [one] if step == 1 else [f"{one}_{'tile' if is_task else 'block'}", f"{one}_step"]
         ), text
 
-    def _tasks(self, loop: Any) -> tuple[str, str, Block]:
-        """What opens the body of its lambda, what closes that, and the body."""
+    def _tasks(self, loop: Any) -> tuple[str, Block]:
+        """What opens the body of its lambda, and the body."""
         nest: Any = loop.body.block.first_op if isinstance(loop, omp.WsLoopOp) else loop
         ends = nest.upperBound if nest is not loop else [each.owner.operands[1] for each in loop.operands]
         firsts = nest.lowerBound if nest is not loop else [each.owner.operands[0] for each in loop.operands]
@@ -163,12 +163,12 @@ class KernelWriter(TeamStatements):
         indices = ", ".join(f"{'[[maybe_unused]] ' * (not is_used)}Index {name}" for (name, _), is_used in counters)
         counts, body = [count.text for (_, count), _ in counters], nest.regions[0].block
         if nest is not loop:
-            return f"for_each_task(team, {{{', '.join(counts)}}}, [=]({indices})", "});", body
+            return f"for_each_task(team, {{{', '.join(counts)}}}, [=]({indices})", body
         policy, task = _POLICIES[decode(loop.properties["policy"])], f"[=] RAJA_HOST_DEVICE({indices})"
         segments = ", ".join(f"Segment(0, {count})" for count in counts)
         if isinstance(loop, raja.Forall):
-            return f"for_each_task<{policy}>(team, {segments}, {task}", "});", body
-        return f"for_each_task<{policy}>(team, RAJA::make_tuple({segments}), {task}", "});", body
+            return f"for_each_task<{policy}>(team, {segments}, {task}", body
+        return f"for_each_task<{policy}>(team, RAJA::make_tuple({segments}), {task}", body
 
     def text(self, name: str) -> str:
         ops = list(self._function.body.ops)
@@ -180,8 +180,8 @@ class KernelWriter(TeamStatements):
             if op not in own and not isinstance(op, (raja.Range, raja.Layout, *_TASK_LOOPS))
         )
         self._declare_dimensions()
-        opening, closing, body = self._tasks(loop)
-        with self.braces(opening, closing):
+        opening, body = self._tasks(loop)
+        with self.braces(opening, "});"):
             if FLUSH_DENORMALS in self._function.attributes:
                 self.add("[[maybe_unused]] const FlushDenormals flushing;")
             self.ops(own)

@@ -16,6 +16,7 @@ from tilewright.ir.definition import INT64
 from tilewright.ir.functions import functions, is_entry
 from tilewright.ir.passes import Level, Pass
 from tilewright.loops.bufferize import Bufferize
+from tilewright.targets.cpp.views import take_body
 
 _HAS_NO_EFFECT = re.compile(r"(arith|math|param)\.|vector\.broadcast|memref\.(view|get_global|reinterpret_cast)")
 _CONTROL = scf.IfOp, scf.WhileOp, scf.ForOp, scf.YieldOp, scf.ConditionOp, func.ReturnOp, cf.AssertOp
@@ -86,9 +87,7 @@ class ToOpenMP(Pass):
 
     def _share_out(self, loop: Any) -> Operation:
         kind, _, chunk = self.omp_schedule.partition(",")
-        body = loop.detach_region(loop.body)
-        body.block.erase_op(body.block.last_op)
-        body.block.add_op(omp.YieldOp())
+        body = take_body(loop, omp.YieldOp())
         nest = omp.LoopNestOp(operands=[loop.lowerBound, loop.upperBound, loop.step], regions=[body])
         nest.properties["collapse_num_loops"] = INT64.encode(len(loop.step))
         chunks = [arith.ConstantOp(IntegerAttr(int(chunk), i32))] if chunk else []

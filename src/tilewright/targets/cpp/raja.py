@@ -19,7 +19,7 @@ from tilewright.loops.bufferize import Bufferize
 from tilewright.loops.code import STATUS, Code
 from tilewright.loops.expr import arithmetic_op
 from tilewright.targets.cpp.polynomials import constant_of
-from tilewright.targets.cpp.views import DIMS, built_before, flatten_accesses, reached_from
+from tilewright.targets.cpp.views import DIMS, built_before, flatten_accesses, reached_from, take_body
 
 RAJA_LOOPS = Level("RAJA's loops", f"raja {Bufferize.gives.dialects}", is_formal=True)
 _COMBINERS = {"max": "max", "min": "min", "sum": "add"}
@@ -71,19 +71,12 @@ def _reduce_failures(loop: Any) -> None:
             _replace(op)
 
 
-def _body_of(loop: Any, end: Operation) -> Region:
-    body: Any = loop.detach_region(loop.regions[0])
-    body.block.erase_op(body.block.last_op)
-    body.block.add_op(end)
-    return body  # type: ignore[no-any-return]
-
-
 def _forall(code: Code, loop: Any) -> None:
     bounds = list(zip(loop.lowerBound, loop.upperBound, strict=True))
     segments = [_add(code, raja.Range, pair, raja.SegmentType()) for pair in bounds]
     is_one = all((constant_of(low), constant_of(high)) == (0, 1) for low, high in bounds)
     properties = {"policy": TEXT.encode(raja.ONE_TASK if is_one else raja.TASKS)}
-    kind, body = raja.Forall if len(segments) == 1 else raja.Kernel, _body_of(loop, raja.Yield.create())
+    kind, body = raja.Forall if len(segments) == 1 else raja.Kernel, take_body(loop, raja.Yield.create())
     code.add(kind.create(operands=segments, properties=properties, attributes=loop.attributes, regions=[body]))
 
 
@@ -113,7 +106,7 @@ def _bounds(loop: Operation) -> tuple[list[SSAValue], list[SSAValue]]:
 
 def _parallel(code: Code, loop: Any) -> None:
     firsts, ends = _bounds(loop)
-    code.add(op := scf.ParallelOp(firsts, ends, [code.constant(1)] * len(ends), _body_of(loop, scf.ReduceOp())))
+    code.add(op := scf.ParallelOp(firsts, ends, [code.constant(1)] * len(ends), take_body(loop, scf.ReduceOp())))
     op.attributes |= loop.attributes
 
 

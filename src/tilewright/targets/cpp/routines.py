@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from tilewright.dtypes import Size
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import MAIN, NAME, is_routine, tags_of
-from tilewright.ir.locations import main_path, module_path, parts_of
+from tilewright.ir.locations import first_path, main_path
 from tilewright.ir.types import spec_of
 from tilewright.loops.arena import aligned
 from tilewright.loops.kernel import EXTENTS
@@ -65,10 +65,6 @@ class _Callee(NamedTuple):
     written: set[int]
     may_fail: bool
     takes_tensors: bool
-
-
-def _path_of(op: func.CallOp) -> str:
-    return next(filter(None, map(module_path, parts_of(op.location))), "")
 
 
 def _common_words(paths: Sequence[str]) -> list[str]:
@@ -125,7 +121,7 @@ class _RoutineWriter(TeamStatements):
         self.add(f"if ({negation(self[op.arg])}) return team.fail({self.shared.status(op)});")
 
     def func_call(self, op: func.CallOp) -> None:
-        callee, path = self._owner.callees[op.callee.string_value()], _path_of(op)
+        callee, path = self._owner.callees[op.callee.string_value()], first_path(op.location)
         if not path and (place := without_folders(f" {main_path(op.location)}").strip()):
             self.add(comment(place))
         for position in sorted(callee.written) if not callee.takes_tensors else ():
@@ -202,7 +198,7 @@ class Routines:
         text = KernelWriter(function, self.shared, words, written).text(_UNNAMED)
         if text not in self._by_text:
             kind = _KINDS.get(kind := re.sub(r"(_[0-9a-f]{12,}|_\d*)+$", "", function.sym_name.data), kind)
-            paths = list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?=\.)", "*", _path_of(op)) for op in calls))
+            paths = list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?=\.)", "*", first_path(op.location)) for op in calls))
             name = self._by_text[text] = self.shared.names.fresh(
                 word("_".join([*_common_words(paths)[-2:], kind]), "kernel")
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 from xdsl.dialects import arith, func, memref, vector
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr, DictionaryAttr, MemRefType, ModuleOp
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from tilewright.dtypes import INDEX, Shape, Size, strides_of
 from tilewright.ir.definition import INT64, TEXT, decode
@@ -120,6 +120,14 @@ def built_before(op: Operation, build: Any) -> Any:
     result = build(Code(block := Block()))
     op.parent.insert_ops_before([block.detach_op(each) for each in list(block.ops)], op)
     return result
+
+
+def take_body(loop: Any, end: Operation) -> Region:
+    """Out of the loop, and with that op in the place of its terminator."""
+    body: Any = loop.detach_region(loop.regions[0])
+    body.block.erase_op(body.block.last_op)
+    body.block.add_op(end)
+    return body  # type: ignore[no-any-return]
 
 
 def _sum(code: Code, polynomial: Polynomial) -> SSAValue:

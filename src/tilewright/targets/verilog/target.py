@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,15 +24,6 @@ MOST_UNITS, _LEAST_PCC = 256, 0.99
 _FORMAT = by_path(
     Kind("`f32`, `f16`, `bf16`, `eEmM`, `qI.F` or `qN`", lambda name, given: str(parse_format(name, given)))
 )
-
-
-def _count(most: int) -> Kind:
-    def convert(name: str, given: Any) -> int:
-        if isinstance(given, bool) or not isinstance(given, Integral) or not 0 <= int(given) <= most:
-            raise OptionError(f"{name} must be a whole number from 0 to {most}, not {given!r}")
-        return int(given)
-
-    return Kind(f"A number from 0 to {most}", convert, int, bounds=(0, most))
 
 
 def _ulps(name: str, given: Any) -> float:
@@ -87,7 +77,10 @@ class VerilogOptions(Options):
         "The most that a function such as `exp` may err, in units of the last place.",
     )
     guard_bits: int = option(
-        Group.PRECISION, _count(64), 1, "The bits that a sum of floats keeps beyond those that its rounding needs."
+        Group.PRECISION,
+        whole_number(64, least=0),
+        1,
+        "The bits that a sum of floats keeps beyond those that its rounding needs.",
     )
     structure: str = option(
         Group.TARGET,
@@ -108,7 +101,10 @@ class VerilogOptions(Options):
         "What to pipeline for. By default, logic is not cut.",
     )
     rom_bits: int = option(
-        Group.TARGET, _count(1 << 20), 2048, "A weight of more bits than this sits behind the memory port."
+        Group.TARGET,
+        whole_number(1 << 20, least=0),
+        2048,
+        "A weight of more bits than this sits behind the memory port.",
     )
     device: str = option(
         Group.RUN,
@@ -118,7 +114,7 @@ class VerilogOptions(Options):
         saved=False,
     )
     stalls: int = option(
-        Group.RUN, _count(90), 25, "How often each port stalls under Verilator, in percent.", saved=False
+        Group.RUN, whole_number(90, least=0), 25, "How often each port stalls under Verilator, in percent.", saved=False
     )
     liberty: str | None = option(
         Group.RUN,

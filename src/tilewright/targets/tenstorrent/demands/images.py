@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tilewright.dtypes import divisors
 from tilewright.ir import ttnn
 from tilewright.ir.chips import PHASES, Chip
 from tilewright.ir.definition import TableOp
@@ -16,7 +17,7 @@ from tilewright.targets.tenstorrent import buffers
 from tilewright.targets.tenstorrent.buffers import Buffer, DeviceLaunch, divide_up, in_tiles, l1_capacity, round_up
 from tilewright.targets.tenstorrent.cost import estimate
 from tilewright.targets.tenstorrent.demands.layouts import FACE_SIDE, cores_for
-from tilewright.targets.tenstorrent.demands.products import divisors, partial_sum_bytes
+from tilewright.targets.tenstorrent.demands.products import partial_sum_bytes
 from tilewright.targets.tenstorrent.demands.table import Refusal, Site, demands, require_dram, shards
 from tilewright.targets.tenstorrent.heap import own_peak
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from tilewright.dtypes import divisors
 from tilewright.ir import ttnn
 from tilewright.ir.chips import PHASES
 from tilewright.ir.ttnn import BLOCK, FORMATS, HEIGHT, TILE_SIDE, WIDTH, Place
@@ -54,11 +55,6 @@ def is_batched(site: Site) -> bool:
 
 def _is_transposed(site: Site) -> bool:
     return bool(dict(site.settings)["transpose_a"])
-
-
-def divisors(count: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
-    return sorted({*small, *(count // each for each in small)})
 
 
 def _grid(site: Site, tiling: Tiling) -> tuple[int, int]:

@@ -113,7 +113,7 @@ class EngineBuilder:
         self._counters, self._active = Counters("i", steps.extents), port("active", 1)
         self._inputs, self._outputs, self._reads = [self._active], dict[str, Bits](), list[tuple[Storage, int]]()
         self._codes = cache(lambda storage: storage.dtype.encode(tensors[storage].values))
-        self._bank, self._weights = cache(self._read_bank), dict[tuple[Storage, Affine], Bits]()
+        self._bank = cache(self._read_bank)
         fold = steps.kernel.fold
         each_step = {
             x.data.array.storage for root in (fold.factors if fold else [steps.kernel.body]) for x in loads(root)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
+from tilewright.dtypes import divisors
 from tilewright.loops.affine import ZERO, Affine, unflatten, variable
 from tilewright.loops.expr import GUARD, LOAD, POSITION, Array, Expr, Storage, guard, position, rewrite
 from tilewright.loops.nest import Nest
@@ -14,12 +15,6 @@ _ITEM = 1000
 
 class _AcrossItemsError(Exception):
     pass
-
-
-def divisors(number: int) -> list[int]:
-    """The largest first."""
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)}, reverse=True)
 
 
 class Split:
@@ -61,7 +56,7 @@ class Split:
 def split(nests: Sequence[Nest], static: Collection[Storage], together: int) -> Split:
     """Into as many items as can be; but each has up to ``together`` of those."""
     most = 0
-    for items in divisors(math.gcd(*(nest.result.size for nest in nests))):
+    for items in reversed(divisors(math.gcd(*(nest.result.size for nest in nests)))):
         try:
             found = Split(nests, static, items)
         except _AcrossItemsError:

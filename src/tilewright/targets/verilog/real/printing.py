@@ -7,14 +7,14 @@ from xdsl import irdl
 from xdsl.dialects import func
 from xdsl.dialects.builtin import AffineMapAttr, IntegerType, TensorType
 from xdsl.ir import Attribute, Block, Data, Operation, Region, SSAValue, TypeAttribute
-from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.ir.affine import AffineMap
 
 from tilewright.dtypes import F64
 from tilewright.ir.definition import INT64, INT64_ARRAY, TEXT, define_loosely
 from tilewright.ir.functions import MAIN, NAME, make_function
 from tilewright.ir.types import scalar_attribute
-from tilewright.loops.affine import DIV, VAR, Affine
 from tilewright.loops.expr import CONSTANT, GUARD, LOAD, Expr, Storage
+from tilewright.loops.print_linalg import affine_expr
 from tilewright.targets.verilog.formats import Integer
 from tilewright.targets.verilog.real.kernels import FUNCTION, SUM, Formulas, Kernel, is_real
 
@@ -40,15 +40,6 @@ def _type(dtype: Any) -> Attribute:
     return IntegerType(dtype.width if isinstance(dtype, Integer) else dtype.bits)
 
 
-def _affine(index: Affine) -> AffineExpr:
-    total = AffineExpr.constant(index.constant)
-    for (kind, of, by), k in index.terms:
-        total += (
-            AffineExpr.dimension(of) if kind == VAR else _affine(of) // by if kind == DIV else _affine(of) % by
-        ) * k
-    return total
-
-
 def _add(
     block: Block, op_name: str, operands: Any = (), types: Any = (), regions: Any = (), **settings: Attribute
 ) -> Any:
@@ -65,7 +56,9 @@ class _Writer:
     def _settings(self, x: Expr) -> dict[str, Attribute]:
         if x.op in (LOAD, GUARD):
             return {
-                "at": AffineMapAttr(AffineMap(self._loops, 0, (_affine(x.data.offset if x.op == LOAD else x.data),)))
+                "at": AffineMapAttr(
+                    AffineMap(self._loops, 0, (affine_expr(x.data.offset if x.op == LOAD else x.data),))
+                )
             }
         if x.op == CONSTANT:
             return {"value": scalar_attribute(x.data, F64) if is_real(x.dtype) else INT64.encode(x.data)}

@@ -12,7 +12,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.graph.paths import chosen_for, require_paths
 from tilewright.ir.definition import decode
 from tilewright.ir.functions import NAME, entries, functions, is_entry, tags_of
-from tilewright.ir.locations import at, module_path, parts_of
+from tilewright.ir.locations import at, first_path
 from tilewright.ir.passes import Pass
 from tilewright.loops.affine import Affine, variable, variables
 from tilewright.loops.expr import (
@@ -133,7 +133,7 @@ def _exact_nests(formula: Nest, fold: Nest | None) -> Iterator[Nest]:
 
 
 def _name_of(group: Group) -> str:
-    path = next(filter(None, map(module_path, parts_of(group.formula.location))), "")
+    path = first_path(group.formula.location)
     kind = combiner_of(group.fold.combiner).partition(".")[2] if group.fold and group.fold.combiner else "map"
     return word(f"{path}.{kind}", "layer")
 
